@@ -1,0 +1,1 @@
+"""Turns a kernel into a tile program, which a target lowers."""

@@ -1,0 +1,1 @@
+"""PyTorch programs as graphs: the `torch.compile` backend and `train_step`."""

@@ -1,0 +1,1 @@
+"""Orders kernels and gives every buffer an offset in one arena."""
