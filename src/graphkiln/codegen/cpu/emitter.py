@@ -41,6 +41,10 @@ class Register:
     def type(self) -> str:
         return llvm_type(self.dtype, self.lanes)
 
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -53,6 +57,8 @@ class Register:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1
+        if self.is_constant:
+            return Register(self.function, f"splat ({self})", self.dtype, lanes)
         single = f"<1 x {self.type}>"
         first = self.function.instruction(f"insertelement {single} poison, {self}, i32 0")
         text = f"shufflevector {single} {first}, {single} poison, <{lanes} x i32> zeroinitializer"
@@ -128,6 +134,11 @@ class Register:
             return self.function.emit(f"fneg {self}", self.dtype, self.lanes)
         return 0 - self
 
+    def __abs__(self) -> Register:
+        if self.dtype.is_float:
+            return self.intrinsic("fabs")
+        return self.intrinsic("smax", -self) if self.dtype.is_signed_integer else self
+
     def __and__(self, other: Operand) -> Register:
         return self.binary("and", other)
 
@@ -163,6 +174,16 @@ class Register:
 
     def differs(self, other: Operand) -> Register:
         return self.binary("fcmp une" if self.dtype.is_float else "icmp ne", other, DType.BOOL)
+
+    def is_nan(self) -> Register:
+        return self.binary("fcmp uno", self, DType.BOOL)
+
+    def at_least(self, bound: Operand) -> Register:
+        """Keeps a NaN and ignores a NaN bound, which is what one x86 instruction does."""
+        return (self < bound).select(self.like(bound), self)
+
+    def at_most(self, bound: Operand) -> Register:
+        return (self > bound).select(self.like(bound), self)
 
 
 Operand = Register | Scalar
