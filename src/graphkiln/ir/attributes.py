@@ -1,0 +1,20 @@
+"""Finds and replaces the sizes inside attributes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln.ir.symbolic import Expr, Size
+from graphkiln.ir.types import Ref, Tensor
+
+
+def map_sizes(value: Any, function: Callable[[Expr], Size]) -> Any:
+    """A copy of an attribute or type, with `function` applied to each symbolic size. Regions are left alone."""
+    if isinstance(value, tuple):
+        return tuple(each if isinstance(each, int) else map_sizes(each, function) for each in value)
+    if isinstance(value, Expr):
+        return function(value)
+    if isinstance(value, Tensor):
+        return Tensor(value.dtype, map_sizes(value.shape, function))
+    if isinstance(value, Ref):
+        return Ref(map_sizes(value.tensor, function))
+    return value

@@ -1,0 +1,138 @@
+"""The JSON form of graphs and of the values in their attributes."""
+
+import base64
+import json
+from typing import Any
+
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.graph import OPS, Graph, Node, located
+from graphkiln.ir.ops.sources import Blob
+from graphkiln.ir.symbolic import CALLS, Atom, Expr, Size, Symbol, of_atom, product
+from graphkiln.ir.types import TOKEN, Ref, Tensor, Token
+
+
+def to_json(value: Any, sources: bool = True) -> str:
+    """Encodes a graph, or nested tuples and dicts of graphs, sizes, types and plain values. Lists become tuples."""
+    encoder = _Encoder(sources)
+    root = encoder.value(value)
+    return json.dumps({"sizes": encoder.sizes, "graphs": encoder.graphs, "root": root}, separators=(",", ":"))
+
+
+def from_json(text: str) -> Any:
+    document = json.loads(text)
+    decoder = _Decoder()
+    for terms in document["sizes"]:
+        decoder.add_size(terms)
+    for graph in document["graphs"]:
+        decoder.add_graph(graph)
+    return decoder.value(document["root"])
+
+
+class _Encoder:
+    """Graphs and symbolic sizes are listed once each, inner ones first, and referred to by number."""
+
+    def __init__(self, sources: bool) -> None:
+        self.sizes: list[Any] = []
+        self.graphs: list[Any] = []
+        self._numbers: dict[Expr | Graph, int] = {}
+        self._sources = sources
+
+    def value(self, value: Any) -> Any:
+        if value is None or isinstance(value, int | str):
+            return value
+        match value:
+            case tuple() | list():
+                return [each if type(each) is int else self.value(each) for each in value]
+            case float():
+                return {"float": repr(value)}
+            case DType():
+                return {"dtype": value.value}
+            case Tensor():
+                return {"tensor": [value.dtype.value, *self.value(value.shape)]}
+            case Ref():
+                return {"ref": self.value(value.tensor)}
+            case Token():
+                return {"token": None}
+            case Blob():
+                return {"blob": base64.b64encode(value.data).decode()}
+            case dict():
+                return {"dict": {name: self.value(each) for name, each in value.items()}}
+            case Expr():
+                if value not in self._numbers:
+                    self.sizes.append([[factor, *map(self._atom, atoms)] for atoms, factor in value.terms])
+                    self._numbers[value] = len(self.sizes) - 1
+                return {"size": self._numbers[value]}
+            case Graph():
+                if value not in self._numbers:
+                    self.graphs.append(self._graph(value))
+                    self._numbers[value] = len(self.graphs) - 1
+                return {"graph": self._numbers[value]}
+        raise TypeError(f"{value!r} has no JSON form")
+
+    def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Symbol):
+            return {"symbol": [atom.name, atom.low, self.value(atom.limit), atom.hint]}
+        return {atom.function: self.value((atom.left, atom.right))}
+
+    def _graph(self, graph: Graph) -> Any:
+        numbers = {node: number for number, node in enumerate(graph.nodes)}
+        nodes = [
+            [
+                node.op.name,
+                [numbers[each] for each in node.inputs],
+                {name: self.value(each) for name, each in node.attrs.items()},
+                node.source if self._sources else None,
+            ]
+            for node in graph.nodes
+        ]
+        ends = {name: [numbers[each] for each in getattr(graph, name)] for name in _ENDS}
+        return {"nodes": nodes, **ends}
+
+
+_ENDS = ("parameters", "outputs", "effects")
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        self._sizes: list[Size] = []
+        self._graphs: list[Graph] = []
+
+    def add_size(self, terms: Any) -> None:
+        self._sizes.append(sum(factor * product(map(self.value, atoms)) for factor, *atoms in terms))
+
+    def add_graph(self, graph: Any) -> None:
+        nodes: list[Node] = []
+        for op, inputs, attrs, source in graph["nodes"]:
+            with located(source):
+                decoded = {name: self.value(each) for name, each in attrs.items()}
+                nodes.append(OPS[op](*(nodes[number] for number in inputs), **decoded))
+        self._graphs.append(Graph(*([nodes[number] for number in graph[name]] for name in _ENDS)))
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple([each if type(each) is int else self.value(each) for each in value])
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        match tag:
+            case "float":
+                return float(content)
+            case "dtype":
+                return DType(content)
+            case "tensor":
+                return Tensor(DType(content[0]), self.value(content[1:]))
+            case "ref":
+                return Ref(self.value(content))
+            case "token":
+                return TOKEN
+            case "blob":
+                return Blob(base64.b64decode(content))
+            case "dict":
+                return {name: self.value(each) for name, each in content.items()}
+            case "size":
+                return self._sizes[content]
+            case "graph":
+                return self._graphs[content]
+            case "symbol":
+                return of_atom(Symbol(*self.value(content)))
+        return CALLS[tag](*self.value(content))
