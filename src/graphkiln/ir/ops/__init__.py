@@ -2,7 +2,7 @@
 
 from graphkiln.ir.graph import broadcast, broadcast_shapes, constant, elementwise, reshape
 from graphkiln.ir.ops.effects import Effects, update_state
-from graphkiln.ir.ops.maps import bitcast, cast, select
+from graphkiln.ir.ops.maps import bitcast, cast, recompute, select
 from graphkiln.ir.ops.reductions import bucket, contract, reduce, scan, scatter_reduce
 from graphkiln.ir.ops.regions import composite, item
 from graphkiln.ir.ops.sources import iota, literal, parameter, random_bits, size_value
@@ -11,6 +11,6 @@ from graphkiln.ir.ops.views import concat, gather, inverse_order, narrow, pad, p
 __all__ = [
     "Effects", "bitcast", "broadcast", "broadcast_shapes", "bucket", "cast", "composite", "concat", "constant",
     "contract", "elementwise", "gather", "inverse_order", "iota", "item", "literal", "narrow", "pad", "parameter",
-    "place", "random_bits", "reduce", "remap", "reshape", "scan", "scatter_reduce", "select", "size_value",
-    "transpose", "update_state",
+    "place", "random_bits", "recompute", "reduce", "remap", "reshape", "scan", "scatter_reduce", "select",
+    "size_value", "transpose", "update_state",
 ]  # fmt: skip

@@ -135,6 +135,12 @@ def _infer_bitcast(x: Tensor, dtype: DType) -> Tensor:
 SELECT = Op("select", Kind.MAP, _infer_select, np.where, 1)
 CAST = Op("cast", Kind.MAP, lambda x, dtype: Tensor(dtype, x.shape), _cast_reference, 1)
 BITCAST = Op("bitcast", Kind.MAP, _infer_bitcast, lambda x, dtype: x.view(dtype.numpy))
+RECOMPUTE = Op("recompute", Kind.STATE, lambda x, after: x, lambda x, after: x)
+
+
+def recompute(x: Node, after: Node) -> Node:
+    """`x` again. What is built on it comes later than `after`, and never merges with what is built on `x`."""
+    return RECOMPUTE(x, after)
 
 
 def cast(x: Node, dtype: DType) -> Node:
