@@ -1,10 +1,18 @@
 """Maps object code into this process."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 import llvmlite.binding as llvm
+
+from graphkiln.codegen.cpu.assembler import assemble
+from graphkiln.codegen.cpu.emitter import Function
+from graphkiln.codegen.cpu.host import host_cpu
+from graphkiln.runtime.cache import cache_key, read, write
+
+# Two threads may both fill a `functools.cache`, and the loser's library must stay mapped too.
+_permanent: list["Library"] = []
 
 
 @cache
@@ -26,3 +34,19 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._linked[name])
+
+
+@cache
+def runtime_function(emit: Callable[[Function], None]) -> int:
+    """The address of a function of the runtime's own, whose body `emit` writes. It is never unmapped."""
+    cpu, name = host_cpu(), f"graphkiln_{emit.__name__.removeprefix('_emit_')}"
+    key = cache_key(emit.__module__, name, repr(cpu))
+    code = read("runtime", key)
+    if code is None:
+        function = Function(name, cpu)
+        emit(function)
+        code = assemble(function.module_text(), cpu)
+        write("runtime", key, code)
+    library = Library({name: code})
+    _permanent.append(library)
+    return library.address(name)

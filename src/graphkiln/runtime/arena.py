@@ -1,0 +1,117 @@
+"""The memory that one run works in, and a pool that lends it out."""
+
+import mmap
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+ZERO_SLOT = 0
+SCRATCH_SLOT = 1
+STATUS_SLOT = 2
+ARENA_SLOT = 3
+FIRST_FREE_SLOT = 4
+
+LINE_WORDS = 16  # Two 64-byte cache lines, because CPUs fetch them in pairs.
+_OVERREAD_BYTES = 256
+_HUGE_PAGES_FROM_BYTES = 4 << 20
+
+
+class Control(IntEnum):
+    """Positions of the words that start a workspace. Those that threads write have a line each."""
+
+    SLOTS = 0  # The address of the slots.
+    SCRATCH_STRIDE = 1
+    STOPPED_AT = 2
+    STATUS = LINE_WORDS
+    FINISHED = 2 * LINE_WORDS
+    DECISION = 3 * LINE_WORDS
+    QUEUES = 4 * LINE_WORDS  # A line for each thread.
+
+
+class Workspace:
+    """One private mapping: control words, slots, each thread's scratch, then the arena.
+
+    It has room for `slots` addresses from the caller, and is unmapped once it and its views are dropped.
+    """
+
+    def __init__(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int) -> None:
+        if min(arena_bytes, scratch_bytes, slots) < 0 or threads < 1:
+            raise ValueError("A workspace needs at least one thread, and no size can be negative.")
+        self.arena_bytes, self.scratch_bytes = arena_bytes, scratch_bytes
+        self.slots, self.threads = slots, threads
+
+        slots_word = Control.QUEUES + threads * LINE_WORDS
+        self._addresses_start = 8 * (slots_word + FIRST_FREE_SLOT)
+        scratch_start = _whole_pages(self._addresses_start + 8 * slots)
+        scratch_stride = _whole_pages(scratch_bytes + _OVERREAD_BYTES)
+        arena_start = scratch_start + threads * scratch_stride
+
+        self._mapping = _map(_whole_pages(arena_start + arena_bytes + _OVERREAD_BYTES))
+        memory = np.frombuffer(self._mapping, np.uint8)
+        self.address: int = memory.ctypes.data
+        self.arena_address = self.address + arena_start
+        self.arena: NDArray[np.uint8] = memory[arena_start : arena_start + arena_bytes]
+
+        self.words = memoryview(self._mapping).cast("q")
+        self.words[Control.SLOTS] = self.address + 8 * slots_word
+        self.words[Control.SCRATCH_STRIDE] = scratch_stride
+        self.words[slots_word + SCRATCH_SLOT] = self.address + scratch_start
+        self.words[slots_word + STATUS_SLOT] = self.address + 8 * Control.STATUS
+        self.words[slots_word + ARENA_SLOT] = self.arena_address
+
+    def set_addresses(self, addresses: Sequence[int]) -> None:
+        """Fills the slots from `FIRST_FREE_SLOT` on. A host op may call this in the middle of a run."""
+        count = len(addresses)
+        if count > self.slots:
+            raise ValueError(f"The workspace has room for {self.slots} addresses, but got {count}.")
+        struct.pack_into(f"{count}q", self._mapping, self._addresses_start, *addresses)
+
+
+class WorkspacePool:
+    """Keeps as many workspaces as calls have overlapped. It has no lock, so a fork cannot strand one."""
+
+    def __init__(self) -> None:
+        self._idle: list[Workspace] = []
+
+    def lease(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int) -> Workspace:
+        try:
+            idle = self._idle.pop()
+        except IndexError:
+            return Workspace(arena_bytes, scratch_bytes, slots, threads)
+        if (
+            arena_bytes <= idle.arena_bytes
+            and scratch_bytes <= idle.scratch_bytes
+            and slots <= idle.slots
+            and threads <= idle.threads
+        ):
+            return idle
+        # No size shrinks, or two programs that take turns could replace each other's workspace forever.
+        held = idle.arena_bytes, idle.scratch_bytes, idle.slots, idle.threads
+        del idle
+        return Workspace(*map(max, held, (arena_bytes, scratch_bytes, slots, threads)))
+
+    def release(self, workspace: Workspace) -> None:
+        self._idle.append(workspace)
+
+    def __reduce__(self) -> tuple[type["WorkspacePool"], tuple[()]]:
+        """A copy starts empty."""
+        return WorkspacePool, ()
+
+
+def _whole_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"graphkiln could not allocate a workspace of {size:,} bytes.") from error
+    if size >= _HUGE_PAGES_FROM_BYTES:
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping

@@ -1,0 +1,231 @@
+"""The schedule of a program, as a table of tasks that native code walks."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NoReturn
+
+import numpy as np
+
+from graphkiln.runtime.arena import (
+    ARENA_SLOT,
+    FIRST_FREE_SLOT,
+    SCRATCH_SLOT,
+    STATUS_SLOT,
+    ZERO_SLOT,
+    Control,
+    Workspace,
+)
+from graphkiln.runtime.threads import team_address
+from graphkiln.runtime.walker import PHASE_BITS, Exit, Header, native_run, walk_address
+
+__all__ = [
+    "ARENA_SLOT",
+    "FIRST_FREE_SLOT",
+    "SCRATCH_SLOT",
+    "STATUS_SLOT",
+    "ZERO_SLOT",
+    "Argument",
+    "Barrier",
+    "Call",
+    "Commit",
+    "Host",
+    "Jump",
+    "Label",
+    "Launch",
+    "Table",
+    "Task",
+]
+
+_ARGUMENT_LIMIT = 1 << 16  # A call's arguments are resolved on the stack.
+_STATUS, _STOPPED_AT = int(Control.STATUS), int(Control.STOPPED_AT)  # Quicker than an enum at each run.
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """The word `slots[slot] + offset + per_tile * tile`."""
+
+    slot: int
+    offset: int = 0
+    per_tile: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A call of `void kernel(ptr arguments, i64 first_unit, i64 stop_unit)`, with `units` to a tile."""
+
+    address: int
+    arguments: tuple[Argument, ...]
+    units: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """For each tile, runs the calls in order on one thread. Launches between two barriers may overlap.
+
+    Threads take the tiles in `chunks` even ranges. A lone call with no `per_tile` argument gets a whole
+    range at once.
+    """
+
+    calls: tuple[Call, ...]
+    tiles: int
+    chunks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for all earlier launches. Every other task but a launch starts with one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """Ends the run if the status is nonzero."""
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    name: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class Jump:
+    """Continues at the label of this name, unless the byte at the address `unless_zero` is zero."""
+
+    label: Hashable
+    unless_zero: Argument | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """Ends the run if the status is nonzero, and otherwise calls `on_host(index)` in Python."""
+
+    index: int
+
+
+Task = Launch | Barrier | Commit | Label | Jump | Host
+
+
+class Table:
+    """Immutable, so runs may overlap if each has its own workspace. Keep the kernels' library alive."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self.tasks = tuple(tasks)
+        phases, labels = _split_into_phases(self.tasks)
+        encoder = _Encoder(phases, labels)
+        self._words = np.array(encoder.words, np.int64)
+        self._words.flags.writeable = False
+        self._address: int = self._words.ctypes.data
+        self._address_count = encoder.last_slot + 1 - FIRST_FREE_SLOT
+        self._is_parallel = any(launch.chunks > 1 for phase in phases for launch in phase.launches)
+        self._hosts = {n: phase.end.index for n, phase in enumerate(phases) if isinstance(phase.end, Host)}
+        self._run = native_run()
+
+    def run(
+        self, workspace: Workspace, addresses: Sequence[int], threads: int, on_host: Callable[[int], object]
+    ) -> int:
+        """Returns the status: zero, or the highest code that a check reported."""
+        if len(addresses) < self._address_count:
+            raise ValueError(f"The table needs {self._address_count} addresses, but got {len(addresses)}.")
+        if not 1 <= threads <= workspace.threads:
+            raise ValueError(f"The workspace serves 1 to {workspace.threads} threads, not {threads}.")
+        workspace.set_addresses(addresses)
+        if not self._is_parallel:
+            threads = 1
+        words = workspace.words
+        words[_STATUS] = phase = 0
+        while True:
+            team = team_address(threads) if threads > 1 else 0
+            self._run(self._address, workspace.address, phase, threads, team)
+            status, phase = words[_STATUS], words[_STOPPED_AT]
+            if status or phase not in self._hosts:
+                return status
+            on_host(self._hosts[phase])
+            phase += 1
+
+    def __deepcopy__(self, memo: object) -> "Table":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A task table holds addresses in this process, so it cannot be pickled.")
+
+
+@dataclass
+class _Phase:
+    launches: list[Launch] = field(default_factory=list)
+    end: Commit | Jump | Host | None = None
+
+
+def _split_into_phases(tasks: Sequence[Task]) -> tuple[list[_Phase], dict[Hashable, int]]:
+    """Also returns the phase that each label starts. The last phase is empty, and stops the run."""
+    phases = [_Phase()]
+    labels: dict[Hashable, int] = {}
+    for task in (*tasks, Barrier()):
+        if isinstance(task, Launch):
+            if task.tiles:
+                phases[-1].launches.append(task)
+        elif isinstance(task, Commit | Jump | Host):
+            phases[-1].end = task
+            phases.append(_Phase())
+        elif phases[-1].launches:
+            phases.append(_Phase())
+        if isinstance(task, Label):
+            if task.name in labels:
+                raise ValueError(f"The label {task.name!r} appears twice.")
+            labels[task.name] = len(phases) - 1
+    if len(phases) > 1 << PHASE_BITS:
+        raise ValueError(f"A table holds at most {1 << PHASE_BITS} barriers.")
+    return phases, labels
+
+
+class _Encoder:
+    """Lays out the records whose fields the walker names, children before their parents."""
+
+    def __init__(self, phases: Sequence[_Phase], labels: dict[Hashable, int]) -> None:
+        self.words = [0] * len(Header)
+        self.last_slot = 0
+        self._labels, self._last_phase = labels, len(phases) - 1
+        self.words[Header.WALK] = walk_address()
+        self.words[Header.PHASES], _ = self._append([self._phase(*pair) for pair in enumerate(phases)])
+
+    def _append(self, records: Sequence[Sequence[int]]) -> tuple[int, int]:
+        start = len(self.words)
+        self.words.extend(chain.from_iterable(records))
+        return start, len(records)
+
+    def _phase(self, position: int, phase: _Phase) -> tuple[int, ...]:
+        launches = self._append([self._launch(launch) for launch in phase.launches])
+        chunks = sum(launch.chunks for launch in phase.launches)
+        return *launches, chunks, *self._exit(position, phase.end)
+
+    def _exit(self, position: int, end: Commit | Jump | Host | None) -> tuple[Exit, int, int]:
+        if isinstance(end, Host) or position == self._last_phase:
+            return Exit.STOP, 0, 0
+        if end is None:
+            return Exit.JUMP, position + 1, 0
+        if isinstance(end, Commit):
+            return Exit.JUMP_IF_FAILED, self._last_phase, 0
+        if end.label not in self._labels:
+            raise ValueError(f"A jump names the label {end.label!r}, which is not in the table.")
+        if end.unless_zero is None:
+            return Exit.JUMP, self._labels[end.label], 0
+        if end.unless_zero.slot == SCRATCH_SLOT:
+            raise ValueError("A jump's flag cannot lie in scratch, which each thread has to itself.")
+        flag, _ = self._arguments([end.unless_zero])
+        return Exit.JUMP_IF_FLAG, self._labels[end.label], flag
+
+    def _launch(self, launch: Launch) -> tuple[int, ...]:
+        if not 1 <= launch.chunks <= launch.tiles or launch.chunks * launch.tiles >= 1 << 63:
+            raise ValueError(f"A launch cannot cut {launch.tiles} tiles into {launch.chunks} chunks.")
+        calls = [(*self._arguments(call.arguments), call.address, call.units) for call in launch.calls]
+        merges_tiles = len(calls) == 1 and not any(item.per_tile for item in launch.calls[0].arguments)
+        return *self._append(calls), launch.tiles, launch.chunks, merges_tiles
+
+    def _arguments(self, arguments: Sequence[Argument]) -> tuple[int, int]:
+        if len(arguments) > _ARGUMENT_LIMIT:
+            raise ValueError(f"A call takes at most {_ARGUMENT_LIMIT} arguments, not {len(arguments)}.")
+        slots = [ZERO_SLOT, *(argument.slot for argument in arguments)]
+        if min(slots) < 0:
+            raise ValueError(f"An argument names slot {min(slots)}, but slots count from zero.")
+        self.last_slot = max(self.last_slot, *slots)
+        self.words[Header.MOST_ARGUMENTS] = max(self.words[Header.MOST_ARGUMENTS], len(arguments))
+        return self._append([(argument.slot, argument.offset, argument.per_tile) for argument in arguments])
