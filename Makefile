@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench check-install
+
+demo: .venv/dev.installed
+	$(BIN)/graphkiln demo
+
+test: .venv/dev.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# For example: make bench ARGS="--workloads mlp --engines graphkiln eager"
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+check-install: .venv/dev.installed
+	.ci/check-install
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/dev.installed: requirements-dev.txt pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e .
+	touch $@
+
+.venv/bench.installed: requirements-bench.txt .venv/dev.installed
+	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements-dev.txt -r requirements-bench.txt
+	touch $@
