@@ -1,6 +1,5 @@
 """Maps object code into this process."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from functools import cache
 
@@ -15,22 +14,19 @@ from graphkiln.runtime.cache import cache_key, read, write
 _permanent: list["Library"] = []
 
 
-@cache
-def _linker() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
-
-
 class Library:
     """Functions that may call each other and the C library. They are unmapped when this is dropped."""
 
     def __init__(self, objects: Mapping[str, bytes]) -> None:
         """`objects` holds each function's object code under its name."""
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
         for name, code in objects.items():
             builder.add_object_img(code).export_symbol(name)
-        self._linked = builder.link(_linker(), uuid.uuid4().hex)
+        # A shared linker would keep some kilobytes of each library forever.
+        self._linker = llvm.create_lljit_compiler()
+        self._linked = builder.link(self._linker, "graphkiln")
 
     def address(self, name: str) -> int:
         return int(self._linked[name])
