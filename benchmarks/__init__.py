@@ -1,0 +1,1 @@
+"""Times graphkiln beside its peers. Run it with `make bench`."""

@@ -1,0 +1,72 @@
+"""Each way to run a workload, behind one interface."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import graphkiln
+from benchmarks.workloads import Workload
+
+OURS = ("graphkiln", "graphkiln-compile")
+ENGINES = (*OURS, "eager", "inductor", "jax")
+JAX_WORKLOADS = ("mlp", "recurrent", "wide-deep")
+
+
+@dataclass
+class Runner:
+    step: Callable[[], Any]  # gives the loss, or the output when inferring
+    weights: Callable[[], list[np.ndarray[Any, Any]]]
+    state_bytes: Callable[[], int]
+
+
+def supports(engine: str, suite: str, name: str) -> bool:
+    if engine == "jax":
+        return suite == "training" and name in JAX_WORKLOADS
+    return suite == "training" or engine != "graphkiln"
+
+
+def load(engine: str, name: str, workload: Workload) -> Runner:
+    """Imports the engine, so that loading it counts toward neither compile time nor memory."""
+    if engine == "jax":
+        from benchmarks.jax_engine import jax_runner
+
+        return jax_runner(name, workload)
+    model = workload.model
+    optimizer = workload.optimizer(model.parameters(), fused=True) if workload.optimizer else None
+    if engine == "graphkiln":
+        step = partial(graphkiln.train_step(model, optimizer, strict=True), *workload.inputs)
+    else:
+        forward = partial(_compiled(engine, model), *workload.inputs)
+        step = partial(_train, forward, optimizer) if optimizer else torch.no_grad()(forward)
+    return Runner(
+        step,
+        weights=lambda: [each.detach().numpy().copy() for each in model.parameters()],
+        state_bytes=lambda: _state_bytes(optimizer) if optimizer else 0,
+    )
+
+
+def _compiled(engine: str, model: torch.nn.Module) -> Callable[..., torch.Tensor]:
+    if engine == "inductor":
+        importlib.import_module("torch._inductor.compile_fx")
+
+        return torch.compile(model)
+    if engine == "graphkiln-compile":
+        return torch.compile(model, backend="graphkiln", options={"strict": True})
+    return model
+
+
+def _train(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> torch.Tensor:
+    loss = forward()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    return sum(value.nbytes for state in optimizer.state.values() for value in state.values())

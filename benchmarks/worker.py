@@ -1,0 +1,92 @@
+"""One job on one engine, in a process of its own. It prints its result as JSON."""
+
+import json
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import engines, workloads
+
+FIRST_STEPS = 3
+RESULT_TOLERANCE = 1e-3
+# Adam turns a gradient that is only rounding noise into a full step, so updates agree less closely.
+UPDATE_TOLERANCE = 5e-2
+
+
+def check(suite: str, name: str, engine: str) -> None:
+    """With dropout off, the first results and the change in the weights must be eager's."""
+
+    def trial(which: str) -> tuple[Any, Any]:
+        runner = engines.load(which, name, workloads.build(suite, name, dropout=False))
+        before = runner.weights()
+        results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
+        changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
+        return results, np.concatenate(changes)
+
+    limits = {"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}
+    for (what, limit), actual, expected in zip(limits.items(), trial(engine), trial("eager"), strict=True):
+        error, scale = np.linalg.norm(actual - expected), np.linalg.norm(expected)
+        if not error <= limit * scale:
+            sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
+
+
+def count_flops(suite: str, name: str) -> int:
+    runner = engines.load("eager", name, workloads.build(suite, name))
+    # The counter does not know the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        runner.step()
+    return counter.get_total_flops()
+
+
+def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, float]:
+    """Compile time is the first three steps, less three steady ones.
+
+    Memory is the peak resident size during steady steps, less the size before the first step and less
+    the optimizer's state.
+    """
+    runner = engines.load(engine, name, workloads.build(suite, name))
+    size_before = _status_bytes("VmRSS")
+    first = sum(_timed(runner.step) for _ in range(FIRST_STEPS))
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts this process's peak resident size.
+    steady: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(steady) < FIRST_STEPS or time.perf_counter() < deadline:
+        steady.append(_timed(runner.step))
+    step = statistics.median(steady)
+    return {
+        "step_seconds": step,
+        "compile_seconds": first - FIRST_STEPS * step,
+        "memory_bytes": _status_bytes("VmHWM") - size_before - runner.state_bytes(),
+    }
+
+
+def _timed(step: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _status_bytes(field: str) -> int:
+    (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
+
+
+def main(job: str, suite: str, name: str, engine: str, seconds: str) -> None:
+    jobs: dict[str, Callable[[], Any]] = {
+        "check": lambda: check(suite, name, engine),
+        "flops": lambda: count_flops(suite, name),
+        "measure": lambda: measure(suite, name, engine, float(seconds)),
+    }
+    print(json.dumps(jobs[job]()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
