@@ -135,6 +135,7 @@ def _infer_bitcast(x: Tensor, dtype: DType) -> Tensor:
 SELECT = Op("select", Kind.MAP, _infer_select, np.where, 1)
 CAST = Op("cast", Kind.MAP, lambda x, dtype: Tensor(dtype, x.shape), _cast_reference, 1)
 BITCAST = Op("bitcast", Kind.MAP, _infer_bitcast, lambda x, dtype: x.view(dtype.numpy))
+COPY = Op("copy", Kind.MAP, lambda x: x, np.copy)  # Gives a value a buffer of its own.
 RECOMPUTE = Op("recompute", Kind.STATE, lambda x, after: x, lambda x, after: x)
 
 

@@ -1,13 +1,13 @@
 """Ops that combine many elements: reductions, contractions, scans and scatters."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.graph import Kind, Node, Op, require, reshape
-from graphkiln.ir.symbolic import Size, ceil_divide
+from graphkiln.ir.symbolic import Size, ceil_divide, product
 from graphkiln.ir.types import Tensor
 
 _COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -130,3 +130,39 @@ def bucket(targets: Node, count: Size) -> Node:
 def scatter_reduce(combiner: str, values: Node, targets: Node, count: Size) -> Node:
     """Row `r` of the result combines the rows of `values` whose target is `r`. Other targets are dropped."""
     return SEGMENT_REDUCE(values, bucket(targets, count), combiner=combiner, count=count)
+
+
+def row_length(node: Node) -> Size | None:
+    """For a reduction over trailing axes, how many elements make each result."""
+    if node.op is not REDUCE or node.attrs["axes"][0] != node.rank:
+        return None
+    return product(node.inputs[0].shape[node.rank :])
+
+
+class Roles(NamedTuple):
+    """A contraction's letters by the part that they play. The columns hold the result's fastest axis."""
+
+    batch: str
+    rows: str
+    columns: str
+    summed: str
+    sizes: dict[str, Size]
+
+    def extent(self, letters: str) -> Size:
+        return product(self.sizes[letter] for letter in letters)
+
+
+def roles_of(contraction: Node) -> Roles:
+    left, right, result = (contraction.attrs[side] for side in ("left", "right", "result"))
+    a, b = contraction.inputs
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    fastest = next((letter for letter in reversed(result) if sizes[letter] != 1), "")
+    if fastest not in right:
+        left, right = right, left
+    return Roles(
+        batch="".join(letter for letter in result if letter in left and letter in right),
+        rows="".join(letter for letter in result if letter not in right),
+        columns="".join(letter for letter in result if letter not in left),
+        summed="".join(letter for letter in contraction.attrs["left"] if letter not in result),
+        sizes=sizes,
+    )

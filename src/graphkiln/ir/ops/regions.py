@@ -43,8 +43,6 @@ ITEM = Op(
 COMPOSITE = Op("composite", Kind.OPAQUE, _infer_call, None)
 # One generated function. Its body is canonical: `sizes` gives the values of the body's own symbols.
 KERNEL = Op("kernel", Kind.OPAQUE, _infer_ordered_call, None)
-# Kernels that run one after another on each of `tiles` slices, so that values between them stay in scratch.
-TILED = Op("tiled", Kind.OPAQUE, _infer_ordered_call, None)
 
 
 def item(parts: Node, position: int) -> Node:

@@ -193,3 +193,15 @@ def gather(x: Node, picks: Sequence[Node | int], shape: Sequence[Size]) -> Node:
     """
     indices = [broadcast(pick, shape) for pick in picks if isinstance(pick, Node)]
     return GATHER(x, *indices, axes=tuple(None if isinstance(pick, Node) else pick for pick in picks))
+
+
+def source_index(view: Node, at: Shape) -> Shape:
+    """The element of its operand that a plain view shows at an index."""
+    assert view.op.source_index
+    return view.op.source_index(at, view.inputs[0].shape, **view.attrs)
+
+
+def without_reshapes(node: Node) -> Node:
+    while node.op is RESHAPE:
+        node = node.inputs[0]
+    return node

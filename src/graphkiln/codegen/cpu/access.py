@@ -1,0 +1,57 @@
+"""Loads and stores of vectors: contiguous or scattered, whole or masked."""
+
+from dataclasses import dataclass
+
+from graphkiln.codegen.cpu.emitter import Pointer, Register, type_suffix
+from graphkiln.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Address:
+    """`lanes` elements from `start` on, or one at each of `offsets` from it."""
+
+    start: Pointer
+    dtype: DType
+    lanes: int = 1
+    offsets: Register | None = None
+
+    @property
+    def _stored_dtype(self) -> DType:
+        return DType.U8 if self.dtype is DType.BOOL else self.dtype
+
+    def load(self, mask: Register | None = None) -> Register:
+        function, dtype = self.start.function, self._stored_dtype
+        if self.offsets or (mask and mask.lanes > 1):
+            lanes = max(self.lanes, mask.lanes if mask else 1)
+            name, pointers = self._masked("load", "gather", lanes)
+            arguments = [pointers, self._mask(mask, lanes), function.constant(0, dtype, lanes)]
+            loaded = function.call(name, arguments, dtype, lanes)
+        elif mask:
+            # One condition for all lanes: reading a harmless place is cheaper than a masked load or a branch.
+            harmless = function.allocate(f"[{self.lanes * dtype.itemsize} x i8]")
+            chosen = Pointer(function, function.instruction(f"select {mask}, {self.start}, {harmless}"))
+            loaded = chosen.load(dtype, self.lanes)
+        else:
+            loaded = self.start.load(dtype, self.lanes)
+        return loaded.differs(0) if self.dtype is DType.BOOL else loaded
+
+    def store(self, value: Register, mask: Register | None = None) -> None:
+        value = value.convert("zext", DType.U8) if self.dtype is DType.BOOL else value
+        value = value.splat(self.lanes)
+        if self.offsets or (mask and self.lanes > 1):
+            name, pointers = self._masked("store", "scatter", self.lanes)
+            self.start.function.call_void(name, [value, pointers, self._mask(mask, self.lanes)])
+        else:
+            self.start.store(value)
+
+    def _mask(self, mask: Register | None, lanes: int) -> Register:
+        return (mask or self.start.function.constant(True, DType.BOOL)).splat(lanes)
+
+    def _masked(self, contiguous: str, scattered: str, lanes: int) -> tuple[str, str]:
+        """The intrinsic's name, and its address argument."""
+        suffix, size = type_suffix(self._stored_dtype, lanes), self.dtype.itemsize
+        if not self.offsets and self.lanes == lanes:
+            return f"llvm.masked.{contiguous}.{suffix}.p0", f"ptr align {size} {self.start.name}"
+        offsets = self.offsets or self.start.function.constant(0, DType.I32, lanes)
+        pointers = self.start.function.instruction(f"getelementptr i{8 * size}, {self.start}, {offsets}")
+        return f"llvm.masked.{scattered}.{suffix}.v{lanes}p0", f"<{lanes} x ptr> align {size} {pointers}"

@@ -1,0 +1,73 @@
+"""Cache blocks for a contraction. Only the depth changes the result's bits, and it does not depend on threads."""
+
+from dataclasses import dataclass
+
+from graphkiln.codegen.cpu.host import Cpu
+from graphkiln.codegen.cpu.routines import TILE_ROWS, tile_columns, tile_vectors
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.symbolic import Size, hint_of
+
+_DEEPEST = 384
+_TALLEST = 1536
+_UNIT_CYCLES = 600  # to claim and start a unit
+
+
+@dataclass(frozen=True)
+class Problem:
+    dtype: DType
+    batch: Size
+    rows: Size
+    columns: Size
+    depth: Size
+    row_multiple: int  # of the block height
+    left_cycles: float  # to fetch, and maybe pack, one element of each operand
+    right_cycles: float
+
+
+@dataclass(frozen=True)
+class Blocks:
+    rows: int
+    columns: int
+    depth: int
+
+
+def _ceil(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def _even_block(extent: int, count: int, multiple: int) -> int:
+    return _ceil(_ceil(extent, count), multiple) * multiple
+
+
+def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
+    """Keeps a packed block of the right operand in half of L2, and minimises the slowest thread's estimated time."""
+    dtype, panel = problem.dtype, tile_columns(cpu, problem.dtype)
+    batch, rows, columns, depth = (
+        max(1, hint_of(size)) for size in (problem.batch, problem.rows, problem.columns, problem.depth)
+    )
+    block_depth = _even_block(depth, _ceil(depth, _DEEPEST), 32) if isinstance(problem.depth, int) else 256
+    widest = max(panel, min(cpu.l2_bytes, 1 << 20) // 2 // (block_depth * dtype.itemsize))
+    multiply_adds_per_cycle = 2 * panel // tile_vectors(cpu)
+
+    def cycles(height: int, width: int) -> float:
+        tall, wide = min(height, rows), min(width, columns)
+        packing = tall * problem.left_cycles + wide * problem.right_cycles
+        unit = depth * (tall * wide / multiply_adds_per_cycle + packing) + _UNIT_CYCLES
+        share = rows * columns / (tall * wide) * batch / threads
+        rounds = _ceil(batch * _ceil(rows, height) * _ceil(columns, width), threads)
+        # With many rounds, stealing evens out the short last blocks.
+        return unit * min(rounds, share + 0.5)
+
+    def choices(extent: int, largest: int, multiple: int) -> list[int]:
+        fewest = _ceil(extent, largest)
+        return list(
+            dict.fromkeys(
+                _even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads)
+            )
+        )
+
+    heights = choices(rows, _TALLEST, problem.row_multiple or TILE_ROWS)
+    height, width = min(
+        ((h, w) for h in heights for w in choices(columns, widest, panel)), key=lambda each: cycles(*each)
+    )
+    return Blocks(height, width, block_depth)

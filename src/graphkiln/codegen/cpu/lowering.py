@@ -1,0 +1,269 @@
+"""Lowers a tile program to `void kernel(ptr arguments, i64 first_unit, i64 stop_unit)` in LLVM IR."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from graphkiln.codegen.cpu import casts, elementwise
+from graphkiln.codegen.cpu.access import Address
+from graphkiln.codegen.cpu.emitter import Function, Pointer, Register, Variable
+from graphkiln.codegen.cpu.host import Cpu
+from graphkiln.codegen.cpu.indexing import Indices, Lanes, is_multiple
+from graphkiln.codegen.cpu.vector_width import choose_lanes
+from graphkiln.codegen.tile import (
+    Apply,
+    Buffer,
+    Check,
+    Constant,
+    Index,
+    Intrinsic,
+    Load,
+    Loop,
+    Program,
+    Reduction,
+    Statement,
+    Store,
+    Value,
+    When,
+    free_indices,
+    values_below,
+)
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.ops.reductions import identity_of
+from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, of_atom
+
+PREFETCH = "prefetch"
+_LONGEST_NARROW_SUM = 512  # additions into one float32 accumulator
+
+
+def lower(program: Program, name: str, cpu: Cpu, buffer_count: int, sizes: Sequence[Symbol]) -> str:
+    """The arguments are the buffers, the sizes, this thread's scratch, and the address of the run's status."""
+    lowering = _Lowering(Function(name, cpu), buffer_count, sizes)
+    lowering.kernel(program)
+    return lowering.function.module_text()
+
+
+def _contents(statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
+    """The values and positions that statements use directly, at any depth."""
+    values: list[Value] = []
+    positions: list[Size] = []
+    pending = list(statements)
+    for statement in pending:
+        match statement:
+            case Store():
+                values.append(statement.value)
+                positions.append(statement.position)
+            case Check() | When():
+                values.append(statement.condition)
+            case Loop():
+                values += [each.operands[0] for each in statement.reductions]
+                positions.append(statement.over.stop)
+            case Intrinsic():
+                positions += [*(position for _, position in statement.addresses), *statement.numbers]
+        if isinstance(statement, Loop | When):
+            pending += statement.body
+    return values, positions
+
+
+class _Lowering:
+    def __init__(self, function: Function, buffer_count: int, sizes: Sequence[Symbol]) -> None:
+        self.function = function
+        self._arguments = function.pointer_parameter()
+        self._first_unit, self._stop_unit = function.integer_parameter(), function.integer_parameter()
+        self._indices = Indices(function, self.value)
+        self._tail_mask: Register | None = None
+        self._bound: frozenset[Symbol] = frozenset()
+        self._reloads: dict[Value, Load] = {}
+        self._pointers = [self._argument(number).load_pointer() for number in range(buffer_count)]
+        for number, size in enumerate(sizes, buffer_count):
+            self._indices.scope[size] = self._argument(number).load(DType.I64)
+        self._scratch = self._argument(buffer_count + len(sizes)).load_pointer()
+        self._status = self._argument(buffer_count + len(sizes) + 1).load_pointer()
+
+    def kernel(self, program: Program) -> None:
+        self._hoist(program.body)
+        with self.function.loop(self._first_unit, self._stop_unit) as unit, self._scope(program.unit):
+            self._indices.scope[program.unit] = unit
+            self._block(program.body)
+
+    def value(self, value: Value) -> Register:
+        scope = self._indices.scope
+        if value not in scope:
+            scope[value] = self._compute(self._reloads.get(value, value))
+        return scope[value]
+
+    def _argument(self, number: int) -> Pointer:
+        return self._arguments.offset(number, DType.I64)
+
+    def _compute(self, value: Value) -> Register:
+        match value:
+            case Constant():
+                return self.function.constant(value.number, value.dtype)
+            case Index():
+                return self._indices.number(value.positions[0], value.dtype)
+            case Load():
+                address = self._address(value.buffer, value.position)
+                mask = self.value(value.mask) if value.mask else None
+                if self._tail_mask and address.lanes > 1:
+                    mask = self._tail_mask & mask if mask else self._tail_mask
+                return address.load(mask)
+            case Reduction():
+                self._loop(Loop(value.over, reductions=[value]))
+                return self._indices.scope[value]
+        assert isinstance(value, Apply)
+        operands = [self.value(each) for each in value.operands]
+        if value.op == "cast":
+            return casts.cast(operands[0], value.dtype)
+        return (
+            operands[0].bitcast(value.dtype)
+            if value.op == "bitcast"
+            else elementwise.apply(value.op, operands)
+        )
+
+    def _address(self, buffer: Buffer, position: Size) -> Address:
+        if buffer.argument is None:
+            base = self._scratch.offset(self._indices.scalar(buffer.offset), DType.U8)
+        else:
+            base = self._pointers[buffer.argument]
+        shared, varying = self._indices.separate(position)
+        start, lanes = base.offset(self._indices.scalar(shared), buffer.dtype), self._indices.lanes
+        if varying == 0 or not lanes:
+            return Address(start, buffer.dtype)
+        offsets = None if varying == of_atom(lanes.lane) else self._indices.vector(varying)
+        return Address(start, buffer.dtype, lanes.count, offsets)
+
+    @contextmanager
+    def _scope(self, *bound: Symbol) -> Iterator[None]:
+        outer = self._indices.scope, self._bound, self._reloads
+        self._indices.scope, self._bound = outer[0].new_child(), self._bound.union(bound)
+        self._reloads = dict(self._reloads)
+        yield
+        self._indices.scope, self._bound, self._reloads = outer
+
+    def _unsettled(self, statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
+        roots, positions = _contents(statements)
+        return values_below(
+            roots, lambda value: value.free <= self._bound or value in self._reloads
+        ), positions
+
+    def _hoist(self, statements: Sequence[Statement]) -> None:
+        """Computes now whatever does not change inside the statements' loops."""
+        values, positions = self._unsettled(statements)
+        for value in values:
+            if value.free <= self._bound:
+                self.value(value)
+            else:
+                positions += value.positions
+        for atom in (atom for position in dict.fromkeys(positions) for atom in atoms_of(position)):
+            if (
+                isinstance(atom, Call)
+                and not self._indices.lanes
+                and free_indices(of_atom(atom)) <= self._bound
+            ):
+                self._indices.scalar(of_atom(atom))
+
+    def _block(self, statements: Sequence[Statement]) -> None:
+        for position, statement in enumerate(statements):
+            match statement:
+                case Store():
+                    # An output may be the very memory that a later store's value comes from.
+                    for later in statements[position:]:
+                        if not isinstance(later, Store):
+                            break
+                        self.value(later.value)
+                    address = self._address(statement.buffer, statement.position)
+                    address.store(self.value(statement.value), None if statement.padded else self._tail_mask)
+                case Check():
+                    self._check(statement)
+                case Loop():
+                    self._loop(statement)
+                case When():
+                    with self.function.when(self.value(statement.condition)), self._scope():
+                        self._block(statement.body)
+                case Intrinsic():
+                    pointers = [self._address(*each).start for each in statement.addresses]
+                    if statement.name == PREFETCH:
+                        pointers[0].prefetch(level=2)
+                    else:
+                        self.function.call_void(
+                            statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)]
+                        )
+
+    def _check(self, check: Check) -> None:
+        failed = ~self.value(check.condition)
+        with self.function.when((failed & self._tail_mask if self._tail_mask else failed).any()):
+            code = self._argument(check.argument).load(DType.I64)
+            self.function.instruction(f"atomicrmw max {self._status}, {code} monotonic")
+
+    def _loop(self, loop: Loop) -> None:
+        self._hoist([loop])
+        values, stored_at = self._unsettled([loop])
+        changing = [each for each in values if not each.free <= self._bound]
+        count = choose_lanes(self.function.cpu, loop.over, changing, stored_at, len(loop.reductions))
+        outer = self._indices.lanes
+        assert not (outer and count > 1), "tiled loops do not nest"
+        totals = [
+            Variable(self._empty_total(each, count, outer.count if outer else count))
+            for each in loop.reductions
+        ]
+        stop = self._indices.number(loop.over.stop)
+        if count == 1:
+            with self.function.loop(0, stop) as index, self._scope(loop.over.symbol):
+                self._indices.scope[loop.over.symbol] = index
+                self._step(loop, totals)
+        else:
+            self._tiled_steps(loop, Lanes(loop.over, count), stop, totals)
+        for reduction, total in zip(loop.reductions, totals, strict=True):
+            result = total.get()
+            while not outer and (half := result.lanes // 2):
+                parts = [
+                    result.shuffle(result, range(start, start + half)) if half > 1 else result.lane(start)
+                    for start in (0, half)
+                ]
+                result = elementwise.apply(reduction.combiner, parts)
+            self._indices.scope[reduction] = casts.cast(result, reduction.dtype)
+        for store in loop.body:
+            if isinstance(store, Store) and store.reloaded:
+                self._reloads[store.value] = Load(store.buffer, store.position)
+
+    def _empty_total(self, reduction: Reduction, step: int, lanes: int) -> Register:
+        dtype, limit = reduction.dtype, reduction.over.symbol.limit
+        is_segment = bool(free_indices(reduction.over.stop))
+        is_long = not isinstance(limit, int) or limit > step * _LONGEST_NARROW_SUM
+        if dtype is DType.F32 and reduction.combiner == "add" and is_long and not is_segment:
+            dtype = DType.F64
+        return self.function.constant(identity_of(reduction.combiner, dtype), dtype, lanes)
+
+    def _tiled_steps(self, loop: Loop, lanes: Lanes, stop: Register, totals: list[Variable]) -> None:
+        self._indices.lanes = lanes
+        known = loop.over.stop if isinstance(loop.over.stop, int) else None
+        whole = (
+            stop >> lanes.count.bit_length() - 1
+            if known is None
+            else self.function.constant(known // lanes.count)
+        )
+        limit = loop.over.symbol.limit
+        if not isinstance(limit, int) or limit >= lanes.count:
+            with self.function.loop(0, whole) as vector, self._scope(loop.over.symbol):
+                self._indices.scope[lanes.vector] = vector
+                self._step(loop, totals)
+        if not is_multiple(loop.over.stop, lanes.count):
+            left = casts.cast(stop & lanes.count - 1, DType.I32)
+            with self.function.when(left.differs(0)), self._scope(loop.over.symbol):
+                self._indices.scope[lanes.vector] = whole
+                if known is None:
+                    self._tail_mask = self.function.vector(range(lanes.count), DType.I32) < left
+                else:
+                    self._tail_mask = self.function.vector(
+                        [i < known % lanes.count for i in range(lanes.count)], DType.BOOL
+                    )
+                self._step(loop, totals)
+                self._tail_mask = None
+        self._indices.lanes = None
+
+    def _step(self, loop: Loop, totals: list[Variable]) -> None:
+        for reduction, total in zip(loop.reductions, totals, strict=True):
+            so_far = total.get()
+            value = casts.cast(self.value(reduction.operands[0]), so_far.dtype)
+            combined = elementwise.apply(reduction.combiner, [so_far, value])
+            total.set(self._tail_mask.select(combined, so_far) if self._tail_mask else combined)
+        self._block(loop.body)

@@ -1,0 +1,51 @@
+"""A kernel's description to LLVM IR."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.codegen.cpu.contraction import contraction_program
+from graphkiln.codegen.cpu.host import Cpu
+from graphkiln.codegen.cpu.lowering import lower
+from graphkiln.codegen.cpu.routines import Routine
+from graphkiln.codegen.elements import loop_extent
+from graphkiln.codegen.rows import rows_program
+from graphkiln.codegen.scans import bucket_program, scan_program
+from graphkiln.ir import DType, Graph, Kind, Tensor
+from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, SCAN
+from graphkiln.ir.symbolic import Size, Symbol
+
+_BYTES_PER_CYCLE = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """Sizes here are in the body's own symbols."""
+
+    text: str
+    routines: tuple[Routine, ...]
+    units: Size
+    scratch_bytes: Size
+    cycles: Size
+
+
+def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads: int) -> Source:
+    routines: list[Routine] = []
+    if contraction := next((node for node in body.nodes if node.op is CONTRACT), None):
+        program, routines = contraction_program(body, contraction, cpu, threads)
+    else:
+        program = {SCAN: scan_program, BUCKET: bucket_program}.get(body.outputs[0].op, rows_program)(body)
+    text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
+    return Source(
+        text, tuple(routines), program.units, program.scratch_bytes, program.cycles + _cycles(body, cpu)
+    )
+
+
+def _cycles(body: Graph, cpu: Cpu) -> Size:
+    instructions: Size = 0
+    for node in body.nodes:
+        extent = node.inputs[0].numel if node.op.kind is Kind.REDUCE else loop_extent(node)
+        instructions += int(node.op.cost) * extent
+    moved = sum(
+        node.type.nbytes for node in (*body.parameters, *body.outputs) if isinstance(node.type, Tensor)
+    )
+    return instructions // (2 * cpu.lanes(DType.F32)) + moved // _BYTES_PER_CYCLE

@@ -1,0 +1,262 @@
+"""The tile program: what every target lowers.
+
+A program is a grid of independent units, each a nest of sequential loops. A tiled loop advances by as many indices
+as the target likes, and masks its tail. Values are pure expressions over loop indices; the target computes each in
+the outermost loop that its `free` indices allow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from graphkiln.ir.dtypes import DType, Scalar
+from graphkiln.ir.graph import OPS
+from graphkiln.ir.symbolic import Size, Symbol, ceil_divide, of_atom, symbols_of
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A flat array: the kernel's argument of this number, or with None, scratch at a byte offset."""
+
+    dtype: DType
+    length: Size
+    argument: int | None
+    offset: Size = 0
+
+
+@dataclass(frozen=True)
+class Indirect(Symbol):
+    """An index that comes from data."""
+
+    value: Value | None = None
+    __hash__ = Symbol.__hash__
+
+
+def free_indices(*positions: Size) -> frozenset[Symbol]:
+    free: set[Symbol] = set()
+    for symbol in (each for position in positions for each in symbols_of(position)):
+        if isinstance(symbol, Indirect) and symbol.value:
+            free |= symbol.value.free
+        elif symbol.limit is not None:
+            free.add(symbol)
+    return frozenset(free)
+
+
+class Value:
+    cost: float = 0
+
+    def __init__(self, dtype: DType, operands: Iterable[Value] = (), positions: Iterable[Size] = ()) -> None:
+        self.dtype, self.positions = dtype, tuple(positions)
+        indirect = {
+            each for position in self.positions for each in symbols_of(position) if isinstance(each, Indirect)
+        }
+        self.operands = tuple(operands)
+        # Everything that has to be computed first.
+        self.needs = (*self.operands, *(each.value for each in sorted(indirect, key=str) if each.value))
+        self.free = free_indices(*self.positions).union(*(each.free for each in self.operands))
+
+    def _with(self, op: str, other: Value | Scalar, dtype: DType | None = None) -> Value:
+        return Apply(op, [self, other if isinstance(other, Value) else Constant(other, self.dtype)], dtype)
+
+    def __add__(self, other: Value | Scalar) -> Value:
+        return self._with("add", other)
+
+    def __mul__(self, other: Value | Scalar) -> Value:
+        return self._with("mul", other)
+
+    def __and__(self, other: Value) -> Value:
+        return self._with("and", other)
+
+    def __xor__(self, other: Value) -> Value:
+        return self._with("xor", other)
+
+    def __rshift__(self, other: int) -> Value:
+        return self._with("shr", other)
+
+    def __le__(self, other: Value | Scalar) -> Value:
+        return self._with("le", other, DType.BOOL)
+
+    def __lt__(self, other: Value | Scalar) -> Value:
+        return self._with("lt", other, DType.BOOL)
+
+    def equals(self, other: Value | Scalar) -> Value:
+        return self._with("eq", other, DType.BOOL)
+
+    def select(self, if_true: Value, if_false: Value) -> Value:
+        return Apply("select", [self, if_true, if_false], if_true.dtype)
+
+    def cast(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else Apply("cast", [self], dtype)
+
+
+class Constant(Value):
+    def __init__(self, number: Scalar, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.number = number
+
+
+class Index(Value):
+    """An index expression as a number, wrapped to `dtype`."""
+
+    cost = 1
+
+    def __init__(self, position: Size, dtype: DType = DType.I64) -> None:
+        super().__init__(dtype, positions=[position])
+
+
+class Apply(Value):
+    """One of the IR's map ops."""
+
+    def __init__(self, op: str, operands: list[Value], dtype: DType | None = None) -> None:
+        super().__init__(dtype or operands[0].dtype, operands)
+        self.op, self.cost = op, OPS[op].cost
+
+
+class Load(Value):
+    """Reads nothing where the mask is false. `after` pins a load from memory that a loop is changing."""
+
+    cost = 1
+
+    def __init__(self, buffer: Buffer, position: Size, mask: Value | None = None, after: Size = 0) -> None:
+        super().__init__(buffer.dtype, [mask] if mask else [], [position])
+        self.buffer, self.position, self.mask = buffer, position, mask
+        self.free |= free_indices(after)
+
+
+@dataclass(frozen=True)
+class Range:
+    """`symbol` runs from zero to `stop`."""
+
+    symbol: Symbol
+    stop: Size
+    tiled: bool = False
+
+    @property
+    def index(self) -> Size:
+        return of_atom(self.symbol)
+
+
+class Reduction(Value):
+    """The operand, combined over a range in an accumulator that the loop carries."""
+
+    cost = 1
+
+    def __init__(self, combiner: str, operand: Value, over: Range, after: Size = 0) -> None:
+        super().__init__(operand.dtype, [operand], [over.stop])
+        self.combiner, self.over = combiner, over
+        self.free = (self.free - {over.symbol}) | free_indices(after)
+
+
+@dataclass
+class Store:
+    """All stores in one loop body read their values before any of them writes."""
+
+    buffer: Buffer
+    position: Size
+    value: Value
+    padded: bool = False  # The buffer has room for a whole tile, so the tail needs no mask.
+    reloaded: bool = (
+        False  # Later loops over the same range read the value back, and do not compute it again.
+    )
+
+
+@dataclass
+class Check:
+    """Reports the argument of this number as the run's status, if the condition is ever false."""
+
+    condition: Value
+    argument: int
+
+
+@dataclass
+class Loop:
+    over: Range
+    body: list[Statement] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)  # over the same range, and so in the same pass
+
+
+@dataclass
+class When:
+    condition: Value
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class Intrinsic:
+    """A target's own operation, such as a dot on packed tiles. Addresses come as a buffer and a position."""
+
+    name: str
+    addresses: list[tuple[Buffer, Size]]
+    numbers: list[Size] = field(default_factory=list)
+
+
+Statement = Store | Check | Loop | When | Intrinsic
+
+
+def values_below(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:
+    """Each value that the roots need, once. Those that `stop` accepts are listed, but not opened."""
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    for value in pending:
+        if not stop(value):
+            fresh = [each for each in dict.fromkeys(value.needs) if each not in found]
+            found.update(dict.fromkeys(fresh))
+            pending += fresh
+    return pending
+
+
+class Program:
+    """Also its own builder: statements go to the innermost open block."""
+
+    def __init__(self) -> None:
+        self.body: list[Statement] = []
+        self.scratch_bytes: Size = 0
+        self.unit = Symbol("unit", limit=1)
+        self.cycles: Size = 0  # a rough total, which decides how many threads are worth waking
+        self._open = [self.body]
+        self._names = 0
+
+    @property
+    def units(self) -> Size:
+        assert self.unit.limit is not None
+        return self.unit.limit
+
+    def grid(self, units: Size) -> Size:
+        self.unit = Symbol("unit", limit=units)
+        return of_atom(self.unit)
+
+    def range(self, stop: Size, limit: Size | None = None, tiled: bool = False) -> Range:
+        """`limit` bounds a stop that depends on other indices."""
+        return Range(Symbol(self._name("i"), limit=stop if limit is None else limit), stop, tiled)
+
+    def indirect(self, value: Value, limit: Size) -> Size:
+        return of_atom(Indirect(self._name("j"), limit=limit, value=value))
+
+    def scratch(self, dtype: DType, length: Size) -> Buffer:
+        buffer = Buffer(dtype, length, None, self.scratch_bytes)
+        self.scratch_bytes += ceil_divide(length * dtype.itemsize, ALIGNMENT) * ALIGNMENT
+        return buffer
+
+    def add(self, statement: Statement) -> None:
+        self._open[-1].append(statement)
+
+    @contextmanager
+    def inside(self, block: Loop | When) -> Iterator[None]:
+        self.add(block)
+        self._open.append(block.body)
+        yield
+        self._open.pop()
+
+    @contextmanager
+    def loop(self, stop: Size, limit: Size | None = None, tiled: bool = False) -> Iterator[Size]:
+        over = self.range(stop, limit, tiled)
+        with self.inside(Loop(over)):
+            yield over.index
+
+    def _name(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"

@@ -1,0 +1,99 @@
+"""Turns a cluster into a canonical graph, so that clusters that compute the same thing share one kernel."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from graphkiln.fusion.roots import data_inputs
+from graphkiln.ir import Graph, Node, located
+from graphkiln.ir.attributes import map_sizes
+from graphkiln.ir.ops.maps import RECOMPUTE
+from graphkiln.ir.ops.regions import SizeBindings
+from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, RANDOM
+from graphkiln.ir.ops.views import REMAP, without_reshapes
+from graphkiln.ir.symbolic import Expr, Size, Symbol, atoms_of, constant_term, of_atom, substitute, symbol
+
+
+class Instance(NamedTuple):
+    body: Graph
+    arguments: list[Node]
+    sizes: SizeBindings
+
+
+class _Symbols:
+    """Names a body's symbols by their first appearance."""
+
+    def __init__(self) -> None:
+        self.bindings: list[tuple[Size, Size]] = []
+        self._renamed: dict[Symbol, Size] = {}
+
+    def promote(self, value: Size, low: int = 0, hint: int = 64) -> Size:
+        inner = symbol(f"n{len(self.bindings):02}", low, hint)
+        self.bindings.append((inner, value))
+        return inner
+
+    def rename(self, size: Expr) -> Size:
+        for atom in atoms_of(size):
+            if isinstance(atom, Symbol) and atom not in self._renamed and not atom.name.startswith("@"):
+                self._renamed[atom] = self.promote(of_atom(atom), atom.low, atom.hint)
+        return substitute(size, self._renamed)
+
+
+def _canonical_attrs(node: Node, symbols: _Symbols, inside: set[Node]) -> dict[str, Any]:
+    """Random streams and slice offsets become arguments: they are all that differs between repeated layers."""
+    attrs = {name: map_sizes(value, symbols.rename) for name, value in node.attrs.items()}
+    if node.op is RANDOM:
+        attrs["stream"] = symbols.promote(node.attrs["stream"])
+    elif node.op is REMAP and without_reshapes(node.inputs[0]) not in inside:
+        offsets = map(constant_term, attrs["index"])
+        attrs["index"] = tuple(
+            index - offset + symbols.promote(offset) if offset > 0 else index
+            for index, offset in zip(attrs["index"], offsets, strict=True)
+        )
+    return attrs
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Graph] = {}
+
+    def instance(self, inside: set[Node], outputs: Sequence[Node]) -> Instance:
+        symbols = _Symbols()
+        arguments: list[Node] = []
+        numbers: dict[Node, int] = {}
+        steps: list[tuple[Any, tuple[int, ...], dict[str, Any]]] = []
+
+        def visit(node: Node) -> None:
+            if node in inside:
+                operands = tuple(numbers[each] for each in data_inputs(node))
+                if node.op is RECOMPUTE:
+                    numbers[node] = operands[0]
+                    return
+                steps.append((node.op, operands, _canonical_attrs(node, symbols, inside)))
+            else:
+                attrs = {"name": f"x{len(arguments)}", "type": map_sizes(node.type, symbols.rename)}
+                steps.append((PARAMETER, (), attrs))
+                arguments.append(node)
+            numbers[node] = len(steps) - 1
+
+        # Depth first from the outputs, since the order in which shared nodes were made differs between layers.
+        pending = list(reversed(outputs))
+        while pending:
+            node = pending[-1]
+            missing = [each for each in data_inputs(node) if each not in numbers] if node in inside else []
+            pending += reversed(missing)
+            if not missing and pending.pop() not in numbers:
+                visit(node)
+        results = tuple(numbers[each] for each in outputs)
+        key = (
+            results,
+            *((op, ins, repr(attrs) if op is CONSTANT else None, *attrs.items()) for op, ins, attrs in steps),
+        )
+        if key not in self._known:
+            nodes: list[Node] = []
+            with located(None):
+                for op, operands, attrs in steps:
+                    nodes.append(op(*(nodes[number] for number in operands), **attrs))
+            self._known[key] = Graph(
+                [each for each in nodes if each.op is PARAMETER], [nodes[n] for n in results]
+            )
+        return Instance(self._known[key], arguments, tuple(symbols.bindings))

@@ -1,0 +1,188 @@
+"""Gathers units into clusters, each of which one loop nest can compute."""
+
+from dataclasses import dataclass, field
+
+from graphkiln.fusion.order import Order, Ordered
+from graphkiln.fusion.roots import choose_roots, data_inputs
+from graphkiln.fusion.units import Access, Unit, make_unit
+from graphkiln.ir import Graph, Kind, Node
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, roles_of, row_length
+from graphkiln.ir.ops.regions import ITEM
+from graphkiln.ir.symbolic import Size, hint_of, product
+from graphkiln.passes.recompute import LONG_GAP, contraction_clock
+
+_LARGEST_CLUSTER = 192  # nodes; more would spill registers and slow compilation
+_MOST_READERS = 8  # A value with more readers is shared machinery, and joining it only makes kernels differ.
+_NARROW_ROW = 8
+
+
+@dataclass(eq=False)
+class Cluster(Ordered):
+    """A loop over `extent` positions, seen as rows of `width` once any member cares."""
+
+    extent: Size = 0
+    width: Size | None = None
+    block: int | None = None
+    contraction: Node | None = None
+    stitched: bool = False  # has reductions along rows, and so several passes over each row
+    writes_state: bool = False
+    closed: bool = False
+    size: int = 0
+    units: list[Unit] = field(default_factory=list)
+    held: dict[Node, Access] = field(default_factory=dict)  # the only way in which members may read each root
+
+    def scale_for(self, unit: Unit) -> Size | None:
+        """How many of the loop's positions one of the unit's covers, or None if its loop does not fit."""
+        root = unit.root
+        if self.closed or _starts_cluster(root) or self.size + len(unit.tree) > _LARGEST_CLUSTER:
+            return None
+        if (root.op is CHECK) != (self.units[0].root.op is CHECK):
+            return None  # Alone, checks of inputs run first, and the commit delays nothing.
+        if root.op is ASSIGN and self.stitched:
+            return None  # A later pass over the row might need the old value.
+        if unit.extent == self.extent:
+            return 1 if self._takes_shape_of(root) else None
+        is_plain = root.op.kind in (Kind.MAP, Kind.VIEW)
+        fits_rows = self.stitched and self.width is not None and unit.extent * self.width == self.extent
+        return self.width if is_plain and fits_rows else None
+
+    def _takes_shape_of(self, root: Node) -> bool:
+        if (width := row_length(root)) is not None:
+            return not self.contraction and not self.writes_state and self.width in (None, width)
+        if root.op is BLOCK_REDUCE:
+            width = root.shape[1]
+            fits = self.width in (None, width) and self.block in (None, root.attrs["block"])
+            return fits and (not self.contraction or _plain_matrix_width(self.contraction) == width)
+        has_inner_loop = root.op.kind is Kind.REDUCE
+        return not (has_inner_loop and (self.contraction or self.stitched))
+
+    def add(self, unit: Unit, scale: Size) -> None:
+        root = unit.root
+        self.units.append(unit)
+        self.size += len(unit.tree)
+        self.held[root] = scale
+        self.writes_state |= root.op is ASSIGN
+        if (width := row_length(root)) is not None:
+            self.stitched, self.width, self.held[root] = True, width, width
+        elif root.op is BLOCK_REDUCE:
+            self.width, self.block, self.held[root] = root.shape[1], root.attrs["block"], None
+        elif root.op is CONTRACT:
+            self.contraction = root
+        # Narrow segments run one lane at a time, which must not slow their users down.
+        narrow = root.op is SEGMENT_REDUCE and hint_of(product(root.shape[1:])) < _NARROW_ROW
+        self.closed |= narrow or root.op is HOST or root.op.kind is Kind.SCAN
+
+
+def _starts_cluster(root: Node) -> bool:
+    return root.op.kind in (Kind.CONTRACT, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
+
+
+def _plain_matrix_width(contraction: Node) -> Size | None:
+    roles = roles_of(contraction)
+    return roles.extent(roles.columns) if contraction.attrs["result"] == roles.rows + roles.columns else None
+
+
+class _Clustering:
+    def __init__(self, graph: Graph) -> None:
+        roots = choose_roots(graph)
+        self.units = [make_unit(node, roots) for node in graph.nodes if node in roots]
+        self.clusters: list[Cluster] = []
+        self._order = Order()
+        self._homes: dict[Node, Cluster] = {}
+        self._readers: dict[Node, list[Unit]] = {}
+        for unit in self.units:
+            for value in unit.reads:
+                self._readers.setdefault(value, []).append(unit)
+        self._loads = {node.inputs[0]: node for node in graph.nodes if node.op is LOAD}
+        self._times = contraction_clock(graph)
+        self._feeds_contraction: set[Node] = set()
+        for node in reversed(graph.nodes):
+            if node.op is CONTRACT or node in self._feeds_contraction:
+                self._feeds_contraction.update(data_inputs(node))
+        self._last_host: list[Cluster] = []
+        self._fallible: dict[Ordered, None] = {}
+        self._commit: Cluster | None = None
+
+    def place(self, unit: Unit) -> None:
+        needs = self._needs(unit)
+        for cluster in self._candidates(unit):
+            scale = cluster.scale_for(unit)
+            if (
+                scale is not None
+                and self._is_local(unit, cluster, scale)
+                and self._order.add_needs(cluster, needs)
+            ):
+                break
+        else:
+            cluster, scale = Cluster(extent=unit.extent), 1
+            self._order.append(cluster, needs)
+            self.clusters.append(cluster)
+        cluster.add(unit, scale)
+        self._homes[unit.root] = cluster
+        if unit.root.op in (CHECK, HOST):
+            self._fallible[cluster] = None
+        if unit.root.op is HOST:
+            self._last_host = [cluster]
+
+    def _old_value_readers(self, unit: Unit) -> list[tuple[Unit, set[Access]]]:
+        old = self._loads.get(unit.root.inputs[0]) if unit.root.op is ASSIGN else None
+        return [(reader, reader.reads[old]) for reader in self._readers.get(old, ())] if old else []
+
+    def _needs(self, unit: Unit) -> list[Cluster]:
+        producers = (value.inputs[0] if value.op is ITEM else value for value in unit.reads)
+        needs = [self._homes[each] for each in producers if each in self._homes]
+        if unit.root.op is HOST:
+            needs += self._last_host
+        if unit.root.op is ASSIGN:
+            if not self._commit:
+                self._commit = Cluster()
+                self._order.append(self._commit, self._fallible)
+                self.clusters.append(self._commit)
+            needs += [
+                self._commit,
+                *(self._homes[reader.root] for reader, _ in self._old_value_readers(unit)),
+            ]
+        return needs
+
+    def _candidates(self, unit: Unit) -> list[Cluster]:
+        """Producers' clusters, latest first; then those that already stream one of the unit's operands."""
+        producers, siblings = [], []
+        for value, accesses in unit.reads.items():
+            readers = self._readers[value]
+            if len(readers) > _MOST_READERS and value.numel == 1:
+                continue
+            if value in self._homes and None not in accesses:
+                producers.append(self._homes[value])
+            if accesses == {1} and value.numel != 1 and len(readers) <= _MOST_READERS:
+                streaming = (each.root for each in readers if each.reads[value] == {1})
+                siblings += [self._homes[root] for root in streaming if root in self._homes]
+        by_lateness = (
+            sorted(found, key=lambda each: each.position, reverse=True) for found in (producers, siblings)
+        )
+        return [
+            cluster for found in by_lateness for cluster in found if not self._is_too_early(unit, cluster)
+        ]
+
+    def _is_too_early(self, unit: Unit, cluster: Cluster) -> bool:
+        """Computing a value long before its use would keep it alive all that time."""
+        gap = self._times[unit.root] - self._times[cluster.units[0].root]
+        return gap >= LONG_GAP and unit.root in self._feeds_contraction
+
+    def _is_local(self, unit: Unit, cluster: Cluster, scale: Size) -> bool:
+        """Whether the unit shares data with the cluster only at the position that the loop is at."""
+        for value, accesses in unit.reads.items():
+            if value in cluster.held:
+                held = cluster.held[value]
+                if any(access is None or access * scale != held for access in accesses):
+                    return False
+        overwritten = self._old_value_readers(unit)
+        return all(accesses == {1} for reader, accesses in overwritten if self._homes[reader.root] is cluster)
+
+
+def form_clusters(graph: Graph) -> list[Cluster]:
+    """The clusters in an order that can run. One with no units marks the commit."""
+    clustering = _Clustering(graph)
+    for unit in clustering.units:
+        clustering.place(unit)
+    return sorted(clustering.clusters, key=lambda cluster: cluster.position)

@@ -1,0 +1,87 @@
+"""Rewrites a graph of primitives as a graph of kernels, in the order in which they run."""
+
+from graphkiln.fusion.bodies import Bodies
+from graphkiln.fusion.clusters import Cluster, form_clusters
+from graphkiln.fusion.order import Ordered
+from graphkiln.fusion.regions import form_regions
+from graphkiln.fusion.roots import data_inputs, with_own_buffers
+from graphkiln.ir import Graph, Node, ops
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.regions import ITEM, KERNEL
+from graphkiln.ir.ops.views import RESHAPE, without_reshapes
+from graphkiln.ir.symbolic import Size
+
+
+def fuse(graph: Graph, threads: int) -> Graph:
+    """Besides kernels, the result holds only host ops, sources, reshapes and state ops.
+
+    A kernel's token names everything that it must follow. An assign takes a kernel output that nothing else
+    uses, and the kernel may store it straight into the ref.
+    """
+    graph = with_own_buffers(graph)
+    clusters = form_clusters(graph)
+    builder = _Builder(graph, clusters)
+    for number, region in enumerate(form_regions(clusters, threads)):
+        for cluster in region.clusters:
+            builder.add(cluster, (number, region.tiles) if len(region.clusters) > 1 else None)
+    return Graph(graph.parameters, [builder.value(each) for each in graph.outputs], builder.effects)
+
+
+class _Builder:
+    def __init__(self, graph: Graph, clusters: list[Cluster]) -> None:
+        self.effects: list[Node] = []
+        self._start = ops.update_state()
+        self._bodies = Bodies()
+        self._values = {node: node for node in graph.parameters}
+        self._finished: dict[Ordered, Node] = {}
+        self._stored = {without_reshapes(each) for each in graph.outputs}
+        for cluster in clusters:
+            self._stored.update(
+                value for unit in cluster.units for value in unit.reads if value not in cluster.held
+            )
+        self._check_ranks = {node: rank for rank, node in enumerate(n for n in graph.nodes if n.op is CHECK)}
+
+    def value(self, node: Node) -> Node:
+        if node not in self._values:
+            if node.op is LOAD:
+                self._values[node] = LOAD(node.inputs[0], self._start)
+            else:
+                assert node.op in (RESHAPE, ITEM) or not node.inputs, f"no kernel computes {node}"
+                self._values[node] = node.with_inputs([self.value(each) for each in node.inputs])
+        return self._values[node]
+
+    def add(self, cluster: Cluster, region: tuple[int, Size | None] | None) -> None:
+        token = ops.update_state(*(self._finished[each] for each in cluster.needs))
+        if not cluster.units:
+            self._finished[cluster] = token
+        elif (first := cluster.units[0].root).op is HOST:
+            host = first.with_inputs([token, *map(self.value, data_inputs(first))])
+            self._finished[cluster] = self._values[first] = host
+            self.effects.append(ops.item(host, 0))
+        else:
+            self._finished[cluster] = self._add_kernel(cluster, token, region)
+
+    def _add_kernel(self, cluster: Cluster, token: Node, region: tuple[int, Size | None] | None) -> Node:
+        roots = [unit.root for unit in cluster.units]
+        kept = [root for root in roots if root in self._stored or root.op in (ASSIGN, CHECK)]
+        inside = {node for unit in cluster.units for node in unit.tree if node.op is not ASSIGN}
+        outputs = [without_reshapes(root.inputs[1]) if root.op is ASSIGN else root for root in kept]
+        body, arguments, sizes = self._bodies.instance(inside, outputs)
+        kernel = KERNEL(
+            token,
+            *map(self.value, arguments),
+            body=body,
+            sizes=sizes,
+            region=region,
+            check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
+            sources=tuple(sorted({node.source for node in inside if node.source and node.inputs})),
+        )
+        for position, root in enumerate(kept):
+            result = ops.item(kernel, position)
+            if root.op is ASSIGN:
+                self.effects.append(ASSIGN(root.inputs[0], ops.reshape(result, root.inputs[1].shape), token))
+            elif root.op is CHECK:
+                self.effects.append(result)
+            else:
+                self._values[root] = result
+        return kernel

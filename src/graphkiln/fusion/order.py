@@ -1,0 +1,42 @@
+"""A topological order that stays valid while its members grow."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+_SEARCH_LIMIT = 256  # keeps each merge's cost bounded; past it the merge is refused
+
+
+@dataclass(eq=False)
+class Ordered:
+    """Sort by `position` for an order in which each comes after all that it `needs`."""
+
+    position: tuple[float, ...] = ()
+    needs: dict["Ordered", None] = field(default_factory=dict)
+
+
+class Order:
+    def __init__(self) -> None:
+        self._counter = itertools.count()
+
+    def append(self, member: Ordered, needs: Iterable[Ordered]) -> None:
+        member.position = (next(self._counter), math.inf)
+        member.needs.update(dict.fromkeys(needs))
+
+    def add_needs(self, member: Ordered, needs: Iterable[Ordered]) -> bool:
+        """Moves the new needs, and theirs, ahead of `member`. Refuses if one of them needs `member`."""
+        direct = [each for each in needs if each is not member]
+        late = {each for each in direct if each.position > member.position}
+        pending = list(late)
+        while pending:
+            for each in pending.pop().needs:
+                if each is member or len(late) > _SEARCH_LIMIT:
+                    return False
+                if each.position > member.position and each not in late:
+                    late.add(each)
+                    pending.append(each)
+        for each in sorted(late, key=lambda each: each.position):
+            each.position = (*member.position[:-1], next(self._counter), math.inf)
+        member.needs.update(dict.fromkeys(direct))
+        return True

@@ -1,0 +1,92 @@
+"""Tiles chains of kernels along a shared batch axis, so that the values between them stay in cache.
+
+Attention's scores are the main case: each thread takes one head at a time through every kernel that touches them.
+"""
+
+from dataclasses import dataclass, field
+
+from graphkiln.fusion.clusters import Cluster
+from graphkiln.fusion.order import Order, Ordered
+from graphkiln.fusion.units import Unit, make_unit
+from graphkiln.ir import Node
+from graphkiln.ir.ops.maps import CAST
+from graphkiln.ir.ops.reductions import roles_of
+from graphkiln.ir.ops.views import RESHAPE
+from graphkiln.ir.symbolic import Size, divides, hint_of
+
+
+@dataclass(eq=False)
+class Region(Ordered):
+    """Tile `t` of every cluster reads only slice `t` of the values that the region makes."""
+
+    tiles: Size | None = None
+    clusters: list[Cluster] = field(default_factory=list)
+    values: set[Node] = field(default_factory=set)
+
+
+def _batch_of(cluster: Cluster) -> Size | None:
+    if not cluster.contraction or cluster.writes_state:
+        return None
+    roles = roles_of(cluster.contraction)
+    return roles.extent(roles.batch) if roles.batch else None
+
+
+def _batch_leads(contraction: Node, side: str) -> bool:
+    return bool(contraction.attrs[side].startswith(roles_of(contraction).batch))
+
+
+def _writes_slices(cluster: Cluster) -> bool:
+    return not cluster.contraction or _batch_leads(cluster.contraction, "result")
+
+
+def _operands_read_slices(contraction: Unit, values: set[Node]) -> bool:
+    """Whether `values` reach the contraction only as whole operands with the batch in front."""
+    for side, operand in zip(("left", "right"), contraction.root.inputs, strict=True):
+        while operand in contraction.tree and operand.op in (RESHAPE, CAST):
+            operand = operand.inputs[0]
+        if operand in contraction.tree:
+            if not values.isdisjoint(make_unit(operand, set(contraction.reads)).reads):
+                return False
+        elif operand in values and not _batch_leads(contraction.root, side):
+            return False
+    return True
+
+
+def _can_join(cluster: Cluster, region: Region) -> bool:
+    if region.tiles is None:
+        return False
+    if cluster.contraction:
+        if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.units[0], region.values):
+            return False
+    elif not cluster.stitched or cluster.width is None or cluster.block or not divides(region.tiles, cluster.extent // cluster.width):
+        return False
+    if any(not _writes_slices(each) for each in region.clusters if each in cluster.needs):
+        return False
+    reads = [
+        unit.reads[value]
+        for unit in cluster.units
+        if unit.root is not cluster.contraction
+        for value in region.values.intersection(unit.reads)
+    ]
+    return not reads or (_writes_slices(cluster) and all(None not in accesses for accesses in reads))
+
+
+def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
+    """Every cluster lands in one region, most of them alone. The regions come in an order that can run."""
+    order = Order()
+    regions: list[Region] = []
+    homes: dict[Ordered, Region] = {}
+    for cluster in clusters:
+        needs = list(dict.fromkeys(homes[each] for each in cluster.needs))
+        for region in sorted(needs, key=lambda each: each.position, reverse=True):
+            if _can_join(cluster, region) and order.add_needs(region, needs):
+                break
+        else:
+            tiles = _batch_of(cluster)
+            region = Region(tiles=tiles if tiles is not None and hint_of(tiles) >= threads else None)
+            order.append(region, needs)
+            regions.append(region)
+        region.clusters.append(cluster)
+        region.values.update(cluster.held)
+        homes[cluster] = region
+    return sorted(regions, key=lambda region: region.position)

@@ -1,0 +1,117 @@
+"""The cost model's first decision: which values are computed once, and which are cloned into each user.
+
+A root is computed once, by one kernel. Everything between it and the roots and inputs that it reads is its tree.
+"""
+
+from dataclasses import dataclass
+
+from graphkiln.ir import Graph, Kind, Node, Tensor
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.maps import CAST, COPY, RECOMPUTE
+from graphkiln.ir.ops.regions import ITEM
+from graphkiln.ir.ops.sources import CONSTANT, RANDOM
+from graphkiln.ir.ops.views import GATHER, PLACE, RESHAPE, without_reshapes
+from graphkiln.ir.symbolic import hint_of
+
+_DEAREST_CLONE = 20  # vector instructions for each element
+_LARGEST_TREE = 96
+_ALWAYS_ROOTS = Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
+
+
+def is_in_memory(node: Node) -> bool:
+    """Inputs and non-scalar constants (tensor promotion) are kernel parameters, as are a host op's results."""
+    return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM)
+
+
+def data_inputs(node: Node) -> tuple[Node, ...]:
+    if node.op is RECOMPUTE:
+        return node.inputs[:1]
+    return tuple(each for each in node.inputs if isinstance(each.type, Tensor))
+
+
+def with_own_buffers(graph: Graph) -> Graph:
+    """Adds copies, so that some kernel computes each output and each assigned value."""
+
+    def computed(value: Node, taken: bool = False) -> Node:
+        source = without_reshapes(value)
+        return COPY(value) if taken or is_in_memory(source) or source.op is RECOMPUTE else value
+
+    outputs, sources = [], set()
+    for value in graph.outputs:
+        outputs.append(computed(value, taken=without_reshapes(value) in sources))
+        sources.add(without_reshapes(value))
+    # Assigns come last, after every copy that reads an old value.
+    values = {each: computed(each.inputs[1]) for each in graph.effects if each.op is ASSIGN}
+    effects = [
+        each.with_inputs([each.inputs[0], values[each], each.inputs[2]]) if each in values else each
+        for each in graph.effects
+    ]
+    return Graph(graph.parameters, outputs, effects)
+
+
+def _free_to_clone(graph: Graph) -> set[Node]:
+    """Shape-op splitting: views, widening casts, and short arithmetic on scalars and indices."""
+    costs: dict[Node, float] = {}  # for values that read no tensor
+    free = set()
+    for node in graph.nodes:
+        if not isinstance(node.type, Tensor):
+            continue
+        if node.op.kind is Kind.MAP or node.op.source_index:
+            parts = [costs.get(each, 0 if each.numel == 1 else _DEAREST_CLONE + 1) for each in node.inputs]
+            if (cost := node.op.cost + sum(parts)) <= _DEAREST_CLONE:
+                costs[node] = cost
+                free.add(node)
+        widens = node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+        pads = node.op is PLACE and node.inputs[0].op is CONSTANT
+        if widens or pads or node.op.source_index or node.op is RECOMPUTE:
+            free.add(node)
+    return free
+
+
+@dataclass(frozen=True)
+class _Many:
+    """Stands for a value being needed at more than one index of one loop."""
+
+
+def _context_below(node: Node, operand: Node, context: object) -> object:
+    """Names the index at which `node` reads `operand`."""
+    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE) or context == _Many():
+        return _Many()
+    if node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
+        return context
+    if node.op is GATHER and operand is node.inputs[0]:
+        return _Many()
+    if node.numel != operand.numel and hint_of(node.numel) > 1.5 * hint_of(operand.numel):
+        return _Many()
+    return context if node.op.kind is Kind.MAP or node.op is RESHAPE else node
+
+
+def choose_roots(graph: Graph) -> set[Node]:
+    roots = {without_reshapes(each) for each in graph.outputs}
+    free = _free_to_clone(graph)
+    contexts: dict[Node, object] = {}
+    for node in reversed(graph.nodes):
+        if node.op in (ASSIGN, HOST):
+            operands = map(without_reshapes, data_inputs(node))
+            roots.update([node], (each for each in operands if not is_in_memory(each)))
+        elif node.op is CHECK or ((node in contexts or node in roots) and not is_in_memory(node)):
+            repeated = contexts.get(node) == _Many() and node not in free
+            if repeated or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
+                roots.add(node)
+            context = node if node in roots else contexts[node]
+            for operand in data_inputs(node):
+                below = _context_below(node, operand, context)
+                contexts[operand] = below if contexts.get(operand, below) == below else _Many()
+    _cut_large_trees(graph, roots, contexts)
+    return roots
+
+
+def _cut_large_trees(graph: Graph, roots: set[Node], needed: dict[Node, object]) -> None:
+    trees: dict[Node, frozenset[Node]] = {}
+    for node in graph.nodes:
+        if node in needed and node not in roots and not is_in_memory(node):
+            tree = frozenset([node]).union(*(trees.get(each, ()) for each in data_inputs(node)))
+            if len(tree) > _LARGEST_TREE and node.op is not RESHAPE:
+                roots.add(node)
+            else:
+                trees[node] = tree

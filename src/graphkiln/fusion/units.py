@@ -1,0 +1,65 @@
+"""A root with its tree, and how that tree reads other values."""
+
+from dataclasses import dataclass, field
+
+from graphkiln.fusion.roots import data_inputs, is_in_memory
+from graphkiln.ir import Kind, Node
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, row_length
+from graphkiln.ir.ops.sources import RANDOM
+from graphkiln.ir.ops.views import BROADCAST, GATHER, PLACE, RESHAPE
+from graphkiln.ir.symbolic import Size, product
+
+# At flat position `p` of its loop, a unit reads position `p // access`. None is any other pattern.
+Access = Size | None
+
+
+@dataclass(eq=False)
+class Unit:
+    root: Node
+    extent: Size  # the number of positions in its loop
+    tree: dict[Node, None] = field(default_factory=dict)
+    reads: dict[Node, set[Access]] = field(default_factory=dict)
+
+
+def _trailing_repeats(view: Node) -> Access:
+    source = view.inputs[0].shape
+    kept = max((axis + 1 for axis, size in enumerate(source) if size != 1), default=0)
+    return product(view.shape[kept:]) if source[:kept] == view.shape[:kept] else None
+
+
+def walks_operand(root: Node) -> bool:
+    """Whether the root's loop runs over its operand's positions, not its own."""
+    return root.op in (ASSIGN, CHECK, BLOCK_REDUCE) or row_length(root) is not None
+
+
+def _access_below(node: Node, position: int, operand: Node, access: Access) -> Access:
+    if access is None or node.op is RANDOM:
+        return None
+    if walks_operand(node) or node.op is RESHAPE:
+        return access
+    if node.op.kind is Kind.MAP:
+        return access if operand.rank else access * node.numel
+    if node.op is BROADCAST:
+        repeats = _trailing_repeats(node)
+        return None if repeats is None else access * repeats
+    aligned = (node.op is GATHER and position > 0) or (node.op is PLACE and position == 0)
+    return access if aligned else None
+
+
+def make_unit(root: Node, roots: set[Node]) -> Unit:
+    extent = 0 if root.op is HOST else (data_inputs(root)[0] if walks_operand(root) else root).numel
+    unit = Unit(root, extent)
+    pending: list[tuple[Node, Access]] = [(root, None if root.op in (HOST, CONTRACT) else 1)]
+    seen = set(pending)
+    while pending:
+        node, access = pending.pop()
+        unit.tree[node] = None
+        for position, operand in enumerate(data_inputs(node)):
+            below = _access_below(node, position, operand, access)
+            if operand in roots or is_in_memory(operand):
+                unit.reads.setdefault(operand, set()).add(below)
+            elif (operand, below) not in seen:
+                seen.add((operand, below))
+                pending.append((operand, below))
+    return unit

@@ -1,0 +1,94 @@
+"""Chooses the order of axes in memory for every intermediate.
+
+Tensors are row-major, so a layout is a choice of where transposes stand. Values that elementwise ops and transposes
+link form one family with one order, for which the family's neighbours vote. Transposes inside a family cancel.
+"""
+
+from collections import Counter
+
+from graphkiln.ir import Graph, Kind, Node, Tensor, ops
+from graphkiln.ir.ops.effects import CHECK
+from graphkiln.ir.ops.maps import RECOMPUTE
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
+from graphkiln.ir.ops.sources import RANDOM
+from graphkiln.ir.ops.views import BROADCAST, TRANSPOSE
+
+Order = tuple[int, ...]
+_FIXED_VOTE = 4
+_CONTRACTION_VOTE = 1  # It can write any order, but was written with one in mind.
+
+
+def _is_member(node: Node) -> bool:
+    if not isinstance(node.type, Tensor) or node.rank < 2:
+        return False
+    return node.op in (TRANSPOSE, CONTRACT) or (
+        node.op.kind is Kind.MAP and node.op is not RANDOM and bool(node.inputs)
+    )
+
+
+def _linked_inputs(node: Node) -> list[Node]:
+    return [] if node.op is CONTRACT else [each for each in node.inputs if each.rank]
+
+
+def _family(graph: Graph, first: Node) -> dict[Node, Order]:
+    """For each member, the axis of `first` that each of its own axes stands for."""
+    labels = {first: tuple(range(first.rank))}
+    pending = [first]
+    while pending:
+        node = pending.pop()
+        own = labels[node]
+        found = []
+        for operand in filter(_is_member, _linked_inputs(node)):
+            order = ops.inverse_order(node.attrs["order"]) if node.op is TRANSPOSE else range(node.rank)
+            found.append((operand, order))
+        for user in graph.users[node]:
+            if _is_member(user) and user.op is not CONTRACT:
+                found.append((user, user.attrs["order"] if user.op is TRANSPOSE else range(node.rank)))
+        for other, order in found:
+            if other not in labels:
+                labels[other] = tuple(own[axis] for axis in order)
+                pending.append(other)
+    return labels
+
+
+def _elect(graph: Graph, labels: dict[Node, Order], outputs: set[Node]) -> Order:
+    votes: Counter[Order] = Counter()
+    for node, own in labels.items():
+        for operand in _linked_inputs(node):
+            indifferent = operand.op is BROADCAST or operand.op.kind is Kind.MAP
+            if not indifferent and operand not in labels:
+                order = ops.inverse_order(node.attrs["order"]) if node.op is TRANSPOSE else range(node.rank)
+                votes[tuple(own[axis] for axis in order)] += _FIXED_VOTE
+        flexible = CONTRACT, REDUCE, CHECK, RECOMPUTE, BROADCAST
+        if node in outputs or any(
+            user not in labels and user.op not in flexible for user in graph.users[node]
+        ):
+            votes[own] += _FIXED_VOTE
+        if node.op is CONTRACT:
+            votes[own] += _CONTRACTION_VOTE
+    return votes.most_common(1)[0][0] if votes else next(iter(labels.values()))
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    outputs = set(graph.outputs)
+    orders: dict[Node, Order] = {}
+    for node in graph.nodes:
+        if node not in orders and node.op is TRANSPOSE:
+            labels = _family(graph, node)
+            winner = _elect(graph, labels, outputs)
+            orders |= {member: tuple(map(own.index, winner)) for member, own in labels.items()}
+
+    def reorder(node: Node, inputs: list[Node]) -> Node | None:
+        order = orders.get(node)
+        if order is None or node.op is TRANSPOSE or list(order) == sorted(order):
+            return None
+        if node.op is CONTRACT:
+            result = "".join(node.attrs["result"][axis] for axis in order)
+            moved = CONTRACT(*inputs, **{**node.attrs, "result": result})
+        else:
+            moved = node.op(
+                *(ops.transpose(each, order) if each.rank else each for each in inputs), **node.attrs
+            )
+        return ops.transpose(moved, ops.inverse_order(order))
+
+    return graph.rewritten(reorder)

@@ -1,0 +1,29 @@
+"""Half precision is for storage: arithmetic and sums run in float32, and round once."""
+
+from graphkiln.ir import DType, Graph, Kind, Node, Tensor, ops
+from graphkiln.ir.ops.maps import BITCAST, CAST, COPY, SELECT
+
+_COMPUTING = Kind.MAP, Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
+
+
+def _is_half(node: Node) -> bool:
+    return isinstance(node.type, Tensor) and node.dtype.is_half
+
+
+def widen_half_precision(graph: Graph) -> Graph:
+    if not any(map(_is_half, graph.nodes)):
+        return graph
+    unrounded_sums: dict[Node, Node] = {}
+
+    def widen(node: Node, inputs: list[Node]) -> Node | None:
+        if node.op is CAST and node.dtype is DType.F32:
+            return unrounded_sums.get(node.inputs[0])
+        moves_bits = node.op in (CAST, BITCAST, SELECT, COPY)
+        if moves_bits or node.op.kind not in _COMPUTING or not any(map(_is_half, inputs)):
+            return None
+        wide = node.op(*(ops.cast(each, each.dtype.widened) for each in inputs), **node.attrs)
+        if node.op.kind is Kind.REDUCE:
+            unrounded_sums[node] = wide
+        return ops.cast(wide, node.dtype)
+
+    return graph.rewritten(widen)

@@ -1,0 +1,70 @@
+"""Runs a graph natively and in the interpreter, and compares them."""
+
+import numpy as np
+
+from graphkiln.driver import compile_program
+from graphkiln.ir import DType, Graph, Ref, Tensor, ops
+from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.symbolic import evaluate
+
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-13}
+GUARD = 0xA5
+
+
+def tensor(*shape, dtype=DType.F32):
+    return ops.parameter("x", Tensor(dtype, shape))
+
+
+def state(*shape, dtype=DType.F32):
+    return ops.parameter("state", Ref(Tensor(dtype, shape)))
+
+
+def tensor_of(node):
+    return node.type.tensor if isinstance(node.type, Ref) else node.tensor
+
+
+def random_array(rng, tensor, sizes):
+    shape = [evaluate(size, sizes) for size in tensor.shape]
+    if tensor.dtype.is_float:
+        return np.asarray(rng.standard_normal(shape)).astype(tensor.dtype.numpy)
+    return np.asarray(rng.integers(0, 2 if tensor.dtype is DType.BOOL else 7, shape)).astype(
+        tensor.dtype.numpy
+    )
+
+
+def run_natively(program, graph, arrays, sizes=None, host=None):
+    """Returns the outputs. Fails if a kernel writes beside one."""
+    fenced, outputs = [], []
+    for node in graph.outputs:
+        nbytes = evaluate(node.tensor.nbytes, sizes or {})
+        fenced.append(np.full(nbytes + 512, GUARD, np.uint8))
+        shape = [evaluate(size, sizes or {}) for size in node.shape]
+        outputs.append(fenced[-1][256 : 256 + nbytes].view(node.dtype.numpy).reshape(shape))
+    program.bind(sizes or {}).run([each.ctypes.data for each in (*arrays, *outputs)], host)
+    assert all((each[:256] == GUARD).all() and (each[-256:] == GUARD).all() for each in fenced)
+    return outputs
+
+
+def assert_close(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if tolerance := TOLERANCES.get(actual.dtype.name):
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, arrays=None):
+    """Compares outputs and state for each binding of the sizes, and returns the program."""
+    graph = Graph(parameters, outputs, effects.tokens() if effects else ())
+    program = compile_program(graph, cpu)
+    rng = np.random.default_rng(0)
+    for binding in sizes:
+        given = arrays or [random_array(rng, tensor_of(each), binding) for each in parameters]
+        copies = [each.copy() for each in given]
+        expected = interpret(graph, copies, binding, host)
+        actual = run_natively(program, graph, given, binding, host)
+        for ours, reference in zip(actual + given, expected + copies, strict=True):
+            assert_close(ours, np.asarray(reference))
+    return program
