@@ -27,9 +27,7 @@ def random_array(rng, tensor, sizes):
     shape = [evaluate(size, sizes) for size in tensor.shape]
     if tensor.dtype.is_float:
         return np.asarray(rng.standard_normal(shape)).astype(tensor.dtype.numpy)
-    return np.asarray(rng.integers(0, 2 if tensor.dtype is DType.BOOL else 7, shape)).astype(
-        tensor.dtype.numpy
-    )
+    return np.asarray(rng.integers(0, 2 if tensor.dtype is DType.BOOL else 7, shape)).astype(tensor.dtype.numpy)
 
 
 def run_natively(program, graph, arrays, sizes=None, host=None):
@@ -56,7 +54,7 @@ def assert_close(actual, expected):
 
 
 def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, arrays=None):
-    """Compares outputs and state for each binding of the sizes, and returns the program."""
+    """Compares outputs and state for each binding of the sizes, and returns the program at the last."""
     graph = Graph(parameters, outputs, effects.tokens() if effects else ())
     program = compile_program(graph, cpu)
     rng = np.random.default_rng(0)
@@ -67,4 +65,4 @@ def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, a
         actual = run_natively(program, graph, given, binding, host)
         for ours, reference in zip(actual + given, expected + copies, strict=True):
             assert_close(ours, np.asarray(reference))
-    return program
+    return program.bind(sizes[-1])

@@ -113,9 +113,7 @@ class Elements:
     def _place(self, node: Node, index: Shape, mask: Mask) -> Value:
         base, x = node.inputs
         inner, conditions = [], []
-        for at, start, step, size in zip(
-            index, node.attrs["starts"], node.attrs["steps"], x.shape, strict=True
-        ):
+        for at, start, step, size in zip(index, node.attrs["starts"], node.attrs["steps"], x.shape, strict=True):
             inner.append((at - start) // step)
             covered = step == 1 and at_most(start, 0) and at_most(node.shape[len(inner) - 1], start + size)
             conditions += [None if covered else _within(inner[-1], size), _within((at - start) % step, 1)]
@@ -128,9 +126,7 @@ class Elements:
         result = None
         for part in node.inputs:
             inside = _within(index[axis] - start, part.shape[axis])
-            value = self.at(
-                part, (*index[:axis], index[axis] - start, *index[axis + 1 :]), _both(mask, inside)
-            )
+            value = self.at(part, (*index[:axis], index[axis] - start, *index[axis + 1 :]), _both(mask, inside))
             result = (inside or _TRUE).select(value, result) if result else value
             start += part.shape[axis]
         assert result
@@ -143,9 +139,7 @@ class Elements:
         for axis, size in zip(node.attrs["axes"], x.shape, strict=True):
             if axis is None:
                 below = Apply("min", [self.at(next(given), index, mask), Index(size - 1)])
-                picks.append(
-                    self.program.indirect(Apply("max", [below, Constant(0, DType.I64)]), maximum(size, 1))
-                )
+                picks.append(self.program.indirect(Apply("max", [below, Constant(0, DType.I64)]), maximum(size, 1)))
             else:
                 picks.append(index[axis])
         return self.at(x, tuple(picks), _both(mask, _within(0, x.numel)))
@@ -160,9 +154,7 @@ class Elements:
             return self._given[node]
         ranges = {axis: self.program.range(x.shape[axis]) for axis in node.attrs["axes"]}
         kept = iter(index)
-        value = self.at(
-            x, tuple(ranges[axis].index if axis in ranges else next(kept) for axis in range(x.rank))
-        )
+        value = self.at(x, tuple(ranges[axis].index if axis in ranges else next(kept) for axis in range(x.rank)))
         for over in reversed(ranges.values()):
             value = Reduction(combiner, value, over)
         return value
@@ -170,9 +162,7 @@ class Elements:
     def _segment_reduce(self, node: Node, index: Shape, mask: Mask) -> Value:
         values, buckets = node.inputs
         total = values.shape[0]
-        start, stop = (
-            self.program.indirect(self.at(buckets, (index[0] + end,)), total + 1) for end in (0, 1)
-        )
+        start, stop = (self.program.indirect(self.at(buckets, (index[0] + end,)), total + 1) for end in (0, 1))
         members = self.program.range(stop - start, limit=total)
         source = self.at(buckets, (node.shape[0] + 1 + start + members.index,))
         value = self.at(values, (self.program.indirect(source, total), *index[1:]))

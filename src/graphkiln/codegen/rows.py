@@ -49,9 +49,7 @@ def _natural_width(body: Graph, extent: Size) -> Size:
     """The longest run of positions along which no view divides its index."""
     trial = Elements(body, Program())
     position = trial.program.range(extent)
-    values = values_below(
-        written_value(trial.write(number, position.index)) for number in range(len(body.outputs))
-    )
+    values = values_below(written_value(trial.write(number, position.index)) for number in range(len(body.outputs)))
     divisors = [
         atom.right
         for value in values

@@ -18,9 +18,7 @@ def scan_program(body: Graph) -> Program:
         started = Index(0) < Index(step)
         fresh = Constant(identity_of(combiner, node.dtype), node.dtype)
         so_far = started.select(Load(result, position - inner, started), fresh)
-        program.add(
-            Store(result, position, Apply(combiner, [so_far, elements.flat(node.inputs[0], position)]))
-        )
+        program.add(Store(result, position, Apply(combiner, [so_far, elements.flat(node.inputs[0], position)])))
     return program
 
 

@@ -48,12 +48,11 @@ def free_indices(*positions: Size) -> frozenset[Symbol]:
 
 class Value:
     cost: float = 0
+    free: frozenset[Symbol]  # the loop indices that it depends on
 
     def __init__(self, dtype: DType, operands: Iterable[Value] = (), positions: Iterable[Size] = ()) -> None:
         self.dtype, self.positions = dtype, tuple(positions)
-        indirect = {
-            each for position in self.positions for each in symbols_of(position) if isinstance(each, Indirect)
-        }
+        indirect = {each for position in self.positions for each in symbols_of(position) if isinstance(each, Indirect)}
         self.operands = tuple(operands)
         # Everything that has to be computed first.
         self.needs = (*self.operands, *(each.value for each in sorted(indirect, key=str) if each.value))
@@ -159,9 +158,7 @@ class Store:
     position: Size
     value: Value
     padded: bool = False  # The buffer has room for a whole tile, so the tail needs no mask.
-    reloaded: bool = (
-        False  # Later loops over the same range read the value back, and do not compute it again.
-    )
+    reloaded: bool = False  # Later loops over the same range read the value back, and do not compute it again.
 
 
 @dataclass

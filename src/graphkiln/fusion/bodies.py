@@ -93,7 +93,5 @@ class Bodies:
             with located(None):
                 for op, operands, attrs in steps:
                     nodes.append(op(*(nodes[number] for number in operands), **attrs))
-            self._known[key] = Graph(
-                [each for each in nodes if each.op is PARAMETER], [nodes[n] for n in results]
-            )
+            self._known[key] = Graph([each for each in nodes if each.op is PARAMETER], [nodes[n] for n in results])
         return Instance(self._known[key], arguments, tuple(symbols.bindings))

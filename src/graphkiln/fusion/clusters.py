@@ -108,11 +108,7 @@ class _Clustering:
         needs = self._needs(unit)
         for cluster in self._candidates(unit):
             scale = cluster.scale_for(unit)
-            if (
-                scale is not None
-                and self._is_local(unit, cluster, scale)
-                and self._order.add_needs(cluster, needs)
-            ):
+            if scale is not None and self._is_local(unit, cluster, scale) and self._order.add_needs(cluster, needs):
                 break
         else:
             cluster, scale = Cluster(extent=unit.extent), 1
@@ -157,12 +153,8 @@ class _Clustering:
             if accesses == {1} and value.numel != 1 and len(readers) <= _MOST_READERS:
                 streaming = (each.root for each in readers if each.reads[value] == {1})
                 siblings += [self._homes[root] for root in streaming if root in self._homes]
-        by_lateness = (
-            sorted(found, key=lambda each: each.position, reverse=True) for found in (producers, siblings)
-        )
-        return [
-            cluster for found in by_lateness for cluster in found if not self._is_too_early(unit, cluster)
-        ]
+        by_lateness = (sorted(found, key=lambda each: each.position, reverse=True) for found in (producers, siblings))
+        return [cluster for found in by_lateness for cluster in found if not self._is_too_early(unit, cluster)]
 
     def _is_too_early(self, unit: Unit, cluster: Cluster) -> bool:
         """Computing a value long before its use would keep it alive all that time."""

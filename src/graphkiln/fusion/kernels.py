@@ -36,9 +36,7 @@ class _Builder:
         self._finished: dict[Ordered, Node] = {}
         self._stored = {without_reshapes(each) for each in graph.outputs}
         for cluster in clusters:
-            self._stored.update(
-                value for unit in cluster.units for value in unit.reads if value not in cluster.held
-            )
+            self._stored.update(value for unit in cluster.units for value in unit.reads if value not in cluster.held)
         self._check_ranks = {node: rank for rank, node in enumerate(n for n in graph.nodes if n.op is CHECK)}
 
     def value(self, node: Node) -> Node:

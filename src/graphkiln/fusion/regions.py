@@ -58,7 +58,12 @@ def _can_join(cluster: Cluster, region: Region) -> bool:
     if cluster.contraction:
         if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.units[0], region.values):
             return False
-    elif not cluster.stitched or cluster.width is None or cluster.block or not divides(region.tiles, cluster.extent // cluster.width):
+    elif (
+        not cluster.stitched
+        or cluster.width is None
+        or cluster.block
+        or not divides(region.tiles, cluster.extent // cluster.width)
+    ):
         return False
     if any(not _writes_slices(each) for each in region.clusters if each in cluster.needs):
         return False

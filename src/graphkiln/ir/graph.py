@@ -44,9 +44,7 @@ class Op:
     reference: Callable[..., Any] | None  # None where the interpreter itself supplies the meaning
     cost: float = 0  # vector instructions for each element
     effects: bool = False  # never merged, folded or dropped
-    source_index: Callable[..., Shape] | None = (
-        None  # for plain views: (index, operand shape) -> operand's index
-    )
+    source_index: Callable[..., Shape] | None = None  # for plain views: (index, operand shape) -> operand's index
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
@@ -176,9 +174,7 @@ def elementwise(name: str, *operands: Node | Scalar) -> Node:
 class Graph:
     """The nodes that the outputs and effects need. They run in the order in which they were made."""
 
-    def __init__(
-        self, parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node] = ()
-    ) -> None:
+    def __init__(self, parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node] = ()) -> None:
         self.parameters, self.outputs, self.effects = tuple(parameters), tuple(outputs), tuple(effects)
 
     @cached_property

@@ -39,13 +39,8 @@ def run_node(node: Node, inputs: list[Any], sizes: Mapping[str, int], host: Host
         return substitute(size, {each: sizes[each.name] for each in size.symbols if each.name in sizes})
 
     if body := node.attrs.get("body"):
-        inner = {
-            each.name: evaluate(size, sizes)
-            for each, size in bound_symbols(node.attrs.get("sizes", ())).items()
-        }
-        return tuple(
-            interpret(body, inputs if node.op is COMPOSITE else inputs[1:], {**sizes, **inner}, host)
-        )
+        inner = {each.name: evaluate(size, sizes) for each, size in bound_symbols(node.attrs.get("sizes", ())).items()}
+        return tuple(interpret(body, inputs if node.op is COMPOSITE else inputs[1:], {**sizes, **inner}, host))
     attrs = {name: map_sizes(value, resolve) for name, value in node.attrs.items()}
     if node.op.reference:
         result = node.op.reference(*inputs, **attrs)

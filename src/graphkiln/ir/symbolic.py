@@ -64,9 +64,7 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
-        )
+        return self is other or (isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms)
 
     def __add__(self, other: Size) -> Size:
         return self if other == 0 else _collect((*self.terms, *terms_of(other)))
@@ -203,9 +201,7 @@ def _fold(size: Size, leaf: Callable[[Symbol], Any], calls: Mapping[str, Callabl
             if isinstance(atom, Symbol):
                 value = value * leaf(atom)
             else:
-                value = value * calls[atom.function](
-                    _fold(atom.left, leaf, calls), _fold(atom.right, leaf, calls)
-                )
+                value = value * calls[atom.function](_fold(atom.left, leaf, calls), _fold(atom.right, leaf, calls))
         total = total + value
     return total
 
@@ -352,6 +348,4 @@ def _is_nonnegative(size: Size) -> bool:
     if any(each.low < 0 for each in size.symbols):
         return False
     shifted = substitute(size, {each: symbol(each.name) + each.low for each in size.symbols if each.low})
-    return all(
-        factor >= 0 and all(map(_atom_is_nonnegative, monomial)) for monomial, factor in terms_of(shifted)
-    )
+    return all(factor >= 0 and all(map(_atom_is_nonnegative, monomial)) for monomial, factor in terms_of(shifted))

@@ -9,9 +9,7 @@ def to_text(graph: Graph, sources: bool = True) -> str:
     lines = []
     for current in graphs:
         names = {node: f"%{number}" for number, node in enumerate(current.nodes)}
-        lines.append(
-            f"graph {region_names[current]}({', '.join(names[each] for each in current.parameters)}):"
-        )
+        lines.append(f"graph {region_names[current]}({', '.join(names[each] for each in current.parameters)}):")
         for node in current.nodes:
             arguments = [names[each] for each in node.inputs]
             for name, value in node.attrs.items():

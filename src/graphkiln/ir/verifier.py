@@ -17,9 +17,7 @@ def verify(graph: Graph, _verified: set[Graph] | None = None) -> None:
     for node in graph.nodes:
         try:
             require(defined.issuperset(node.inputs), "an operand comes after its user")
-            require(
-                (node.op is PARAMETER) == (node in parameters), "parameters and the parameter list differ"
-            )
+            require((node.op is PARAMETER) == (node in parameters), "parameters and the parameter list differ")
             inferred = node.op.infer(*(each.type for each in node.inputs), **node.attrs)
             require(inferred == node.type, f"its operands give {inferred}")
             _verify_state(node, last_write)
@@ -33,9 +31,7 @@ def verify(graph: Graph, _verified: set[Graph] | None = None) -> None:
 
 def _verify_state(node: Node, last_write: dict[Node, Node]) -> None:
     if node.op not in (LOAD, ASSIGN):
-        require(
-            not any(isinstance(each.type, Ref) for each in node.inputs), "only load and assign take a ref"
-        )
+        require(not any(isinstance(each.type, Ref) for each in node.inputs), "only load and assign take a ref")
         return
     ref, token = node.inputs[0], node.inputs[-1]
     if ref in last_write:

@@ -47,9 +47,7 @@ class Buffers:
 def _results(node: Node) -> list[tuple[int, Tensor | None]]:
     """A kernel's check has no tensor; a host op's token is no result at all."""
     assert isinstance(node.type, tuple)
-    results = [
-        (position, each if isinstance(each, Tensor) else None) for position, each in enumerate(node.type)
-    ]
+    results = [(position, each if isinstance(each, Tensor) else None) for position, each in enumerate(node.type)]
     return results[1:] if node.op is HOST else results
 
 
@@ -73,9 +71,7 @@ def _phases(graph: Graph) -> list[Step]:
             is_large = any(hint_of(tensor.nbytes) > _SMALL_BYTES for tensor in moved)
             continues_region = previous and region_of(node) and region_of(node) == region_of(previous)
             is_alone = any(each and (each.op is HOST or region_of(each)) for each in (node, previous))
-            if not continues_region and (
-                is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)
-            ):
+            if not continues_region and (is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)):
                 phase, has_large = phase + 1, False
             has_large |= is_large
             steps.append(Step(node, phase))
@@ -130,9 +126,7 @@ def assign_buffers(graph: Graph) -> Buffers:
             result = step.node, position
             if result not in homes:
                 homes[result] = (
-                    allocate(step, tensor, readers.get(result, []))
-                    if tensor
-                    else Location("check", next(ranks))
+                    allocate(step, tensor, readers.get(result, [])) if tensor else Location("check", next(ranks))
                 )
             step.locations.append(homes[result])
     return buffers

@@ -44,9 +44,7 @@ def compute_before_broadcast(node: Node) -> Node | None:
         # A symbolic size may be zero, and then nothing is checked.
         known = isinstance(node.inputs[0].numel, int)
         return CHECK(*operands, **node.attrs) if known else None
-    if shape == node.shape and all(
-        new.rank == old.rank for new, old in zip(operands, node.inputs, strict=True)
-    ):
+    if shape == node.shape and all(new.rank == old.rank for new, old in zip(operands, node.inputs, strict=True)):
         return None
     smaller = node.op(*(ops.broadcast(each, shape) if each.rank else each for each in operands), **node.attrs)
     return ops.broadcast(smaller, node.shape)
@@ -107,6 +105,4 @@ def cast_through_exact_type(node: Node) -> Node | None:
     (source,) = middle.inputs
     # An integer that passes through a float no longer wraps on its way to a narrower integer.
     same_family = source.dtype.is_float == middle.dtype.is_float or source.dtype is DType.BOOL
-    return (
-        ops.cast(source, node.dtype) if same_family and _holds_exactly(source.dtype, middle.dtype) else None
-    )
+    return ops.cast(source, node.dtype) if same_family and _holds_exactly(source.dtype, middle.dtype) else None

@@ -59,9 +59,7 @@ def fold_constants(node: Node) -> Node | None:
         return None
     if node.op in (CHECK, RANDOM) or not all(map(_is_small, (node, *node.inputs))):
         return None
-    if any(
-        getattr(size, "symbols", None) for name in ("index", "starts") for size in node.attrs.get(name, ())
-    ):
+    if any(getattr(size, "symbols", None) for name in ("index", "starts") for size in node.attrs.get(name, ())):
         return None
     with np.errstate(all="ignore"):
         return ops.literal(run_node(node, [run_node(each, [], {}) for each in node.inputs], {}))

@@ -60,9 +60,7 @@ def _elect(graph: Graph, labels: dict[Node, Order], outputs: set[Node]) -> Order
                 order = ops.inverse_order(node.attrs["order"]) if node.op is TRANSPOSE else range(node.rank)
                 votes[tuple(own[axis] for axis in order)] += _FIXED_VOTE
         flexible = CONTRACT, REDUCE, CHECK, RECOMPUTE, BROADCAST
-        if node in outputs or any(
-            user not in labels and user.op not in flexible for user in graph.users[node]
-        ):
+        if node in outputs or any(user not in labels and user.op not in flexible for user in graph.users[node]):
             votes[own] += _FIXED_VOTE
         if node.op is CONTRACT:
             votes[own] += _CONTRACTION_VOTE
@@ -86,9 +84,7 @@ def choose_layouts(graph: Graph) -> Graph:
             result = "".join(node.attrs["result"][axis] for axis in order)
             moved = CONTRACT(*inputs, **{**node.attrs, "result": result})
         else:
-            moved = node.op(
-                *(ops.transpose(each, order) if each.rank else each for each in inputs), **node.attrs
-            )
+            moved = node.op(*(ops.transpose(each, order) if each.rank else each for each in inputs), **node.attrs)
         return ops.transpose(moved, ops.inverse_order(order))
 
     return graph.rewritten(reorder)

@@ -75,10 +75,6 @@ def recompute_cheap_values(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         if node not in new:
-            inputs = [
-                rebuilt(each, times[node]) if each in rebuildable else new[each] for each in node.inputs
-            ]
+            inputs = [rebuilt(each, times[node]) if each in rebuildable else new[each] for each in node.inputs]
             new[node] = node.with_inputs(inputs)
-    return Graph(
-        graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects]
-    )
+    return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])

@@ -23,9 +23,7 @@ class Rules(list[Rule]):
         """Adds a rule for some ops or classes of op. It returns a node of the same type, or None."""
 
         def add(rewrite: Rewrite) -> Rewrite:
-            self.append(
-                Rule(tuple(op for op in OPS.values() if op in targets or op.kind in targets), rewrite)
-            )
+            self.append(Rule(tuple(op for op in OPS.values() if op in targets or op.kind in targets), rewrite))
             return rewrite
 
         return add

@@ -58,9 +58,7 @@ def merge_remaps(node: Node) -> Node | None:
 
 
 def _bounded_index(shape: Shape) -> Shape:
-    return tuple(
-        0 if size == 1 else of_atom(Symbol(f"i{axis}", limit=size)) for axis, size in enumerate(shape)
-    )
+    return tuple(0 if size == 1 else of_atom(Symbol(f"i{axis}", limit=size)) for axis, size in enumerate(shape))
 
 
 @RULES.on(REMAP)
@@ -84,9 +82,7 @@ def slice_of_one_part(node: Node) -> Node | None:
     for part in whole.inputs:
         within = substitute(index[axis], bounded) - start
         if at_most(0, within) and at_most(within, part.shape[axis] - 1):
-            return REMAP(
-                part, shape=node.shape, index=(*index[:axis], index[axis] - start, *index[axis + 1 :])
-            )
+            return REMAP(part, shape=node.shape, index=(*index[:axis], index[axis] - start, *index[axis + 1 :]))
         start += part.shape[axis]
     return None
 

@@ -97,6 +97,10 @@ class WorkspacePool:
     def release(self, workspace: Workspace) -> None:
         self._idle.append(workspace)
 
+    def clear(self) -> None:
+        """Gives idle memory back to the system."""
+        self._idle.clear()
+
     def __reduce__(self) -> tuple[type["WorkspacePool"], tuple[()]]:
         """A copy starts empty."""
         return WorkspacePool, ()

@@ -1,7 +1,7 @@
 """A plan at concrete sizes: offsets in the arena, and the task table."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -39,16 +39,16 @@ def _aligned(size: int) -> int:
 
 
 class Schedule:
-    """Builds the tasks. `launches` pairs each launch with its kernels, before small ones are chained."""
+    """Builds the tasks. `pieces` has each launch and host op on its own, with the kernels that it runs."""
 
     def __init__(
-        self, plan: Plan, addresses: Addresses, offsets: Sequence[int], sizes: Mapping[str, int], threads: int
+        self, plan: Plan, addresses: Addresses, offsets: Sequence[int], size: Callable[[Size], int], threads: int
     ) -> None:
         self.tasks: list[Task] = []
-        self.launches: list[tuple[Launch, list[KernelStep]]] = []
+        self.pieces: list[tuple[Launch | Host, list[KernelStep]]] = []
         self.scratch_bytes = 0
         self._plan, self._addresses, self._offsets, self._threads = plan, addresses, offsets, threads
-        self.size: Callable[[Size], int] = cache(lambda size: evaluate(size, sizes))
+        self._size = size
         self._figures = cache(self._code_figures)
         self._chain: list[Call] = []
         self._needs_commit = bool(plan.errors)
@@ -70,7 +70,8 @@ class Schedule:
         steps = [step for _, step in members if isinstance(step, KernelStep)]
         if not steps:
             self._end_chain()
-            self.tasks.append(Host(members[0][0]))
+            self.tasks.append(host := Host(members[0][0]))
+            self.pieces.append((host, []))
             return
         if self._needs_commit and any(step.writes_state for step in steps):
             # Checks never share a phase with a write: every write waits for all of them.
@@ -79,7 +80,7 @@ class Schedule:
             self._needs_commit = False
         groups = [[step] for step in steps] if steps[0].tiles is None else [steps]
         found = [(self._launch(group), group) for group in groups]
-        self.launches += found
+        self.pieces += found
         launches = [launch for launch, _ in found if launch.tiles]
         small = [launch for launch in launches if launch.chunks == 1 and steps[0].tiles is None]
         whole_calls = [Call(each.calls[0].address, each.calls[0].arguments, each.tiles) for each in small]
@@ -104,18 +105,18 @@ class Schedule:
         return tuple(evaluate(each, sizes) for each in (code.units, code.scratch_bytes, code.cycles))
 
     def _launch(self, steps: list[KernelStep]) -> Launch:
-        region_tiles = None if steps[0].tiles is None else self.size(steps[0].tiles)
+        region_tiles = None if steps[0].tiles is None else self._size(steps[0].tiles)
         slices: dict[Location, Argument] = {}
         reserved = 0
         for location in (each for step in steps for each in step.locations):
             if location.space == "tile" and location not in slices:
                 # Kernels address the whole value, so the base moves back by one slice for each tile.
-                nbytes = self.size(self._plan.tiles[location.number]) // (region_tiles or 1)
+                nbytes = self._size(self._plan.tiles[location.number]) // (region_tiles or 1)
                 slices[location] = Argument(SCRATCH_SLOT, reserved, -nbytes)
                 reserved += _aligned(nbytes)
         calls, tiles, cycles = [], 0, 0
         for step in steps:
-            values = tuple(map(self.size, step.sizes))
+            values = tuple(map(self._size, step.sizes))
             units, scratch_bytes, step_cycles = self._figures(step.code, values)
             arguments = (
                 *(slices.get(each) or self.argument(each) for each in step.locations),

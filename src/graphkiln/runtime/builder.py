@@ -44,21 +44,15 @@ def build_functions(graph: Graph, cpu: Cpu, threads: int) -> Functions:
         texts[name] = source.text
         texts |= {routine.name: routine.text(cpu) for routine in source.routines if routine.name not in texts}
         ops = tuple(each.op.name for each in body.nodes if each.inputs and each.op.kind is not Kind.VIEW)
-        moved = sum(
-            each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor)
-        )
+        moved = sum(each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor))
         names = tuple(each.name for each in symbols)
         functions.codes[body] = Code(
             name, names, source.units, source.scratch_bytes, source.cycles, ops, _flops(body), moved
         )
     functions.keys = {name: cache.cache_key(repr(cpu), text) for name, text in texts.items()}
-    functions.objects = {
-        name: code for name, key in functions.keys.items() if (code := cache.read(OBJECTS, key))
-    }
+    functions.objects = {name: code for name, key in functions.keys.items() if (code := cache.read(OBJECTS, key))}
     missing = sorted(texts.keys() - functions.objects.keys(), key=lambda name: -len(texts[name]))
-    for name, code in zip(
-        missing, assemble_all([texts[name] for name in missing], cpu, threads), strict=True
-    ):
+    for name, code in zip(missing, assemble_all([texts[name] for name in missing], cpu, threads), strict=True):
         functions.objects[name] = code
         cache.write(OBJECTS, functions.keys[name], code)
     return functions

@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import statistics
+import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,17 +20,24 @@ from graphkiln.runtime.arena import Workspace, WorkspacePool
 from graphkiln.runtime.binding import FIRST_CHECK_CODE, Addresses, Schedule
 from graphkiln.runtime.loader import Library
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan
+from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.table import Table
 from graphkiln.runtime.threads import default_threads
+
+_PROFILED_RUNS_KEPT = 101
+_workspaces = WorkspacePool()  # Programs that take turns, such as a forward and its backward, share one arena.
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One call of a generated function. Equal kernels share a name, and their code."""
+    """One launch of generated code. Equal kernels share a name. `seconds` is None until it is profiled."""
 
     name: str
     ops: tuple[str, ...]
     sources: tuple[str, ...]
+    flops: int  # of its contractions
+    bytes_moved: int  # its operands and results, each once, less those that stay in scratch
+    seconds: float | None
 
 
 class Program:
@@ -35,18 +45,13 @@ class Program:
 
     def __init__(self, plan: Plan, objects: Mapping[str, bytes], threads: int) -> None:
         self.plan, self.threads = plan, threads
-        self.workspaces = WorkspacePool()
         self._library = Library(objects) if objects else None
         self._literals = [np.frombuffer(blob.data, np.uint8).copy() for blob in plan.literals]
         self.addresses = Addresses(
             [self._library.address(code.name) for code in plan.codes] if self._library else [],
             [array.ctypes.data for array in self._literals],
         )
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        steps = (step for step in self.plan.steps if isinstance(step, KernelStep))
-        return [Kernel(self.plan.codes[s.code].name, self.plan.codes[s.code].ops, s.sources) for s in steps]
+        weakref.finalize(self, _workspaces.clear)
 
     def bind(self, sizes: Mapping[str, int]) -> "BoundProgram":
         """New sizes need new offsets and a new task table, but no new code."""
@@ -55,10 +60,8 @@ class Program:
     @functools.cached_property
     def typical_placement(self) -> tuple[list[Buffer], Placement]:
         buffers = [Buffer(hint_of(each.nbytes), each.first, each.last) for each in self.plan.arena]
-        height = max(
-            (offset + each.size for offset, each in zip(self.plan.offsets, buffers, strict=True)), default=0
-        )
-        return buffers, Placement(self.plan.offsets, height)
+        ends = (offset + each.size for offset, each in zip(self.plan.offsets, buffers, strict=True))
+        return buffers, Placement(self.plan.offsets, max(ends, default=0))
 
     @functools.cached_property
     def _stacking(self) -> Stacking:
@@ -71,71 +74,72 @@ class Program:
 
 class BoundProgram:
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
-        self.program, self.sizes = program, dict(sizes)
-        size = functools.cache(lambda each: evaluate(each, sizes))
-        self._nbytes = [size(each.nbytes) for each in program.plan.arena]
-        self.placement = program.placement(self._nbytes)
-        self.arena_bytes = self.placement.height
-        self.schedule = Schedule(
-            program.plan, program.addresses, self.placement.offsets, sizes, program.threads
-        )
-        self._table = Table(self.schedule.tasks)
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [
-            Buffer(n, each.first, each.last)
-            for n, each in zip(self._nbytes, self.program.plan.arena, strict=True)
-        ]
+        self.program, self._size = program, functools.cache(lambda each: evaluate(each, sizes))
+        self._nbytes = [self._size(each.nbytes) for each in program.plan.arena]
+        placement = program.placement(self._nbytes)
+        self.arena_bytes = placement.height
+        self._schedule = Schedule(program.plan, program.addresses, placement.offsets, self._size, program.threads)
+        self._table = Table(self._schedule.tasks)
+        self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
 
     @property
     def lower_bound_bytes(self) -> int:
-        return lower_bound(self.buffers)
+        lifetimes = zip(self._nbytes, self.program.plan.arena, strict=True)
+        return lower_bound([Buffer(nbytes, each.first, each.last) for nbytes, each in lifetimes])
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        pieces = self._schedule.pieces
+        medians = map(statistics.median, zip(*self._profiles, strict=True)) if self._profiles else [None] * len(pieces)
+        return [self._kernel(steps, seconds) for (_, steps), seconds in zip(pieces, medians, strict=True) if steps]
+
+    def _kernel(self, steps: list[KernelStep], seconds: float | None) -> Kernel:
+        plan = self.program.plan
+        codes = [plan.codes[step.code] for step in steps]
+        flops = moved = 0
+        for code, step in zip(codes, steps, strict=True):
+            sizes = dict(zip(code.symbols, map(self._size, step.sizes), strict=True))
+            in_scratch = sum(self._size(plan.tiles[each.number]) for each in step.locations if each.space == "tile")
+            flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
+        name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
+        return Kernel(
+            name, ops, tuple(sorted({each for step in steps for each in step.sources})), flops, moved, seconds
+        )
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         """`addresses` are those of the graph's parameters, then of its outputs."""
-        program, threads = self.program, default_threads()
-        if len(addresses) != program.plan.addresses:
-            raise TypeError(f"The program takes {program.plan.addresses} addresses, not {len(addresses)}.")
-        workspace = program.workspaces.lease(
-            self.arena_bytes, self.schedule.scratch_bytes, len(addresses), threads
-        )
+        plan, threads = self.program.plan, default_threads()
+        if len(addresses) != plan.addresses:
+            raise TypeError(f"The program takes {plan.addresses} addresses, not {len(addresses)}.")
+        stopwatch = Stopwatch([piece for piece, _ in self._schedule.pieces]) if is_profiling() else None
+        table = stopwatch.table if stopwatch else self._table
+        workspace = _workspaces.lease(self.arena_bytes, self._schedule.scratch_bytes, len(addresses), threads)
         try:
-            status = self._table.run(
-                workspace, addresses, threads, lambda step: self._call_host(step, workspace, addresses, host)
-            )
+            status = table.run(workspace, addresses, threads, lambda n: self._call_host(n, workspace, addresses, host))
         finally:
-            program.workspaces.release(workspace)
+            _workspaces.release(workspace)
         if status:
-            error, message = program.plan.errors[str(FIRST_CHECK_CODE - status)]
+            error, message = plan.errors[str(FIRST_CHECK_CODE - status)]
             raise CHECK_ERRORS[error](message)
+        if stopwatch:
+            self._profiles.append(stopwatch.seconds())
 
-    def _call_host(
-        self, number: int, workspace: Workspace, addresses: Sequence[int], host: HostHandler | None
-    ) -> None:
-        step, size = self.program.plan.steps[number], self.schedule.size
+    def _call_host(self, number: int, workspace: Workspace, addresses: Sequence[int], host: HostHandler | None) -> None:
+        step = self.program.plan.steps[number]
         assert isinstance(step, HostStep) and host, "the graph has host ops, but no handler was given"
 
         def array(location: Location, tensor: Tensor) -> Array:
-            shape, nbytes = [size(each) for each in tensor.shape], size(tensor.nbytes)
+            shape, nbytes = [self._size(each) for each in tensor.shape], self._size(tensor.nbytes)
             if not nbytes:
                 return np.empty(shape, tensor.dtype.numpy)
-            base = workspace.arena_address if location.space == "arena" else 0
-            address = (
-                addresses[location.number]
-                if location.space == "caller"
-                else base + self.schedule.argument(location).offset
-            )
-            return np.frombuffer((ctypes.c_char * nbytes).from_address(address), tensor.dtype.numpy).reshape(
-                shape
-            )
+            if location.space == "caller":
+                address = addresses[location.number]
+            else:
+                address = self._schedule.argument(location).offset + workspace.arena_address * (
+                    location.space == "arena"
+                )
+            return np.ndarray(shape, tensor.dtype.numpy, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
-        arrays = list(map(array, step.locations, step.operands + step.results))
-        count = len(step.operands)
-        # The handler gets copies: it may change or keep its operands, and the arena outlives neither.
-        host(
-            step.call,
-            [each.copy() for each in arrays[:count]],
-            [size(each) for each in step.sizes],
-            arrays[count:],
-        )
+        arrays, count = list(map(array, step.locations, step.operands + step.results)), len(step.operands)
+        # The handler gets copies, since it may change or keep its operands.
+        host(step.call, [each.copy() for each in arrays[:count]], list(map(self._size, step.sizes)), arrays[count:])

@@ -104,9 +104,7 @@ def _spin_then_yield(function: Function, is_ready: Callable[[], Register], yield
 
 
 @contextmanager
-def _polling(
-    function: Function, is_ready: Callable[[], Register], attempts: Register | int
-) -> Iterator[None]:
+def _polling(function: Function, is_ready: Callable[[], Register], attempts: Register | int) -> Iterator[None]:
     ready = function.new_label()
     with function.loop(0, attempts):
         function.leave_if(is_ready(), ready)
@@ -194,9 +192,7 @@ def _emit_pool_worker(function: Function) -> None:
             pool.add(_Pool.SLEEPERS, 1)
             with function.repeat() as awake:
                 function.leave_if(has_news(), awake)
-                function.call(
-                    "pthread_cond_wait", [pool.at(_Pool.CONDITION), pool.at(_Pool.MUTEX)], DType.I32
-                )
+                function.call("pthread_cond_wait", [pool.at(_Pool.CONDITION), pool.at(_Pool.MUTEX)], DType.I32)
             pool.add(_Pool.SLEEPERS, -1)
         seen.set(pool.observe(_Pool.GENERATION))
         with function.when((seen.get() & 1).equals(1)):

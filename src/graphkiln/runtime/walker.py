@@ -210,9 +210,7 @@ class _Walker:
             with self._each(launch, len(CallField)) as call:
                 self._resolve_arguments(call, tile)
                 units = call[CallField.UNITS]
-                call_address(
-                    call[CallField.ADDRESS], self.arguments.start, tile * units, (tile + step) * units
-                )
+                call_address(call[CallField.ADDRESS], self.arguments.start, tile * units, (tile + step) * units)
 
     def _resolve_arguments(self, call: Words, tile: Register) -> None:
         count = Variable(self.function.constant(0))

@@ -61,9 +61,7 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     def choices(extent: int, largest: int, multiple: int) -> list[int]:
         fewest = _ceil(extent, largest)
         return list(
-            dict.fromkeys(
-                _even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads)
-            )
+            dict.fromkeys(_even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads))
         )
 
     heights = choices(rows, _TALLEST, problem.row_multiple or TILE_ROWS)

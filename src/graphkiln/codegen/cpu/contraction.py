@@ -60,9 +60,7 @@ class _Contraction:
             self._rows,
             self._columns,
             self._depth,
-            row_multiple=max(
-                (each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0
-            ),
+            row_multiple=max((each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0),
             left_cycles=0.1 if self._left.stride is not None else 0.4 + self._left.cost / lanes / 2,
             right_cycles=(0.9 if self._right.runs_along_depth else 0.5) + self._right.cost / lanes / 2,
         )
@@ -75,9 +73,7 @@ class _Contraction:
         """The index of a term, from a flat index for each group of letters."""
         found: dict[str, Size] = {}
         for group, position in parts.items():
-            found |= zip(
-                group, unflatten(position, tuple(self._roles.sizes[each] for each in group)), strict=True
-            )
+            found |= zip(group, unflatten(position, tuple(self._roles.sizes[each] for each in group)), strict=True)
         return tuple(found[letter] for letter in letters)
 
     def _operand(self, own: str) -> _Operand:
@@ -89,9 +85,7 @@ class _Contraction:
                 node, self._index(self._node.attrs[side], {roles.batch: batch, own: outer, roles.summed: k})
             )
 
-        batch, outer, k = (
-            self.program.range(roles.extent(letters)) for letters in (roles.batch, own, roles.summed)
-        )
+        batch, outer, k = (self.program.range(roles.extent(letters)) for letters in (roles.batch, own, roles.summed))
         probe = element(batch.index, outer.index, k.index)
         values = values_below([probe])
         loads = [each for each in values if isinstance(each, Load) and {outer.symbol, k.symbol} <= each.free]
@@ -103,9 +97,7 @@ class _Contraction:
         if isinstance(probe, Load) and not probe.mask and not probe.needs:
             origin = substitute(probe.position, {outer.symbol: 0, k.symbol: 0})
             step = substitute(probe.position, {outer.symbol: 1, k.symbol: 0}) - origin
-            if probe.position == origin + step * outer.index + k.index and batch.symbol not in symbols_of(
-                step
-            ):
+            if probe.position == origin + step * outer.index + k.index and batch.symbol not in symbols_of(step):
                 stride = step
         return _Operand(element, along_depth >= along_outer, stride, sum(each.cost for each in values) - 1)
 
@@ -131,28 +123,23 @@ class _Contraction:
         totals = program.scratch(self._dtype, (TILE_ROWS if passes == 1 else blocks.rows) * total_stride)
         with program.loop(passes) as number:
             start, depth = (
-                (0, self._depth)
-                if passes == 1
-                else (number * blocks.depth, _part(self._depth, blocks.depth, number))
+                (0, self._depth) if passes == 1 else (number * blocks.depth, _part(self._depth, blocks.depth, number))
             )
             right = self._pack_right(batch, first_column, width, start, depth)
             with self._left_panels(batch, first_row, height, start, depth) as (row, rows, left, left_stride):
                 corner = 0 if passes == 1 else row * total_stride
                 strides = [left_stride, self._panel_stride, total_stride]
                 self._multiply(rows, width, left, right, (totals, corner), strides, [depth, number])
-                with program.inside(When(Index(number).equals(Index(passes - 1)))):
-                    with (
-                        program.loop(rows, TILE_ROWS) as i,
-                        program.loop(width, blocks.columns, tiled=True) as j,
-                    ):
-                        total = Load(totals, corner + i * total_stride + j)
-                        self._finish(batch, first_row + row + i, first_column + j, total)
+                with (
+                    program.inside(When(Index(number).equals(Index(passes - 1)))), program.loop(rows, TILE_ROWS) as i,
+                    program.loop(width, blocks.columns, tiled=True) as j,
+                ):
+                    total = Load(totals, corner + i * total_stride + j)
+                    self._finish(batch, first_row + row + i, first_column + j, total)
 
     def _finish(self, batch: Size, row: Size, column: Size, total: Value) -> None:
         roles, node = self._roles, self._node
-        index = self._index(
-            node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column}
-        )
+        index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
         self._elements.give(node, total)
         for number in range(len(self._elements.body.outputs)):
             self.program.add(self._elements.write(number, flatten(index, node.shape), row, column))
@@ -162,24 +149,16 @@ class _Contraction:
         packed = program.scratch(self._dtype, blocks.columns // self._panel_width * self._panel_stride)
 
         def place(column: Size, k: Size) -> Size:
-            return (
-                column // self._panel_width * self._panel_stride
-                + k * self._panel_width
-                + column % self._panel_width
-            )
+            return column // self._panel_width * self._panel_stride + k * self._panel_width + column % self._panel_width
 
         if not right.runs_along_depth:
             with program.loop(depth, blocks.depth) as k, program.loop(width, blocks.columns, tiled=True) as j:
-                program.add(
-                    Store(packed, place(j, k), right.element(batch, first + j, start + k), padded=True)
-                )
+                program.add(Store(packed, place(j, k), right.element(batch, first + j, start + k), padded=True))
             return packed
         lanes = self._cpu.lanes(self._dtype)
         with program.loop(ceil_divide(width, lanes), blocks.columns // lanes) as group:
             count = _part(width, lanes, group)
-            source, stride = self._rows_along_depth(
-                right, batch, first + group * lanes, count, lanes, start, depth
-            )
+            source, stride = self._rows_along_depth(right, batch, first + group * lanes, count, lanes, start, depth)
             target = packed, place(group * lanes, 0)
             self._call(Transpose(self._dtype), [source, target], [stride, self._panel_width, count, depth])
         return packed
@@ -195,9 +174,7 @@ class _Contraction:
         program, stride = self.program, self._blocks.depth + _PADDING
         staged = program.scratch(self._dtype, most * stride)
         with program.loop(count, most) as i, program.loop(depth, self._blocks.depth, tiled=True) as k:
-            program.add(
-                Store(staged, i * stride + k, operand.element(batch, first + i, start + k), padded=True)
-            )
+            program.add(Store(staged, i * stride + k, operand.element(batch, first + i, start + k), padded=True))
         return (staged, 0), stride
 
     @contextmanager
@@ -247,9 +224,7 @@ class _Contraction:
         heights = set(range(1, TILE_ROWS + 1))
         if isinstance(self._rows, int):
             talls = {min(block, self._rows), self._rows % block}
-            heights = {
-                height for tall in talls for height in (min(tall, TILE_ROWS), tall % TILE_ROWS) if height
-            }
+            heights = {height for tall in talls for height in (min(tall, TILE_ROWS), tall % TILE_ROWS) if height}
         full = tile_vectors(self._cpu)
         last = ceil_divide(self._columns % panel, panel // full) if isinstance(self._columns, int) else 0
         whole = width // panel if last else ceil_divide(width, panel)

@@ -89,9 +89,7 @@ class Register:
         """Calls `llvm.<name>`, whose operands and result share one type."""
         operands = same_lanes(self, *map(self.like, others))
         lanes = operands[0].lanes
-        return self.function.call(
-            f"llvm.{name}.{type_suffix(self.dtype, lanes)}", operands, self.dtype, lanes
-        )
+        return self.function.call(f"llvm.{name}.{type_suffix(self.dtype, lanes)}", operands, self.dtype, lanes)
 
     def fma(self, factor: Operand, addend: Operand) -> Register:
         """`self * factor + addend`, rounded once on CPUs that can."""
@@ -351,8 +349,7 @@ class Function:
         """Each argument prints as its type, a space and its name."""
         if name not in self._declarations:
             types = (
-                a.type if isinstance(a, Register) else str(a).rsplit(" ", 1)[0].split(" align")[0]
-                for a in arguments
+                a.type if isinstance(a, Register) else str(a).rsplit(" ", 1)[0].split(" align")[0] for a in arguments
             )
             self._declarations[name] = f"declare {result} @{name}({', '.join(types)})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"

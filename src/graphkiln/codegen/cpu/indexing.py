@@ -44,9 +44,7 @@ class Lanes:
         return Symbol(f"{self.over.symbol.name}v", limit=ceil_divide(self.over.symbol.limit, self.count))
 
     def split(self, position: Size) -> Size:
-        return substitute(
-            position, {self.over.symbol: self.count * of_atom(self.vector) + of_atom(self.lane)}
-        )
+        return substitute(position, {self.over.symbol: self.count * of_atom(self.vector) + of_atom(self.lane)})
 
     def is_contiguous(self, position: Size) -> bool:
         return self.lane not in symbols_of(self.split(position) - of_atom(self.lane))
@@ -66,11 +64,7 @@ def _magnitude(size: Size) -> float:
         if isinstance(atom, Call):
             left, right = _magnitude(atom.left), _magnitude(atom.right)
             fits = max(left, right) < 1 << 31
-            return (
-                left / right + 1
-                if fits and atom.function == "//" and isinstance(atom.right, int)
-                else left + right
-            )
+            return left / right + 1 if fits and atom.function == "//" and isinstance(atom.right, int) else left + right
         return atom.limit if isinstance(atom.limit, int) else float("inf")
 
     return sum(reduce(operator.mul, map(of, atoms), abs(factor)) for atoms, factor in terms_of(size))

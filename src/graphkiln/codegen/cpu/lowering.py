@@ -113,11 +113,7 @@ class _Lowering:
         operands = [self.value(each) for each in value.operands]
         if value.op == "cast":
             return casts.cast(operands[0], value.dtype)
-        return (
-            operands[0].bitcast(value.dtype)
-            if value.op == "bitcast"
-            else elementwise.apply(value.op, operands)
-        )
+        return operands[0].bitcast(value.dtype) if value.op == "bitcast" else elementwise.apply(value.op, operands)
 
     def _address(self, buffer: Buffer, position: Size) -> Address:
         if buffer.argument is None:
@@ -141,9 +137,7 @@ class _Lowering:
 
     def _unsettled(self, statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
         roots, positions = _contents(statements)
-        return values_below(
-            roots, lambda value: value.free <= self._bound or value in self._reloads
-        ), positions
+        return values_below(roots, lambda value: value.free <= self._bound or value in self._reloads), positions
 
     def _hoist(self, statements: Sequence[Statement]) -> None:
         """Computes now whatever does not change inside the statements' loops."""
@@ -154,11 +148,7 @@ class _Lowering:
             else:
                 positions += value.positions
         for atom in (atom for position in dict.fromkeys(positions) for atom in atoms_of(position)):
-            if (
-                isinstance(atom, Call)
-                and not self._indices.lanes
-                and free_indices(of_atom(atom)) <= self._bound
-            ):
+            if isinstance(atom, Call) and not self._indices.lanes and free_indices(of_atom(atom)) <= self._bound:
                 self._indices.scalar(of_atom(atom))
 
     def _block(self, statements: Sequence[Statement]) -> None:
@@ -201,10 +191,7 @@ class _Lowering:
         count = choose_lanes(self.function.cpu, loop.over, changing, stored_at, len(loop.reductions))
         outer = self._indices.lanes
         assert not (outer and count > 1), "tiled loops do not nest"
-        totals = [
-            Variable(self._empty_total(each, count, outer.count if outer else count))
-            for each in loop.reductions
-        ]
+        totals = [Variable(self._empty_total(each, count, outer.count if outer else count)) for each in loop.reductions]
         stop = self._indices.number(loop.over.stop)
         if count == 1:
             with self.function.loop(0, stop) as index, self._scope(loop.over.symbol):
@@ -236,11 +223,7 @@ class _Lowering:
     def _tiled_steps(self, loop: Loop, lanes: Lanes, stop: Register, totals: list[Variable]) -> None:
         self._indices.lanes = lanes
         known = loop.over.stop if isinstance(loop.over.stop, int) else None
-        whole = (
-            stop >> lanes.count.bit_length() - 1
-            if known is None
-            else self.function.constant(known // lanes.count)
-        )
+        whole = stop >> lanes.count.bit_length() - 1 if known is None else self.function.constant(known // lanes.count)
         limit = loop.over.symbol.limit
         if not isinstance(limit, int) or limit >= lanes.count:
             with self.function.loop(0, whole) as vector, self._scope(loop.over.symbol):

@@ -50,10 +50,7 @@ class Dot:
             totals = {cell: Variable(function.constant(0, dtype, lanes)) for cell in cells}
 
             def step(k: Register) -> None:
-                right = [
-                    b_panel.offset(k * columns + v * lanes, dtype).load(dtype, lanes)
-                    for v in range(self.vectors)
-                ]
+                right = [b_panel.offset(k * columns + v * lanes, dtype).load(dtype, lanes) for v in range(self.vectors)]
                 for row, start in enumerate(a_rows):
                     left = start.offset(k * PANEL_SLOTS if self.packed else k, dtype).load(dtype).splat(lanes)
                     for vector, factor in enumerate(right):
@@ -95,9 +92,7 @@ class Transpose:
         source, target = function.pointer_parameter(), function.pointer_parameter()
         source_stride, target_stride, rows, depth = (function.integer_parameter() for _ in range(4))
         lanes = cpu.lanes(dtype)
-        starts = [
-            source.offset((rows - 1).intrinsic("smin", row) * source_stride, dtype) for row in range(lanes)
-        ]
+        starts = [source.offset((rows - 1).intrinsic("smin", row) * source_stride, dtype) for row in range(lanes)]
 
         def block(k: Register, mask: Register | None) -> None:
             pointers = [start.offset(k, dtype) for start in starts]
@@ -125,10 +120,7 @@ def _transposed(vectors: list[Register]) -> list[Register]:
     for bit in (1 << power for power in range(lanes.bit_length() - 1)):
         low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
         high = [lanes + lane if lane & bit else lane + bit for lane in range(lanes)]
-        vectors = [
-            vectors[row & ~bit].shuffle(vectors[row | bit], high if row & bit else low)
-            for row in range(lanes)
-        ]
+        vectors = [vectors[row & ~bit].shuffle(vectors[row | bit], high if row & bit else low) for row in range(lanes)]
     return vectors
 
 

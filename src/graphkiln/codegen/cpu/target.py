@@ -35,9 +35,7 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads:
     else:
         program = {SCAN: scan_program, BUCKET: bucket_program}.get(body.outputs[0].op, rows_program)(body)
     text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
-    return Source(
-        text, tuple(routines), program.units, program.scratch_bytes, program.cycles + _cycles(body, cpu)
-    )
+    return Source(text, tuple(routines), program.units, program.scratch_bytes, program.cycles + _cycles(body, cpu))
 
 
 def _cycles(body: Graph, cpu: Cpu) -> Size:
@@ -45,7 +43,5 @@ def _cycles(body: Graph, cpu: Cpu) -> Size:
     for node in body.nodes:
         extent = node.inputs[0].numel if node.op.kind is Kind.REDUCE else loop_extent(node)
         instructions += int(node.op.cost) * extent
-    moved = sum(
-        node.type.nbytes for node in (*body.parameters, *body.outputs) if isinstance(node.type, Tensor)
-    )
+    moved = sum(node.type.nbytes for node in (*body.parameters, *body.outputs) if isinstance(node.type, Tensor))
     return instructions // (2 * cpu.lanes(DType.F32)) + moved // _BYTES_PER_CYCLE

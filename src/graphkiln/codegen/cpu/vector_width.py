@@ -30,9 +30,7 @@ def choose_lanes(cpu: Cpu, over: Range, values: list[Value], stored_at: list[Siz
     longest = hint_of(over.symbol.limit)
     lanes = native * factor
     # Wide tails are slow and long, and a wide vector that straddles a division becomes a gather.
-    while lanes > native and (
-        lanes > longest or not all(is_multiple(each, lanes) for each in (over.stop, *divisors))
-    ):
+    while lanes > native and (lanes > longest or not all(is_multiple(each, lanes) for each in (over.stop, *divisors))):
         lanes //= 2
     while isinstance(over.symbol.limit, int) and lanes >= 2 * max(longest, 1):
         lanes //= 2

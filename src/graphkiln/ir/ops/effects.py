@@ -29,12 +29,8 @@ def _infer_check(condition: Tensor, error: str, message: str) -> Token:
     return TOKEN
 
 
-def _infer_host(
-    token: Type, *operands: Type, name: str, call: str, sizes: Shape, results: tuple[Tensor, ...]
-) -> Type:
-    require(
-        token == TOKEN and all(isinstance(each, Tensor) for each in operands), "takes a token, then tensors"
-    )
+def _infer_host(token: Type, *operands: Type, name: str, call: str, sizes: Shape, results: tuple[Tensor, ...]) -> Type:
+    require(token == TOKEN and all(isinstance(each, Tensor) for each in operands), "takes a token, then tensors")
     return (TOKEN, *results)
 
 
@@ -81,9 +77,7 @@ class Effects:
         sizes: Sequence[Size] = (),
     ) -> list[Node]:
         """Runs an op outside generated code. `call` and the values of `sizes` go to the host handler as they are."""
-        node = HOST(
-            self._host_chain, *operands, name=name, call=call, sizes=tuple(sizes), results=tuple(results)
-        )
+        node = HOST(self._host_chain, *operands, name=name, call=call, sizes=tuple(sizes), results=tuple(results))
         self._host_chain = item(node, 0)
         return [item(node, 1 + position) for position in range(len(results))]
 

@@ -57,9 +57,7 @@ def _infer_contract(a: Tensor, b: Tensor, left: str, right: str, result: str) ->
 
 
 def _contract_reference(a: Any, b: Any, left: str, right: str, result: str) -> Any:
-    return np.asarray(np.einsum(f"{left},{right}->{result}", _exact(a), _exact(b), optimize=True)).astype(
-        a.dtype
-    )
+    return np.asarray(np.einsum(f"{left},{right}->{result}", _exact(a), _exact(b), optimize=True)).astype(a.dtype)
 
 
 def _scan_reference(x: Any, combiner: str, axis: int) -> Any:
@@ -104,9 +102,7 @@ def reduce(combiner: str, x: Node, axes: Sequence[int], keep_axes: bool = False)
     """`combiner` is "add", "mul", "max" or "min". On bool, "max" is any and "min" is all."""
     axes = tuple(sorted(axis % x.rank for axis in axes))
     result = REDUCE(x, combiner=combiner, axes=axes) if axes else x
-    return (
-        reshape(result, [1 if axis in axes else n for axis, n in enumerate(x.shape)]) if keep_axes else result
-    )
+    return reshape(result, [1 if axis in axes else n for axis, n in enumerate(x.shape)]) if keep_axes else result
 
 
 def contract(equation: str, a: Node, b: Node) -> Node:

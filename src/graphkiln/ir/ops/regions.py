@@ -36,9 +36,7 @@ def _infer_ordered_call(token: Type, *operands: Type, **attrs: Any) -> Type:
     return _infer_call(*operands, **attrs)
 
 
-ITEM = Op(
-    "item", Kind.STATE, lambda parts, position: parts[position], lambda parts, position: parts[position]
-)
+ITEM = Op("item", Kind.STATE, lambda parts, position: parts[position], lambda parts, position: parts[position])
 # A named function of primitives, such as layer norm. The expander opens it.
 COMPOSITE = Op("composite", Kind.OPAQUE, _infer_call, None)
 # One generated function. Its body is canonical: `sizes` gives the values of the body's own symbols.
@@ -56,25 +54,19 @@ def composite(function: Callable[P, Results]) -> Callable[P, Results]:
     """
 
     @functools.lru_cache(maxsize=256)
-    def body_for(
-        arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...], _: str
-    ) -> tuple[Graph, bool]:
+    def body_for(arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...], _: str) -> tuple[Graph, bool]:
         with located(None):
             given = [parameter(f"x{i}", a) if isinstance(a, Tensor) else a for i, a in enumerate(arguments)]
             result = cast(Callable[..., Any], function)(*given, **dict(options))
         single = isinstance(result, Node)
-        return Graph(
-            [each for each in given if isinstance(each, Node)], [result] if single else result
-        ), single
+        return Graph([each for each in given if isinstance(each, Node)], [result] if single else result), single
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> Results:
         signature = tuple(each.type if isinstance(each, Node) else each for each in arguments)
         # The text tells apart numbers that compare equal, such as 0.0 and -0.0.
         body, single = body_for(signature, tuple(options.items()), repr((signature, options)))
-        node = COMPOSITE(
-            *(each for each in arguments if isinstance(each, Node)), name=function.__name__, body=body
-        )
+        node = COMPOSITE(*(each for each in arguments if isinstance(each, Node)), name=function.__name__, body=body)
         results = tuple(item(node, position) for position in range(len(body.outputs)))
         return cast(Results, results[0] if single else results)
 

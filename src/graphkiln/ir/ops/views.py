@@ -49,9 +49,7 @@ def _infer_transpose(x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def _infer_broadcast(x: Tensor, shape: Shape) -> Tensor:
-    fits = len(shape) == len(x.shape) and all(
-        old in (1, new) for old, new in zip(x.shape, shape, strict=True)
-    )
+    fits = len(shape) == len(x.shape) and all(old in (1, new) for old, new in zip(x.shape, shape, strict=True))
     require(fits, f"cannot become {list(shape)}")
     return Tensor(x.dtype, shape)
 
@@ -108,9 +106,7 @@ def _infer_place(base: Tensor, x: Tensor, starts: Shape, steps: tuple[int, ...])
 
 def _place_reference(base: Any, x: Any, starts: tuple[int, ...], steps: tuple[int, ...]) -> Any:
     result = base.copy()
-    targets = [
-        start + step * np.arange(size) for start, step, size in zip(starts, steps, x.shape, strict=True)
-    ]
+    targets = [start + step * np.arange(size) for start, step, size in zip(starts, steps, x.shape, strict=True)]
     inside = [(each >= 0) & (each < size) for each, size in zip(targets, base.shape, strict=True)]
     result[np.ix_(*(each[kept] for each, kept in zip(targets, inside, strict=True)))] = x[np.ix_(*inside)]
     return result
@@ -134,9 +130,7 @@ def _gather_reference(x: Any, *indices: Any, axes: tuple[int | None, ...]) -> An
     if x.size == 0:
         return np.zeros(shape, x.dtype)
     grid = np.indices(shape, sparse=True)
-    picks = [
-        np.clip(next(given), 0, n - 1) if a is None else grid[a] for a, n in zip(axes, x.shape, strict=True)
-    ]
+    picks = [np.clip(next(given), 0, n - 1) if a is None else grid[a] for a, n in zip(axes, x.shape, strict=True)]
     return x[tuple(picks)]
 
 

@@ -1,0 +1,111 @@
+"""Convolution and its gradients, each one contraction over a view of windows.
+
+Operands and results are channels-first, as in PyTorch and ONNX; the work is channels-last, and the layout pass
+cancels the transposes between layers. Weights are `[outputs, inputs / groups, *taps]`.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from graphkiln.ir import Node, ops
+from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
+from graphkiln.ir.ops.views import flatten
+from graphkiln.ir.symbolic import Shape, Size, ceil_divide, divides, product
+
+_CHANNEL_BLOCK = 32
+
+
+class Geometry(NamedTuple):
+    strides: tuple[int, ...]
+    padding: tuple[int, ...]  # before each axis; the result's size implies the padding after
+    dilations: tuple[int, ...]
+    groups: int
+
+    def windows(self, counts: Shape, taps: Shape) -> list[Window]:
+        axes = zip(counts, taps, self.padding, self.strides, self.dilations, strict=True)
+        return [Window(count, size, -low, stride, dilation) for count, size, low, stride, dilation in axes]
+
+
+def _contract(a: Node, left: str, b: Node, right: str, result: str, sizes: dict[str, Size]) -> Node:
+    """Contracts operands whose axes are given as letters, leaving out the group if there is only one."""
+    terms = [term.replace("g", "") if sizes["g"] == 1 else term for term in (left, right, result)]
+    a, b = (ops.reshape(x, [sizes[letter] for letter in term]) for x, term in zip((a, b), terms, strict=False))
+    return ops.contract(f"{terms[0]},{terms[1]}->{terms[2]}", a, b)
+
+
+def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
+    rank = patches.rank // 2 - 1
+    places, taps = "pqr"[:rank], "ijk"[:rank]
+    return places, taps, dict(zip(f"n{places}{taps}", patches.shape, strict=False))
+
+
+def _correlate(patches: Node, weight: Node, groups: int, transposed: bool) -> Node:
+    """Sums windows against weights, over the weights' inputs or, if `transposed`, their outputs."""
+    places, taps, sizes = _letters(patches)
+    summed, kept = patches.shape[-1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
+    # Summing a few channels over all taps, then the next few, reads both operands nearly in order.
+    block = _CHANNEL_BLOCK if divides(_CHANNEL_BLOCK, summed) and product(weight.shape[2:]) != 1 else summed
+    sizes |= {"g": groups, "b": summed // block if block != 0 else 1, "c": block, "o": kept}
+    stored, wanted = f"n{places}{taps}gbc", f"n{places}b{taps}gc"
+    patches = ops.reshape(patches, [sizes[letter] for letter in stored])
+    patches = ops.remap(patches, [sizes[x] for x in wanted], lambda *at: [at[wanted.index(x)] for x in stored])
+    result = _contract(patches, wanted, weight, f"gbco{taps}" if transposed else f"gobc{taps}", f"n{places}go", sizes)
+    return ops.reshape(result, (*result.shape[: 1 + len(places)], groups * kept))
+
+
+@ops.composite
+def convolution(x: Node, weight: Node, geometry: Geometry, counts: Shape) -> Node:
+    """`counts` is the result's spatial shape."""
+    patches = windows(channels_last(x), geometry.windows(counts, weight.shape[2:]))
+    return channels_first(_correlate(patches, weight, geometry.groups, transposed=False))
+
+
+class _Phase(NamedTuple):
+    """The input positions `offset + stride * p` of one axis, and the taps that reach them."""
+
+    offset: int
+    first_tap: int
+    tap_stride: int
+    window: Window
+
+
+def _phases(size: Size, taps: Size, stride: int, low: int, dilation: int) -> list[_Phase]:
+    shared = math.gcd(stride, dilation)
+    phases = []
+    for first_tap in range(stride // shared):
+        offset = (first_tap * dilation - low) % stride
+        count, reaching = ceil_divide(size - offset, stride), ceil_divide(taps - first_tap, stride // shared)
+        window = Window(count, reaching, (offset + low - first_tap * dilation) // stride, 1, -dilation // shared)
+        if count != 0 and reaching != 0:
+            phases.append(_Phase(offset, first_tap, stride // shared, window))
+    return phases
+
+
+@ops.composite
+def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Shape) -> Node:
+    """The gradient of `convolution` for an input of spatial shape `sizes`.
+
+    A stride splits it into dense convolutions, one for each phase, so that no inserted zero is ever multiplied.
+    """
+    strides, padding, dilations, groups = geometry
+    result = ops.constant(0, y.dtype, (y.shape[0], *sizes, weight.shape[1] * groups))
+    for phases in itertools.product(*map(_phases, sizes, weight.shape[2:], strides, padding, dilations)):
+        taps = weight
+        for axis, phase in enumerate(phases, 2):
+            taps = ops.narrow(taps, axis, phase.first_tap, phase.window.taps, phase.tap_stride)
+        patches = windows(channels_last(y), [phase.window for phase in phases])
+        part = _correlate(patches, taps, groups, transposed=True)
+        result = ops.place(result, part, (0, *(phase.offset for phase in phases), 0), (1, *strides, 1))
+    return channels_first(result)
+
+
+@ops.composite
+def convolution_weight_gradient(x: Node, dy: Node, geometry: Geometry, shape: Shape) -> Node:
+    patches = windows(channels_last(x), geometry.windows(dy.shape[2:], shape[2:]))
+    places, taps, sizes = _letters(patches)
+    sizes |= {"g": geometry.groups, "o": shape[0] // geometry.groups, "c": shape[1]}
+    result = _contract(channels_last(dy), f"n{places}go", patches, f"n{places}{taps}gc", f"go{taps}c", sizes)
+    # Unlike a transpose, this view leaves the contraction in the order in which it reads its windows.
+    by_tap = ops.reshape(result, (shape[0], product(shape[2:]), shape[1]))
+    return ops.remap(by_tap, shape, lambda output, channel, *tap: (output, flatten(tap, shape[2:]), channel))

@@ -1,0 +1,135 @@
+"""What each pass does to a graph's structure. Every case also checks values."""
+
+import numpy as np
+import pytest
+from differential import check, run_natively, tensor
+
+from graphkiln.fusion.kernels import fuse
+from graphkiln.ir import DType, Graph, ops
+from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.text import to_text
+from graphkiln.passes.layout import choose_layouts
+from graphkiln.passes.simplify import simplify
+
+SPECIAL = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 3.4e38, 1e-45, 0.5, 2049.0], np.float32)
+
+
+def ops_after(passes, parameters, outputs):
+    check(parameters, outputs)
+    graph = Graph(parameters, outputs)
+    for each in passes:
+        graph = each(graph)
+    return [node.op.name for node in graph.nodes if node.inputs]
+
+
+def test_exact_identities_disappear():
+    x = tensor(5)
+    twice_negated = ops.elementwise("neg", -x)
+    assert ops_after([simplify], [x], [ops.cast(ops.cast(twice_negated * 1 - 0.0, DType.F64), DType.F32) / 1]) == []
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda x: x + 0.0, lambda x: x + np.float32(0)),
+        (lambda x: x * 0.0, lambda x: x * np.float32(0)),
+        (lambda x: x - x, lambda x: x - x),
+        (lambda x: x / 3, lambda x: x / np.float32(3)),
+        (lambda x: ops.cast(ops.cast(x, DType.F16), DType.F32), lambda x: x.astype("f2").astype("f4")),
+    ],
+)
+def test_identities_that_floats_break_stay(build, expected):
+    x = tensor(len(SPECIAL))
+    program = check([x], [build(x)], arrays=[SPECIAL])
+    (result,) = run_natively(program.program, Graph([x], [build(x)]), [SPECIAL])
+    with np.errstate(all="ignore"):
+        assert list(map(repr, result)) == list(map(repr, expected(SPECIAL)))
+
+
+def test_equal_nodes_merge_but_other_axes_and_other_streams_do_not():
+    x, seed = tensor(4, 4), tensor(dtype=DType.I64)
+    sums = [ops.reduce("add", x, [axis]) for axis in (0, 1, 0)]
+    draws = [ops.random_bits(seed, (4,), stream) for stream in (0, 1)]
+    assert ops_after([simplify], [x, seed], sums + draws) == ["reduce", "reduce", "random", "random"]
+
+
+def test_constants_fold_and_a_constant_index_becomes_an_attribute():
+    x = tensor(4, 3)
+    row = ops.gather(x, [ops.constant(1, DType.I64) + 1, 0], (3,))
+    weights = ops.elementwise("exp", ops.literal(np.arange(3, dtype=np.float32))) * 2
+    assert ops_after([simplify], [x], [row * weights]) == ["remap", "mul"]
+
+
+def test_a_transpose_with_unit_axes_is_a_reshape_only_if_nothing_moves():
+    x = tensor(2, 1, 3)
+    assert ops_after([simplify], [x], [ops.transpose(x, [1, 0, 2])]) == ["reshape"]
+    assert ops_after([simplify], [x], [ops.transpose(x, [2, 1, 0])]) == ["transpose"]
+
+
+def test_transposes_around_maps_and_contractions_cancel():
+    a, b, c = tensor(9, 7), tensor(7, 5), tensor(5, 9)
+    product = ops.elementwise("tanh", ops.contract("mk,kn->mn", a, b))
+    result = ops.transpose(product, [1, 0]) + c
+    assert ops_after([choose_layouts, simplify], [a, b, c], [result]) == ["contract", "tanh", "add"]
+
+
+def test_half_precision_sums_run_wide():
+    x = tensor(10_000, dtype=DType.F16)
+    program = check([x], [ops.reduce("add", x, [0])], arrays=[np.ones(10_000, np.float16)])
+    assert program.kernels[0].ops == ("cast", "reduce", "cast")
+
+
+def test_layers_that_differ_in_slice_and_stream_share_a_kernel():
+    xs, seed = tensor(5, 6, 8), tensor(dtype=DType.I64)
+    outputs = [
+        ops.narrow(xs, 0, step, 1) * ops.cast(ops.random_bits(seed, (1, 6, 8), step), DType.F32) for step in range(1, 5)
+    ]
+    kernels = check([xs, seed], outputs).kernels
+    assert (len(kernels), len({kernel.name for kernel in kernels})) == (4, 1)
+
+
+def test_no_path_leaves_a_kernel_and_comes_back():
+    x, w = tensor(12, 12), tensor(12, 12)
+    y = ops.elementwise("tanh", x)
+    assert len(check([x, w], [y + ops.contract("mk,kn->mn", y, w)]).kernels) == 2
+
+
+def test_outputs_may_repeat_be_inputs_or_be_absent():
+    x, unused = tensor(3), tensor(2)
+    doubled = x * 2
+    check([x, unused], [doubled, doubled, x, ops.reshape(doubled, (3, 1))])
+    assert check([x], []).kernels == []
+
+
+def test_a_kernels_json_decodes_to_its_graph():
+    x = tensor(6, 8)
+    fused = fuse(Graph([x], [x - ops.reduce("max", x, [1], keep_axes=True)]), threads=1)
+    (body,) = [node.attrs["body"] for node in fused.nodes if "body" in node.attrs]
+    decoded = from_json(to_json(body))
+    assert to_text(decoded) == to_text(body)
+    check(decoded.parameters, decoded.outputs)
+
+
+def test_cheap_values_are_rebuilt_after_a_long_gap():
+    def arena_bytes(activation):
+        x, w = tensor(256, 64), tensor(64, 64)
+        kept, y = [], x
+        for _ in range(24):
+            before = ops.contract("mk,kn->mn", y, w) * 0.1
+            y = activation(before)
+            kept.append((before, y))
+        for before, after in reversed(kept):
+            y = ops.contract("mk,kn->mn", y * before + after, w) * 0.1
+        return check([x, w], [y]).arena_bytes
+
+    def costly(x):
+        return ops.elementwise("tanh", ops.elementwise("sin", ops.elementwise("erf", x)))
+
+    assert arena_bytes(lambda x: ops.elementwise("tanh", x)) < 0.7 * arena_bytes(costly)
+
+
+def test_a_chain_of_20000_nodes_needs_no_recursion():
+    x = y = tensor(8, dtype=DType.I32)
+    for step in range(10_000):
+        y = (y ^ x) + step % 2
+    check([x], [y])
