@@ -1,0 +1,164 @@
+"""Runs a compiled trace on PyTorch tensors. Work that depends only on sizes is done once for each set of them."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from graphkiln.driver import compile_program
+from graphkiln.frontends.torch.custom_ops import draw_seed
+from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
+from graphkiln.frontends.torch.host import run_host_op
+from graphkiln.frontends.torch.importer import Result
+from graphkiln.frontends.torch.layouts import TORCH_DTYPES, Layout
+from graphkiln.frontends.torch.signature import Signature
+from graphkiln.ir import Graph
+from graphkiln.ir.ops.effects import HOST
+from graphkiln.ir.symbolic import Expr, evaluate
+from graphkiln.runtime.program import BoundProgram
+
+_MAX_BINDINGS = 256
+_address_of = torch.Tensor.data_ptr
+_empty_strided = torch.empty_strided
+_CPU = torch.device("cpu")
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
+# Makes one result from the inputs and the graph's outputs.
+Maker = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
+
+
+def _picker(positions: Sequence[int]) -> Picker:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+class _OverlapCheck:
+    """Refuses a call in which a written input shares memory with another input."""
+
+    def __init__(self, lengths: Sequence[int], written: set[int]) -> None:
+        numbers = [number for number, length in enumerate(lengths) if length]
+        self._written = _picker([number for number in numbers if number in written])
+        self._written_lengths = self._written(lengths)
+        self._read = [(number, lengths[number]) for number in numbers if number not in written]
+        # Weights rarely move, so their sorted ranges are kept: (addresses, starts, ends).
+        self._ranges: tuple[Any, list[int], list[int]] = (None, [], [])
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        known, starts, ends = self._ranges
+        if (written := self._written(addresses)) != known:
+            ranges = sorted((a, a + n) for a, n in zip(written, self._written_lengths, strict=True))
+            if any(first[1] > second[0] for first, second in pairwise(ranges)):
+                raise Unsupported("two inputs that are changed in place overlap")
+            starts, ends = [each[0] for each in ranges], [each[1] for each in ranges]
+            self._ranges = written, starts, ends
+        for number, length in self._read:
+            following = bisect_right(ends, addresses[number])
+            if following < len(starts) and starts[following] < addresses[number] + length:
+                raise Unsupported("an input that is changed in place overlaps another input")
+
+
+def _maker(result: Result, sizes: Mapping[str, int]) -> Maker:
+    """Here `value` counts the finished graph's outputs. A "tensor" with a layout is a view of that output."""
+    kind, value, layout, _, position = result
+    if kind == "constant":
+        constant = evaluate(value, sizes) if isinstance(value, Expr) else value
+        return lambda inputs, outputs: constant
+    if kind == "number":
+        return lambda inputs, outputs: outputs[value].item()
+    if kind == "input":
+        return lambda inputs, outputs: inputs[position]
+    if layout is None:
+        return lambda inputs, outputs: outputs[value]
+    shape, strides, offset = layout.evaluated(sizes)
+    dtype = TORCH_DTYPES[layout.dtype]
+
+    def view(inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        base = inputs[position] if kind == "view" else outputs[value]
+        return base.as_strided(shape, strides, base.storage_offset() + offset).detach().view(dtype)
+
+    return view
+
+
+class Binding:
+    """An executable at one set of sizes."""
+
+    def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
+        self.bound: BoundProgram = executable.program.bind(sizes)
+        self.allocations = [(*each.evaluated(sizes)[:2], TORCH_DTYPES[each.dtype]) for each in executable.outputs]
+        results = executable.results
+        plain = [Result("tensor", number) for number in range(len(self.allocations))]
+        self.makers = None if results == plain else [_maker(each, sizes) for each in results]
+        layouts = [(i, layout) for i, layout in enumerate(executable.signature.layouts) if layout]
+        lengths = [evaluate(layout.physical.nbytes, sizes) for _, layout in layouts]
+        written = {number for number, (i, _) in enumerate(layouts) if i in executable.written}
+        self.check_overlap = _OverlapCheck(lengths, written) if written else None
+
+
+class Executable:
+    """A finished trace. Calls may overlap.
+
+    A call reads only the sizes that the examples had as symbolic. The caller answers for the rest of the inputs'
+    metadata being as it was traced, as Dynamo's guards do.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        signature: Signature,
+        outputs: Sequence[Layout],
+        results: Sequence[Result],
+        written: Sequence[int],
+        needs_seed: bool,
+    ) -> None:
+        self.graph, self.signature, self.written = graph, signature, frozenset(written)
+        self.outputs, self.results = tuple(outputs), list(results)
+        self.program = compile_program(graph)
+        self.bound: BoundProgram | None = None  # the latest call's
+        self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in graph.nodes if n.op is HOST)
+        self.tensors_of = _picker([position for position, layout in enumerate(signature.layouts) if layout])
+        self._written_of = _picker(written)
+        self._needs_seed = needs_seed
+        self._readers = [slot.read for slot in signature.slots]
+        self._bindings: dict[tuple[Any, ...], Binding | None] = {}
+
+    def binding_for(self, inputs: Sequence[Any], also: tuple[Any, ...] = ()) -> Binding | None:
+        """None if a guard fails. `also` holds any other metadata that can vary: a new value checks all of it."""
+        key = (*also, *[read(inputs) for read in self._readers]) if self._readers else also
+        try:
+            return self._bindings[key]
+        except KeyError:
+            sizes = self.signature.sizes_for(inputs)
+        if len(self._bindings) >= _MAX_BINDINGS:
+            self._bindings = {}
+        binding = self._bindings[key] = None if sizes is None else Binding(self, sizes)
+        return binding
+
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        """Whether the guards hold. If they do not, trace another specialisation."""
+        return self.binding_for(inputs) is not None
+
+    def __call__(self, inputs: Sequence[Any], extra_addresses: Sequence[int] = ()) -> list[Any]:
+        """Raises `Unsupported`, with nothing changed, if a guard fails or a written input overlaps another."""
+        binding = self.binding_for(inputs)
+        if binding is None:
+            raise Unsupported("the inputs' sizes differ from those that were traced")
+        return self.run(binding, inputs, extra_addresses)
+
+    def run(self, binding: Binding, inputs: Sequence[Any], extra_addresses: Sequence[int] = ()) -> list[Any]:
+        addresses = list(map(_address_of, self.tensors_of(inputs)))
+        if binding.check_overlap:
+            binding.check_overlap(addresses)
+        if self._needs_seed:
+            seed = draw_seed()
+            addresses.append(seed.data_ptr())
+        addresses += extra_addresses
+        outputs = [_empty_strided(n, s, dtype=dtype, device=_CPU) for n, s, dtype in binding.allocations]
+        addresses += map(_address_of, outputs)
+        self.bound = binding.bound
+        binding.bound.run(addresses, run_host_op)
+        if binding.check_overlap:
+            torch.autograd.graph.increment_version(self._written_of(inputs))
+        return outputs if binding.makers is None else [make(inputs, outputs) for make in binding.makers]

@@ -1,0 +1,17 @@
+"""What happens when part of a program cannot be compiled."""
+
+from typing import NamedTuple
+
+
+class Unsupported(RuntimeError):
+    """A function cannot be imported, or cannot run on these inputs. Nothing has changed, so eager can run it."""
+
+
+class Fallback(NamedTuple):
+    """One op that runs through PyTorch."""
+
+    name: str
+    source: str | None
+
+    def __str__(self) -> str:
+        return f"{self.name} runs through PyTorch" + (f" ({self.source})" if self.source else "")

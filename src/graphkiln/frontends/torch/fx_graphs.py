@@ -1,0 +1,60 @@
+"""Runs FX graphs so that a trace knows the user's source lines."""
+
+import functools
+import operator
+import os
+import re
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import fx
+
+current_source: ContextVar[str | None] = ContextVar("current_source", default=None)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_user_line(stack_trace: str) -> str | None:
+    frames = _FRAME.findall(stack_trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return ":".join(frames[-1]) if frames else None
+
+
+def source_of(node: fx.Node) -> str | None:
+    return _innermost_user_line(node.meta.get("stack_trace") or "")
+
+
+def example_of(node: fx.Node) -> Any:
+    """The fake value that Dynamo or AOTAutograd gave a node."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def examples_of(module: fx.GraphModule) -> list[Any]:
+    return [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
+
+
+def run_graph(module: fx.GraphModule, *inputs: Any) -> Any:
+    """The same as `module(*inputs)`. Use it inside a traced function, so that each op gets its source line."""
+    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    previous = current_source.set(None)
+    try:
+        for node in module.graph.nodes:
+            args: Any
+            kwargs: Any
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            current_source.set(source_of(node))
+            match node.op:
+                case "call_function":
+                    values[node] = node.target(*args, **kwargs)
+                case "call_method":
+                    values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+                case "call_module":
+                    values[node] = module.get_submodule(node.target)(*args, **kwargs)
+                case "get_attr":
+                    values[node] = operator.attrgetter(node.target)(module)
+                case "output":
+                    return args[0]
+    finally:
+        current_source.reset(previous)

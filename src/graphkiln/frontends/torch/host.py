@@ -1,0 +1,79 @@
+"""Runs an op that has no lowering through PyTorch. The call is written as JSON, so a cache can hold it."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.layouts import TORCH_DTYPES
+from graphkiln.frontends.torch.schemas import Overload, leaves, map_leaves, overload_named
+from graphkiln.ir import DType
+from graphkiln.ir.interpreter import Array
+
+
+class Given(NamedTuple):
+    """An argument known only at run time: a "tensor", "written" tensor or "number" operand, or a "size"."""
+
+    kind: str
+    position: int
+
+
+def describe_call(op: Overload, args: Sequence[Any], kwargs: dict[str, Any], kept: Sequence[int]) -> str:
+    """The host op gives the flattened results numbered in `kept`, then each written operand."""
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Given):
+            return {value.kind: value.position}
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return str(value)
+        if isinstance(value, int | float | str | None):
+            return value
+        raise Unsupported(f"{op} takes a {type(value).__name__}, which a compiled program cannot hold")
+
+    return json.dumps([str(op), map_leaves(encode, list(args)), map_leaves(encode, kwargs), list(kept)])
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    dtype = TORCH_DTYPES[DType(array.dtype.name)]
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    array = array if array.flags.writeable else array.copy()
+    return torch.from_numpy(array.view("int16") if dtype is torch.bfloat16 else array).view(dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(call: str) -> Any:
+    name, *rest = json.loads(call)
+    return overload_named(name), *rest
+
+
+def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], results: Sequence[Array]) -> None:
+    op, args, kwargs, kept = _parsed(call)
+    written = []
+
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [decode(each) for each in value] if isinstance(value, list) else value
+        ((kind, which),) = value.items()
+        if kind in ("torch", "size"):
+            return getattr(torch, which) if kind == "torch" else int(sizes[which])
+        tensor = _as_tensor(operands[which])
+        if kind == "written":
+            written.append(tensor := tensor.clone())
+        return tensor.item() if kind == "number" else tensor
+
+    # The trace holds autocast's casts already.
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        flat = list(leaves(op(*decode(args), **{name: decode(each) for name, each in kwargs.items()})))
+        for array, value in zip(results, [*(flat[each] for each in kept), *written], strict=True):
+            if value is None:  # A backward op leaves out the gradients that nobody asked for.
+                array[...] = 0
+            elif value.shape != array.shape:
+                raise RuntimeError(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
+            else:
+                _as_tensor(array).copy_(value)

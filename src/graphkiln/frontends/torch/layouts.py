@@ -1,0 +1,80 @@
+"""PyTorch's dtypes and strides, in the IR's terms."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.ir import DType, Tensor
+from graphkiln.ir.ops.views import strides_of
+from graphkiln.ir.symbolic import Shape, Size, dot, evaluate, hint_of, minimum, product
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DType}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise Unsupported(f"{dtype} tensors are not supported")
+    return _DTYPES[dtype]
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    """Refuses a tensor that is not a strided array of numbers in CPU memory."""
+    dtype_of(tensor.dtype)
+    if not tensor.is_cpu:
+        raise Unsupported(f"tensors on {tensor.device} are not supported")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        raise Unsupported("sparse, nested and lazily negated tensors are not supported")
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie in its storage, counted in elements."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @staticmethod
+    def row_major(tensor: Tensor) -> "Layout":
+        return Layout(tensor.dtype, tensor.shape, strides_of(tensor.shape))
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(self.dtype, self.shape)
+
+    @property
+    def memory_order(self) -> tuple[int, ...] | None:
+        """The axes from outermost to innermost, or None if the elements leave gaps or overlap."""
+        order = list(range(len(self.shape)))
+        if 0 in self.shape:
+            return tuple(order)
+        moving = [axis for axis in order if self.shape[axis] != 1]
+        by_stride = sorted(moving, key=lambda axis: -hint_of(self.strides[axis]))
+        step: Size = 1
+        for place, axis in zip(reversed(moving), reversed(by_stride), strict=True):
+            if self.strides[axis] != step:
+                return None
+            order[place], step = axis, step * self.shape[axis]
+        return tuple(order)
+
+    @property
+    def span(self) -> Size:
+        """The number of elements from the first to the last, gaps included."""
+        count = product(self.shape)
+        if self.memory_order is not None:
+            return count
+        return minimum(count, 1) * (1 + dot([size - 1 for size in self.shape], self.strides))
+
+    @property
+    def physical(self) -> Tensor:
+        """The dense array that covers the same memory."""
+        order = self.memory_order
+        return Tensor(self.dtype, (self.span,) if order is None else tuple(self.shape[i] for i in order))
+
+    def evaluated(self, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+        """The shape, strides and offset as numbers."""
+        shape, strides = (tuple(evaluate(n, sizes) for n in each) for each in (self.shape, self.strides))
+        return shape, strides, evaluate(self.offset, sizes)

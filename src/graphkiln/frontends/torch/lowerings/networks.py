@@ -1,0 +1,201 @@
+"""Softmax, normalisation layers and losses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln.frontends.torch.lowerings.registry import (
+    Context,
+    at_least_1d,
+    fit,
+    is_static,
+    lowers,
+    wide,
+)
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.library import activations, arithmetic, indexing, losses, statistics
+from graphkiln.ir.library.normalization import affine, normalize, normalize_backward, standardize
+from graphkiln.ir.symbolic import Shape, Size
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+def _along_dim(function: Callable[..., Node], context: Context, *args: Any) -> Node:
+    tensors = [at_least_1d(context.operand(each)) for each in args if isinstance(each, Node)]
+    return ops.reshape(function(*tensors, args[len(tensors)] % tensors[0].rank), context.shape)
+
+
+for _name, _function in (
+    ("_softmax", activations.softmax),
+    ("_safe_softmax", activations.safe_softmax),
+    ("_log_softmax", activations.log_softmax),
+    ("_softmax_backward_data", activations.softmax_backward),
+    ("_log_softmax_backward_data", activations.log_softmax_backward),
+):
+    lowers(_name)(functools.partial(_along_dim, _function))
+
+
+def _shaped(shape: Shape, *tensors: Node | None) -> list[Any]:
+    return [each and ops.reshape(wide(each), shape) for each in tensors]
+
+
+def _as_results(context: Context, *values: Node | None) -> list[Node | None]:
+    return [
+        ops.reshape(value, result.shape) if value and result and 0 not in result.shape else None
+        for value, result in zip(values, context.results, strict=False)
+    ]
+
+
+def _affine_gradients(grad: Node, standardized: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+    return statistics.total(grad * standardized, axes), statistics.total(grad, axes)
+
+
+def _normalize_affine(
+    context: Context, x: Node, axes: tuple[int, ...], weight: Any, bias: Any, epsilon: float
+) -> list[Node | None]:
+    standardized, mean, inverse_deviation, _ = normalize(x, axes, epsilon)
+    return _as_results(context, affine(standardized, weight, bias), mean, inverse_deviation)
+
+
+def _normalize_affine_backward(
+    context: Context, grad: Node, x: Node, moments: list[Node], weight: Any, axes: Any, shared_axes: Any
+) -> list[Node | None]:
+    """The statistics run over `axes`, and the weight is the same along `shared_axes`."""
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    mean, inverse_deviation = _shaped(kept, *moments)
+    standardized = standardize(x, mean, inverse_deviation)
+    grad_x = normalize_backward(affine(grad, weight, None), standardized, inverse_deviation, axes)
+    return _as_results(context, grad_x, *_affine_gradients(grad, standardized, shared_axes))
+
+
+@lowers("native_layer_norm")
+def _layer_norm(context: Context, x: Node, shape: Shape, weight: Any, bias: Any, epsilon: float) -> Any:
+    first = x.rank - len(shape)
+    weight, bias = _shaped(x.shape[first:], weight, bias)
+    return _normalize_affine(context, wide(x), tuple(range(first, x.rank)), weight, bias, epsilon)
+
+
+@lowers("native_layer_norm_backward")
+def _layer_norm_backward(
+    context: Context, grad: Node, x: Node, shape: Shape, mean: Node, inverse: Node, weight: Any, *_: Any
+) -> Any:
+    first, axes = x.rank - len(shape), tuple(range(x.rank))
+    (grad, x), (weight,) = _shaped(x.shape, grad, x), _shaped(x.shape[first:], weight)
+    return _normalize_affine_backward(context, grad, x, [mean, inverse], weight, axes[first:], axes[:first])
+
+
+def _grouped(batch: Size, channels: Size, area: Size, groups: int) -> tuple[Shape, Shape]:
+    """The shapes that the input and the weight take in group normalisation."""
+    return (batch, groups, channels // groups, area), (groups, channels // groups, 1)
+
+
+@lowers("native_group_norm")
+def _group_norm(context: Context, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
+    shape, weight_shape = _grouped(*rest[:4])
+    weight, bias = _shaped(weight_shape, weight, bias)
+    return _normalize_affine(context, ops.reshape(wide(x), shape), (2, 3), weight, bias, rest[4])
+
+
+@lowers("native_group_norm_backward")
+def _group_norm_backward(
+    context: Context, grad: Node, x: Node, mean: Node, inverse: Node, weight: Any, *rest: Any
+) -> Any:
+    shape, weight_shape = _grouped(*rest[:4])
+    (grad, x), (weight,) = _shaped(shape, grad, x), _shaped(weight_shape, weight)
+    return _normalize_affine_backward(context, grad, x, [mean, inverse], weight, (2, 3), (0, 3))
+
+
+def _per_channel(x: Node, *vectors: Node | None) -> list[Any]:
+    """Empty ones, which stand for statistics that were not taken, become None."""
+    shape = (1, x.shape[1], *[1] * (x.rank - 2))
+    return _shaped(shape, *(None if each and each.shape == (0,) else each for each in vectors))
+
+
+def _batch_axes(x: Node) -> tuple[int, ...]:
+    return (0, *range(2, x.rank))
+
+
+def _batch_norm(x: Node, vectors: list[Any], training: bool, momentum: float, epsilon: float) -> list[Any]:
+    """The output, the batch's mean and inverse deviation, and the new running mean and variance."""
+    x, axes = wide(x), _batch_axes(x)
+    weight, bias, running_mean, running_variance = _per_channel(x, *vectors)
+    if not training:
+        mean, inverse_deviation = running_mean, arithmetic.rsqrt(running_variance + epsilon)
+        standardized = standardize(x, mean, inverse_deviation)
+    else:
+        standardized, mean, inverse_deviation, variance = normalize(x, axes, epsilon)
+        count = statistics.count(x, axes)
+        running_mean, running_variance = (
+            old and momentum * new + (1 - momentum) * old
+            for old, new in ((running_mean, mean), (running_variance, variance * (count / (count - 1))))
+        )
+    return [affine(standardized, weight, bias), mean, inverse_deviation, running_mean, running_variance]
+
+
+@lowers("_native_batch_norm_legit_functional")
+def _batch_norm_functional(context: Context, x: Node, *rest: Any) -> Any:
+    return _as_results(context, *_batch_norm(x, list(rest[:4]), *rest[4:]))
+
+
+@lowers("native_batch_norm _native_batch_norm_legit.default")
+def _batch_norm_in_place(context: Context, x: Node, *rest: Any) -> Any:
+    values = _batch_norm(x, list(rest[:4]), *rest[4:])
+    for position in (3, 4) if rest[4] else ():
+        if values[position]:
+            context.writes[position] = ops.reshape(values[position], [x.shape[1]])
+    return _as_results(context, *values)
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def _batch_norm_without_running_statistics(context: Context, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
+    return _batch_norm_functional(context, x, weight, bias, None, None, *rest)
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm_frozen(context: Context, x: Node, *rest: Any) -> Any:
+    return _batch_norm_functional(context, x, *rest[:4], False, *rest[4:])
+
+
+@lowers("native_batch_norm_backward")
+def _batch_norm_backward(context: Context, grad: Node, x: Node, *rest: Any) -> Any:
+    (grad, x), axes, training, epsilon = _shaped(x.shape, grad, x), _batch_axes(x), rest[5], rest[6]
+    weight, running_mean, running_variance, mean, inverse_deviation = _per_channel(x, *rest[:5])
+    if not training:
+        mean, inverse_deviation = running_mean, arithmetic.rsqrt(running_variance + epsilon)
+    standardized, scale = standardize(x, mean, inverse_deviation), affine(inverse_deviation, weight, None)
+    # The weight is constant along the reduced axes, so both uses of the sums are the same two reductions.
+    grad_x = normalize_backward(grad, standardized, scale, axes) if training else grad * scale
+    return _as_results(context, grad_x, *_affine_gradients(grad, standardized, axes))
+
+
+def _labels_and_weights(x: Node, labels: Node, weight: Node | None, ignored: int) -> tuple[Shape, Node, Node]:
+    """The scores' shape with a batch axis, and each label with its weight."""
+    shape = x.shape if x.rank > 1 else (1, *x.shape)
+    labels = ops.reshape(ops.cast(labels, DType.I64), (shape[0], *shape[2:]))
+    class_weights = wide(weight) if weight else ops.constant(1, x.dtype.widened)
+    return shape, labels, losses.label_weights(labels, class_weights, ignored)
+
+
+@lowers("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(context: Context, x: Node, labels: Node, weight: Any, reduction: int, ignored: int) -> Any:
+    if not is_static(ignored):
+        return NotImplemented
+    shape, labels, weights = _labels_and_weights(x, labels, weight, ignored)
+    valid = indexing.in_range(labels, shape[1]) | labels.equals(ignored)
+    context.effects.check(valid, IndexError, "Target is out of bounds.")
+    each = losses.negative_log_likelihood(ops.reshape(wide(x), shape), labels, weights, ignored)
+    total, total_weight = (ops.reduce("add", value, range(value.rank)) for value in (each, weights))
+    if reduction == _NO_REDUCTION:
+        return ops.reshape(each, context.shape), None if x.rank > 1 else total_weight
+    return total / total_weight if reduction == _MEAN else total, total_weight
+
+
+@lowers("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(
+    context: Context, grad: Node, x: Node, labels: Node, weight: Any, reduction: int, ignored: int, total: Node
+) -> Any:
+    if not is_static(ignored):
+        return NotImplemented
+    shape, labels, weights = _labels_and_weights(x, labels, weight, ignored)
+    grad = fit(wide(grad) / wide(total) if reduction == _MEAN else wide(grad), labels.shape)
+    return ops.reshape(losses.negative_log_likelihood_backward(grad, labels, weights, shape, ignored), x.shape)

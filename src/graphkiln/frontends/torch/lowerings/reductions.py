@@ -1,0 +1,74 @@
+"""Reductions and scans."""
+
+import functools
+from typing import Any
+
+from graphkiln.frontends.torch.lowerings.registry import Context, at_least_1d, axes_of, is_static, lowers, wide
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.library import statistics
+
+Dims = int | list[int] | None
+
+
+def _converted(context: Context, x: Node) -> Node:
+    return wide(ops.cast(x, context.dtype))
+
+
+def _reduce(combiner: str, context: Context, x: Node, dims: Dims = None, *_: Any, **__: Any) -> Node:
+    return ops.reshape(ops.reduce(combiner, _converted(context, x), axes_of(x, dims)), context.shape)
+
+
+def _quantify(combiner: str, context: Context, x: Node, dims: Dims = None, *_: Any) -> Node:
+    axes = () if dims == [] else axes_of(x, dims)
+    return ops.reshape(ops.reduce(combiner, ops.cast(x, DType.BOOL), axes), context.shape)
+
+
+def _extreme(combiner: str, context: Context, x: Node, dims: Dims = None, *_: Any, **__: Any) -> Any:
+    if any(x.shape[axis] == 0 for axis in axes_of(x, dims)):
+        return NotImplemented  # Eager raises.
+    return _reduce(combiner, context, x, dims)
+
+
+def _extreme_and_position(combiner: str, context: Context, x: Node, dim: int | None, *_: Any) -> Any:
+    x = ops.reshape(x, [x.numel]) if dim is None else at_least_1d(x)
+    axis = (dim or 0) % x.rank
+    if x.shape[axis] == 0:
+        return NotImplemented
+    results = statistics.arg_extreme(wide(x), combiner, axis)[-len(context.results) :]
+    return [ops.reshape(each, context.shape) for each in results]
+
+
+def _scan(combiner: str, context: Context, x: Node, dim: int) -> Node:
+    return ops.scan(combiner, _converted(context, x), dim)
+
+
+for _function, _combiner, _names in (
+    (_reduce, "add", "sum prims.sum"),
+    (_reduce, "mul", "prod prims.prod"),
+    (_quantify, "max", "any"),
+    (_quantify, "min", "all"),
+    (_extreme, "max", "amax max.default prims.amax"),
+    (_extreme, "min", "amin min.default prims.amin"),
+    (_extreme_and_position, "max", "max.dim argmax"),
+    (_extreme_and_position, "min", "min.dim argmin"),
+    (_scan, "add", "cumsum"),
+    (_scan, "mul", "cumprod"),
+):
+    lowers(_names)(functools.partial(_function, _combiner))
+
+
+@lowers("mean")
+def _mean(context: Context, x: Node, dims: Dims = None, *_: Any) -> Node:
+    return ops.reshape(statistics.mean(ops.cast(x, context.dtype.widened), axes_of(x, dims)), context.shape)
+
+
+def _spread(root: bool, context: Context, x: Node, dims: Dims, correction: Any = None, keepdim: bool = False) -> Any:
+    if not is_static(correction):
+        return NotImplemented
+    mean, variance = statistics.moments(wide(x), axes_of(x, dims), 1 if correction is None else correction)
+    spread = ops.elementwise("sqrt", variance) if root else variance
+    return [ops.reshape(each, context.shape) for each in (spread, mean)]
+
+
+lowers("var.correction var_mean.correction")(functools.partial(_spread, False))
+lowers("std.correction std_mean.correction")(functools.partial(_spread, True))

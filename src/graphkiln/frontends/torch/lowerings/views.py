@@ -1,0 +1,122 @@
+"""Ops whose results share their operand's storage. Any view that is not listed is read through its strides."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphkiln.frontends.torch.aliases import View, reshaped, scattered, transposed
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.layouts import Layout
+from graphkiln.frontends.torch.lowerings.registry import Function, fit, overloads_named
+from graphkiln.frontends.torch.schemas import Overload
+from graphkiln.ir import Node, ops
+from graphkiln.ir.symbolic import Size, at_most, maximum, minimum
+
+# Each takes the results' layouts and the op's arguments, and gives one view for each result.
+VIEWS: dict[Overload, Callable[..., Sequence[View]]] = {}
+
+
+@functools.cache
+def is_view(op: Overload) -> bool:
+    return op in VIEWS or bool(op.is_view)
+
+
+def _views(names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        VIEWS.update(dict.fromkeys(overloads_named(names), function))
+        return function
+
+    return register
+
+
+def resolved_start(start: Size | None, size: Size) -> Size:
+    """Where a Python slice begins."""
+    if start is None:
+        return 0
+    if at_most(0, start):
+        return minimum(start, size)
+    if at_most(start, -1):
+        return maximum(start + size, 0)
+    return minimum(maximum(start + size * minimum(maximum(-start, 0), 1), 0), size)
+
+
+def sliced(axis: int, start: Size, count: Size, step: Size = 1) -> View:
+    def read(x: Node) -> Node:
+        return ops.narrow(x, axis, start, count, step)
+
+    def write(whole: Node, part: Node) -> Node:
+        if (start, count, step) == (0, whole.shape[axis], 1):
+            return part
+        assert isinstance(step, int)
+        part = fit(part, (*whole.shape[:axis], part.shape[axis], *whole.shape[axis + 1 :]))
+        after = whole.rank - axis - 1
+        return ops.place(whole, part, [*[0] * axis, start, *[0] * after], [*[1] * axis, step, *[1] * after])
+
+    return View(read, write) if isinstance(step, int) else scattered(read)
+
+
+def selected(x: Node, dim: int, index: Size) -> View:
+    axis, size = dim % x.rank, x.shape[dim]
+    start = index if at_most(0, index) else index + size if at_most(index, -1) else index % size
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    return View(
+        lambda whole: ops.remap(whole, before + after, lambda *at: (*at[:axis], start, *at[axis:])),
+        lambda whole, part: sliced(axis, start, 1).write(whole, ops.reshape(part, (*before, 1, *after))),
+    )
+
+
+@_views("view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach.default lift_fresh")
+def _reshape(results: list[Layout], *_: Any) -> list[View]:
+    return [reshaped(results[0].shape)]
+
+
+@_views("view.dtype")
+def _reinterpret(results: list[Layout], x: Node, _: Any) -> list[View]:
+    dtype = results[0].dtype
+    if dtype.bits != x.dtype.bits:
+        raise Unsupported("a view as a dtype of another width is not supported")
+    return [View(lambda whole: ops.bitcast(whole, dtype), lambda whole, part: ops.bitcast(part, whole.dtype))]
+
+
+@_views("permute")
+def _permute(results: list[Layout], x: Node, dims: list[int]) -> list[View]:
+    return [transposed(tuple(dim % x.rank for dim in dims))]
+
+
+@_views("transpose.int t")
+def _swap(results: list[Layout], x: Node, first: int = 0, second: int = -1) -> list[View]:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return [transposed(tuple(order))]
+
+
+@_views("expand")
+def _expand(results: list[Layout], x: Node, *_: Any) -> list[View]:
+    shape = results[0].shape
+    return [reshaped(shape) if results[0].tensor.numel == x.numel else scattered(lambda x: fit(x, shape))]
+
+
+@_views("slice.Tensor")
+def _slice(results: list[Layout], x: Node, dim: int, start: Size | None, _: Any, step: Size) -> list[View]:
+    return [sliced(dim % x.rank, resolved_start(start, x.shape[dim]), results[0].shape[dim], step)]
+
+
+@_views("select.int")
+def _select(results: list[Layout], x: Node, dim: int, index: Size) -> list[View]:
+    return [selected(x, dim, index)]
+
+
+@_views("unbind.int")
+def _unbind(results: list[Layout], x: Node, dim: int) -> list[View]:
+    return [selected(x, dim, index) for index in range(len(results))]
+
+
+@_views("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes")
+def _split(results: list[Layout], x: Node, _: Any, dim: int) -> list[View]:
+    views = []
+    start: Size = 0
+    for each in results:
+        views.append(sliced(dim % x.rank, start, each.shape[dim]))
+        start += each.shape[dim]
+    return views

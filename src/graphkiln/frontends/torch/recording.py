@@ -1,0 +1,206 @@
+"""The first phase of a trace: runs a function on fake tensors, and lists the ATen ops that it calls."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from graphkiln.frontends.torch.fake_inputs import FakeInputs
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.fx_graphs import current_source
+from graphkiln.frontends.torch.layouts import require_plain
+from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
+from graphkiln.frontends.torch.lowerings.registry import is_composite
+from graphkiln.frontends.torch.schemas import (
+    Overload,
+    by_name,
+    functional_variant,
+    is_query,
+    leaves,
+    map_leaves,
+    written_names,
+)
+
+aten = torch.ops.aten
+
+
+class Snapshot:
+    """A fake tensor's metadata at one moment. In-place views can change the tensor's own later."""
+
+    __slots__ = ("dtype", "fake", "offset", "shape", "strides")
+
+    def __init__(self, fake: torch.Tensor) -> None:
+        self.fake = fake  # Holding it keeps its id from being reused.
+        self.dtype, self.shape = fake.dtype, tuple(fake.shape)
+        self.strides, self.offset = fake.stride(), fake.storage_offset()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One use of an op, with snapshots in place of fake tensors."""
+
+    op: Overload
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[Any]  # flattened
+    source: str | None
+
+
+@dataclass(frozen=True)
+class Recording:
+    inputs: list[Any]
+    calls: list[Call]
+    results: list[Any]
+
+
+def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recording:
+    recorder = _Recorder(fakes)
+    inputs = recorder.new_snapshots(fakes.values)
+    # Many C++ ops fix symbolic sizes to constants, and have Python versions that do not.
+    with enable_python_dispatcher() if fakes.is_symbolic else nullcontext(), fakes.mode, recorder:
+        results = list(function(*fakes.values))
+    return Recording(inputs, recorder.calls, recorder.snapshots(results))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, fakes: FakeInputs) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._fakes = fakes
+        self._input_positions = {id(each): position for position, each in enumerate(fakes.values)}
+        self._snapshots: dict[int, Snapshot] = {}
+        self._forward_sources: dict[int, str] = {}  # by autograd's sequence number
+        self._decomposing: set[Overload] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Callers have turned Dynamo off already, and its wrapper costs time at every op.
+
+    def snapshots(self, value: Any) -> Any:
+        return map_leaves(self._snapshot, value)
+
+    def _snapshot(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in self._snapshots:
+            raise Unsupported("a tensor is used that is neither an input nor computed from the inputs")
+        return self._snapshots[id(value)]
+
+    def new_snapshots(self, results: Any) -> list[Any]:
+        flat = list(leaves(results))
+        for each in flat:
+            if isinstance(each, torch.Tensor):
+                require_plain(each)
+                self._snapshots[id(each)] = Snapshot(each)
+        return [self._snapshot(each) for each in flat]
+
+    def _source(self) -> str | None:
+        if source := current_source.get():
+            self._forward_sources.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+            return source
+        node = torch._C._current_autograd_node()
+        return self._forward_sources.get(node._sequence_nr()) if node else None
+
+    def __torch_dispatch__(self, op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not FakeTensor:
+            return self._literal(args[0])
+        if op is aten._local_scalar_dense.default and (number := self._constant_item(args[0])) is not None:
+            return number
+        if op in LOWERINGS:
+            return self._record(op, args, kwargs)
+        if is_query(op) and op not in (aten.item.default, aten.is_nonzero.default):
+            return op(*args, **kwargs)
+        if is_composite(op):
+            with self:
+                return op.decompose(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return self._view_in_place(op, args, kwargs)
+        if is_view(op):
+            return self._record(op, args, kwargs)
+        rewrite = self._through_functional if functional_variant(op) else self._decomposed
+        result = self._if_all_lowered(rewrite, op, args, kwargs)
+        return self._record(op, args, kwargs) if result is NotImplemented else result
+
+    def _record(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        given, options = self.snapshots(args), self.snapshots(kwargs)
+        result = op(*args, **kwargs)
+        if written_names(op):
+            written = [by_name(op, given, options).get(name) for name in written_names(op)]
+            if any(each and tuple(each.fake.shape) != each.shape for each in leaves(written)):
+                raise Unsupported(f"{op} resizes a tensor")
+            known = self._snapshots
+            results = [known.get(id(each)) or self.new_snapshots(each)[0] for each in leaves(result)]
+        else:
+            results = self.new_snapshots(result)
+        self.calls.append(Call(op, given, options, results, self._source()))
+        return result
+
+    def _literal(self, real: torch.Tensor) -> Any:
+        with _disable_current_modes():
+            data = real.detach().clone()
+        result = aten.lift_fresh_copy.default(real)
+        self.calls.append(Call(aten.lift_fresh_copy.default, [data], {}, self.new_snapshots(result), None))
+        return result
+
+    def _constant_item(self, fake: torch.Tensor) -> Any:
+        position = self._input_positions.get(id(fake))
+        changed = position is not None and any(written_names(call.op) for call in self.calls if call.args
+            and isinstance(call.args[0], Snapshot) and torch._C._is_alias_of(call.args[0].fake, fake))  # fmt: skip
+        return None if position is None or changed else self._fakes.constant_item(position)
+
+    def _view_in_place(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        view = functional_variant(op)
+        if view is None or not is_view(view) or id(args[0]) in self._input_positions:
+            raise Unsupported(f"{op} changes a tensor's shape or storage in place")
+        given, options = self.snapshots(args), self.snapshots(kwargs)
+        result = op(*args, **kwargs)
+        self.calls.append(Call(view, given, options, self.new_snapshots(result), self._source()))
+        return result
+
+    def _if_all_lowered(self, rewrite: Callable[..., Any], op: Overload, args: Any, kwargs: Any) -> Any:
+        """Keeps a rewrite only if it leaves no host op, since one host op is better than several."""
+        if op in self._decomposing:
+            return NotImplemented
+        start = len(self.calls)
+        self._decomposing.add(op)
+        try:
+            result = rewrite(op, args, kwargs)
+        finally:
+            self._decomposing.remove(op)
+        if result is NotImplemented or not all(c.op in LOWERINGS or is_view(c.op) for c in self.calls[start:]):
+            del self.calls[start:]
+            return NotImplemented
+        return result
+
+    def _through_functional(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        (name,) = written_names(op)
+        target = by_name(op, args, kwargs)[name]
+        if not isinstance(target, torch.Tensor):
+            return NotImplemented
+        functional: Overload = functional_variant(op)
+        with self:
+            value = functional(*args, **{key: each for key, each in kwargs.items() if key != name})
+            if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
+                return NotImplemented
+            return aten.copy_.default(target, value)
+
+    def _decomposed(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        if op not in decomposition_table:
+            return NotImplemented
+        with self:
+            parts = decomposition_table[op](*args, **kwargs)
+        if parts is NotImplemented or written_names(op):
+            return parts
+        # The op's own results have eager's strides and alias nothing. A decomposition promises neither.
+        result = op(*args, **kwargs)
+        for part, whole in zip(leaves(parts), self.new_snapshots(result), strict=True):
+            if isinstance(whole, Snapshot):
+                self.calls.append(Call(aten.clone.default, [self._snapshot(part)], {}, [whole], self._source()))
+        return result

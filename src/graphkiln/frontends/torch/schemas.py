@@ -1,0 +1,73 @@
+"""Facts that an ATen op's schema gives."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Overload = Any  # torch._ops.OpOverload
+
+
+def overload_named(name: str) -> Overload:
+    """The op whose text is `name`, such as "aten.add.Tensor"."""
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
+@functools.cache
+def written_names(op: Overload) -> tuple[str, ...]:
+    return tuple(each.name for each in op._schema.arguments if _is_written(each))
+
+
+def by_name(op: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
+
+
+@functools.cache
+def positional_defaults(op: Overload) -> tuple[Any, ...]:
+    return tuple(each.default_value for each in op._schema.arguments if not each.kwarg_only)
+
+
+@functools.cache
+def is_query(op: Overload) -> bool:
+    """Whether the op only asks about metadata, or talks to the profiler."""
+    returns = [str(each.type) for each in op._schema.returns]
+    gives_no_tensor = bool(returns) and not any("Tensor" in each for each in returns)
+    return bool(op.namespace == "profiler" or (op.namespace in ("aten", "prim") and gives_no_tensor))
+
+
+@functools.cache
+def functional_variant(op: Overload) -> Overload | None:
+    """The op that returns what an in-place or `out=` op writes."""
+
+    def inputs(each: Overload) -> list[tuple[str, bool]]:
+        return [(str(a.type), a.kwarg_only) for a in each._schema.arguments if not a.is_out]
+
+    if op.namespace != "aten" or len(written_names(op)) != 1:
+        return None
+    name = op.overloadpacket.__name__
+    name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None)
+    variants = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return next((each for each in variants if not written_names(each) and inputs(each) == inputs(op)), None)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Maps over an op's arguments or results. Sequences become lists."""
+    if isinstance(value, list) or type(value) in (tuple, torch.Size):
+        return [map_leaves(function, each) for each in value]
+    if isinstance(value, dict):
+        return {name: map_leaves(function, each) for name, each in value.items()}
+    return function(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | dict) or type(value) is tuple:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from leaves(each)
+    else:
+        yield value

@@ -1,0 +1,123 @@
+"""Keeps imported functions in memory and on disk."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphkiln.frontends.torch.fake_inputs import size_hint, varying_slots
+from graphkiln.frontends.torch.fx_graphs import source_of
+from graphkiln.frontends.torch.importer import Imported
+from graphkiln.frontends.torch.signature import Slot
+from graphkiln.runtime import cache
+
+_BUILT_IN_PACKAGES = ("torch", "_operator", "operator", "builtins", "math", "graphkiln")
+_BUILT_IN_NAMESPACES = ("aten", "prims", "graphkiln")
+_PLAIN_ARGUMENTS = (fx.Node, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout,
+                    torch.memory_format)  # fmt: skip
+_MAX_IN_MEMORY = 64
+_in_memory: dict[str, Imported] = {}
+
+
+def _is_built_in(node: fx.Node) -> bool:
+    arguments: list[Any] = []
+    fx.node.map_aggregate((node.args, node.kwargs), arguments.append)
+    if node.op in ("get_attr", "call_module") or not all(isinstance(x, _PLAIN_ARGUMENTS) for x in arguments):
+        return False
+    target = node.target
+    if isinstance(target, str):
+        return node.op != "call_method" or hasattr(torch._C.TensorBase, target) or target in _PYTHON_METHODS
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES
+    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    return not isinstance(target, torch._ops.OperatorBase) and module.partition(".")[0] in _BUILT_IN_PACKAGES
+
+
+_PYTHON_METHODS = {
+    name for name, each in vars(torch.Tensor).items() if getattr(each, "__module__", "") == "torch._tensor"
+}
+
+
+def graph_key(module: fx.GraphModule, *also: object) -> str | None:
+    """Names a graph for `trace`, or gives None if its meaning depends on code outside PyTorch.
+
+    The texts of `also` must tell apart the different functions that the caller makes of one graph.
+    """
+    nodes = list(module.graph.nodes)
+    if not all(map(_is_built_in, nodes)):
+        return None
+    numbers = {node: f"%{number}" for number, node in enumerate(nodes)}  # Dynamo's names vary between runs.
+
+    def describe(node: fx.Node) -> object:
+        if node.op == "placeholder":
+            return None
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: [numbers[each], ...])
+        return node.op, node._pretty_print_target(node.target), arguments, source_of(node)
+
+    return hashlib.sha256(repr(([describe(node) for node in nodes], also)).encode()).hexdigest()
+
+
+def _global_state() -> object:
+    attention = torch.backends.cuda  # These flags steer the CPU's attention too.
+    return (
+        torch.__version__,
+        torch.version.git_version,
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_anomaly_enabled(),
+        torch.is_autocast_enabled("cpu") and (torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.mkldnn.enabled,
+        torch.backends.cpu.get_cpu_capability(),
+        attention.flash_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        attention.fp16_bf16_reduction_math_sdp_allowed(),
+    )
+
+
+def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
+    """What is constant about the inputs, and which of their sizes are the same symbol."""
+    slots = varying_slots(inputs, examples)
+    names: dict[Any, int] = {}
+
+    def number(slot: Slot) -> object:
+        value, expression = slot.read(inputs), slots.get(slot)
+        if expression is None:
+            return value
+        return names.setdefault(expression, len(names)), expression.is_Symbol and size_hint(value)
+
+    def describe(position: int, given: Any) -> object:
+        if not isinstance(given, torch.Tensor):
+            return number(Slot(position, "value"))
+        numbers = [number(Slot(position, part, i)) for part in ("size", "stride") for i in range(given.ndim)]
+        return given.dtype, given.requires_grad, numbers
+
+    return list(itertools.starmap(describe, enumerate(inputs)))
+
+
+def cached(key: str | None, inputs: Sequence[Any], examples: Sequence[Any], make: Callable[[], Imported]) -> Imported:
+    """The first stored specialisation whose guards hold, or else a new one."""
+    if key is None:
+        return make()
+    entry_name = functools.partial(cache.cache_key, key, repr((_global_state(), _input_metadata(inputs, examples))))
+    for number in itertools.count():
+        name = entry_name(str(number))
+        if not (imported := _in_memory.get(name)):
+            stored = cache.read("traces", name)
+            imported = Imported.from_json(stored.decode()) if stored else make()
+            if not stored:
+                cache.write("traces", name, imported.to_json().encode())
+            if len(_in_memory) >= _MAX_IN_MEMORY:
+                _in_memory.clear()
+            _in_memory[name] = imported
+            if not stored:
+                return imported
+        if imported.signature.sizes_for(inputs) is not None:
+            return imported
+    raise AssertionError("unreachable")

@@ -1,0 +1,166 @@
+"""Imports a PyTorch function as IR, lets the caller extend the graph, and compiles it.
+
+traced = trace(lambda *fakes: run_graph(module, *fakes), inputs, examples_of(module), writes=[0])
+rate = ops.parameter("rate", Tensor(DType.F32, ()))
+traced.assign(0, traced.value(0) - rate * traced.results[1])
+executable = traced.finish(returned=[0], extra_parameters=[rate])
+(loss,) = executable(inputs, [rate_tensor.data_ptr()])
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from graphkiln.frontends.torch import trace_cache
+from graphkiln.frontends.torch.aliases import Alias
+from graphkiln.frontends.torch.executable import Executable
+from graphkiln.frontends.torch.fake_inputs import FakeInputs
+from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
+from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
+from graphkiln.frontends.torch.importer import Imported, Result, import_recording
+from graphkiln.frontends.torch.layouts import Layout
+from graphkiln.frontends.torch.recording import record
+from graphkiln.frontends.torch.trace_cache import graph_key
+from graphkiln.ir import Graph, Node, Ref, ops
+
+__all__ = ["Executable", "Fallback", "Trace", "Unsupported", "examples_of", "graph_key", "run_graph", "trace"]
+
+Function = Callable[..., Sequence[Any]]
+
+
+def trace(
+    function: Function,
+    inputs: Sequence[Any],
+    examples: Sequence[Any],
+    writes: Collection[int] = (),
+    key: str | None = None,
+) -> "Trace":
+    """Traces `function(*inputs)` under the caller's grad mode and autocast state, or raises `Unsupported`.
+
+    `function` returns a flat list of tensors, ints and None, and may call `torch.autograd.grad`.
+    `examples` are fake values for the inputs, and tell which sizes are symbolic.
+    `writes` holds the positions of the inputs that the caller may `assign`.
+    `key` names the function in the cache, as `graph_key` does. Without one, nothing is cached.
+    """
+    if torch._C._are_functorch_transforms_active():
+        raise Unsupported("a torch.func transform is active")
+    return Trace(trace_cache.cached(key, inputs, examples, lambda: _import(function, inputs, examples)), writes)
+
+
+def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any]) -> Imported:
+    def attempt(specialised: bool) -> Imported:
+        fakes = FakeInputs(inputs, examples, specialised)
+        return import_recording(record(function, fakes), fakes)
+
+    # Any error ends in eager, which raises it again if the fault is the program's.
+    try:
+        return attempt(specialised=False)
+    except Exception:
+        try:
+            return attempt(specialised=True)
+        except Unsupported:
+            raise
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            raise Unsupported(f"tracing raised {type(error).__name__}: {summary}") from error
+
+
+class Trace:
+    """A graph under construction. Inputs are named by their position in the call.
+
+    `parameters` holds each tensor input's memory, as a `Ref` if it is written.
+    `results` holds the function's results: nodes of their logical shapes, sizes and None.
+    """
+
+    def __init__(self, imported: Imported, writes: Collection[int] = ()) -> None:
+        self.imported = imported
+        self.effects = ops.Effects()
+        self.parameters: dict[int, Node] = {}
+        self._inputs: dict[int, Alias] = {}
+        graph, written = imported.graph, {*writes, *dict(imported.mutations)}
+        memories = []
+        for position, layout in enumerate(imported.signature.layouts):
+            if layout:
+                physical = layout.physical
+                node = ops.parameter(f"input{position}", Ref(physical) if position in written else physical)
+                memories.append(self.effects.load(node) if position in written else node)
+                self.parameters[position], self._inputs[position] = node, Alias.over(memories[-1], layout)
+        self._seed = graph.parameters[-1]
+        ends = Graph(graph.parameters, [*graph.outputs, *graph.effects]).inlined([*memories, self._seed])
+        self._values, self._tokens = ends[: len(graph.outputs)], ends[len(graph.outputs) :]
+        for position, output in imported.mutations:
+            self._inputs[position].root.write(self._values[output])
+        self.results: list[Any] = [
+            each.value if each.kind == "constant" else self._values[each.value] for each in imported.results
+        ]
+
+    def to_json(self) -> str:
+        """The trace as it was imported, without what the caller has added."""
+        return self.imported.to_json()
+
+    @staticmethod
+    def from_json(text: str, writes: Collection[int] = ()) -> "Trace":
+        return Trace(Imported.from_json(text), writes)
+
+    def value(self, position: int) -> Node:
+        """An input's logical value, after the function and any `assign` so far."""
+        return self._inputs[position].read()
+
+    def assign(self, position: int, value: Node) -> None:
+        """Gives an input a new logical value. Its memory is written once, at the end."""
+        if not isinstance(self.parameters[position].type, Ref):
+            raise ValueError(f"input {position} was not listed in `writes`")
+        self._inputs[position].write(value)
+
+    def finish(
+        self,
+        returned: Sequence[int] | None = None,
+        extra_parameters: Sequence[Node] = (),
+        extra_outputs: Sequence[Node] = (),
+    ) -> Executable:
+        """Compiles the graph. Call it once.
+
+        The executable takes the inputs and the addresses of `extra_parameters`. It gives the results whose
+        positions are in `returned` (all of them by default), then `extra_outputs` as contiguous tensors.
+        """
+        written = [position for position, alias in self._inputs.items() if alias.root.writes]
+        for position in written:
+            self.effects.assign(self.parameters[position], self._inputs[position].root.read())
+        chosen = self.imported.results if returned is None else [self.imported.results[i] for i in returned]
+        outputs, results = self._place_results(chosen)
+        for node in extra_outputs:
+            results.append(Result("tensor", len(outputs)))
+            outputs.append((node, Layout.row_major(node.tensor)))
+        ends = [node for node, _ in outputs], [*self._tokens, *self.effects.tokens()]
+        needs_seed = self._seed in Graph([], *ends).nodes
+        graph = Graph([*self.parameters.values(), *[self._seed] * needs_seed, *extra_parameters], *ends)
+        layouts = [layout for _, layout in outputs]
+        return Executable(graph, self.imported.signature, layouts, results, written, needs_seed)
+
+    def _place_results(self, chosen: Sequence[Result]) -> tuple[list[tuple[Node, Layout]], list[Result]]:
+        """The graph's outputs, and how each result is made from them."""
+        outputs: list[tuple[Node, Layout]] = []
+        results = []
+        numbers: dict[int, int] = {}
+        sharers = Counter(memory for memory, _ in {(each.memory, each.position) for each in chosen})
+
+        def output(key: int, node: Node, layout: Layout | None = None) -> int:
+            if key not in numbers:
+                numbers[key] = len(outputs)
+                outputs.append((node, layout or Layout.row_major(node.tensor)))
+            return numbers[key]
+
+        for each in chosen:
+            if each.kind == "number":
+                each = Result("number", output(each.value, self._values[each.value]))
+            elif each.kind == "tensor":
+                assert each.layout
+                if sharers[each.memory] == 1 and (order := each.layout.memory_order) is not None:
+                    node = ops.transpose(self._values[each.value], order)
+                    each = Result("tensor", output(each.memory, node, each.layout._replace(offset=0)))
+                else:
+                    each = Result("tensor", output(each.memory, self._values[each.memory]), each.layout)
+            results.append(each)
+        return outputs, results

@@ -1,0 +1,45 @@
+"""Reads and writes at positions held in tensors. Nothing here checks an index: see `in_range`."""
+
+from collections.abc import Sequence
+
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.ops.views import strides_of
+from graphkiln.ir.symbolic import Shape, Size
+
+
+def along(x: Node, axis: int, rank: int) -> Node:
+    """Adds axes of size one, so that `x` starts at `axis` among `rank` axes."""
+    return ops.reshape(x, (1,) * axis + x.shape + (1,) * (rank - axis - x.rank))
+
+
+def in_range(index: Node, size: Size) -> Node:
+    return (index >= 0) & (index < ops.size_value(size))
+
+
+def from_the_end(index: Node, size: Size) -> Node:
+    """Resolves negative indices."""
+    return ops.select(index < 0, index + ops.size_value(size), index)
+
+
+def take(x: Node, index: Node, axis: int) -> Node:
+    """Replaces one axis by those of `index`."""
+    shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    picks = [*range(axis), along(index, axis, len(shape)), *range(axis + index.rank, len(shape))]
+    return ops.gather(x, picks, shape)
+
+
+def flat_positions(indices: Sequence[Node], shape: Shape) -> Node:
+    """The row-major positions in `shape` that one index for each axis gives."""
+    terms = [x if n == 1 else x * ops.size_value(n) for x, n in zip(indices, strides_of(shape), strict=True)]
+    return sum(terms[1:], terms[0]) if terms else ops.constant(0, DType.I64)
+
+
+def put_rows(base: Node, targets: Node, rows: Node) -> Node:
+    """`base` with `rows[i]` at `targets[i]`. The last of several for one target wins."""
+    winners = ops.scatter_reduce("max", ops.iota(targets.shape), targets, base.shape[0])
+    return ops.select(along(winners >= 0, 0, base.rank), take(rows, winners, 0), base)
+
+
+def combine_rows(combiner: str, base: Node, targets: Node, rows: Node) -> Node:
+    """`base` with `rows[i]` combined into row `targets[i]`."""
+    return ops.elementwise(combiner, base, ops.scatter_reduce(combiner, rows, targets, base.shape[0]))

@@ -1,0 +1,53 @@
+"""Random numbers, as pure functions of a seed and a stream. Some draws use two streams: `stream` and the next."""
+
+import math
+
+import ml_dtypes
+
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.symbolic import Shape
+
+STREAMS_PER_DRAW = 2
+
+
+def wide_bits(seed: Node, shape: Shape, stream: int) -> Node:
+    high, low = (ops.cast(ops.random_bits(seed, shape, each), DType.U64) for each in (stream, stream + 1))
+    return ops.elementwise("shl", high, 32) | low
+
+
+def _fraction(bits: Node, dtype: DType) -> Node:
+    """Keeps only the digits that `dtype` holds, so that rounding never gives 1."""
+    digits = int(ml_dtypes.finfo(dtype.numpy).nmant) + 1
+    whole = ops.elementwise("shr", bits, bits.dtype.bits - digits)
+    return ops.cast(ops.bitcast(whole, DType(f"int{bits.dtype.bits}")), dtype.widened) * 2.0**-digits
+
+
+def uniform(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
+    """In [0, 1), widened."""
+    return _fraction((wide_bits if dtype is DType.F64 else ops.random_bits)(seed, shape, stream), dtype)
+
+
+def normal(seed: Node, shape: Shape, first_stream: int, second_stream: int, dtype: DType) -> Node:
+    """By the Box-Muller transform, widened."""
+    length, turn = (uniform(seed, shape, each, dtype.widened) for each in (first_stream, second_stream))
+    radius = ops.elementwise("sqrt", ops.elementwise("log", 1 - length) * -2)
+    return radius * ops.elementwise("cos", turn * (2 * math.pi))
+
+
+def integers(seed: Node, shape: Shape, stream: int, low: Node, high: Node) -> Node:
+    """In [low, high), as int64."""
+    steps = ops.elementwise("rem", wide_bits(seed, shape, stream), ops.bitcast(high - low, DType.U64))
+    return low + ops.bitcast(steps, DType.I64)
+
+
+def bernoulli(seed: Node, shape: Shape, stream: int, probability: float) -> Node:
+    threshold = round(probability * 2**32)
+    if threshold == 2**32:
+        return ops.constant(True, DType.BOOL, shape)
+    return ops.random_bits(seed, shape, stream) < threshold
+
+
+def dropout(x: Node, seed: Node, stream: int, rate: float) -> Node:
+    """Multiplies rather than selects, so that a dropped NaN stays NaN. It is its own gradient."""
+    scale = ops.constant(1 / (1 - rate) if rate < 1 else 0, x.dtype)
+    return x * ops.select(bernoulli(seed, x.shape, stream, 1 - rate), scale, 0)
