@@ -29,7 +29,7 @@ Picker = Callable[[Sequence[Any]], Sequence[Any]]
 Maker = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
 
 
-def _picker(positions: Sequence[int]) -> Picker:
+def picker(positions: Sequence[int]) -> Picker:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
@@ -40,7 +40,7 @@ class _OverlapCheck:
 
     def __init__(self, lengths: Sequence[int], written: set[int]) -> None:
         numbers = [number for number, length in enumerate(lengths) if length]
-        self._written = _picker([number for number in numbers if number in written])
+        self._written = picker([number for number in numbers if number in written])
         self._written_lengths = self._written(lengths)
         self._read = [(number, lengths[number]) for number in numbers if number not in written]
         # Weights rarely move, so their sorted ranges are kept: (addresses, starts, ends).
@@ -118,8 +118,8 @@ class Executable:
         self.program = compile_program(graph)
         self.bound: BoundProgram | None = None  # the latest call's
         self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in graph.nodes if n.op is HOST)
-        self.tensors_of = _picker([position for position, layout in enumerate(signature.layouts) if layout])
-        self._written_of = _picker(written)
+        self.tensors_of = picker([position for position, layout in enumerate(signature.layouts) if layout])
+        self._written_of = picker(written)
         self._needs_seed = needs_seed
         self._readers = [slot.read for slot in signature.slots]
         self._bindings: dict[tuple[Any, ...], Binding | None] = {}

@@ -16,14 +16,14 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
-def _innermost_user_line(stack_trace: str) -> str | None:
+def innermost_user_line(stack_trace: str) -> str | None:
     frames = _FRAME.findall(stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return ":".join(frames[-1]) if frames else None
 
 
 def source_of(node: fx.Node) -> str | None:
-    return _innermost_user_line(node.meta.get("stack_trace") or "")
+    return innermost_user_line(node.meta.get("stack_trace") or "")
 
 
 def example_of(node: fx.Node) -> Any:
