@@ -16,6 +16,7 @@ from graphkiln.memory.buffers import assign_buffers
 from graphkiln.memory.checker import check_placement
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.joins import join_long_concatenations, merge_sums
 from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.recompute import recompute_cheap_values
@@ -40,8 +41,11 @@ def passes(threads: int) -> list[Callable[[Graph], Graph]]:
         widen_half_precision,
         simplify,
         choose_layouts,
+        simplify,
+        merge_sums,
         shape_reductions,
         recompute_cheap_values,
+        join_long_concatenations,
         functools.wraps(fuse)(functools.partial(fuse, threads=threads)),
     ]
 
@@ -72,8 +76,8 @@ def compile_program(graph: Graph, cpu: Cpu | None = None) -> Program:
         verify(graph)
     for transform in passes(threads):
         graph = _stage(transform, graph)
-    buffers = _stage(assign_buffers, graph)
     functions = _stage(build_functions, graph, cpu, threads)
+    buffers = _stage(assign_buffers, graph, functions.overwrites)
     plan = _stage(build_plan, graph, buffers, functions)
     program = Program(plan, functions.objects, threads)
     if _verifying():

@@ -81,7 +81,19 @@ class RandomGraph:
         return ops.pad(x, before, after, 0.25)
 
     def make_concat(self, x):
-        return ops.concat([x, self.like(x.shape)], self.axis(x)) if x.rank else None
+        if not x.rank:
+            return None
+        axis = self.axis(x)
+        parts = [x, *(self.like(x.shape) for _ in range(self.rng.choice([1, 1, 2, 4])))]
+        return ops.concat([*parts, *[ops.narrow(x, axis, 0, 1)] * self.rng.randrange(2)], axis)
+
+    def make_sum_of_sums(self, x):
+        if x.rank != 2:
+            return None
+        parts = [x, *(self.like(x.shape) * factor for factor in (2, 3))]
+        if self.rng.random() < 0.5 and hint_of(x.shape[1]) < 300:
+            return sum(ops.contract("km,kn->mn", part, self.like(x.shape)) for part in parts) * 0.1
+        return sum(ops.reduce("add", part, [0]) for part in parts) * 0.1
 
     def make_reduce(self, x):
         axes = [axis for axis in range(x.rank) if self.rng.random() < 0.5]

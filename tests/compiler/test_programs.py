@@ -28,7 +28,7 @@ def inputs(seed, rows):
 def test_a_warm_cache_skips_the_pipeline_and_a_damaged_entry_is_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path))
     graph, fusions = layer(20), []
-    monkeypatch.setattr(driver, "assign_buffers", lambda g, real=driver.assign_buffers: fusions.append(g) or real(g))
+    monkeypatch.setattr(driver, "assign_buffers", lambda *a, real=driver.assign_buffers: fusions.append(a) or real(*a))
     for _ in range(2):
         check(graph.parameters, graph.outputs)
     assert len(fusions) == 1

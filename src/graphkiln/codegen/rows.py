@@ -2,27 +2,22 @@
 
 from graphkiln.codegen.elements import Elements, loop_extent
 from graphkiln.codegen.tile import (
-    Check,
     Loop,
     Program,
     Range,
     Reduction,
-    Statement,
     Store,
     Value,
     values_below,
+    values_used,
 )
 from graphkiln.ir import Graph
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, row_length
 from graphkiln.ir.symbolic import Call, Size, atoms_of, ceil_divide, divides, hint_of, minimum, symbols_of
 
 _PIECE = 2048  # of a long row, in a kernel where rows need not stay whole
+_SHORTEST_ROW = 10  # Shorter rows fill so few lanes that gathering across them is quicker.
 _CHEAPER_THAN_SCRATCH = 4
-
-
-def written_value(statement: Statement) -> Value:
-    assert isinstance(statement, Store | Check)
-    return statement.value if isinstance(statement, Store) else statement.condition
 
 
 def rows_program(body: Graph) -> Program:
@@ -49,7 +44,7 @@ def _natural_width(body: Graph, extent: Size) -> Size:
     """The longest run of positions along which no view divides its index."""
     trial = Elements(body, Program())
     position = trial.program.range(extent)
-    values = values_below(written_value(trial.write(number, position.index)) for number in range(len(body.outputs)))
+    values = values_below(values_used(trial.write(number, position.index) for number in range(len(body.outputs))))
     divisors = [
         atom.right
         for value in values
@@ -57,7 +52,8 @@ def _natural_width(body: Graph, extent: Size) -> Size:
         for atom in atoms_of(each)
         if isinstance(atom, Call) and atom.function == "//" and position.symbol in symbols_of(atom.left)
     ]
-    return min((each for each in divisors if divides(each, extent)), key=hint_of, default=extent)
+    widths = (each for each in divisors if divides(each, extent) and hint_of(each) >= _SHORTEST_ROW)
+    return min(widths, key=hint_of, default=extent)
 
 
 def _add_map(elements: Elements) -> None:
@@ -87,7 +83,7 @@ def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
             after.append(elements.write(number, row))
         else:
             along.append(elements.write(number, row * width + columns.index, row, columns.index))
-    everything = values_below(map(written_value, along + after))
+    everything = values_below(values_used(along + after))
     reductions = [each for each in everything if isinstance(each, Reduction) and each.over == columns]
     rounds: dict[Value, int] = {}
 
@@ -98,7 +94,7 @@ def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
 
     passes: dict[int, Loop] = {}
     for statement in along:
-        passes.setdefault(round_of(written_value(statement)), Loop(columns)).body.append(statement)
+        passes.setdefault(round_of(*values_used([statement])), Loop(columns)).body.append(statement)
     for reduction in reductions:
         passes.setdefault(round_of(reduction) - 1, Loop(columns)).reductions.append(reduction)
     loops = [passes[number] for number in sorted(passes)]
@@ -117,7 +113,7 @@ def _keep_costly_values(program: Program, loops: list[Loop], columns: Range) -> 
         return [value for value in found if columns.symbol in value.free]
 
     for loop in loops:
-        roots = [*map(written_value, loop.body), *(each.operands[0] for each in loop.reductions)]
+        roots = values_used([loop, *loop.body])
         for value in along_row(roots, first_computed):
             home = first_computed.setdefault(value, loop)
             if home is loop or value in kept:

@@ -189,9 +189,31 @@ class Intrinsic:
     name: str
     addresses: list[tuple[Buffer, Size]]
     numbers: list[Size] = field(default_factory=list)
+    reads_memory: bool = True
 
 
 Statement = Store | Check | Loop | When | Intrinsic
+
+
+def statements_below(statements: Iterable[Statement]) -> list[Statement]:
+    """At any depth, in the order in which they start."""
+    found: list[Statement] = []
+    for statement in statements:
+        found += [statement, *statements_below(statement.body if isinstance(statement, Loop | When) else ())]
+    return found
+
+
+def values_used(statements: Iterable[Statement]) -> list[Value]:
+    """What these statements, but not those inside them, evaluate."""
+    values: list[Value] = []
+    for statement in statements:
+        if isinstance(statement, Store):
+            values.append(statement.value)
+        elif isinstance(statement, Check | When):
+            values.append(statement.condition)
+        elif isinstance(statement, Loop):
+            values += [each.operands[0] for each in statement.reductions]
+    return values
 
 
 def values_below(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:

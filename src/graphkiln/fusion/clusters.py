@@ -9,6 +9,7 @@ from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, roles_of, row_length
 from graphkiln.ir.ops.regions import ITEM
+from graphkiln.ir.ops.views import JOIN
 from graphkiln.ir.symbolic import Size, hint_of, product
 from graphkiln.passes.recompute import LONG_GAP, contraction_clock
 
@@ -98,7 +99,7 @@ class _Clustering:
         self._times = contraction_clock(graph)
         self._feeds_contraction: set[Node] = set()
         for node in reversed(graph.nodes):
-            if node.op is CONTRACT or node in self._feeds_contraction:
+            if node.op is CONTRACT or (node in self._feeds_contraction and node.op is not JOIN):
                 self._feeds_contraction.update(data_inputs(node))
         self._last_host: list[Cluster] = []
         self._fallible: dict[Ordered, None] = {}

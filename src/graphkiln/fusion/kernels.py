@@ -8,7 +8,7 @@ from graphkiln.fusion.roots import data_inputs, with_own_buffers
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.regions import ITEM, KERNEL
-from graphkiln.ir.ops.views import RESHAPE, without_reshapes
+from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
 from graphkiln.ir.symbolic import Size
 
 
@@ -44,7 +44,7 @@ class _Builder:
             if node.op is LOAD:
                 self._values[node] = LOAD(node.inputs[0], self._start)
             else:
-                assert node.op in (RESHAPE, ITEM) or not node.inputs, f"no kernel computes {node}"
+                assert node.op in (RESHAPE, ITEM, JOIN) or not node.inputs, f"no kernel computes {node}"
                 self._values[node] = node.with_inputs([self.value(each) for each in node.inputs])
         return self._values[node]
 

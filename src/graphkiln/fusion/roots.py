@@ -10,7 +10,7 @@ from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import CAST, COPY, RECOMPUTE
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
-from graphkiln.ir.ops.views import GATHER, PLACE, RESHAPE, without_reshapes
+from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, without_reshapes
 from graphkiln.ir.symbolic import hint_of
 
 _DEAREST_CLONE = 20  # vector instructions for each element
@@ -20,7 +20,7 @@ _ALWAYS_ROOTS = Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
 
 def is_in_memory(node: Node) -> bool:
     """Inputs and non-scalar constants (tensor promotion) are kernel parameters, as are a host op's results."""
-    return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM)
+    return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM, JOIN)
 
 
 def data_inputs(node: Node) -> tuple[Node, ...]:
@@ -91,7 +91,9 @@ def choose_roots(graph: Graph) -> set[Node]:
     free = _free_to_clone(graph)
     contexts: dict[Node, object] = {}
     for node in reversed(graph.nodes):
-        if node.op in (ASSIGN, HOST):
+        if node.op is JOIN:
+            roots.update(node.inputs)
+        elif node.op in (ASSIGN, HOST):
             operands = map(without_reshapes, data_inputs(node))
             roots.update([node], (each for each in operands if not is_in_memory(each)))
         elif node.op is CHECK or ((node in contexts or node in roots) and not is_in_memory(node)):

@@ -7,7 +7,7 @@ from graphkiln.ir import Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, row_length
 from graphkiln.ir.ops.sources import RANDOM
-from graphkiln.ir.ops.views import BROADCAST, GATHER, PLACE, RESHAPE
+from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
 
 # At flat position `p` of its loop, a unit reads position `p // access`. None is any other pattern.
@@ -59,6 +59,8 @@ def make_unit(root: Node, roots: set[Node]) -> Unit:
             below = _access_below(node, position, operand, access)
             if operand in roots or is_in_memory(operand):
                 unit.reads.setdefault(operand, set()).add(below)
+                for part in operand.inputs if operand.op is JOIN else ():
+                    unit.reads[part] = {None}
             elif (operand, below) not in seen:
                 seen.add((operand, below))
                 pending.append((operand, below))

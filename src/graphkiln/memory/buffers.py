@@ -1,5 +1,6 @@
 """Where each value of a fused graph lives, and for how long."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -7,7 +8,7 @@ from graphkiln.ir import Graph, Node, Tensor
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.sources import LITERAL, Blob
-from graphkiln.ir.ops.views import without_reshapes
+from graphkiln.ir.ops.views import JOIN, without_reshapes
 from graphkiln.ir.symbolic import Size, hint_of
 
 _SMALL_BYTES = 1 << 17
@@ -18,6 +19,7 @@ class Location(NamedTuple):
 
     space: Literal["caller", "literal", "arena", "tile", "check"]
     number: int
+    offset: Size = 0  # in bytes, for one part of a joined buffer
 
 
 class Lifetime(NamedTuple):
@@ -79,54 +81,102 @@ def _phases(graph: Graph) -> list[Step]:
     return steps
 
 
-def assign_buffers(graph: Graph) -> Buffers:
-    buffers = Buffers(_phases(graph))
-    steps = {step.node: step for step in buffers.steps}
-    caller = {node: Location("caller", number) for number, node in enumerate(graph.parameters)}
-    homes: dict[tuple[Node, int], Location] = {}
+Result = tuple[Node, int]
+Overwrites = Mapping[Graph, Sequence[tuple[int, int]]]  # for each kernel body: (output, input) argument numbers
 
-    def result_behind(value: Node) -> tuple[Node, int]:
-        part = without_reshapes(value)
-        return part.inputs[0], part.attrs["position"]
 
-    for number, output in enumerate(graph.outputs, len(graph.parameters)):
-        homes[result_behind(output)] = Location("caller", number)
-    for effect in graph.effects:
-        if effect.op is ASSIGN:
-            result = result_behind(effect.inputs[1])
-            homes[result] = caller[effect.inputs[0]]
-            steps[result[0]].writes_state = True
-    readers: dict[tuple[Node, int], list[Step]] = {}
-    for step in buffers.steps:
-        for operand in step.node.inputs[1:]:
-            if without_reshapes(operand).op is ITEM:
-                readers.setdefault(result_behind(operand), []).append(step)
+def _result_behind(value: Node) -> Result:
+    part = without_reshapes(value)
+    return part.inputs[0], part.attrs["position"]
 
-    def locate(value: Node) -> Location:
-        source = without_reshapes(value)
-        if source.op is ITEM:
-            return homes[result_behind(source)]
-        if source.op is LITERAL and source not in caller:
-            caller[source] = Location("literal", len(buffers.literals))
-            buffers.literals.append(source.attrs["blob"])
-        return caller[source.inputs[0] if source.op is LOAD else source]
 
-    def allocate(step: Step, tensor: Tensor, users: list[Step]) -> Location:
-        region = region_of(step.node)
-        if region and all(region_of(user.node) == region for user in users):
-            buffers.tiles.append(tensor.nbytes)
-            return Location("tile", len(buffers.tiles) - 1)
-        buffers.arena.append(Lifetime(tensor.nbytes, step.phase, max(user.phase for user in (step, *users))))
-        return Location("arena", len(buffers.arena) - 1)
+class _Assignment:
+    def __init__(self, graph: Graph, overwrites: Overwrites) -> None:
+        self.buffers = Buffers(_phases(graph))
+        self._overwrites = overwrites
+        self._steps = {step.node: step for step in self.buffers.steps}
+        self._sources = {node: Location("caller", number) for number, node in enumerate(graph.parameters)}
+        self._homes: dict[Result, Location] = {}
+        self._readers: dict[Result, list[Step]] = {}
+        for number, output in enumerate(graph.outputs, len(graph.parameters)):
+            self._homes[_result_behind(output)] = Location("caller", number)
+        for effect in graph.effects:
+            if effect.op is ASSIGN:
+                result = _result_behind(effect.inputs[1])
+                self._homes[result] = self._sources[effect.inputs[0]]
+                self._steps[result[0]].writes_state = True
+        for step in self.buffers.steps:
+            for operand in map(without_reshapes, step.node.inputs[1:]):
+                for value in operand.inputs if operand.op is JOIN else [operand] if operand.op is ITEM else []:
+                    self._readers.setdefault(_result_behind(value), []).append(step)
+        for node in graph.nodes:
+            if node.op is JOIN:
+                self._join(node)
 
-    for step in buffers.steps:
-        step.locations = [locate(operand) for operand in step.node.inputs[1:]]
+    def _join(self, node: Node) -> None:
+        parts = list(map(_result_behind, node.inputs))
+        first = min(self._steps[maker].phase for maker, _ in parts)
+        last = max(step.phase for part in parts for step in self._readers[part])
+        home = self._sources[node] = Location("arena", len(self.buffers.arena))
+        self.buffers.arena.append(Lifetime(node.tensor.nbytes, first, last))
+        for part, value in zip(parts, node.inputs, strict=True):
+            self._homes[part] = home
+            home = home._replace(offset=home.offset + value.tensor.nbytes)
+
+    def place(self, step: Step) -> None:
+        step.locations = [self._locate(without_reshapes(operand)) for operand in step.node.inputs[1:]]
         ranks = iter(step.node.attrs.get("check_ranks", ()))
         for position, tensor in _results(step.node):
             result = step.node, position
-            if result not in homes:
-                homes[result] = (
-                    allocate(step, tensor, readers.get(result, [])) if tensor else Location("check", next(ranks))
-                )
-            step.locations.append(homes[result])
-    return buffers
+            if result not in self._homes:
+                users = self._readers.get(result, [])
+                self._homes[result] = self._allocate(step, tensor, users) if tensor else Location("check", next(ranks))
+            step.locations.append(self._homes[result])
+
+    def _locate(self, value: Node) -> Location:
+        if value.op is ITEM:
+            return self._homes[_result_behind(value)]
+        if value.op is LITERAL and value not in self._sources:
+            self._sources[value] = Location("literal", len(self.buffers.literals))
+            self.buffers.literals.append(value.attrs["blob"])
+        return self._sources[value.inputs[0] if value.op is LOAD else value]
+
+    def _allocate(self, step: Step, tensor: Tensor, users: list[Step]) -> Location:
+        region, arena = region_of(step.node), self.buffers.arena
+        if region and all(region_of(user.node) == region for user in users):
+            if reused := self._dying_input(step, "tile", tensor):
+                return reused
+            self.buffers.tiles.append(tensor.nbytes)
+            return Location("tile", len(self.buffers.tiles) - 1)
+        last = max(user.phase for user in (step, *users))
+        if reused := self._dying_input(step, "arena", tensor):
+            arena[reused.number] = arena[reused.number]._replace(last=last)
+            return reused
+        arena.append(Lifetime(tensor.nbytes, step.phase, last))
+        return Location("arena", len(arena) - 1)
+
+    def _dying_input(self, step: Step, space: str, tensor: Tensor) -> Location | None:
+        """An operand that the step's next result can overwrite, since nothing reads it afterwards."""
+        operands = step.node.inputs[1:]
+        for output, number in self._overwrites[step.node.attrs["body"]] if step.node.op is KERNEL else ():
+            home = step.locations[number]
+            if output != len(step.locations) or home.space != space or step.locations.count(home) > 1:
+                continue
+            if space == "arena" and self.buffers.arena[home.number].nbytes != tensor.nbytes:
+                continue  # It is one part of a joined buffer.
+            if without_reshapes(operands[number]).op is ITEM:
+                others = [each for each in self._readers[_result_behind(operands[number])] if each is not step]
+                # Only a region's own slices are ordered within one phase.
+                if all(
+                    each.node.serial < step.node.serial if space == "tile" else each.phase < step.phase
+                    for each in others
+                ):
+                    return home
+        return None
+
+
+def assign_buffers(graph: Graph, overwrites: Overwrites) -> Buffers:
+    assignment = _Assignment(graph, overwrites)
+    for step in assignment.buffers.steps:
+        assignment.place(step)
+    return assignment.buffers

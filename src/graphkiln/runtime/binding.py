@@ -57,9 +57,9 @@ class Schedule:
         self._end_chain()
 
     def argument(self, location: Location) -> Argument:
-        space, number = location
+        space, number, offset = location
         if space == "arena":
-            return Argument(ARENA_SLOT, self._offsets[number])
+            return Argument(ARENA_SLOT, self._offsets[number] + self._size(offset))
         if space == "caller":
             return Argument(FIRST_FREE_SLOT + number)
         return Argument(

@@ -23,6 +23,7 @@ OBJECTS = "objects"
 @dataclass
 class Functions:
     codes: dict[Graph, Code] = field(default_factory=dict)
+    overwrites: dict[Graph, list[tuple[int, int]]] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
     objects: dict[str, bytes] = field(default_factory=dict)
 
@@ -41,7 +42,7 @@ def build_functions(graph: Graph, cpu: Cpu, threads: int) -> Functions:
         name = f"kernel_{cache.cache_key(to_json(body))[:16]}"
         symbols = list(bound_symbols(node.attrs["sizes"]))
         source = generate(name, body, symbols, cpu, threads)
-        texts[name] = source.text
+        texts[name], functions.overwrites[body] = source.text, source.overwrites
         texts |= {routine.name: routine.text(cpu) for routine in source.routines if routine.name not in texts}
         ops = tuple(each.op.name for each in body.nodes if each.inputs and each.op.kind is not Kind.VIEW)
         moved = sum(each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor))

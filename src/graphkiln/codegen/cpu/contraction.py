@@ -131,7 +131,8 @@ class _Contraction:
                 strides = [left_stride, self._panel_stride, total_stride]
                 self._multiply(rows, width, left, right, (totals, corner), strides, [depth, number])
                 with (
-                    program.inside(When(Index(number).equals(Index(passes - 1)))), program.loop(rows, TILE_ROWS) as i,
+                    program.inside(When(Index(number).equals(Index(passes - 1)))),
+                    program.loop(rows, TILE_ROWS) as i,
                     program.loop(width, blocks.columns, tiled=True) as j,
                 ):
                     total = Load(totals, corner + i * total_stride + j)

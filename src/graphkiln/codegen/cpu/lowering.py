@@ -25,7 +25,9 @@ from graphkiln.codegen.tile import (
     Value,
     When,
     free_indices,
+    statements_below,
     values_below,
+    values_used,
 )
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.ops.reductions import identity_of
@@ -42,26 +44,16 @@ def lower(program: Program, name: str, cpu: Cpu, buffer_count: int, sizes: Seque
     return lowering.function.module_text()
 
 
-def _contents(statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
-    """The values and positions that statements use directly, at any depth."""
-    values: list[Value] = []
-    positions: list[Size] = []
-    pending = list(statements)
-    for statement in pending:
-        match statement:
-            case Store():
-                values.append(statement.value)
-                positions.append(statement.position)
-            case Check() | When():
-                values.append(statement.condition)
-            case Loop():
-                values += [each.operands[0] for each in statement.reductions]
-                positions.append(statement.over.stop)
-            case Intrinsic():
-                positions += [*(position for _, position in statement.addresses), *statement.numbers]
-        if isinstance(statement, Loop | When):
-            pending += statement.body
-    return values, positions
+def _positions(statement: Statement) -> list[Size]:
+    if isinstance(statement, Intrinsic):
+        return [*(position for _, position in statement.addresses), *statement.numbers]
+    return (
+        [statement.over.stop]
+        if isinstance(statement, Loop)
+        else [statement.position]
+        if isinstance(statement, Store)
+        else []
+    )
 
 
 class _Lowering:
@@ -136,7 +128,8 @@ class _Lowering:
         self._indices.scope, self._bound, self._reloads = outer
 
     def _unsettled(self, statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
-        roots, positions = _contents(statements)
+        inner = statements_below(statements)
+        roots, positions = values_used(inner), [position for each in inner for position in _positions(each)]
         return values_below(roots, lambda value: value.free <= self._bound or value in self._reloads), positions
 
     def _hoist(self, statements: Sequence[Statement]) -> None:

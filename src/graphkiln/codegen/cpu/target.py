@@ -8,6 +8,7 @@ from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.lowering import lower
 from graphkiln.codegen.cpu.routines import Routine
 from graphkiln.codegen.elements import loop_extent
+from graphkiln.codegen.overwrites import safe_overwrites
 from graphkiln.codegen.rows import rows_program
 from graphkiln.codegen.scans import bucket_program, scan_program
 from graphkiln.ir import DType, Graph, Kind, Tensor
@@ -26,6 +27,7 @@ class Source:
     units: Size
     scratch_bytes: Size
     cycles: Size
+    overwrites: list[tuple[int, int]]
 
 
 def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads: int) -> Source:
@@ -35,7 +37,14 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads:
     else:
         program = {SCAN: scan_program, BUCKET: bucket_program}.get(body.outputs[0].op, rows_program)(body)
     text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
-    return Source(text, tuple(routines), program.units, program.scratch_bytes, program.cycles + _cycles(body, cpu))
+    return Source(
+        text,
+        tuple(routines),
+        program.units,
+        program.scratch_bytes,
+        program.cycles + _cycles(body, cpu),
+        safe_overwrites(program),
+    )
 
 
 def _cycles(body: Graph, cpu: Cpu) -> Size:

@@ -136,6 +136,13 @@ def _gather_reference(x: Any, *indices: Any, axes: tuple[int | None, ...]) -> An
 
 PLACE = Op("place", Kind.VIEW, _infer_place, _place_reference, cost=2)
 CONCAT = Op("concat", Kind.VIEW, _infer_concat, lambda *parts, axis: np.concatenate(parts, axis), cost=2)
+# Runs no code: its operands are made in one buffer, end to end. Each is a copy that nothing else joins.
+JOIN = Op(
+    "join",
+    Kind.STATE,
+    lambda *parts: Tensor(parts[0].dtype, (sum(part.numel for part in parts),)),
+    lambda *parts: np.concatenate([part.ravel() for part in parts]),
+)
 GATHER = Op("gather", Kind.VIEW, _infer_gather, _gather_reference, cost=2)
 
 
