@@ -2,18 +2,18 @@ import random
 from dataclasses import replace
 from itertools import combinations
 
+import numpy as np
 import pytest
 
-from graphkiln.memory import offsets
 from graphkiln.memory.checker import PlacementError, check_placement
-from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound, place
+from graphkiln.memory.greedy import greedy_placements
+from graphkiln.memory.offsets import Buffer, Effort, Placement, Stacking, lower_bound, place
+from graphkiln.memory.problem import Problem
 
 
 def random_buffers(generator, count, sizes=(0, 1, 64, 100, 4096, 70_000, 3 << 31)):
     firsts = [generator.randrange(-3, count) for _ in range(count)]
-    return [
-        Buffer(generator.choice(sizes), first, first + generator.choice([0, 1, 4, 30])) for first in firsts
-    ]
+    return [Buffer(generator.choice(sizes), first, first + generator.choice([0, 1, 4, 30])) for first in firsts]
 
 
 def training_buffers(generator, layers):
@@ -22,9 +22,7 @@ def training_buffers(generator, layers):
     for forward in range(0, 2 * layers, 2):
         backward = 4 * layers - forward
         lifetimes.append((forward, backward))
-        lifetimes += [
-            (step, step + generator.randint(1, 4)) for step in (forward + 1, backward - 1, backward)
-        ]
+        lifetimes += [(step, step + generator.randint(1, 4)) for step in (forward + 1, backward - 1, backward)]
     return [Buffer(generator.choice([1, 64, 64, 256]) << 12, *lifetime) for lifetime in lifetimes]
 
 
@@ -63,11 +61,12 @@ def test_random_placements_are_valid_and_repeatable(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_every_strategy_is_valid_and_the_lowest_wins(seed):
     buffers = random_buffers(random.Random(seed), 50, sizes=range(64, 6400, 64))
-    problem, heights = offsets._Problem.of(buffers, 64), []
-    for candidate in offsets._candidates(problem):
+    buffers.sort(key=lambda b: (b.first, b.last, b.size))
+    problem, heights = Problem.of(*np.array([(b.size, b.first, b.last + 1) for b in buffers]).T), []
+    for candidate in greedy_placements(problem):
         heights.append(max(candidate + problem.sizes))
         check_placement(buffers, Placement(tuple(candidate), heights[-1]), 64)
-    assert place(buffers).height == min(heights)
+    assert place(buffers).height <= place(buffers, effort=Effort(0, 0)).height == min(heights)
 
 
 @pytest.mark.parametrize("layers", [15, 150, 5000])
