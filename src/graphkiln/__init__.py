@@ -1,1 +1,40 @@
 """graphkiln compiles tensor programs, up to a whole training step, into fused native kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphkiln.diagnostics.report import Report
+    from graphkiln.frontends.explain import explain
+    from graphkiln.frontends.torch.fallbacks import Unsupported
+    from graphkiln.frontends.torch.training.lamb import Lamb
+    from graphkiln.frontends.torch.training.step import train_step
+
+__version__ = "0.1.0"
+__all__ = ["Lamb", "Report", "Unsupported", "explain", "train_step"]
+
+# Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
+_HOMES = {
+    "Lamb": "graphkiln.frontends.torch.training.lamb",
+    "Report": "graphkiln.diagnostics.report",
+    "Unsupported": "graphkiln.frontends.torch.fallbacks",
+    "explain": "graphkiln.frontends.explain",
+    "train_step": "graphkiln.frontends.torch.training.step",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            f"graphkiln.{name} needs PyTorch, which is not installed. Run: pip install torch", name="torch"
+        ) from None
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

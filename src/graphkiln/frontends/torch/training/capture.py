@@ -1,0 +1,128 @@
+"""Hands the loss function's graph to a runner through Dynamo, whose guards keep the graph right."""
+
+import itertools
+import logging
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config, eval_frame, exc, graph_break_hints
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from graphkiln.frontends.torch.fx_graphs import innermost_user_line
+from graphkiln.frontends.torch.training.loss_graph import LossGraph, mark_loss
+from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake
+from graphkiln.frontends.torch.training.results import loss_of
+
+Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
+# A graph break may lie on a rare branch, so capture is tried again whenever the calls have grown this many times.
+RETRY_FACTOR = 32
+_RUN_ONLY = False  # As Dynamo's callback: use compiled code whose guards hold, and compile nothing.
+_copies = itertools.count()
+
+
+class _NotCaptured(Exception):
+    """Dynamo let a frame run as plain Python, where no update would happen."""
+
+
+def _marked_call(loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise _NotCaptured
+    result = loss_fn(*args, **kwargs)
+    mark_loss(loss_of(result))
+    return result
+
+
+def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo counts recompiles for each code object, and remembers varying sizes by the code's name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    return types.FunctionType(code, function.__globals__)
+
+
+def guarded_settings() -> dict[str, Any]:
+    """Without these, Dynamo misses a module hook that is added, or a parameter that is cast or frozen."""
+    return {"skip_nnmodule_hook_guards": False, "skip_tensor_guards_with_matching_dict_tags": False}
+
+
+def _whole_step_settings() -> dict[str, Any]:
+    loggers = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    return {
+        **guarded_settings(),
+        "trace_autograd_ops": True,
+        "record_runtime_overhead": False,
+        "ignore_logging_functions": config.ignore_logging_functions | loggers,
+        "reorderable_logging_functions": config.reorderable_logging_functions | {print},
+        # Varying sizes alone can take five compilations.
+        "recompile_limit": 2 * config.recompile_limit,
+    }
+
+
+class Capture:
+    """Calls `loss_fn` with `run` in place of its graph, or raises `Unsupported` before any of it has run."""
+
+    def __init__(self, loss_fn: Callable[..., Any], run: Runner, always_retry: bool) -> None:
+        self._loss_fn, self._always_retry = loss_fn, always_retry
+        self._function = fresh_copy(_marked_call)
+        # Dynamo never frees a backend, so it must not hold the runner, and through it the model.
+        self._compiled = torch.compile(self._function, backend=_backend(weakref.WeakMethod(run)), fullgraph=True)
+        weakref.finalize(self, eval_frame.reset_code, self._function.__code__).atexit = False
+        self._misses = self._retry_at = 0
+        self._latest_break: tuple[str, str | None] = "", None
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # Looking for compiled code directly saves torch.compile's wrapper and the settings, which cost more
+        # than the guards of a small model.
+        if eval_frame._stance.stance != "force_eager":
+            outer = set_eval_frame(_RUN_ONLY)
+            try:
+                return self._function(self._loss_fn, args, kwargs)
+            except _NotCaptured:
+                pass
+            finally:
+                set_eval_frame(outer)
+        return self._compile_and_call(args, kwargs)
+
+    def _compile_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        stance = eval_frame._stance
+        if stance.stance not in ("default", "fail_on_recompile") or stance.backend is not None:
+            raise Obstacle(f"the compiler's stance is {stance.backend or stance.stance}", needs_eager=True)
+        self._misses += 1
+        if self._misses < self._retry_at and not self._always_retry:
+            raise Obstacle(*self._latest_break)
+        try:
+            with config.patch(_whole_step_settings()):
+                return self._compiled(self._loss_fn, args, kwargs)
+        except _NotCaptured:
+            raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None
+        except exc.FailOnRecompileLimitHit:
+            self._latest_break = "Dynamo's recompile limit was reached", None
+        except exc.TorchDynamoException as error:
+            source = innermost_user_line("".join(traceback.format_list(getattr(error, "real_stack", None) or [])))
+            why = str(error).strip().partition("\n")[0]
+            if isinstance(error, exc.TorchRuntimeError) or graph_break_hints.USER_ERROR[0] in str(error):
+                raise SuspectedMistake(why, source) from error
+            self._latest_break = f"graph break: {why}", source
+        self._retry_at = RETRY_FACTOR * self._misses
+        raise Obstacle(*self._latest_break)
+
+
+def _backend(runner: weakref.WeakMethod[Runner]) -> Callable[..., Callable[..., Any]]:
+    def graphkiln_train_step(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        graph = LossGraph(module)
+        # Dynamo registers these after the graph has run, which would be after the update.
+        if InstructionTranslator.current_tx().output.side_effects.tensor_hooks:
+            graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
+
+        def run_step(*inputs: Any) -> Sequence[Any]:
+            run = runner()
+            assert run, "only its own step calls this code"
+            return run(graph, inputs)
+
+        return run_step
+
+    return graphkiln_train_step

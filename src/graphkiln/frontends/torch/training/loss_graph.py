@@ -1,0 +1,75 @@
+"""One graph that Dynamo captured, traced together with its backward pass."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from graphkiln.frontends.torch.executable import picker
+from graphkiln.frontends.torch.importer import Imported
+from graphkiln.frontends.torch.prepare import prepare
+from graphkiln.frontends.torch.tracing import Unsupported, examples_of, graph_key, run_graph, trace
+
+
+@torch.compiler.allow_in_graph
+def mark_loss(loss: torch.Tensor) -> None:
+    """Names the loss in Dynamo's graph, whose outputs are not in the user's order."""
+
+
+class Backward(NamedTuple):
+    """A trace whose results are the graph's outputs, then gradients."""
+
+    imported: Imported
+    name: Hashable  # equal for equal traces
+    output_count: int
+    gradients: dict[int, int]  # from the position of each input that gets a gradient, to its result's
+
+
+class LossGraph:
+    def __init__(self, module: fx.GraphModule) -> None:
+        (marker,) = module.graph.find_nodes(op="call_function", target=mark_loss)
+        output = module.graph.output_node()
+        outputs: Any = output.args[0]
+        output.args = ((*outputs, *marker.args),)
+        module.graph.erase_node(marker)
+        self._module, self._examples = prepare(module), examples_of(module)
+        self._output_count = len(outputs)
+        self._backwards: list[Backward] = []
+        self.refusal: str | None = None
+        self.trained_inputs = picker([])  # Those that get a gradient, known after the first trace.
+
+    def backward_for(self, inputs: Sequence[Any], divisor: int) -> Backward:
+        """Traces the gradients of the loss over `divisor`, unless an earlier trace holds for these inputs."""
+        if self.refusal:
+            raise Unsupported(self.refusal)
+        for each in self._backwards:
+            if each.imported.signature.sizes_for(inputs) is not None:
+                return each
+        try:
+            self._backwards.append(self._trace(inputs, divisor))
+        except Unsupported as error:
+            self.refusal = str(error)
+            raise
+        self.trained_inputs = picker(sorted({i for each in self._backwards for i in each.gradients}))
+        return self._backwards[-1]
+
+    def _trace(self, inputs: Sequence[Any], divisor: int) -> Backward:
+        positions = [i for i, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
+
+        def with_gradients(*values: Any) -> list[Any]:
+            *outputs, loss = run_graph(self._module, *values)
+            loss = loss / divisor if divisor > 1 else loss
+            return [*outputs, *torch.autograd.grad(loss, [values[i] for i in positions], allow_unused=True)]
+
+        # The optimizer's state has fixed sizes, so whatever may be a parameter needs them too.
+        examples = list(self._examples)
+        for position in positions:
+            examples[position] = inputs[position]
+        key = graph_key(self._module, "train_step", divisor)
+        traced = trace(with_gradients, inputs, examples, key=key)
+        numbered = enumerate(positions, self._output_count)
+        gradients = {position: number for number, position in numbered if traced.results[number] is not None}
+        # With a key, equal traces come from the cache as one object.
+        name = traced.imported.graph if key else traced.to_json()
+        return Backward(traced.imported, name, self._output_count, gradients)

@@ -1,0 +1,128 @@
+"""`graphkiln.train_step`."""
+
+import functools
+import numbers
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphkiln.diagnostics.report import Fallback, Report
+from graphkiln.frontends.torch import backend
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.reporting import eager_graphs, report_on
+from graphkiln.frontends.torch.training.accumulation import Accumulation
+from graphkiln.frontends.torch.training.capture import Capture
+from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake, refuse_foreign_code
+from graphkiln.frontends.torch.training.pieces import PiecewiseStep
+from graphkiln.frontends.torch.training.results import detached
+from graphkiln.frontends.torch.training.whole import WholeStep
+
+
+def train_step(
+    loss_fn: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    *,
+    clip_grad_norm: float | None = None,
+    accumulate: int = 1,
+    strict: bool = False,
+) -> "TrainStep":
+    """Compiles forward, backward and the optimizer's update into one program.
+
+    Calling the result equals `zero_grad(); loss.backward(); clip; optimizer.step(); zero_grad()`, and gives
+    what `loss_fn` returns, detached. A call that fails changes nothing.
+
+    Args:
+        loss_fn: A module or function. It returns the loss, or a tuple, dict or model output whose first item
+            or `loss` field is the loss.
+        optimizer: Its settings and state are read at each call, so schedulers and checkpoints work.
+        clip_grad_norm: The largest joint 2-norm of the gradients, as in `clip_grad_norm_`.
+        accumulate: Averages the gradients of this many calls, and updates on the last of them.
+        strict: Raises `graphkiln.Unsupported` instead of leaving any part of the step to PyTorch.
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a module or a function, not {loss_fn!r}")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}")
+    if not _is_positive(accumulate, numbers.Integral):
+        raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
+    if clip_grad_norm is not None and not _is_positive(clip_grad_norm, numbers.Real):
+        raise ValueError(f"clip_grad_norm must be None or a number above 0, not {clip_grad_norm!r}")
+    caller = traceback.extract_stack(limit=2)[0]
+    source = f"{caller.filename}:{caller.lineno}"
+    return TrainStep(loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, strict, source)
+
+
+def _is_positive(value: Any, kind: type) -> bool:
+    return not isinstance(value, bool) and isinstance(value, kind) and float(value) > 0  # type: ignore[arg-type]
+
+
+class TrainStep:
+    """What `train_step` gives. Calls from several threads take turns."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        accumulation: Accumulation,
+        limit: float | None,
+        strict: bool,
+        source: str,
+    ) -> None:
+        self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
+        self._limit, self._strict, self._source = limit, strict, source
+        self._whole = WholeStep(optimizer, accumulation, limit, strict)
+        self._capture = Capture(loss_fn, self._whole.run, always_retry=strict)
+        self._obstacles: dict[Fallback, None] = {}  # an ordered set
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self._limit, self._strict, self._source
+        return TrainStep, (self._loss_fn, self._optimizer, self._accumulation, *settings)
+
+    @functools.cached_property
+    def _pieces(self) -> PiecewiseStep:
+        return PiecewiseStep(self._loss_fn, self._optimizer, self._accumulation, self._limit)
+
+    @torch.compiler.disable  # An outer torch.compile must not trace the step's own machinery.
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            try:
+                refuse_foreign_code(self._optimizer)
+                result = self._capture(args, kwargs)
+            except Unsupported as error:
+                obstacle = error if isinstance(error, Obstacle) else Obstacle(str(error))
+            else:
+                if not self._accumulation.calls:
+                    self._optimizer.__dict__["_opt_called"] = True  # Schedulers warn without it.
+                return detached(result)
+            return detached(self._call_despite(obstacle, args, kwargs))
+
+    def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        what = "the step runs eagerly" if obstacle.needs_eager else "the step runs in pieces"
+        fallback = Fallback(what, str(obstacle), obstacle.source or self._source)
+        if self._strict:
+            refusal = Unsupported(
+                f"train_step cannot make one compiled program: {fallback.why} (at {fallback.source}). "
+                "Without strict=True, PyTorch would do that part of the work."
+            )
+            refusal.__cause__ = obstacle.__cause__
+            if isinstance(obstacle, SuspectedMistake):
+                self._pieces.raise_users_error(args, kwargs, otherwise=refusal)
+            raise refusal
+        self._whole.latest = None
+        self._whole.forget_addresses()  # Accumulated gradients are about to move.
+        result = self._pieces(args, kwargs, eagerly=obstacle.needs_eager)
+        self._obstacles[fallback] = None
+        return result
+
+    def report(self) -> Report:
+        whole = self._whole
+        pieces = backend.compiled_parts(self._pieces.compiled) if self._obstacles else backend.CompiledParts()
+        return report_on(
+            built=[*whole.executables, *pieces.executables],
+            shown=[whole.latest] if whole.latest else pieces.executables,
+            fallbacks=[*self._obstacles, *eager_graphs(pieces)],
+        )

@@ -1,0 +1,111 @@
+"""Extends a traced forward and backward pass with accumulation, clipping and the optimizer's update."""
+
+from typing import NamedTuple
+
+from graphkiln.frontends.torch.aliases import Alias
+from graphkiln.frontends.torch.layouts import Layout
+from graphkiln.frontends.torch.tracing import Executable, Trace
+from graphkiln.frontends.torch.training.loss_graph import Backward
+from graphkiln.frontends.torch.training.rules import Form, Rule
+from graphkiln.ir import DType, Node, Ref, Tensor, ops
+from graphkiln.ir.library.optimizers import clipped_by_norm
+
+# What an extra parameter of the program stands for: (a weight's or a number's index, a role or a key of the state).
+Role = tuple[int, str]
+NUMBER, LIMIT = "@number", "@limit"
+WEIGHT, SUM, SUM_IS_PENDING, STATE_IS_NEW = "@weight", "@sum", "@sum_is_pending", "@state_is_new"
+
+
+class Target(NamedTuple):
+    """One weight to train."""
+
+    position: int | None  # among the inputs; None if its whole gradient comes from earlier calls
+    group: int
+    memory: tuple[tuple[str, Layout], ...]  # the tensors that come beside the inputs, by role or key
+
+
+class Recipe(NamedTuple):
+    """All that decides a program, beside the trace."""
+
+    targets: tuple[Target, ...]
+    forms: tuple[Form, ...] | None  # None on a call that only accumulates
+    numbers_per_group: int
+    clips: bool
+
+
+class StepProgram(NamedTuple):
+    executable: Executable
+    roles: list[Role]  # of the executable's extra parameters
+
+
+def build_program(backward: Backward, recipe: Recipe, rule: Rule) -> StepProgram:
+    return _Builder(backward, recipe, rule).finish()
+
+
+class _Builder:
+    def __init__(self, backward: Backward, recipe: Recipe, rule: Rule) -> None:
+        self._backward, self._recipe, self._rule = backward, recipe, rule
+        self._trace = Trace(backward.imported, backward.gradients if recipe.forms else ())
+        self._extras: dict[Role, Node] = {}
+        self._tensors: dict[Role, Alias] = {}
+
+    def finish(self) -> StepProgram:
+        recipe = self._recipe
+        gradients = [self._total_gradient(index) for index in range(len(recipe.targets))]
+        if recipe.forms and recipe.clips and gradients:
+            gradients = clipped_by_norm(gradients, self._scalar(0, LIMIT))
+        for index, gradient in enumerate(gradients):
+            if recipe.forms:
+                self._update(index, gradient, recipe.forms[recipe.targets[index].group])
+            else:
+                self._write(index, SUM, gradient)
+        executable = self._trace.finish(range(self._backward.output_count), list(self._extras.values()))
+        return StepProgram(executable, list(self._extras))
+
+    def _total_gradient(self, index: int) -> Node:
+        target = self._recipe.targets[index]
+        if target.position is None:
+            return self._read(index, SUM)
+        gradient: Node = self._trace.results[self._backward.gradients[target.position]]
+        if SUM not in dict(target.memory):
+            return gradient
+        return gradient + ops.select(self._scalar(index, SUM_IS_PENDING) > 0, self._read(index, SUM), 0)
+
+    def _update(self, index: int, gradient: Node, form: Form) -> None:
+        position, group, _ = self._recipe.targets[index]
+        count = self._recipe.numbers_per_group
+        *numbers, decay = (self._scalar(group * count + offset, NUMBER) for offset in range(count))
+        weight, *state = self._rule.update(
+            self._read(index, WEIGHT) if position is None else self._trace.value(position),
+            gradient,
+            *(key and self._read(index, key) for key in form.state),
+            *numbers,
+            decay if form.decays else None,
+            *([self._scalar(index, STATE_IS_NEW)] if self._rule.marks_first_step else []),
+            **dict(zip(self._rule.switches, form.switches, strict=True)),
+        )
+        if position is None:
+            self._write(index, WEIGHT, weight)
+        else:
+            self._trace.assign(position, weight)
+        for key, value in zip(filter(None, form.state), state, strict=True):
+            self._write(index, key, value)
+
+    def _extra(self, role: Role, kind: Tensor | Ref) -> Node:
+        if role not in self._extras:
+            self._extras[role] = ops.parameter(f"{role[1].removeprefix('@')}{role[0]}", kind)
+        return self._extras[role]
+
+    def _scalar(self, index: int, name: str) -> Node:
+        return self._extra((index, name), Tensor(DType.F64, ()))
+
+    def _read(self, index: int, name: str) -> Node:
+        layout = dict(self._recipe.targets[index].memory)[name]
+        memory = self._trace.effects.load(self._extra((index, name), Ref(layout.physical)))
+        self._tensors[index, name] = Alias.over(memory, layout)
+        return self._tensors[index, name].read()
+
+    def _write(self, index: int, name: str, value: Node) -> None:
+        tensor = self._tensors[index, name]
+        tensor.write(value)
+        self._trace.effects.assign(self._extras[index, name], tensor.root.read())

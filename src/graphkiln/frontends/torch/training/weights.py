@@ -1,0 +1,71 @@
+"""Gathers the tensors that a program reads and writes for each weight."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+
+from graphkiln.frontends.torch.layouts import Layout, dtype_of, require_plain
+from graphkiln.frontends.torch.training.accumulation import is_like
+from graphkiln.frontends.torch.training.obstacles import Obstacle
+from graphkiln.frontends.torch.training.rules import STEP_COUNT, Form, Rule, initial_state
+from graphkiln.frontends.torch.training.update import Target
+
+
+@dataclass
+class Weight:
+    parameter: torch.Tensor
+    position: int | None
+    group: int
+    memory: dict[str, torch.Tensor] = field(default_factory=dict)  # by role, or by key of the state
+    new_state: dict[str, torch.Tensor] = field(default_factory=dict)  # the optimizer's once a step succeeds
+
+    def add_state(self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form) -> None:
+        state = optimizer.state.get(self.parameter, {})
+        for key in filter(None, form.state):
+            value = state.get(key)
+            if value is None and (not state or rule.marks_first_step):
+                group = optimizer.param_groups[self.group]
+                value = self.new_state[key] = initial_state(optimizer, group, self.parameter, key)
+            is_count = isinstance(value, torch.Tensor) and value.ndim == 0 and value.is_floating_point()
+            if value is None or not (is_count if key == STEP_COUNT else is_like(value, self.parameter)):
+                raise Obstacle(f"the optimizer's {key} is missing or does not fit {describe(self.parameter)}")
+            self.memory[key] = value
+
+    @property
+    def target(self) -> Target:
+        layouts = tuple((name, _dense_layout(each)) for name, each in self.memory.items())
+        return Target(self.position, self.group, layouts)
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {list(tensor.shape)}"
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    require_plain(tensor)
+    return Layout(dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride())
+
+
+def _dense_layout(tensor: torch.Tensor) -> Layout:
+    layout = _layout(tensor)
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or layout.memory_order is None:
+        raise Obstacle(f"the optimizer holds {describe(tensor)} that is a subclass or is not dense")
+    return layout
+
+
+def refuse_shared_memory(weights: Sequence[Weight]) -> None:
+    tensors = {id(weight.parameter): weight.parameter for weight in weights}
+    others = [each for weight in weights for each in weight.memory.values() if each is not weight.parameter]
+    spans = sorted(_spans([*tensors.values(), *others]))
+    repeats = any(n > 1 and s == 0 for x in tensors.values() for n, s in zip(x.shape, x.stride(), strict=True))
+    if repeats or any(end > start for (_, end), (start, _) in pairwise(spans)):
+        raise Obstacle("parameters or optimizer state share memory")
+
+
+def _spans(tensors: Iterable[torch.Tensor]) -> Iterable[tuple[int, int]]:
+    for each in tensors:
+        if count := each.numel() if each.is_contiguous() else _layout(each).span:
+            assert isinstance(count, int)
+            yield each.data_ptr(), each.data_ptr() + count * each.element_size()

@@ -1,0 +1,181 @@
+"""Runs a step as one program. What depends only on the optimizer's structure is worked out once."""
+
+from array import array
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from graphkiln.frontends.torch.executable import Binding, Picker, picker
+from graphkiln.frontends.torch.tracing import Executable
+from graphkiln.frontends.torch.training import update
+from graphkiln.frontends.torch.training.accumulation import Accumulation, is_like
+from graphkiln.frontends.torch.training.interrupts import interrupts_deferred
+from graphkiln.frontends.torch.training.loss_graph import Backward, LossGraph
+from graphkiln.frontends.torch.training.obstacles import Obstacle
+from graphkiln.frontends.torch.training.snapshot import Snapshot
+from graphkiln.frontends.torch.training.weights import Weight, describe, refuse_shared_memory
+
+_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+_FALSE, _TRUE = array("d", [0]), array("d", [1])
+
+
+def _address(numbers: "array[float]", index: int = 0) -> int:
+    return numbers.buffer_info()[0] + index * numbers.itemsize
+
+
+@dataclass(slots=True)
+class Launch:
+    """A program, and the memory that it takes beside the graph's inputs."""
+
+    executable: Executable
+    weights: list[Weight]
+    addresses: list[int]
+    tensors: list[torch.Tensor]
+    storages: set[int]
+    other_inputs: Picker  # the tensors that are not trained
+    needs_bookkeeping: bool
+
+
+class WholeStep:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, accumulation: Accumulation, limit: float | None, strict: bool
+    ) -> None:
+        self._optimizer, self._accumulation, self._strict = optimizer, accumulation, strict
+        self._limit = None if limit is None else array("d", [limit])
+        self._snapshot: Snapshot | None = None
+        self._launches: dict[Hashable, list[Launch]] = {}  # They hold while the snapshot is current.
+        self._programs: dict[Hashable, update.StepProgram] = {}
+        self.latest: Executable | None = None
+
+    @property
+    def executables(self) -> list[Executable]:
+        return [each.executable for each in self._programs.values()]
+
+    def forget_addresses(self) -> None:
+        self._launches = {}
+
+    def run(self, graph: LossGraph, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Gives the graph's outputs, or raises `Unsupported` with nothing changed."""
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.is_current():
+            self._snapshot, self._launches = None, {}
+            snapshot = self._snapshot = Snapshot(self._optimizer)
+        if snapshot.has_gradient_hooks():
+            raise Obstacle("a parameter has a gradient hook")
+        snapshot.refresh_numbers()
+        launch, binding = self._launch_for(graph, inputs, snapshot)
+        if not launch.storages.isdisjoint(map(_storage_of, launch.other_inputs(inputs))):
+            raise Obstacle("the loss function reads optimizer state, or a weight that only earlier calls trained")
+        if launch.needs_bookkeeping:
+            with interrupts_deferred():
+                outputs = self._execute(launch, binding, inputs)
+                self._record_success(launch)
+        else:
+            outputs = self._execute(launch, binding, inputs)
+        if snapshot.has_gradients():
+            self._optimizer.zero_grad()
+        return outputs
+
+    def _execute(self, launch: Launch, binding: Binding, inputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            outputs = launch.executable.run(binding, inputs, launch.addresses)
+        except KeyboardInterrupt:  # Python may raise it just after native code has changed everything.
+            increment_version([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
+            raise
+        increment_version(launch.tensors)
+        self.latest = launch.executable
+        return outputs
+
+    def _record_success(self, launch: Launch) -> None:
+        for weight in launch.weights:
+            if weight.new_state:
+                self._optimizer.state[weight.parameter].update(weight.new_state)
+        self._accumulation.advance(weight.parameter for weight in launch.weights)
+
+    def _key(self, graph: LossGraph, inputs: Sequence[Any]) -> Hashable:
+        """Another model of the same shape passes Dynamo's guards, so weights are matched at each call."""
+        accumulation = self._accumulation
+        return graph, accumulation.is_due, *map(id, graph.trained_inputs(inputs)), *map(id, accumulation.pending)
+
+    def _launch_for(self, graph: LossGraph, inputs: Sequence[Any], snapshot: Snapshot) -> tuple[Launch, Binding]:
+        for launch in self._launches.get(self._key(graph, inputs), ()):
+            if binding := launch.executable.binding_for(inputs):
+                return launch, binding
+        _require_owned(graph.trained_inputs(inputs), snapshot)  # Spares a trace that would be of no use.
+        launch = self._new_launch(graph.backward_for(inputs, self._accumulation.period), inputs, snapshot)
+        if not any(weight.new_state for weight in launch.weights):
+            self._launches.setdefault(self._key(graph, inputs), []).append(launch)
+        binding = launch.executable.binding_for(inputs)
+        assert binding, "the trace was chosen for these inputs"
+        return launch, binding
+
+    def _new_launch(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> Launch:
+        weights = self._gather_weights(backward, inputs, snapshot)
+        program = self._program_for(backward, weights, snapshot)
+        tensors = [each for weight in weights for each in weight.memory.values()]
+        layouts = enumerate(backward.imported.signature.layouts)
+        return Launch(
+            program.executable,
+            weights,
+            [self._address_for(role, weights, snapshot) for role in program.roles],
+            tensors,
+            set(map(_storage_of, tensors)),
+            picker([i for i, layout in layouts if layout and i not in backward.gradients]),
+            needs_bookkeeping=self._accumulation.period > 1 or any(weight.new_state for weight in weights),
+        )
+
+    def _gather_weights(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> list[Weight]:
+        accumulation, groups = self._accumulation, snapshot.group_numbers
+        positions: dict[torch.Tensor, int | None] = {inputs[each]: each for each in backward.gradients}
+        _require_owned(list(positions), snapshot)
+        if accumulation.is_due:
+            positions |= {each: None for each in accumulation.pending if each not in positions and id(each) in groups}
+        weights = [Weight(each, position, groups[id(each)]) for each, position in positions.items()]
+        for weight in weights:
+            if weight.position is None:
+                weight.memory[update.WEIGHT] = weight.parameter
+            if accumulation.period > 1:
+                weight.memory[update.SUM] = accumulation.sum_for(weight.parameter)
+                if not is_like(weight.memory[update.SUM], weight.parameter):
+                    raise Obstacle(f"the accumulated gradient does not fit {describe(weight.parameter)}")
+            if accumulation.is_due:
+                weight.add_state(self._optimizer, snapshot.rule, snapshot.forms[weight.group])
+        refuse_shared_memory(weights)
+        return weights
+
+    def _program_for(self, backward: Backward, weights: list[Weight], snapshot: Snapshot) -> update.StepProgram:
+        recipe = update.Recipe(
+            targets=tuple(weight.target for weight in weights),
+            forms=snapshot.forms if self._accumulation.is_due else None,
+            numbers_per_group=len(snapshot.numbers) // len(snapshot.forms),
+            clips=self._limit is not None,
+        )
+        if (key := (backward.name, recipe)) not in self._programs:
+            self._programs[key] = update.build_program(backward, recipe, snapshot.rule)
+        program = self._programs[key]
+        if self._strict and (fallbacks := program.executable.fallbacks):
+            raise Obstacle(f"{fallbacks[0].name} has no generated code", fallbacks[0].source)
+        return program
+
+    def _address_for(self, role: update.Role, weights: list[Weight], snapshot: Snapshot) -> int:
+        index, name = role
+        match name:
+            case update.NUMBER:
+                return _address(snapshot.numbers, index)
+            case update.LIMIT:
+                assert self._limit
+                return _address(self._limit)
+            case update.SUM_IS_PENDING:
+                return _address(_TRUE if weights[index].parameter in self._accumulation.pending else _FALSE)
+            case update.STATE_IS_NEW:
+                return _address(_TRUE if weights[index].new_state else _FALSE)
+        return weights[index].memory[name].data_ptr()
+
+
+def _require_owned(trained: Sequence[torch.Tensor], snapshot: Snapshot) -> None:
+    for each in trained:
+        if id(each) not in snapshot.group_numbers:
+            raise Obstacle(f"{describe(each)} needs a gradient, but is not one of the optimizer's parameters")

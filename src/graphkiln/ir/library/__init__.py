@@ -1,0 +1,1 @@
+"""Composite functions of primitives that every frontend shares."""
