@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphkiln.memory.greedy import lowest_gap
+from graphkiln.memory.greedy import FIRST_FIT_LIMIT, lowest_gap
 from graphkiln.memory.offsets import Buffer, Placement, place
 from graphkiln.memory.problem import Flags, Integers, round_up
 from graphkiln.memory.streams import StreamOrder, Task
@@ -44,7 +44,9 @@ def place_constrained(buffers: Sequence[Buffer], constraints: Constraints, align
     extents = np.array([(shifts[block] + sizes[block]).max() for block in blocks])
     firsts = np.array([min(buffers[member].first for member in block) for block in blocks])
     lengths = np.array([max(buffers[member].last for member in block) + 1 for block in blocks]) - firsts
-    rankings = (-lengths, -extents), (-extents, -lengths), (-extents.astype(float) * lengths,)
+    rankings = [(-extents, -lengths), (-lengths, -extents), (-extents.astype(float) * lengths,)]
+    if len(buffers) > FIRST_FIT_LIMIT:
+        del rankings[1:]
     orders = ([blocks[number] for number in np.lexsort((firsts, *keys))] for keys in rankings)
     placements = (_first_fit(order, shifts, sizes, rivals) for order in orders)
     return min(placements, key=lambda placement: placement.height)

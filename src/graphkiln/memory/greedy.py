@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.memory.problem import Integers, Problem
 
-_FIRST_FIT_LIMIT = 4000  # First fit takes quadratic time.
+FIRST_FIT_LIMIT = 4000  # First fit takes quadratic time.
 
 
 def greedy_placements(problem: Problem) -> Iterator[Integers]:
@@ -16,7 +16,7 @@ def greedy_placements(problem: Problem) -> Iterator[Integers]:
     sizes, lengths = problem.sizes, problem.lengths
     yield _fill_valleys(problem, np.lexsort((-sizes, -lengths)))
     largest_first = np.lexsort((-lengths, -sizes))
-    if len(sizes) <= _FIRST_FIT_LIMIT:
+    if len(sizes) <= FIRST_FIT_LIMIT:
         yield _first_fit(problem, largest_first)
     yield _fill_valleys(problem, np.argsort(-sizes.astype(float) * lengths, kind="stable"))
 
