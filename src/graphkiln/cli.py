@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 from collections.abc import Sequence
+from pathlib import Path
 
 import graphkiln
 
@@ -21,6 +22,12 @@ def _demo(options: argparse.Namespace) -> None:
     run_demo(options.steps)
 
 
+def _plan(options: argparse.Namespace) -> None:
+    from graphkiln.plan_command import run_plan
+
+    run_plan(options.file, options.capacity)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="graphkiln", description=graphkiln.__doc__)
     parser.add_argument("--version", action="version", version=f"graphkiln {graphkiln.__version__}")
@@ -29,6 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     demo = commands.add_parser("demo", help="train a small encoder, and compare with eager PyTorch")
     demo.add_argument("--steps", type=_positive, default=300, help="training steps (default: %(default)s)")
     demo.set_defaults(run=_demo)
+
+    plan = commands.add_parser("plan", help="give each buffer of a CSV file an offset in one arena")
+    plan.add_argument("file", type=Path, help="a CSV file with the columns id, lower, upper and size")
+    plan.add_argument("--capacity", type=_positive, help="stop at this height; exit with 1 if it is missed")
+    plan.set_defaults(run=_plan)
 
     options = parser.parse_args(arguments)
     options.run(options)
