@@ -1,10 +1,12 @@
 """The pipeline, top to bottom. Only the driver verifies, times and caches."""
 
 import functools
+import gc
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
@@ -63,6 +65,19 @@ def _stage(function: Callable[P, Result], *arguments: P.args, **options: P.kwarg
     return result
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building graphs makes many objects and no cycles, and each full collection walks all of PyTorch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def compile_program(graph: Graph, cpu: Cpu | None = None) -> Program:
     """`cpu` may name a subset of this machine's features."""
     cpu, threads = cpu or host_cpu(), default_threads()

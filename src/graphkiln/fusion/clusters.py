@@ -106,6 +106,7 @@ class _Clustering:
         self._commit: Cluster | None = None
 
     def place(self, unit: Unit) -> None:
+        self._merge_producers(unit)
         needs = self._needs(unit)
         for cluster in self._candidates(unit):
             scale = cluster.scale_for(unit)
@@ -121,6 +122,22 @@ class _Clustering:
             self._fallible[cluster] = None
         if unit.root.op is HOST:
             self._last_host = [cluster]
+
+    def _merge_producers(self, unit: Unit) -> None:
+        """A unit joins only one cluster, so first a plain map that feeds it moves into an earlier one that does."""
+        streamed = [self._homes[v] for v, accesses in unit.reads.items() if v in self._homes and accesses == {1}]
+        if len(producers := sorted(dict.fromkeys(streamed), key=lambda each: each.position)) < 2:
+            return
+        *_, early, late = producers
+        is_plain = all(each.root.op.kind in (Kind.MAP, Kind.VIEW) and each.root.op is not CHECK for each in late.units)
+        if not is_plain or early.size + late.size > _LARGEST_CLUSTER or self._is_too_early(late.units[0], early):
+            return
+        fits = all(early.scale_for(each) == 1 and self._is_local(each, early, 1) for each in late.units)
+        if fits and self._order.add_needs(early, late.needs):
+            for each in late.units:
+                early.add(each, 1)
+                self._homes[each.root] = early
+            late.units, late.needs, late.held = [], {early: None}, {}
 
     def _old_value_readers(self, unit: Unit) -> list[tuple[Unit, set[Access]]]:
         old = self._loads.get(unit.root.inputs[0]) if unit.root.op is ASSIGN else None
@@ -174,7 +191,7 @@ class _Clustering:
 
 
 def form_clusters(graph: Graph) -> list[Cluster]:
-    """The clusters in an order that can run. One with no units marks the commit."""
+    """The clusters in an order that can run. One with no units only passes on its needs."""
     clustering = _Clustering(graph)
     for unit in clustering.units:
         clustering.place(unit)

@@ -5,6 +5,7 @@ from graphkiln.fusion.clusters import Cluster, form_clusters
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import form_regions
 from graphkiln.fusion.roots import data_inputs, with_own_buffers
+from graphkiln.fusion.schedule import schedule
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.regions import ITEM, KERNEL
@@ -21,7 +22,7 @@ def fuse(graph: Graph, threads: int) -> Graph:
     graph = with_own_buffers(graph)
     clusters = form_clusters(graph)
     builder = _Builder(graph, clusters)
-    for number, region in enumerate(form_regions(clusters, threads)):
+    for number, region in enumerate(schedule(form_regions(clusters, threads))):
         for cluster in region.clusters:
             builder.add(cluster, (number, region.tiles) if len(region.clusters) > 1 else None)
     return Graph(graph.parameters, [builder.value(each) for each in graph.outputs], builder.effects)
@@ -49,15 +50,21 @@ class _Builder:
         return self._values[node]
 
     def add(self, cluster: Cluster, region: tuple[int, Size | None] | None) -> None:
-        token = ops.update_state(*(self._finished[each] for each in cluster.needs))
         if not cluster.units:
-            self._finished[cluster] = token
-        elif (first := cluster.units[0].root).op is HOST:
+            return
+        token = self._token_before(cluster)
+        if (first := cluster.units[0].root).op is HOST:
             host = first.with_inputs([token, *map(self.value, data_inputs(first))])
             self._finished[cluster] = self._values[first] = host
             self.effects.append(ops.item(host, 0))
         else:
             self._finished[cluster] = self._add_kernel(cluster, token, region)
+
+    def _token_before(self, cluster: Ordered) -> Node:
+        for each in cluster.needs:
+            if each not in self._finished:  # It has no kernel of its own.
+                self._finished[each] = self._token_before(each)
+        return ops.update_state(*(self._finished[each] for each in cluster.needs))
 
     def _add_kernel(self, cluster: Cluster, token: Node, region: tuple[int, Size | None] | None) -> Node:
         roots = [unit.root for unit in cluster.units]

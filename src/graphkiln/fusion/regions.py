@@ -9,7 +9,7 @@ from graphkiln.fusion.clusters import Cluster
 from graphkiln.fusion.order import Order, Ordered
 from graphkiln.fusion.units import Unit, make_unit
 from graphkiln.ir import Node
-from graphkiln.ir.ops.maps import CAST
+from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.reductions import roles_of
 from graphkiln.ir.ops.views import RESHAPE
 from graphkiln.ir.symbolic import Size, divides, hint_of
@@ -52,8 +52,13 @@ def _operands_read_slices(contraction: Unit, values: set[Node]) -> bool:
     return True
 
 
+def _is_recomputed(cluster: Cluster) -> bool:
+    """Such a contraction is meant to run late, not beside the one that it repeats."""
+    return bool(cluster.contraction) and any(node.op is RECOMPUTE for node in cluster.units[0].tree)
+
+
 def _can_join(cluster: Cluster, region: Region) -> bool:
-    if region.tiles is None:
+    if region.tiles is None or _is_recomputed(cluster) > _is_recomputed(region.clusters[0]):
         return False
     if cluster.contraction:
         if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.units[0], region.values):
@@ -65,7 +70,8 @@ def _can_join(cluster: Cluster, region: Region) -> bool:
         or not divides(region.tiles, cluster.extent // cluster.width)
     ):
         return False
-    if any(not _writes_slices(each) for each in region.clusters if each in cluster.needs):
+    read = {value for unit in cluster.units for value in unit.reads}
+    if any(not _writes_slices(each) and not read.isdisjoint(each.held) for each in region.clusters):
         return False
     reads = [
         unit.reads[value]
@@ -83,6 +89,9 @@ def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
     homes: dict[Ordered, Region] = {}
     for cluster in clusters:
         needs = list(dict.fromkeys(homes[each] for each in cluster.needs))
+        if not cluster.units and len(needs) == 1:
+            homes[cluster] = needs[0]
+            continue
         for region in sorted(needs, key=lambda each: each.position, reverse=True):
             if _can_join(cluster, region) and order.add_needs(region, needs):
                 break

@@ -8,6 +8,7 @@ LONG_GAP = 8  # in contractions; a residual connection spans fewer, and the way 
 _SMALLEST_BYTES = 1 << 16
 _DEAREST = 48  # vector instructions for each element
 _DEEPEST = 32
+_MOST_VISITS = 3  # What every layer reads, such as a mask, is kept.
 
 
 def contraction_clock(graph: Graph) -> dict[Node, int]:
@@ -51,7 +52,9 @@ def _worth_rebuilding(graph: Graph, times: dict[Node, int]) -> set[Node]:
             recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in node.inputs))
             if len(recipe) <= _DEEPEST and sum(each.op.cost for each in recipe) <= _DEAREST:
                 recipes[node] = recipe
-    return {node for node, recipe in recipes.items() if any(not each.op.source_index for each in recipe)}
+    computed = {node for node, recipe in recipes.items() if any(not each.op.source_index for each in recipe)}
+    shared = {node for node in computed if len({times[user] // LONG_GAP for user in graph.users[node]}) > _MOST_VISITS}
+    return computed - shared.union(*(recipes[node] for node in shared))
 
 
 def recompute_cheap_values(graph: Graph) -> Graph:

@@ -81,3 +81,43 @@ def average_pool_gradient(dy: Node, axes: Windows, sizes: Shape, counts_padding:
             tap = ops.elementwise("rem", pixel - ops.size_value(axis.start), axis.step) + candidate * axis.step
             shares = ops.select(tap < ops.size_value(axis.taps), shares, 0)
     return channels_first(_over_taps("add", shares))
+
+
+def _spans(count: Size, total: Size) -> tuple[Node, Node]:
+    """Cell `i` of `count` overlaps cells `first[i]` to `stop[i]` of `total`, when both divide one axis."""
+    cell = ops.iota([count, 1])
+    first = cell * ops.size_value(total) / ops.size_value(count)
+    return first, ((cell + 1) * ops.size_value(total) + ops.size_value(count - 1)) / ops.size_value(count)
+
+
+def _summed_overlaps(x: Node, axis: int, count: Size) -> Node:
+    """Divides an axis into `count` cells, and gives each the sum of the elements that it overlaps."""
+    first, stop = _spans(count, x.shape[axis])
+    most = ceil_divide(x.shape[axis], count) + 1
+    members = first + ops.iota([count, most], 1)
+    trailing = (count, most, *[1] * (x.rank - axis - 1))
+    picks = [*range(axis), ops.reshape(members, trailing), *range(axis + 2, x.rank + 1)]
+    taken = ops.gather(x, picks, (*x.shape[:axis], count, most, *x.shape[axis + 1 :]))
+    return ops.reduce("add", ops.select(ops.reshape(members < stop, trailing), taken, 0), [axis + 1])
+
+
+def _per_member(x: Node, axis: int, total: Size) -> Node:
+    first, stop = _spans(x.shape[axis], total)
+    return x / ops.reshape(ops.cast(stop - first, x.dtype), (x.shape[axis], *[1] * (x.rank - axis - 1)))
+
+
+@ops.composite
+def adaptive_average_pool(x: Node, counts: Shape) -> Node:
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        if count != x.shape[axis]:
+            x = _per_member(_summed_overlaps(x, axis, count), axis, x.shape[axis])
+    return x
+
+
+@ops.composite
+def adaptive_average_pool_gradient(dy: Node, sizes: Shape) -> Node:
+    """Overlap is mutual, so the gradient is the same sum in the other direction."""
+    for axis, size in enumerate(sizes, dy.rank - len(sizes)):
+        if size != dy.shape[axis]:
+            dy = _summed_overlaps(_per_member(dy, axis, size), axis, size)
+    return dy

@@ -1,0 +1,61 @@
+"""The order in which regions run: program order, except that whatever gives back memory runs as soon as it can."""
+
+import heapq
+from collections import Counter
+
+from graphkiln.fusion.order import Ordered
+from graphkiln.fusion.regions import Region
+from graphkiln.ir import Node, Tensor
+from graphkiln.ir.symbolic import hint_of
+
+_NEGLIGIBLE_BYTES = 256  # An optimizer's scalars must not hold back the update that needs them.
+
+
+def _bytes(value: Node) -> int:
+    return hint_of(value.type.nbytes) if isinstance(value.type, Tensor) else 0
+
+
+def schedule(regions: list[Region]) -> list[Region]:
+    numbers: dict[Ordered, int] = {region: number for number, region in enumerate(regions)}
+    makers = {value: region for region in regions for value in region.values}
+    reads = {
+        region: {
+            v for c in region.clusters for unit in c.units for v in unit.reads if makers.get(v, region) is not region
+        }
+        for region in regions
+    }
+    readers: dict[Node, set[Region]] = {}
+    followers: dict[Ordered, list[Region]] = {region: [] for region in regions}
+    for region in regions:
+        for value in reads[region]:
+            readers.setdefault(value, set()).add(region)
+        for need in region.needs:
+            followers[need].append(region)
+    growth = Counter({region: sum(_bytes(value) for value in region.values if value in readers) for region in regions})
+    for value, remaining in readers.items():
+        if len(remaining) == 1:
+            growth[next(iter(remaining))] -= _bytes(value)
+    waiting = {region: len(region.needs) for region in regions}
+    ready: list[tuple[bool, int]] = []
+
+    def offer(region: Region) -> None:
+        if waiting[region] == 0:
+            heapq.heappush(ready, (growth[region] > _NEGLIGIBLE_BYTES, numbers[region]))
+
+    for region in regions:
+        offer(region)
+    order: dict[Region, None] = {}
+    while ready:
+        if (region := regions[heapq.heappop(ready)[1]]) in order:
+            continue
+        order[region] = None
+        for value in reads[region]:
+            readers[value].remove(region)
+            if len(readers[value]) == 1:
+                (last,) = readers[value]
+                growth[last] -= _bytes(value)
+                offer(last)
+        for follower in followers[region]:
+            waiting[follower] -= 1
+            offer(follower)
+    return list(order)
