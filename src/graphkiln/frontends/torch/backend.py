@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,16 +12,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
+from graphkiln.frontends.torch.usage import CompiledParts, compiled_parts, note_use
+
+__all__ = ["CompiledParts", "compile_graph", "compiled_parts"]
 
 _MAX_SPECIALISATIONS = 16
-
-
-@dataclass
-class CompiledParts:
-    """What a compiled callable has run: its programs, and the reasons why whole graphs ran eagerly."""
-
-    executables: list[Executable] = field(default_factory=list)
-    eager_reasons: list[str] = field(default_factory=list)
 
 
 class _CompiledGraph:
@@ -30,15 +24,17 @@ class _CompiledGraph:
 
     _boxed_call = True  # AOTAutograd passes the inputs as one list.
 
-    def __init__(self, module: fx.GraphModule, strict: bool, parts: CompiledParts, guarded: bool) -> None:
+    def __init__(self, module: fx.GraphModule, strict: bool, parts: CompiledParts, is_forward: bool) -> None:
         self._module, self._strict, self._parts = module, strict, parts
         self._examples = examples_of(module)
-        self._guarded = guarded  # Dynamo checks a forward graph's inputs, and nothing checks a backward graph's.
+        self._is_forward = is_forward
         self._executables: list[Executable] = []
         self._refusal: str | None = None
         self._tracing = threading.Lock()
 
     def __call__(self, boxed: list[Any]) -> Sequence[Any]:
+        if self._is_forward:
+            note_use(self._parts)
         try:
             executable, binding = self._find(boxed) or self._specialise(boxed)
             return executable.run(binding, boxed)
@@ -52,7 +48,8 @@ class _CompiledGraph:
 
     def _find(self, inputs: list[Any]) -> tuple[Executable, Binding] | None:
         for executable in self._executables:
-            also = () if self._guarded else tuple(map(_metadata, executable.tensors_of(inputs)))
+            # Dynamo checks a forward graph's inputs, and nothing checks a backward graph's.
+            also = () if self._is_forward else tuple(map(_metadata, executable.tensors_of(inputs)))
             if binding := executable.binding_for(inputs, also):
                 return executable, binding
         return None
@@ -105,8 +102,8 @@ def compile_graph(
         raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
     strict, parts = bool((options or {}).get("strict")), CompiledParts()
     compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=lambda module, _: _CompiledGraph(module, strict, parts, guarded=True),
-        bw_compiler=lambda module, _: _CompiledGraph(module, strict, parts, guarded=False),
+        fw_compiler=lambda module, _: _CompiledGraph(module, strict, parts, is_forward=True),
+        bw_compiler=lambda module, _: _CompiledGraph(module, strict, parts, is_forward=False),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )(prepare(gm), example_inputs)

@@ -75,7 +75,7 @@ def _maker(result: Result, sizes: Mapping[str, int]) -> Maker:
     shape, strides, offset = layout.evaluated(sizes)
     dtype = TORCH_DTYPES[layout.dtype]
 
-    def view(inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    def view(inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
         base = inputs[position] if kind == "view" else outputs[value]
         return base.as_strided(shape, strides, base.storage_offset() + offset).detach().view(dtype)
 

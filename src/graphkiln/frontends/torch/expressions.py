@@ -10,7 +10,7 @@ import sympy
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import arithmetic
-from graphkiln.ir.symbolic import Size, at_most, evaluate, maximum, minimum
+from graphkiln.ir.symbolic import Size, at_most, evaluate, maximum, minimum, product
 
 # A truth value, or (relation, size, size), or (connective, guard, ...).
 Guard = bool | tuple[Any, ...]
@@ -63,7 +63,7 @@ class Translator:
         if name in _SIZE_DIVISIONS and at_most(0, parts[1]):
             return _SIZE_DIVISIONS[name](*parts)
         if name in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
-            return functools.reduce(operator.mul, [parts[0]] * parts[1])
+            return product([parts[0]] * parts[1])
         raise Unsupported(f"the size {expression} has no symbolic form")
 
     def guard(self, expression: Any) -> Guard:

@@ -41,12 +41,12 @@ def _copy_inlined(module: fx.GraphModule, graph: fx.Graph, values: dict[fx.Node,
     for node in module.graph.nodes:
         if node.op == "output":
             return fx.node.map_arg(node.args[0], values.__getitem__)
-        if node in values or (node.op == "get_attr" and node.users and all(map(_is_plain_call, node.users))
-                              and all(user.args[0] is node for user in node.users)):  # fmt: skip
+        if node in values or _is_inlined_body(node):
             continue
         if _is_plain_call(node):
             name = node.args[0].target
-            body, arguments = module.get_submodule(name), fx.node.map_arg(node.args[1:], values.__getitem__)
+            body: Any = module.get_submodule(name)
+            arguments = fx.node.map_arg(node.args[1:], values.__getitem__)
             inner = dict(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True))
             values[node] = _copy_inlined(body, graph, inner, f"{prefix}{name}.")
         elif node.target is operator.getitem and isinstance(values.get(node.args[0]), tuple | list):
@@ -59,6 +59,10 @@ def _copy_inlined(module: fx.GraphModule, graph: fx.Graph, values: dict[fx.Node,
 
 def _is_plain_call(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _PLAIN_CALLS
+
+
+def _is_inlined_body(node: fx.Node) -> bool:
+    return bool(node.users) and all(_is_plain_call(user) and user.args[0] is node for user in node.users)
 
 
 def _plain_example(value: Any) -> torch.Tensor | None:

@@ -70,7 +70,7 @@ def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recordi
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, fakes: FakeInputs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
         self._fakes = fakes
         self._input_positions = {id(each): position for position, each in enumerate(fakes.values)}
@@ -102,7 +102,7 @@ class _Recorder(TorchDispatchMode):
 
     def _source(self) -> str | None:
         if source := current_source.get():
-            self._forward_sources.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+            self._forward_sources.setdefault(torch._C._autograd._get_sequence_nr() - 1, source)
             return source
         node = torch._C._current_autograd_node()
         return self._forward_sources.get(node._sequence_nr()) if node else None
@@ -151,9 +151,9 @@ class _Recorder(TorchDispatchMode):
 
     def _constant_item(self, fake: torch.Tensor) -> Any:
         position = self._input_positions.get(id(fake))
-        changed = position is not None and any(written_names(call.op) for call in self.calls if call.args
-            and isinstance(call.args[0], Snapshot) and torch._C._is_alias_of(call.args[0].fake, fake))  # fmt: skip
-        return None if position is None or changed else self._fakes.constant_item(position)
+        if position is None or fake._version:  # An input that was written holds another number now.
+            return None
+        return self._fakes.constant_item(position)
 
     def _view_in_place(self, op: Overload, args: Any, kwargs: Any) -> Any:
         view = functional_variant(op)

@@ -50,12 +50,12 @@ def graph_key(module: fx.GraphModule, *also: object) -> str | None:
     nodes = list(module.graph.nodes)
     if not all(map(_is_built_in, nodes)):
         return None
-    numbers = {node: f"%{number}" for number, node in enumerate(nodes)}  # Dynamo's names vary between runs.
+    numbers = {node: number for number, node in enumerate(nodes)}  # Dynamo's names vary between runs.
 
     def describe(node: fx.Node) -> object:
         if node.op == "placeholder":
             return None
-        arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: [numbers[each], ...])
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: {"node": numbers[each]})
         return node.op, node._pretty_print_target(node.target), arguments, source_of(node)
 
     return hashlib.sha256(repr(([describe(node) for node in nodes], also)).encode()).hexdigest()

@@ -2,12 +2,11 @@
 
 import math
 
-import ml_dtypes
-
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.symbolic import Shape
 
 STREAMS_PER_DRAW = 2
+_DIGITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 
 
 def wide_bits(seed: Node, shape: Shape, stream: int) -> Node:
@@ -17,7 +16,7 @@ def wide_bits(seed: Node, shape: Shape, stream: int) -> Node:
 
 def _fraction(bits: Node, dtype: DType) -> Node:
     """Keeps only the digits that `dtype` holds, so that rounding never gives 1."""
-    digits = int(ml_dtypes.finfo(dtype.numpy).nmant) + 1
+    digits = _DIGITS[dtype]
     whole = ops.elementwise("shr", bits, bits.dtype.bits - digits)
     return ops.cast(ops.bitcast(whole, DType(f"int{bits.dtype.bits}")), dtype.widened) * 2.0**-digits
 

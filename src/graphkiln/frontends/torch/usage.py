@@ -1,0 +1,52 @@
+"""Remembers which compiled graphs each `torch.compile`d callable has run.
+
+Dynamo shares a graph between all the callables of one code object, so ownership is known only while a graph runs.
+"""
+
+import sys
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from graphkiln.frontends.torch.executable import Executable
+
+
+@dataclass(eq=False)
+class CompiledParts:
+    """Programs that have run, and the reasons why whole graphs ran eagerly."""
+
+    executables: list[Executable] = field(default_factory=list)
+    eager_reasons: list[str] = field(default_factory=list)
+
+
+# `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
+_WRAPPER_NAME = "compile_wrapper"
+_used: weakref.WeakKeyDictionary[Any, dict[CompiledParts, None]] = weakref.WeakKeyDictionary()
+
+
+def note_use(parts: CompiledParts) -> None:
+    """Adds a graph's parts to the innermost compiled callable on the stack."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_name != _WRAPPER_NAME:
+        frame = frame.f_back
+    if frame and (context := frame.f_locals.get("self")) is not None:
+        _used.setdefault(context, {})[parts] = None
+
+
+def _context_of(compiled: Any) -> Any:
+    for candidate in (getattr(compiled, "_compiled_call_impl", None), getattr(compiled, "forward", None), compiled):
+        function: Any = getattr(candidate, "__func__", candidate)
+        if hasattr(function, "__code__") and function.__code__.co_name == _WRAPPER_NAME:
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+            return cells["self"].cell_contents
+    if hasattr(compiled, "dynamo_ctx"):
+        return compiled.dynamo_ctx
+    raise TypeError(f"a {type(compiled).__name__} that torch.compile has not compiled has no compiled parts")
+
+
+def compiled_parts(compiled: Any) -> CompiledParts:
+    """What a compiled function or module has run so far, forward and backward, in the order of first use."""
+    used = list(_used.get(_context_of(compiled), ()))
+    reasons = dict.fromkeys(reason for parts in used for reason in parts.eager_reasons)
+    return CompiledParts([each for parts in used for each in parts.executables], list(reasons))
