@@ -16,14 +16,16 @@ from graphkiln.ir.serial import to_json
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.buffers import assign_buffers
 from graphkiln.memory.checker import check_placement
+from graphkiln.passes.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.joins import join_long_concatenations, merge_sums
-from graphkiln.passes.layout import choose_layouts
+from graphkiln.passes.layout import choose_layouts, share_transposes
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.recompute import recompute_cheap_values
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
+from graphkiln.passes.slices import narrow_contractions
 from graphkiln.runtime import cache
 from graphkiln.runtime.builder import OBJECTS, build_functions, build_plan
 from graphkiln.runtime.plan import Plan
@@ -44,8 +46,11 @@ def passes(threads: int) -> list[Callable[[Graph], Graph]]:
         simplify,
         choose_layouts,
         simplify,
+        narrow_contractions,
         merge_sums,
+        chunk_huge_intermediates,
         shape_reductions,
+        share_transposes,
         recompute_cheap_values,
         join_long_concatenations,
         functools.wraps(fuse)(functools.partial(fuse, threads=threads)),

@@ -1,5 +1,7 @@
 """What each pass does to a graph's structure. Every case also checks values."""
 
+import itertools
+
 import numpy as np
 import pytest
 from differential import check, run_natively, tensor
@@ -7,6 +9,7 @@ from differential import check, run_natively, tensor
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import DType, Graph, ops
 from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.symbolic import symbol
 from graphkiln.ir.text import to_text
 from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.simplify import simplify
@@ -133,3 +136,42 @@ def test_a_chain_of_20000_nodes_needs_no_recursion():
     for step in range(10_000):
         y = (y ^ x) + step % 2
     check([x], [y])
+
+
+@pytest.mark.parametrize("rows", [1024, symbol("n", hint=1024)])
+def test_huge_logits_exist_one_chunk_at_a_time(rows):
+    x, w = tensor(rows, 8), tensor(12_000, 8)
+    logits = ops.contract("mk,nk->mn", x, w)
+    peaks = ops.reduce("max", logits, [1], keep_axes=True)
+    grad = ops.elementwise("exp", logits - peaks)
+    outputs = [ops.reduce("add", peaks, [0]), ops.contract("mn,nk->mk", grad, w), ops.contract("mn,mk->nk", grad, x)]
+    assert check([x, w], outputs, sizes=[{"n": 2}, {"n": 1021}]).arena_bytes < 1024 * 12_000 * 4 * 0.4
+
+
+def test_rows_that_depend_on_all_rows_are_not_chunked():
+    x, w = tensor(512, 8), tensor(16_000, 8)
+    logits = ops.contract("mk,nk->mn", x, w)
+    centred = logits - ops.reduce("add", logits, [0]) / 512
+    check([x, w], [ops.reduce("max", centred, [1])])
+
+
+def test_a_shared_weight_gets_one_contraction_for_its_gradient_and_one_transpose():
+    w, steps = tensor(16, 16), [tensor(12, 16)]
+    for _ in range(8):
+        steps.append(ops.elementwise("tanh", ops.contract("mk,nk->mn", steps[-1], w)))
+    gradient = sum(ops.contract("mn,mk->nk", after, before) for before, after in itertools.pairwise(steps))
+    kernels = check([w, steps[0]], [gradient]).kernels
+    assert sum("contract" in kernel.ops for kernel in kernels) == 9
+
+
+def test_only_the_used_columns_of_a_product_are_computed():
+    a, b = tensor(10, 20), tensor(20, 30)
+    (kernel,) = check([a, b], [ops.narrow(ops.contract("mk,kn->mn", a, b), 1, 18, 12)]).kernels
+    assert kernel.flops == 2 * 10 * 20 * 12
+
+
+def test_a_result_overwrites_an_input_that_dies():
+    x, w = tensor(600, 64), tensor(64, 64)
+    y = ops.contract("mk,kn->mn", x, w)
+    centred = y - ops.reduce("max", y, [1], keep_axes=True)
+    assert check([x, w], [ops.contract("mk,kn->mn", centred, w)]).arena_bytes == 600 * 64 * 4

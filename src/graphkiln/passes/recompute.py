@@ -2,12 +2,14 @@
 
 from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
 from graphkiln.ir.ops.maps import RECOMPUTE
+from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.symbolic import hint_of
 
 LONG_GAP = 8  # in contractions; a residual connection spans fewer, and the way to the backward pass more
 _SMALLEST_BYTES = 1 << 16
-_DEAREST = 48  # vector instructions for each element
+_DEAREST = 56  # vector instructions for each element
 _DEEPEST = 32
+_DEEPEST_SCORES = 128
 _MOST_VISITS = 3  # What every layer reads, such as a mask, is kept.
 
 
@@ -26,6 +28,14 @@ def _operands(node: Node) -> tuple[Node, ...]:
 
 def _is_large(node: Node) -> bool:
     return isinstance(node.type, Tensor) and hint_of(node.tensor.nbytes) >= _SMALLEST_BYTES
+
+
+def _is_scores(node: Node) -> bool:
+    """A shallow batched product that is larger than its operands, as in attention. Rebuilt, it stays in scratch."""
+    if node.op is not CONTRACT or not (roles := roles_of(node)).batch:
+        return False
+    is_larger = all(hint_of(each.numel) < hint_of(node.numel) for each in node.inputs)
+    return is_larger and hint_of(roles.extent(roles.summed)) <= _DEEPEST_SCORES
 
 
 def _worth_rebuilding(graph: Graph, times: dict[Node, int]) -> set[Node]:
@@ -47,10 +57,14 @@ def _worth_rebuilding(graph: Graph, times: dict[Node, int]) -> set[Node]:
         return node in recipes or is_input or stays or not _is_large(node)
 
     for node in graph.nodes:
-        is_cheap_kind = node.op.source_index or (node.op.kind is Kind.MAP and _is_large(node))
+        is_cheap_kind = node.op.source_index or ((node.op.kind is Kind.MAP or _is_scores(node)) and _is_large(node))
         if is_cheap_kind and node not in outputs and all(map(is_at_hand, node.inputs)):
             recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in node.inputs))
-            if len(recipe) <= _DEEPEST and sum(each.op.cost for each in recipe) <= _DEAREST:
+            if (
+                len(recipe) <= _DEEPEST
+                and sum(each.op is CONTRACT for each in recipe) <= 1
+                and sum(each.op.cost for each in recipe) <= _DEAREST
+            ):
                 recipes[node] = recipe
     computed = {node for node, recipe in recipes.items() if any(not each.op.source_index for each in recipe)}
     shared = {node for node in computed if len({times[user] // LONG_GAP for user in graph.users[node]}) > _MOST_VISITS}

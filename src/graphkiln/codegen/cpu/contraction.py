@@ -1,47 +1,44 @@
 """The one contraction: producers fuse into packing, and the epilogue runs on each panel while it is in cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphkiln.codegen.cpu.blocking import Problem, choose_blocks
 from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.indexing import Lanes
-from graphkiln.codegen.cpu.routines import (
-    PANEL_SLOTS,
-    TILE_ROWS,
-    Dot,
-    Routine,
-    Transpose,
-    tile_columns,
-    tile_vectors,
-)
+from graphkiln.codegen.cpu.operands import Operand, Place, probe
+from graphkiln.codegen.cpu.routines import PANEL_SLOTS, TILE_ROWS, Dot, Routine, Transpose, tile_columns, tile_vectors
 from graphkiln.codegen.elements import Elements
-from graphkiln.codegen.tile import Buffer, Index, Intrinsic, Load, Program, Store, Value, When, values_below
+from graphkiln.codegen.tile import Index, Intrinsic, Load, Program, Store, Value, When
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
-from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, maximum, minimum, substitute, symbols_of
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
 
 _PANELS_PACKED_TOGETHER = 8  # so that packing a transposed left operand reads whole cache lines
 _PADDING = 16  # elements between panels, which keeps them out of each other's cache sets
+_FEW_ROWS = 64
 
 
-@dataclass(frozen=True)
-class _Operand:
-    """One side of the product, indexed by batch, then its row or column, then the summed index."""
-
-    element: Callable[[Size, Size, Size], Value]
-    runs_along_depth: bool
-    stride: Size | None  # between rows, if it can be read in place
-    cost: float
+class _Span(NamedTuple):
+    first: Size
+    count: Size
 
 
-def _part(total: Size, block: int, number: Size) -> Size:
-    """The length of a block, of which the last may be short."""
-    if at_most(total, block):
-        return total
-    return block if total % block == 0 else minimum(block, total - number * block)
+class _Matrix(NamedTuple):
+    corner: Place
+    stride: Size
+
+    def shifted(self, elements: Size) -> Place:
+        return self.corner[0], self.corner[1] + elements
+
+
+def _block(whole: _Span, length: int, number: Size) -> _Span:
+    """One block of a span. The last may be short."""
+    if at_most(whole.count, length):
+        return whole
+    count = length if divides(length, whole.count) else minimum(length, whole.count - number * length)
+    return _Span(whole.first + number * length, count)
 
 
 class _Contraction:
@@ -50,24 +47,30 @@ class _Contraction:
         self.routines: dict[Routine, None] = {}
         self._elements = Elements(body, self.program)
         self._node, self._cpu, self._dtype = node, cpu, node.dtype
+        lanes = self._lanes = cpu.lanes(node.dtype)
         roles = self._roles = roles_of(node)
-        self._rows, self._columns, self._depth = map(roles.extent, (roles.rows, roles.columns, roles.summed))
-        self._left, self._right = self._operand(roles.rows), self._operand(roles.columns)
-        lanes = cpu.lanes(node.dtype)
+        batch, self._rows, self._columns, self._depth = map(roles.extent, roles[:4])
+        left, right = self._left, self._right = self._operand(roles.rows), self._operand(roles.columns)
+        is_cached = hint_of(self._columns * self._depth) * node.dtype.itemsize <= cpu.l2_bytes // 2
+        self._right_in_place = (
+            right.stride is not None
+            and not right.runs_along_depth
+            and divides(lanes if isinstance(self._columns, int) else tile_columns(cpu, node.dtype), self._columns)
+            and hint_of(self._rows) <= (_FEW_ROWS if is_cached else TILE_ROWS)
+        )
         problem = Problem(
             node.dtype,
-            roles.extent(roles.batch),
+            batch,
             self._rows,
             self._columns,
             self._depth,
             row_multiple=max((each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0),
-            left_cycles=0.1 if self._left.stride is not None else 0.4 + self._left.cost / lanes / 2,
-            right_cycles=(0.9 if self._right.runs_along_depth else 0.5) + self._right.cost / lanes / 2,
+            left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
+            right_cycles=0.05 if self._right_in_place else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
         )
         self._blocks = choose_blocks(problem, cpu, threads)
         self._panel_width = tile_columns(cpu, node.dtype)
-        self._panel_stride = self._blocks.depth * self._panel_width + _PADDING
-        self.program.cycles = problem.batch * self._rows * self._columns * self._depth // (2 * lanes)
+        self.program.cycles = batch * self._rows * self._columns * self._depth // (2 * lanes)
 
     def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
         """The index of a term, from a flat index for each group of letters."""
@@ -76,172 +79,134 @@ class _Contraction:
             found |= zip(group, unflatten(position, tuple(self._roles.sizes[each] for each in group)), strict=True)
         return tuple(found[letter] for letter in letters)
 
-    def _operand(self, own: str) -> _Operand:
+    def _operand(self, own: str) -> Operand:
         side = "left" if own[0] in self._node.attrs["left"] else "right"
         node, roles = self._node.inputs[side == "right"], self._roles
 
         def element(batch: Size, outer: Size, k: Size) -> Value:
-            return self._elements.at(
-                node, self._index(self._node.attrs[side], {roles.batch: batch, own: outer, roles.summed: k})
-            )
+            parts = {roles.batch: batch, own: outer, roles.summed: k}
+            return self._elements.at(node, self._index(self._node.attrs[side], parts))
 
-        batch, outer, k = (self.program.range(roles.extent(letters)) for letters in (roles.batch, own, roles.summed))
-        probe = element(batch.index, outer.index, k.index)
-        values = values_below([probe])
-        loads = [each for each in values if isinstance(each, Load) and {outer.symbol, k.symbol} <= each.free]
-        lanes = self._cpu.lanes(self._dtype)
-        along_depth, along_outer = (
-            sum(Lanes(over, lanes).is_contiguous(load.position) for load in loads) for over in (k, outer)
-        )
-        stride = None
-        if isinstance(probe, Load) and not probe.mask and not probe.needs:
-            origin = substitute(probe.position, {outer.symbol: 0, k.symbol: 0})
-            step = substitute(probe.position, {outer.symbol: 1, k.symbol: 0}) - origin
-            if probe.position == origin + step * outer.index + k.index and batch.symbol not in symbols_of(step):
-                stride = step
-        return _Operand(element, along_depth >= along_outer, stride, sum(each.cost for each in values) - 1)
+        batch, outer, depth = (self.program.range(roles.extent(each)) for each in (roles.batch, own, roles.summed))
+        return probe(element, batch, outer, depth, self._lanes)
 
-    def _call(self, routine: Routine, addresses: list[tuple[Buffer, Size]], numbers: list[Size]) -> None:
+    def _call(self, routine: Routine, addresses: list[Place], numbers: list[Size]) -> None:
         self.routines[routine] = None
         self.program.add(Intrinsic(routine.name, addresses, numbers))
 
+    @contextmanager
+    def _blocks_of(self, whole: _Span, length: int, longest: int) -> Iterator[tuple[Size, _Span]]:
+        with self.program.loop(ceil_divide(whole.count, length), ceil_divide(longest, length)) as number:
+            yield number, _block(whole, length, number)
+
     def build(self) -> None:
         program, blocks = self.program, self._blocks
-        grid = (
-            self._roles.extent(self._roles.batch),
-            ceil_divide(self._rows, blocks.rows),
-            ceil_divide(self._columns, blocks.columns),
-        )
-        batch, row_block, column_block = unflatten(program.grid(grid[0] * grid[1] * grid[2]), grid)
-        height, width = (
-            _part(self._rows, blocks.rows, row_block),
-            _part(self._columns, blocks.columns, column_block),
-        )
-        first_row, first_column = row_block * blocks.rows, column_block * blocks.columns
+        counts = ceil_divide(self._rows, blocks.rows), ceil_divide(self._columns, blocks.columns)
+        grid = self._roles.extent(self._roles.batch), *counts
+        batch, row_block, column_block = unflatten(program.grid(product(grid)), grid)
+        rows = _block(_Span(0, self._rows), blocks.rows, row_block)
+        columns = _block(_Span(0, self._columns), blocks.columns, column_block)
         passes = maximum(1, ceil_divide(self._depth, blocks.depth))
-        total_stride = blocks.columns + _PADDING
-        totals = program.scratch(self._dtype, (TILE_ROWS if passes == 1 else blocks.rows) * total_stride)
+        stride = blocks.columns + _PADDING
+        partial = program.scratch(self._dtype, (TILE_ROWS if passes == 1 else blocks.rows) * stride)
         with program.loop(passes) as number:
-            start, depth = (
-                (0, self._depth) if passes == 1 else (number * blocks.depth, _part(self._depth, blocks.depth, number))
-            )
-            right = self._pack_right(batch, first_column, width, start, depth)
-            with self._left_panels(batch, first_row, height, start, depth) as (row, rows, left, left_stride):
-                corner = 0 if passes == 1 else row * total_stride
-                strides = [left_stride, self._panel_stride, total_stride]
-                self._multiply(rows, width, left, right, (totals, corner), strides, [depth, number])
-                with (
-                    program.inside(When(Index(number).equals(Index(passes - 1)))),
-                    program.loop(rows, TILE_ROWS) as i,
-                    program.loop(width, blocks.columns, tiled=True) as j,
-                ):
-                    total = Load(totals, corner + i * total_stride + j)
-                    self._finish(batch, first_row + row + i, first_column + j, total)
+            depth = _block(_Span(0, self._depth), blocks.depth, number)
+            right = self._right_panels(batch, columns, depth)
+            with self._left_panels(batch, rows, depth) as (panel, left):
+                totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
+                self._multiply(left, right, totals, panel.count, columns.count, [depth.count, number])
+                with program.inside(When(Index(number).equals(Index(passes - 1)))):
+                    self._finish(batch, panel, columns, totals)
 
-    def _finish(self, batch: Size, row: Size, column: Size, total: Value) -> None:
-        roles, node = self._roles, self._node
-        index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
-        self._elements.give(node, total)
-        for number in range(len(self._elements.body.outputs)):
-            self.program.add(self._elements.write(number, flatten(index, node.shape), row, column))
+    def _finish(self, batch: Size, rows: _Span, columns: _Span, totals: _Matrix) -> None:
+        program, roles, node = self.program, self._roles, self._node
+        with program.loop(rows.count, TILE_ROWS) as i, program.loop(columns.count, self._blocks.columns, True) as j:
+            row, column = rows.first + i, columns.first + j
+            index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
+            self._elements.give(node, Load(*totals.shifted(i * totals.stride + j)))
+            for number in range(len(self._elements.body.outputs)):
+                program.add(self._elements.write(number, flatten(index, node.shape), row, column))
 
-    def _pack_right(self, batch: Size, first: Size, width: Size, start: Size, depth: Size) -> Buffer:
-        program, blocks, right = self.program, self._blocks, self._right
-        packed = program.scratch(self._dtype, blocks.columns // self._panel_width * self._panel_stride)
+    def _right_panels(self, batch: Size, columns: _Span, depth: _Span) -> _Matrix:
+        program, blocks, right, width = self.program, self._blocks, self._right, self._panel_width
+        if self._right_in_place and right.stride is not None:
+            return _Matrix(right.address(batch, columns.first, depth.first), right.stride)
+        stride = blocks.depth * width + _PADDING
+        packed = program.scratch(self._dtype, blocks.columns // width * stride)
 
-        def place(column: Size, k: Size) -> Size:
-            return column // self._panel_width * self._panel_stride + k * self._panel_width + column % self._panel_width
+        def place(column: Size, k: Size) -> Place:
+            return packed, column // width * stride + k * width + column % width
 
-        if not right.runs_along_depth:
-            with program.loop(depth, blocks.depth) as k, program.loop(width, blocks.columns, tiled=True) as j:
-                program.add(Store(packed, place(j, k), right.element(batch, first + j, start + k), padded=True))
-            return packed
-        lanes = self._cpu.lanes(self._dtype)
-        with program.loop(ceil_divide(width, lanes), blocks.columns // lanes) as group:
-            count = _part(width, lanes, group)
-            source, stride = self._rows_along_depth(right, batch, first + group * lanes, count, lanes, start, depth)
-            target = packed, place(group * lanes, 0)
-            self._call(Transpose(self._dtype), [source, target], [stride, self._panel_width, count, depth])
-        return packed
+        if right.runs_along_depth:
+            with self._blocks_of(columns, self._lanes, blocks.columns) as (number, group):
+                source = self._rows_along_depth(right, batch, group, self._lanes, depth)
+                addresses = [source.corner, place(number * self._lanes, 0)]
+                self._call(Transpose(self._dtype), addresses, [source.stride, width, group.count, depth.count])
+        else:
+            with program.loop(depth.count, blocks.depth) as k, program.loop(columns.count, blocks.columns, True) as j:
+                program.add(Store(*place(j, k), right.element(batch, columns.first + j, depth.first + k), padded=True))
+        return _Matrix((packed, 0), stride)
 
-    def _rows_along_depth(
-        self, operand: _Operand, batch: Size, first: Size, count: Size, most: int, start: Size, depth: Size
-    ) -> tuple[tuple[Buffer, Size], Size]:
-        """Where some rows lie, each contiguous along the depth, and their stride. Computed rows go to scratch."""
+    def _rows_along_depth(self, operand: Operand, batch: Size, rows: _Span, most: int, depth: _Span) -> _Matrix:
+        """Some rows, each contiguous along the depth. Those that have to be computed go to scratch."""
         if operand.stride is not None:
-            corner = operand.element(batch, first, start)
-            assert isinstance(corner, Load)
-            return (corner.buffer, corner.position), operand.stride
+            return _Matrix(operand.address(batch, rows.first, depth.first), operand.stride)
         program, stride = self.program, self._blocks.depth + _PADDING
         staged = program.scratch(self._dtype, most * stride)
-        with program.loop(count, most) as i, program.loop(depth, self._blocks.depth, tiled=True) as k:
-            program.add(Store(staged, i * stride + k, operand.element(batch, first + i, start + k), padded=True))
-        return (staged, 0), stride
+        with program.loop(rows.count, most) as i, program.loop(depth.count, self._blocks.depth, tiled=True) as k:
+            value = operand.element(batch, rows.first + i, depth.first + k)
+            program.add(Store(staged, i * stride + k, value, padded=True))
+        return _Matrix((staged, 0), stride)
 
     @contextmanager
-    def _left_panels(
-        self, batch: Size, first: Size, height: Size, start: Size, depth: Size
-    ) -> Iterator[tuple[Size, Size, tuple[Buffer, Size], Size]]:
-        """Loops over panels of rows. Yields a panel's first row in the block, its height, address and row stride."""
+    def _left_panels(self, batch: Size, rows: _Span, depth: _Span) -> Iterator[tuple[_Span, _Matrix]]:
+        """Loops over the rows, one register tile's worth at a time."""
         program, blocks, left = self.program, self._blocks, self._left
         if left.runs_along_depth:
-            with program.loop(ceil_divide(height, TILE_ROWS), ceil_divide(blocks.rows, TILE_ROWS)) as panel:
-                row, rows = panel * TILE_ROWS, _part(height, TILE_ROWS, panel)
-                yield (
-                    row,
-                    rows,
-                    *self._rows_along_depth(left, batch, first + row, rows, TILE_ROWS, start, depth),
-                )
+            with self._blocks_of(rows, TILE_ROWS, blocks.rows) as (_, panel):
+                yield panel, self._rows_along_depth(left, batch, panel, TILE_ROWS, depth)
             return
         together, stride = _PANELS_PACKED_TOGETHER * TILE_ROWS, blocks.depth * PANEL_SLOTS + _PADDING
         packed = program.scratch(self._dtype, _PANELS_PACKED_TOGETHER * stride)
-        with program.loop(ceil_divide(height, together), ceil_divide(blocks.rows, together)) as group:
-            tall = _part(height, together, group)
-            panels = ceil_divide(tall, TILE_ROWS), _PANELS_PACKED_TOGETHER
-            with program.loop(depth, blocks.depth) as k, program.loop(*panels) as panel:
-                with program.loop(_part(tall, TILE_ROWS, panel), TILE_ROWS, tiled=True) as i:
-                    value = left.element(batch, first + group * together + panel * TILE_ROWS + i, start + k)
-                    program.add(Store(packed, panel * stride + k * PANEL_SLOTS + i, value, padded=True))
-            with program.loop(*panels) as panel:
-                yield (
-                    group * together + panel * TILE_ROWS,
-                    _part(tall, TILE_ROWS, panel),
-                    (packed, panel * stride),
-                    1,
-                )
+        with self._blocks_of(rows, together, blocks.rows) as (_, group):
+            with (
+                program.loop(depth.count, blocks.depth) as k,
+                self._blocks_of(group, TILE_ROWS, together) as (number, panel),
+                program.loop(panel.count, TILE_ROWS, tiled=True) as i,
+            ):
+                value = left.element(batch, panel.first + i, depth.first + k)
+                program.add(Store(packed, number * stride + k * PANEL_SLOTS + i, value, padded=True))
+            with self._blocks_of(group, TILE_ROWS, together) as (number, panel):
+                yield panel, _Matrix((packed, number * stride), 1)
+
+    def _heights(self) -> list[int]:
+        """How many rows a panel can have."""
+        if not isinstance(self._rows, int):
+            return list(range(TILE_ROWS, 0, -1))
+        talls = min(self._blocks.rows, self._rows), self._rows % self._blocks.rows
+        return sorted({each for tall in talls for each in (min(tall, TILE_ROWS), tall % TILE_ROWS)} - {0})[::-1]
 
     def _multiply(
-        self,
-        rows: Size,
-        width: Size,
-        left: tuple[Buffer, Size],
-        right: Buffer,
-        totals: tuple[Buffer, Size],
-        strides: list[Size],
-        rest: list[Size],
+        self, left: _Matrix, right: _Matrix, totals: _Matrix, rows: Size, width: Size, rest: list[Size]
     ) -> None:
         """Calls the routine for this many rows, and a narrower one for a short last panel."""
-        program, panel, block = self.program, self._panel_width, self._blocks.rows
-        heights = set(range(1, TILE_ROWS + 1))
-        if isinstance(self._rows, int):
-            talls = {min(block, self._rows), self._rows % block}
-            heights = {height for tall in talls for height in (min(tall, TILE_ROWS), tall % TILE_ROWS) if height}
-        full = tile_vectors(self._cpu)
-        last = ceil_divide(self._columns % panel, panel // full) if isinstance(self._columns, int) else 0
+        panel = self._panel_width
+        last = -(-(self._columns % panel) // self._lanes) if isinstance(self._columns, int) else 0
         whole = width // panel if last else ceil_divide(width, panel)
-        parts = [(full, 0, whole)] if whole != 0 else []
-        if last:
-            parts.append((last, whole, ceil_divide(width, panel) - whole))
-        for height in sorted(heights, reverse=True):
-            with program.inside(When(Index(rows).equals(height))):
-                for vectors, skipped, panels in parts:
-                    addresses = [
-                        left,
-                        (right, skipped * self._panel_stride),
-                        (totals[0], totals[1] + skipped * panel),
-                    ]
-                    routine = Dot(self._dtype, height, vectors, packed=not self._left.runs_along_depth)
-                    self._call(routine, addresses, [*strides, panels, *rest])
+        parts: list[tuple[int, Size, Size]] = [
+            (tile_vectors(self._cpu), 0, whole),
+            (last, whole, ceil_divide(width, panel) - whole),
+        ]
+        for height in self._heights():
+            with self.program.inside(When(Index(rows).equals(height))):
+                for vectors, skipped, count in parts:
+                    if count != 0:
+                        routine = Dot(
+                            self._dtype, height, vectors, not self._left.runs_along_depth, self._right_in_place
+                        )
+                        right_corner = right.shifted(skipped * (panel if self._right_in_place else right.stride))
+                        addresses = [left.corner, right_corner, totals.shifted(skipped * panel)]
+                        self._call(routine, addresses, [left.stride, right.stride, totals.stride, count, *rest])
 
 
 def contraction_program(body: Graph, node: Node, cpu: Cpu, threads: int) -> tuple[Program, list[Routine]]:

@@ -46,8 +46,12 @@ class Lanes:
     def split(self, position: Size) -> Size:
         return substitute(position, {self.over.symbol: self.count * of_atom(self.vector) + of_atom(self.lane)})
 
-    def is_contiguous(self, position: Size) -> bool:
-        return self.lane not in symbols_of(self.split(position) - of_atom(self.lane))
+    def stride(self, position: Size) -> Size | None:
+        """The distance between neighbouring lanes, if it is the same throughout."""
+        split = self.split(position)
+        first = substitute(split, {self.lane: 0})
+        stride = substitute(split, {self.lane: 1}) - first
+        return stride if split == first + stride * of_atom(self.lane) else None
 
 
 def is_multiple(size: Size, factor: int) -> bool:

@@ -25,18 +25,21 @@ def tile_columns(cpu: Cpu, dtype: DType) -> int:
 class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
 
-    Arguments: a, b, c, then a's row stride, b's panel stride, c's row stride, panels, depth, and whether to add.
-    `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`.
+    Arguments: a, b, c, then a's row stride, b's stride, c's row stride, panels, depth, and whether to add.
+    `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
     """
 
     dtype: DType
     rows: int
     vectors: int
     packed: bool
+    in_place: bool
 
     @property
     def name(self) -> str:
-        return f"dot_{self.dtype.value}_{self.rows}x{self.vectors}{'_packed' if self.packed else ''}"
+        return (
+            f"dot_{self.dtype.value}_{self.rows}x{self.vectors}{'_packed' * self.packed}{'_in_place' * self.in_place}"
+        )
 
     def text(self, cpu: Cpu) -> str:
         function, dtype = Function(self.name, cpu), self.dtype
@@ -46,11 +49,15 @@ class Dot:
         a_rows = [a.offset(row if self.packed else a_stride * row, dtype) for row in range(self.rows)]
         cells = [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
         with function.loop(0, panels) as panel:
-            b_panel, c_panel = b.offset(panel * b_stride, dtype), c.offset(panel * columns, dtype)
+            b_panel, c_panel = (
+                b.offset(panel * (columns if self.in_place else b_stride), dtype),
+                c.offset(panel * columns, dtype),
+            )
             totals = {cell: Variable(function.constant(0, dtype, lanes)) for cell in cells}
 
             def step(k: Register) -> None:
-                right = [b_panel.offset(k * columns + v * lanes, dtype).load(dtype, lanes) for v in range(self.vectors)]
+                b_row = b_panel.offset(k * (b_stride if self.in_place else columns), dtype)
+                right = [b_row.offset(vector * lanes, dtype).load(dtype, lanes) for vector in range(self.vectors)]
                 for row, start in enumerate(a_rows):
                     left = start.offset(k * PANEL_SLOTS if self.packed else k, dtype).load(dtype).splat(lanes)
                     for vector, factor in enumerate(right):
