@@ -10,13 +10,48 @@ from typing import NamedTuple
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library.activations import softmax_scale, softmax_shift
 from graphkiln.ir.library.sampling import dropout
-from graphkiln.ir.symbolic import Size
+from graphkiln.ir.symbolic import Shape, Size, hint_of, minimum
+
+_SCORES_IN_CACHE = 1 << 17
+_MOST_BLOCKS = 16
+_SHORTEST_BLOCK = 64
+_MOST_WIDTHS = 4
 
 
 class Options(NamedTuple):
     causal: bool = False
     dropout_rate: float = 0
     stream: int = 0
+    mask_is_causal: bool = False  # The mask hides later keys, whatever else it hides.
+
+
+class _Block(NamedTuple):
+    """Some queries, and how many keys they can see."""
+
+    start: Size
+    count: Size
+    keys: Size
+
+    def queries_of(self, x: Node) -> Node:
+        return ops.narrow(x, 2, self.start, self.count)
+
+    def keys_of(self, x: Node, heads: Size) -> Node:
+        return _for_each_head(ops.narrow(x, 2, 0, self.keys), heads)
+
+    def scores_of(self, x: Node) -> Node:
+        return ops.narrow(self.queries_of(x), 3, 0, self.keys)
+
+
+def _blocks(queries: Size, keys: Size, options: Options) -> list[_Block]:
+    """Blocks keep one head's scores in cache however long the sequence, and let causal attention skip keys."""
+    count = min(hint_of(queries * keys) // _SCORES_IN_CACHE, _MOST_BLOCKS)
+    # Each distinct width costs its own kernels, so causal blocks are no finer than this.
+    widths = min(hint_of(queries) // _SHORTEST_BLOCK, _MOST_WIDTHS) if options.causal or options.mask_is_causal else 1
+    widths = max(widths, 1) if isinstance(queries, int) else 1
+    count = widths * max(count // widths, 1)
+    edges = [queries * number // count for number in range(count + 1)]
+    seen = [minimum(keys, queries * (number * widths // count + 1) // widths) for number in range(count)]
+    return [_Block(edges[n], edges[n + 1] - edges[n], seen[n] if widths > 1 else keys) for n in range(count)]
 
 
 def _for_each_head(x: Node, heads: Size) -> Node:
@@ -28,25 +63,36 @@ def _for_each_head(x: Node, heads: Size) -> Node:
 
 
 def _summed_over_groups(grad: Node, like: Node) -> Node:
+    batch, heads, *rest = like.shape
+    grad = ops.pad(grad, (0, 0, 0, 0), (0, 0, rest[0] - grad.shape[2], 0))  # Keys that no query sees.
     if grad.shape == like.shape:
         return grad
-    batch, heads, *rest = like.shape
     return ops.reduce("add", ops.reshape(grad, (batch, heads, grad.shape[1] // heads, *rest)), [2])
 
 
-def _scores(query: Node, key: Node, mask: Node | None, scale: Node, causal: bool) -> Node:
-    scores = ops.contract("bhqd,bhkd->bhqk", query, _for_each_head(key, query.shape[1])) * scale
-    if mask and mask.dtype is DType.BOOL:  # Added rather than selected, so that a masked NaN shows as in PyTorch.
-        mask = ops.select(mask, ops.constant(0, scores.dtype), -math.inf)
+def _score_shape(query: Node, key: Node) -> Shape:
+    return *query.shape[:3], key.shape[2]
+
+
+def _scores(query: Node, key: Node, mask: Node | None, scale: Node, causal: bool, block: _Block) -> Node:
+    scores = ops.contract("bhqd,bhkd->bhqk", block.queries_of(query), block.keys_of(key, query.shape[1])) * scale
     if mask:
-        scores = scores + mask
+        mask = block.scores_of(mask)
+        # Added rather than selected, so that a masked NaN shows as in PyTorch.
+        scores += ops.select(mask, ops.constant(0, scores.dtype), -math.inf) if mask.dtype is DType.BOOL else mask
     if causal:
-        scores = ops.select(ops.iota(scores.shape, 3) <= ops.iota(scores.shape, 2), scores, -math.inf)
+        queries, keys = (block.scores_of(ops.iota(_score_shape(query, key), axis)) for axis in (2, 3))
+        scores = ops.select(keys <= queries, scores, -math.inf)
     return scores
 
 
-def _dropped(x: Node, seed: Node | None, options: Options) -> Node:
-    return dropout(x, seed, options.stream, options.dropout_rate) if seed else x
+def _dropout_factors(query: Node, key: Node, seed: Node | None, options: Options) -> Node:
+    ones = ops.constant(1, query.dtype, _score_shape(query, key))
+    return dropout(ones, seed, options.stream, options.dropout_rate) if seed else ones
+
+
+def _accumulated(total: Node | None, part: Node) -> Node:
+    return part + ops.pad(total, (0, 0, 0, 0), (0, 0, part.shape[2] - total.shape[2], 0)) if total else part
 
 
 @ops.composite
@@ -57,12 +103,16 @@ def attention(
 
     A bool mask is true where attention is allowed. A row with nothing allowed gives zeros.
     """
-    scores = _scores(query, key, mask, scale, options.causal)
-    shift = softmax_shift(scores, 3)
-    weights = ops.elementwise("exp", scores - shift)
-    factor = softmax_scale(weights, 3)
-    kept = _dropped(weights * factor, seed, options)
-    return ops.contract("bhqk,bhkd->bhqd", kept, _for_each_head(value, query.shape[1])), shift, factor
+    factors, results = _dropout_factors(query, key, seed, options), []
+    for block in _blocks(query.shape[2], key.shape[2], options):
+        scores = _scores(query, key, mask, scale, options.causal, block)
+        shift = softmax_shift(scores, 3)
+        weights = ops.elementwise("exp", scores - shift)
+        factor = softmax_scale(weights, 3)
+        kept = weights * factor * block.scores_of(factors)
+        results.append((ops.contract("bhqk,bhkd->bhqd", kept, block.keys_of(value, query.shape[1])), shift, factor))
+    output, shift, factor = (ops.concat(parts, 2) for parts in zip(*results, strict=True))
+    return output, shift, factor
 
 
 @ops.composite
@@ -80,15 +130,19 @@ def attention_backward(
     options: Options,
 ) -> tuple[Node, Node, Node]:
     """The gradients of the query, key and value."""
-    heads = query.shape[1]
-    scores = _scores(ops.recompute(query, grad), key, mask, scale, options.causal)
-    probabilities = ops.elementwise("exp", scores - shift) * factor
-    # Without the marker, CSE would keep forward's random bits in memory until here.
-    seed = seed and ops.recompute(seed, grad)
-    grad_value = ops.contract("bhqk,bhqd->bhkd", _dropped(probabilities, seed, options), grad)
-    grad_kept = ops.contract("bhqd,bhkd->bhqk", grad, _for_each_head(value, heads))
+    heads, grad_queries, grad_key, grad_value = query.shape[1], [], None, None
     delta = ops.reduce("add", grad * output, [3], keep_axes=True)
-    grad_scores = probabilities * (_dropped(grad_kept, seed, options) - delta) * scale
-    grad_query = ops.contract("bhqk,bhkd->bhqd", grad_scores, _for_each_head(key, heads))
-    grad_key = ops.contract("bhqk,bhqd->bhkd", grad_scores, query)
-    return grad_query, _summed_over_groups(grad_key, key), _summed_over_groups(grad_value, value)
+    # Without the markers, CSE would keep forward's scores and random bits in memory until here.
+    factors = _dropout_factors(query, key, seed and ops.recompute(seed, grad), options)
+    for block in _blocks(query.shape[2], key.shape[2], options):
+        scores = _scores(ops.recompute(query, grad), key, mask, scale, options.causal, block)
+        probabilities = ops.elementwise("exp", scores - block.queries_of(shift))
+        probabilities *= block.queries_of(factor) if factor.rank else factor
+        kept, grads = block.scores_of(factors), block.queries_of(grad)
+        grad_value = _accumulated(grad_value, ops.contract("bhqk,bhqd->bhkd", probabilities * kept, grads))
+        grad_kept = ops.contract("bhqd,bhkd->bhqk", grads, block.keys_of(value, heads))
+        grad_scores = probabilities * (grad_kept * kept - block.queries_of(delta)) * scale
+        grad_queries.append(ops.contract("bhqk,bhkd->bhqd", grad_scores, block.keys_of(key, heads)))
+        grad_key = _accumulated(grad_key, ops.contract("bhqk,bhqd->bhkd", grad_scores, block.queries_of(query)))
+    assert grad_key and grad_value
+    return ops.concat(grad_queries, 2), _summed_over_groups(grad_key, key), _summed_over_groups(grad_value, value)

@@ -7,6 +7,7 @@ from graphkiln.frontends.torch.lowerings.registry import Context, fit, lowers, w
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import arithmetic
 from graphkiln.ir.library.attention import Options, attention, attention_backward
+from graphkiln.ir.library.masks import hides_later_keys
 
 
 def _operands(query: Node, key: Node, value: Node) -> tuple[Node, Node, Node]:
@@ -26,12 +27,16 @@ def _mask_and_scale(query: Node, key: Node, mask: Node | None, scale: float | No
     return mask, ops.constant(scale, dtype)
 
 
+def _options(mask: Node | None, *given: Any) -> Options:
+    return Options(*given)._replace(mask_is_causal=bool(mask and hides_later_keys(mask)))
+
+
 @lowers("graphkiln.attention")
 def _attention(
     context: Context, query: Node, key: Node, value: Node, mask: Any, seed: Any, scale: Any, *options: Any
 ) -> tuple[Node, Node, Node]:
     mask, scale = _mask_and_scale(query, key, mask, scale)
-    return attention(*_operands(query, key, value), mask, scale, seed, Options(*options[:3]))
+    return attention(*_operands(query, key, value), mask, scale, seed, _options(mask, *options[:3]))
 
 
 @lowers("graphkiln.attention_backward")
@@ -40,7 +45,7 @@ def _attention_backward(context: Context, grad: Node, output: Node, shift: Node,
     grad, output = (fit(wide(each), (*query.shape[:3], value.shape[3])) for each in (grad, output))
     mask, scale = _mask_and_scale(query, key, mask, scale)
     operands = _operands(query, key, value)
-    return attention_backward(grad, *operands, output, shift, factor, mask, scale, seed, Options(*options))
+    return attention_backward(grad, *operands, output, shift, factor, mask, scale, seed, _options(mask, *options))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

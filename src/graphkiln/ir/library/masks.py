@@ -1,0 +1,65 @@
+"""Recognises a causal mask from the arithmetic that builds it, however that is written."""
+
+import math
+
+from graphkiln.ir import DType, Node
+from graphkiln.ir.ops.maps import ADD, AND, CAST, LE, LT, NOT, OR, SELECT, SUB
+from graphkiln.ir.ops.sources import CONSTANT, IOTA, SIZE
+from graphkiln.ir.ops.views import source_index
+from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, of_atom, substitute, symbol
+
+_DEEPEST = 24
+
+
+def hides_later_keys(mask: Node) -> bool:
+    """Whether a `[..., queries, keys]` mask is provably false, or minus infinity, wherever key > query."""
+    axes = [Symbol(f"axis{number}", limit=size) for number, size in enumerate(mask.shape)]
+    later = {axes[-1]: of_atom(axes[-2]) + 1 + symbol("distance")}
+
+    def number(node: Node, at: Shape, depth: int) -> Size | None:
+        node, at = _behind_views(node, at)
+        if node.dtype is not DType.I64 or depth > _DEEPEST:
+            return None
+        if node.op in (ADD, SUB):
+            left, right = (number(each, at, depth + 2) for each in node.inputs)
+            return None if left is None or right is None else left + right if node.op is ADD else left - right
+        found: Size | None = at[node.attrs["axis"]] if node.op is IOTA else None
+        return node.attrs["value"] if node.op is CONSTANT else node.attrs["size"] if node.op is SIZE else found
+
+    def is_always(wanted: float, node: Node, at: Shape, depth: int) -> bool:
+        node, at = _behind_views(node, at)
+        if node.op is CONSTANT or depth > _DEEPEST:
+            return node.op is CONSTANT and node.attrs["value"] == wanted
+        if node.op in (LE, LT):
+            left, right = (number(each, at, depth) for each in node.inputs)
+            if left is None or right is None:
+                return False
+            excess = substitute(left - right, later) + (node.op is LT)
+            return at_most(excess, 0) if wanted else at_most(1, excess)
+        if node.op is SELECT:
+            condition, *choices = node.inputs
+            sides = zip((True, False), choices, strict=True)
+            return any(
+                is_always(side, condition, at, depth + 4) and is_always(wanted, x, at, depth + 4) for side, x in sides
+            )
+        is_logical = node.dtype is DType.BOOL
+        if is_logical and node.op is (OR if wanted else AND):
+            return any(is_always(wanted, each, at, depth + 2) for each in node.inputs)
+        if is_logical and node.op is NOT:
+            return is_always(not wanted, node.inputs[0], at, depth + 1)
+        return (
+            node.op is CAST
+            and node.dtype.is_float
+            and node.inputs[0].dtype.is_float
+            and is_always(wanted, node.inputs[0], at, depth + 1)
+        )
+
+    index = tuple(0 if each.limit == 1 else of_atom(each) for each in axes)
+    return is_always(False if mask.dtype is DType.BOOL else -math.inf, mask, index, 0)
+
+
+def _behind_views(node: Node, at: Shape) -> tuple[Node, Shape]:
+    at = at if node.rank else ()
+    while node.op.source_index:
+        node, at = node.inputs[0], source_index(node, at)
+    return node, at

@@ -1,0 +1,72 @@
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import assert_matches_eager, both_routes, randn
+
+double = functools.partial(randn, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_convolutions_and_their_gradients(seed):
+    rng = random.Random(seed)
+    rank, groups, transposed = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 2, 5]), seed % 3 == 0
+    inputs, outputs = (groups * rng.choice([1, 3, 8, 64 // groups]) for _ in range(2))
+    taps, strides, dilations = ([rng.randint(1, most) for _ in range(rank)] for most in (3, 3 if rank < 3 else 2, 2))
+    options = {"stride": strides, "dilation": dilations, "padding": [rng.randrange(3) for _ in taps], "groups": groups}
+    if transposed:
+        options["output_padding"] = [rng.randrange(stride) for stride in strides]
+    convolve = functools.partial(getattr(F, f"conv{'_transpose' * transposed}{rank}d"), **options)
+    weight = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    space = [rng.randint(5, 9) for _ in taps]
+    assert_matches_eager(
+        convolve, lambda: (double(2, inputs, *space), double(*weight, *taps), double(outputs)), backward=True
+    )
+
+
+@both_routes
+def test_convolution_with_symbolic_batch_and_image(route):
+    def block(x, weight):
+        return F.max_pool2d(F.conv2d(x, weight, stride=2, padding=1).relu(), 3, 2, 1)
+
+    def inputs(size):
+        return double(size // 3, 4, size, size + 2), torch.nn.Parameter(double(16, 4, 3, 3))
+
+    assert_matches_eager(block, inputs, route, sizes=[15, 18, 21], backward=True)
+
+
+def test_channels_last_keeps_eagers_strides():
+    def inputs():
+        return [each.to(memory_format=torch.channels_last) for each in (double(2, 8, 6, 6), double(8, 8, 3, 3))]
+
+    assert_matches_eager(functools.partial(F.conv2d, padding=1), inputs, backward=True)
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_pooling(ceil_mode):
+    def pools(x):
+        rounding = {"ceil_mode": ceil_mode}
+        return (
+            F.max_pool2d(x, 3, 2, 1, return_indices=True, **rounding),
+            F.max_pool2d(x[0], (2, 3), (3, 1), dilation=2, **rounding),
+            F.max_pool3d(x, 2, **rounding),
+            [F.avg_pool2d(x, 3, 2, 1, count_include_pad=each, **rounding) for each in (True, False)],
+            F.avg_pool2d(x, 2, divisor_override=3, **rounding),
+            F.avg_pool1d(x[0], 2, 3, **rounding),
+            [F.adaptive_avg_pool2d(x, each) for each in ((4, 3), (11, 5), 1)],
+        )
+
+    assert_matches_eager(pools, lambda: [double(2, 3, 8, 10)], backward=True)
+
+
+def test_max_pooling_picks_among_ties_infinities_and_nans_as_eager():
+    def inputs():
+        values = torch.tensor([0.0, 1.0, 1.0, -torch.inf, -torch.inf, -torch.inf, torch.nan])
+        return [values[torch.randint(0, 7, (3, 4, 7, 7))]]
+
+    def pools(x):
+        return F.max_pool2d(x, 3, 2, 1, return_indices=True), F.max_pool2d(F.pad(x - 2, (1, 1, 1, 1)), 2)
+
+    assert_matches_eager(pools, inputs)
