@@ -1,5 +1,6 @@
 """The `torch.compile` backend: AOTAutograd splits forward from backward, and each graph goes through `trace`."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,37 +20,100 @@ __all__ = ["CompiledParts", "compile_graph", "compiled_parts"]
 _MAX_SPECIALISATIONS = 16
 
 
-class _CompiledGraph:
-    """One of AOTAutograd's graphs, with a program for each specialisation that its calls have needed."""
+def compile_graph(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """With `options={"strict": True}`, anything that would run through PyTorch is an error."""
+    if unknown := sorted(set(options or ()) - {"strict"}):
+        raise ValueError(f"graphkiln has no option {unknown[0]!r}. Its one option is 'strict'.")
+    if mode not in (None, "default"):
+        raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
+    strict, parts = bool((options or {}).get("strict")), CompiledParts()
 
-    _boxed_call = True  # AOTAutograd passes the inputs as one list.
+    def fall_back(error: Unsupported) -> None:
+        if strict:
+            raise Unsupported(f"{error}. The option 'strict' forbids falling back to PyTorch.") from error
+        if str(error) not in parts.eager_reasons:
+            parts.eager_reasons.append(str(error))
 
-    def __init__(self, module: fx.GraphModule, strict: bool, parts: CompiledParts, is_forward: bool) -> None:
+    def compile_forward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        if metadata := torch._guards.TracingContext.get().fw_metadata:
+            # No program overwrites a saved tensor, and leave to do so would forbid `retain_graph`.
+            metadata.bw_donated_idxs = []
+        return _boxed(_Specialisations(module, strict, parts, guarded_by_dynamo=True).run)
+
+    def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        backward = _Specialisations(module, strict, parts, guarded_by_dynamo=False)
+
+        def run_backward(inputs: list[Any]) -> Any:
+            try:
+                return backward.run(inputs)
+            except Unsupported as error:
+                fall_back(error)
+            return module(*inputs)
+
+        return _boxed(run_backward)
+
+    # AOTAutograd copies into these after the program has run, so the program cannot check them for overlap.
+    written_later = [
+        position
+        for position, each in enumerate(examples_of(gm))
+        if isinstance(each, torch.Tensor) and each.requires_grad and not each.is_inference() and each._version
+    ]
+    compiled = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=compile_backward,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(prepare(gm), example_inputs)
+
+    def run(*inputs: Any) -> Any:
+        note_use(parts)
+        try:
+            for position in written_later:
+                _require_own_storage(inputs, position)
+            return compiled(*inputs)
+        except Unsupported as error:
+            fall_back(error)
+        return gm(*inputs)  # AOTAutograd's graph would not do: it takes the inputs to be separate.
+
+    return run
+
+
+def _require_own_storage(inputs: Sequence[Any], position: int) -> None:
+    storages = [x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor) and x.layout is torch.strided]
+    if sum(each is inputs[position].untyped_storage() for each in storages) > 1:
+        raise Unsupported("an input that is changed in place shares its storage with another input")
+
+
+def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Asks AOTAutograd for the inputs as one list."""
+    boxed = functools.partial(function)
+    vars(boxed)["_boxed_call"] = True
+    return boxed
+
+
+class _Specialisations:
+    """One of AOTAutograd's graphs, with a program for each set of guards that its calls have needed."""
+
+    def __init__(self, module: fx.GraphModule, strict: bool, parts: CompiledParts, guarded_by_dynamo: bool) -> None:
         self._module, self._strict, self._parts = module, strict, parts
         self._examples = examples_of(module)
-        self._is_forward = is_forward
+        self._guarded_by_dynamo = guarded_by_dynamo
         self._executables: list[Executable] = []
         self._refusal: str | None = None
         self._tracing = threading.Lock()
 
-    def __call__(self, boxed: list[Any]) -> Sequence[Any]:
-        if self._is_forward:
-            note_use(self._parts)
-        try:
-            executable, binding = self._find(boxed) or self._specialise(boxed)
-            return executable.run(binding, boxed)
-        except Unsupported as error:
-            if self._strict:
-                raise Unsupported(f"{error}. Without strict, this runs through PyTorch.") from error
-            if str(error) not in self._parts.eager_reasons:
-                self._parts.eager_reasons.append(str(error))
-        results: Sequence[Any] = self._module(*boxed)
-        return results
+    def run(self, inputs: list[Any]) -> list[Any]:
+        executable, binding = self._find(inputs) or self._specialise(inputs)
+        return executable.run(binding, inputs)
 
     def _find(self, inputs: list[Any]) -> tuple[Executable, Binding] | None:
         for executable in self._executables:
-            # Dynamo checks a forward graph's inputs, and nothing checks a backward graph's.
-            also = () if self._is_forward else tuple(map(_metadata, executable.tensors_of(inputs)))
+            also = () if self._guarded_by_dynamo else tuple(map(_metadata, executable.tensors_of(inputs)))
             if binding := executable.binding_for(inputs, also):
                 return executable, binding
         return None
@@ -74,11 +138,10 @@ class _CompiledGraph:
             raise Unsupported("a trace does not hold for the inputs that it was made from")
 
     def _compile(self, inputs: list[Any]) -> Executable:
+        function = functools.partial(run_graph, self._module)
         # The graph holds autocast's casts and its own derivatives already.
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            traced = trace(
-                lambda *fakes: run_graph(self._module, *fakes), inputs, self._examples, key=graph_key(self._module)
-            )
+            traced = trace(function, inputs, self._examples, key=graph_key(self._module))
         executable = traced.finish()
         if self._strict and executable.fallbacks:
             raise Unsupported("; ".join(map(str, executable.fallbacks)))
@@ -86,25 +149,4 @@ class _CompiledGraph:
 
 
 def _metadata(tensor: torch.Tensor) -> Any:
-    return type(tensor), tensor.stride()
-
-
-def compile_graph(
-    gm: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
-) -> Callable[..., Any]:
-    """With `options={"strict": True}`, anything that would run through PyTorch is an error."""
-    if unknown := sorted(set(options or ()) - {"strict"}):
-        raise ValueError(f"graphkiln has no option {unknown[0]!r}. Its one option is 'strict'.")
-    if mode not in (None, "default"):
-        raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
-    strict, parts = bool((options or {}).get("strict")), CompiledParts()
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=lambda module, _: _CompiledGraph(module, strict, parts, is_forward=True),
-        bw_compiler=lambda module, _: _CompiledGraph(module, strict, parts, is_forward=False),
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )(prepare(gm), example_inputs)
-    return compiled
+    return tensor.layout is torch.strided and (type(tensor), tensor.shape, tensor.stride())

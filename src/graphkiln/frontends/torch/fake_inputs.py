@@ -7,10 +7,11 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 
 from graphkiln.frontends.torch.expressions import Guard, Translator
 from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.layouts import Layout, dtype_of, require_plain
+from graphkiln.frontends.torch.layouts import Layout, dtype_of, is_plain, require_supported
 from graphkiln.frontends.torch.signature import Signature, Slot
 from graphkiln.ir.symbolic import Size, symbol
 
@@ -27,9 +28,9 @@ def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, 
             symbolic = isinstance(example, torch.SymInt)
             slots[Slot(position, "value")] = example.node.expr if symbolic else None
             continue
-        if type(given) not in (torch.Tensor, torch.nn.Parameter):
-            raise Unsupported(f"the tensor subclass {type(given).__name__} is not supported")
-        require_plain(given)
+        require_supported(given)
+        if not is_plain(given):
+            raise Unsupported(f"a {type(given).__name__} that is a subclass or has no data is not supported")
         if isinstance(example, torch.Tensor):
             for part, numbers in (("size", example.shape), ("stride", example.stride())):
                 for axis, number in enumerate(numbers):
@@ -95,8 +96,9 @@ class FakeInputs:
         if not self._specialised or self._inputs[position].dtype != torch.float64:
             return None
         slot = Slot(position, "item")
-        self._watched[slot] = slot.read(self._inputs)
-        return self._inputs[position].item()
+        with _disable_current_modes():
+            self._watched[slot] = slot.read(self._inputs)
+            return self._inputs[position].item()
 
     def translator(self) -> Translator:
         """Call it after tracing, when the symbols' ranges are final."""

@@ -74,6 +74,6 @@ def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], resu
             if value is None:  # A backward op leaves out the gradients that nobody asked for.
                 array[...] = 0
             elif value.shape != array.shape:
-                raise RuntimeError(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
+                raise Unsupported(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
             else:
                 _as_tensor(array).copy_(value)

@@ -20,7 +20,13 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
-def require_plain(tensor: torch.Tensor) -> None:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a real tensor's address and strides tell where its values are."""
+    is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    return not is_subclass and tensor.is_cpu and tensor.layout is torch.strided and not tensor._is_zerotensor()
+
+
+def require_supported(tensor: torch.Tensor) -> None:
     """Refuses a tensor that is not a strided array of numbers in CPU memory."""
     dtype_of(tensor.dtype)
     if not tensor.is_cpu:

@@ -1,7 +1,7 @@
 """The first phase of a trace: runs a function on fake tensors, and lists the ATen ops that it calls."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import current_source
-from graphkiln.frontends.torch.layouts import require_plain
+from graphkiln.frontends.torch.layouts import require_supported
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.lowerings.registry import is_composite
 from graphkiln.frontends.torch.schemas import (
@@ -24,6 +24,7 @@ from graphkiln.frontends.torch.schemas import (
     is_query,
     leaves,
     map_leaves,
+    positional_defaults,
     written_names,
 )
 
@@ -63,9 +64,26 @@ def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recordi
     recorder = _Recorder(fakes)
     inputs = recorder.new_snapshots(fakes.values)
     # Many C++ ops fix symbolic sizes to constants, and have Python versions that do not.
-    with enable_python_dispatcher() if fakes.is_symbolic else nullcontext(), fakes.mode, recorder:
+    with enable_python_dispatcher() if fakes.is_symbolic else nullcontext(), fakes.mode, recorder, _modes_kept():
         results = list(function(*fakes.values))
     return Recording(inputs, recorder.calls, recorder.snapshots(results))
+
+
+@contextmanager
+def _modes_kept() -> Iterator[None]:
+    """A graph enters and leaves `no_grad` and `autocast` by separate nodes, and an error may come between them."""
+    dtype, caches = torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    try:
+        with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_autocast_dtype("cpu", dtype)
+        torch.set_autocast_cache_enabled(caches)
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > depth:
+            pass
 
 
 class _Recorder(TorchDispatchMode):
@@ -96,7 +114,7 @@ class _Recorder(TorchDispatchMode):
         flat = list(leaves(results))
         for each in flat:
             if isinstance(each, torch.Tensor):
-                require_plain(each)
+                require_supported(each)
                 self._snapshots[id(each)] = Snapshot(each)
         return [self._snapshot(each) for each in flat]
 
@@ -185,6 +203,7 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(target, torch.Tensor):
             return NotImplemented
         functional: Overload = functional_variant(op)
+        args = (*args, *positional_defaults(op)[len(args) :])  # The variant may have fewer defaults.
         with self:
             value = functional(*args, **{key: each for key, each in kwargs.items() if key != name})
             if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphkiln.frontends.torch.expressions import Guard, holds
-from graphkiln.frontends.torch.layouts import TORCH_DTYPES, Layout
+from graphkiln.frontends.torch.layouts import TORCH_DTYPES, Layout, is_plain
 from graphkiln.ir.symbolic import Size, evaluate
 
 
@@ -53,6 +53,6 @@ class Signature(NamedTuple):
 
 def _fits(tensor: torch.Tensor, layout: Layout, sizes: dict[str, int]) -> bool:
     shape, strides, _ = layout.evaluated(sizes)
-    if tensor.dtype != TORCH_DTYPES[layout.dtype] or tensor.shape != shape:
+    if not is_plain(tensor) or tensor.dtype != TORCH_DTYPES[layout.dtype] or tensor.shape != shape:
         return False
     return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))

@@ -1,7 +1,7 @@
 """Keeps imported functions in memory and on disk."""
 
-import functools
 import hashlib
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +19,10 @@ _BUILT_IN_PACKAGES = ("torch", "_operator", "operator", "builtins", "math", "gra
 _BUILT_IN_NAMESPACES = ("aten", "prims", "graphkiln")
 _PLAIN_ARGUMENTS = (fx.Node, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout,
                     torch.memory_format)  # fmt: skip
+_PYTHON_METHODS = {
+    name for name, each in vars(torch.Tensor).items() if getattr(each, "__module__", "") == "torch._tensor"
+}
+_MAX_SPECIALISATIONS = 8  # A lookup reads through all that share a key.
 _MAX_IN_MEMORY = 64
 _in_memory: dict[str, Imported] = {}
 
@@ -33,13 +37,10 @@ def _is_built_in(node: fx.Node) -> bool:
         return node.op != "call_method" or hasattr(torch._C.TensorBase, target) or target in _PYTHON_METHODS
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES
+    if inspect.isfunction(target) and getattr(inspect.getmodule(target), target.__name__, None) is not target:
+        return False  # A closure's name does not tell what it does.
     module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
     return not isinstance(target, torch._ops.OperatorBase) and module.partition(".")[0] in _BUILT_IN_PACKAGES
-
-
-_PYTHON_METHODS = {
-    name for name, each in vars(torch.Tensor).items() if getattr(each, "__module__", "") == "torch._tensor"
-}
 
 
 def graph_key(module: fx.GraphModule, *also: object) -> str | None:
@@ -105,19 +106,26 @@ def cached(key: str | None, inputs: Sequence[Any], examples: Sequence[Any], make
     """The first stored specialisation whose guards hold, or else a new one."""
     if key is None:
         return make()
-    entry_name = functools.partial(cache.cache_key, key, repr((_global_state(), _input_metadata(inputs, examples))))
-    for number in itertools.count():
-        name = entry_name(str(number))
-        if not (imported := _in_memory.get(name)):
-            stored = cache.read("traces", name)
-            imported = Imported.from_json(stored.decode()) if stored else make()
-            if not stored:
-                cache.write("traces", name, imported.to_json().encode())
-            if len(_in_memory) >= _MAX_IN_MEMORY:
-                _in_memory.clear()
-            _in_memory[name] = imported
-            if not stored:
-                return imported
-        if imported.signature.sizes_for(inputs) is not None:
-            return imported
-    raise AssertionError("unreachable")
+    circumstances = repr((_global_state(), _input_metadata(inputs, examples)))
+    number = 0
+    while stored := _stored(name := cache.cache_key(key, circumstances, str(number))):
+        if stored.signature.sizes_for(inputs) is not None:
+            return stored
+        number += 1
+    imported = make()
+    if number < _MAX_SPECIALISATIONS:
+        cache.write("traces", name, imported.to_json().encode())
+        _remember(name, imported)
+    return imported
+
+
+def _stored(name: str) -> Imported | None:
+    if not (imported := _in_memory.get(name)) and (text := cache.read("traces", name)):
+        _remember(name, imported := Imported.from_json(text.decode()))
+    return imported
+
+
+def _remember(name: str, imported: Imported) -> None:
+    if len(_in_memory) >= _MAX_IN_MEMORY:
+        _in_memory.clear()
+    _in_memory[name] = imported

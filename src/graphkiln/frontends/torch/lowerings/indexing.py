@@ -65,6 +65,13 @@ def _take(context: Context, x: Node, index: Node) -> Node:
     return indexing.take(_flat(x), _checked(context, index, x.numel, IndexError, wraps=True), 0)
 
 
+@lowers("put.default")
+def _put(context: Context, x: Node, index: Node, source: Node, accumulate: bool) -> Node:
+    targets = _checked(context, _flat(index), x.numel, IndexError, wraps=True)
+    rows = ops.reshape(source, targets.shape)
+    return ops.reshape(_scatter_rows(_flat(x), targets, rows, "add" if accumulate else None), x.shape)
+
+
 @lowers("gather.default")
 def _gather(context: Context, x: Node, dim: int, index: Node, **_: Any) -> Node | None:
     if 0 in index.shape:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from graphkiln.frontends.torch.aliases import scattered
 from graphkiln.frontends.torch.lowerings.registry import (
     Context,
     Number,
     as_node,
+    at_least_1d,
     axes_of,
     fit,
     is_static,
@@ -14,7 +16,7 @@ from graphkiln.frontends.torch.lowerings.registry import (
 )
 from graphkiln.frontends.torch.lowerings.views import resolved_start, selected, sliced
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.symbolic import Size
+from graphkiln.ir.symbolic import Size, maximum
 
 
 @lowers("clone _to_copy prims.convert_element_type prims.clone")
@@ -89,6 +91,21 @@ def _flip(context: Context, x: Node, dims: list[int]) -> Node:
     return x
 
 
+@lowers("roll")
+def _roll(context: Context, x: Node, shifts: list[Size], dims: list[int]) -> Node:
+    if 0 in x.shape:
+        return x
+    x = at_least_1d(x) if dims else ops.reshape(x, [x.numel])
+    offsets: list[Size] = [0] * x.rank
+    for dim, shift in zip(dims or [0], shifts, strict=True):
+        offsets[dim] -= shift
+
+    def source(*at: Size) -> list[Size]:
+        return [i if by == 0 else (i + by % n) % n for i, by, n in zip(at, offsets, x.shape, strict=True)]
+
+    return ops.reshape(ops.remap(x, x.shape, source), context.shape)
+
+
 @lowers("repeat")
 def _repeat(context: Context, x: Node, _: Any) -> Node | None:
     def source(*at: Size) -> list[Size]:
@@ -109,6 +126,17 @@ def _select_scatter(context: Context, x: Node, part: Node, dim: int, index: Size
     return selected(x, dim, index).write(x, ops.cast(part, x.dtype))
 
 
+@lowers("diagonal_scatter")
+def _diagonal_scatter(context: Context, x: Node, part: Node, offset: Size, first: int, second: int) -> Node:
+    moving = {first % x.rank: maximum(-offset, 0), second % x.rank: maximum(offset, 0)}
+
+    def source(*at: Size) -> list[Size]:
+        others = iter(at)
+        return [at[-1] + moving[axis] if axis in moving else next(others) for axis in range(x.rank)]
+
+    return scattered(lambda whole: ops.remap(whole, part.shape, source)).write(x, ops.cast(part, x.dtype))
+
+
 @lowers("slice_backward")
 def _slice_backward(context: Context, grad: Node, _: Any, *where: Any) -> Node:
     return _slice_scatter(context, ops.constant(0, grad.dtype, context.shape), grad, *where)
@@ -117,3 +145,8 @@ def _slice_backward(context: Context, grad: Node, _: Any, *where: Any) -> Node:
 @lowers("select_backward")
 def _select_backward(context: Context, grad: Node, _: Any, *where: Any) -> Node:
     return _select_scatter(context, ops.constant(0, grad.dtype, context.shape), grad, *where)
+
+
+@lowers("diagonal_backward")
+def _diagonal_backward(context: Context, grad: Node, _: Any, *where: Any) -> Node:
+    return _diagonal_scatter(context, ops.constant(0, grad.dtype, context.shape), grad, *where)
