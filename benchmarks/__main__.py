@@ -55,9 +55,7 @@ def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds:
         text=True,
     )
     if finished.returncode:
-        raise JobFailed(
-            f"{name} on {engine}: {job} ended with {finished.returncode}\n{finished.stderr[-2000:]}"
-        )
+        raise JobFailed(f"{name} on {engine}: {job} ended with {finished.returncode}\n{finished.stderr[-2000:]}")
     return json.loads(finished.stdout.splitlines()[-1])
 
 

@@ -38,7 +38,9 @@ def load(engine: str, name: str, workload: Workload) -> Runner:
         return jax_runner(name, workload)
     model = workload.model
     optimizer = workload.optimizer(model.parameters(), fused=True) if workload.optimizer else None
+    step: Callable[[], Any]
     if engine == "graphkiln":
+        assert optimizer
         step = partial(graphkiln.train_step(model, optimizer, strict=True), *workload.inputs)
     else:
         forward = partial(_compiled(engine, model), *workload.inputs)

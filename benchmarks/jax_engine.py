@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def jax_runner(name: str, workload: Workload) -> Runner:
         first = jax.tree.map(lambda m, g: beta1 * m + (1 - beta1) * g, first, gradients)
         second = jax.tree.map(lambda v, g: beta2 * v + (1 - beta2) * g * g, second, gradients)
 
-        def moved(w: Array, m: Array, v: Array) -> Array:
+        def moved(w: Array, m: Array, v: Array) -> Any:
             direction = m / (jnp.sqrt(v / (1 - beta2**count)) + eps)
             return w * (1 - rate * decay) - rate / (1 - beta1**count) * direction
 
@@ -81,7 +82,7 @@ def jax_runner(name: str, workload: Workload) -> Runner:
     inputs = [jnp.array(each.numpy()) for each in workload.inputs]
     state: State | None = None
 
-    def step() -> Array:
+    def step() -> Any:
         nonlocal state
         if state is None:  # Made in the first step, as PyTorch does, so that memory is measured alike.
             first, second = (jax.tree.map(jnp.zeros_like, initial) for _ in range(2))

@@ -24,10 +24,7 @@ def _source(lanes: int) -> str:
             "loop:",
             "%round = phi i64 [0, %entry], [%following, %loop]",
             *(f"%old{c} = phi {vector} [%in{c}, %entry], [%new{c}, %loop]" for c in chains),
-            *(
-                f"%new{c} = call {fma}({vector} %infactor, {vector} %infactor, {vector} %old{c})"
-                for c in chains
-            ),
+            *(f"%new{c} = call {fma}({vector} %infactor, {vector} %infactor, {vector} %old{c})" for c in chains),
             "%following = add i64 %round, 1",
             f"%finished = icmp eq i64 %following, {ROUNDS}",
             "br i1 %finished, label %exit, label %loop",
@@ -43,9 +40,7 @@ def peak_flops(threads: int) -> float:
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
     lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), features.flatten()
-    )
+    machine = llvm.Target.from_default_triple().create_target_machine(llvm.get_host_cpu_name(), features.flatten())
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_source(lanes)), machine)
     engine.finalize_object()
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("spin"))

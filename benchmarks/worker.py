@@ -43,7 +43,7 @@ def count_flops(suite: str, name: str) -> int:
     # The counter does not know the CPU's fused attention.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         runner.step()
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, float]:

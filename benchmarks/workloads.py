@@ -6,6 +6,7 @@ Every model is ordinary PyTorch or stock `transformers` code with seeded random 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,7 @@ def tokens(batch: int, length: int, vocabulary: int) -> tuple[Tensor, Tensor]:
     return ids, mask
 
 
-def bert_sizes(layers: int, width: int, heads: int) -> dict[str, int]:
+def bert_sizes(layers: int, width: int, heads: int) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
         "hidden_size": width,
@@ -90,7 +91,8 @@ def resnet(depth: int) -> nn.Module:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     basic = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
-    config = ResNetConfig(num_labels=1000, **(basic if depth == 18 else {}))
+    settings: dict[str, Any] = {"num_labels": 1000, **(basic if depth == 18 else {})}
+    config = ResNetConfig(**settings)
     return Call(ResNetForImageClassification(config), lambda m, x: m(x).logits)
 
 
@@ -123,7 +125,8 @@ class Recurrent(nn.Module):
             i, f, g, o = self.norm(self.gates(torch.cat([x, h], 1))).chunk(4, 1)
             c = f.sigmoid() * c + i.sigmoid() * g.tanh()
             h = o.sigmoid() * c.tanh()
-        return self.head(h)
+        logits: Tensor = self.head(h)
+        return logits
 
 
 def recurrent_train() -> Workload:

@@ -42,9 +42,9 @@ def test_the_users_own_errors_arrive_as_they_are(strict):
 
     twins = Twins(nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3)), loss=loss, strict=strict)
     before = twins.state()
-    with pytest.raises(Refused, match="^seven rows$"):
+    with pytest.raises(Refused, match=r"^seven rows$"):
         twins.step(*batch(7))
-    with pytest.raises(ValueError, match="^Expected input batch_size"):
+    with pytest.raises(ValueError, match=r"^Expected input batch_size"):
         twins.step(torch.randn(5, 6), torch.zeros(4, dtype=torch.long))
     with pytest.raises(TypeError, match="missing 1 required"):
         twins.step(torch.randn(5, 6))

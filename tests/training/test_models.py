@@ -33,12 +33,6 @@ def bert_loss(model, ids, mask, labels):
     return model(input_ids=ids, attention_mask=mask, labels=labels).loss
 
 
-@pytest.fixture(scope="module")
-def bert():
-    torch.manual_seed(0)
-    return Twins(tiny_bert(BertForSequenceClassification, 2), BERT_ADAMW, bert_loss)
-
-
 def test_mlp_follows_eager():
     layers = nn.Linear(64, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 128), nn.GELU()
     twins = Twins(nn.Sequential(*layers, nn.Linear(128, 10)), partial(torch.optim.AdamW, lr=1e-4))
@@ -46,20 +40,21 @@ def test_mlp_follows_eager():
     assert (twins.report.compilations, twins.report.fallbacks) == (1, [])
 
 
-def test_bert_follows_eager(bert):
-    bert.train(20, sentences)
-    assert (bert.report.compilations, bert.report.fallbacks) == (1, [])
+def test_bert_follows_eager():
+    twins = Twins(tiny_bert(BertForSequenceClassification, 2), BERT_ADAMW, bert_loss)
+    twins.train(20, sentences)
+    assert (twins.report.compilations, twins.report.fallbacks) == (1, [])
 
 
-@pytest.mark.parametrize("position, value", [(0, VOCABULARY), (0, -1), (2, 2), (2, -1)])
-def test_a_bad_token_or_label_changes_nothing(bert, position, value):
-    bert.check(*sentences())
-    before, inputs = bert.state(), sentences()
-    inputs[position].view(-1)[-1] = value
-    with pytest.raises(IndexError):
-        bert.step(*inputs)
-    assert_same_bits(bert.state(), before)
-    bert.check(*sentences())
+def test_a_bad_token_or_label_changes_nothing():
+    twins = Twins(tiny_bert(BertForSequenceClassification, 1), BERT_ADAMW, bert_loss)
+    for position, value in [(0, VOCABULARY), (0, -1), (2, 2), (2, -1)]:
+        before, inputs = twins.state(), sentences()
+        inputs[position].view(-1)[-1] = value
+        with pytest.raises(IndexError):
+            twins.step(*inputs)
+        assert_same_bits(twins.state(), before)
+        twins.check(*sentences())
 
 
 def test_bert_takes_other_sizes_and_lengths():
@@ -172,3 +167,11 @@ def test_the_report_prints_its_figures():
     assert str(report).split()[:2] == ["kernels", str(len(report.kernels))]
     with pytest.raises(TypeError, match="train_step"):
         graphkiln.explain(model)
+
+
+def test_the_report_on_a_compiled_module_covers_forward_and_backward():
+    compiled = torch.compile(small_mlp(), backend="graphkiln")
+    classify(compiled, *batch()).backward()
+    report = graphkiln.explain(compiled)
+    assert (report.compilations, report.fallbacks) == (2, [])
+    assert all(each.name and each.ops for each in report.kernels)

@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from twins import ADAMW, Twins, assert_same_bits, batch, classify, small_mlp, state_of
 
 import graphkiln
 
 
-def assert_runs_in_pieces(why, prepare=lambda model, optimizer: None, warm=False, **arguments):
+def assert_falls_back(why, prepare=lambda model, optimizer: None, warm=False, **arguments):
     """Eager's result, with a report that says why; and with `strict`, an error before anything changes."""
     loose, strict = Twins(**copy.deepcopy(arguments), strict=False), Twins(**copy.deepcopy(arguments))
     for twins in (loose, strict):
@@ -68,7 +69,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("kind", HOOKS)
 def test_a_hook_added_later(kind):
-    assert_runs_in_pieces("hook", HOOKS[kind], warm=True)
+    assert_falls_back("hook", HOOKS[kind], warm=True)
 
 
 def test_a_hook_that_the_loss_function_adds_to_a_parameter():
@@ -76,7 +77,7 @@ def test_a_hook_that_the_loss_function_adds_to_a_parameter():
         model[0].weight.register_hook(lambda gradient: gradient * 1.5)
         return classify(model, x, y)
 
-    assert_runs_in_pieces("hook", loss=loss)
+    assert_falls_back("hook", loss=loss)
 
 
 def test_accumulation_carries_over_between_the_two_routes():
@@ -124,7 +125,7 @@ def test_an_input_from_an_encoder_gives_it_a_gradient():
 
 
 def test_a_parameter_outside_the_optimizer_gets_its_gradient():
-    twins = assert_runs_in_pieces("not one of the optimizer's", parameters=lambda model: model[2].parameters())
+    twins = assert_falls_back("not one of the optimizer's", parameters=lambda model: model[2].parameters())
     assert_close(twins.model[0].weight.grad, twins.eager_model[0].weight.grad)
 
 
@@ -184,7 +185,7 @@ def test_a_graph_break_is_reported_with_its_line():
         value = classify(model, x, y)
         return value if value > 1.1 else value * 2
 
-    twins = assert_runs_in_pieces("Data-dependent", loss=loss, clip_grad_norm=0.1)
+    twins = assert_falls_back("Data-dependent", loss=loss, clip_grad_norm=0.1)
     assert twins.report.fallbacks[0].source.endswith(f"test_traps.py:{loss.__code__.co_firstlineno + 2}")
     assert twins.report.compilations > 0
 
@@ -198,7 +199,7 @@ class SignSGD(torch.optim.SGD):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adadelta, SignSGD])
 def test_an_unknown_optimizer(optimizer):
-    assert_runs_in_pieces(optimizer.__name__, optimizer=optimizer)
+    assert_falls_back(optimizer.__name__, optimizer=optimizer)
 
 
 def test_a_replaced_step_method():
@@ -206,14 +207,14 @@ def test_a_replaced_step_method():
         original = optimizer.step
         optimizer.step = lambda: (original(), original())
 
-    assert_runs_in_pieces("replaced", patch, warm=True)
+    assert_falls_back("replaced", patch, warm=True)
 
 
 def test_overlapping_parameters():
     def overlap(model, optimizer):
         model[2].bias.data = model[0].bias.data[4:7]
 
-    assert_runs_in_pieces("share memory", overlap, warm=True)
+    assert_falls_back("share memory", overlap, warm=True)
 
 
 def test_parameters_side_by_side_in_one_buffer():
@@ -234,9 +235,96 @@ def test_an_input_that_is_a_view_of_a_weight():
 
 
 def test_sparse_gradients():
-    assert_runs_in_pieces(
+    assert_falls_back(
         "sparse",
         model=nn.Embedding(3, 6, sparse=True),
         optimizer=partial(torch.optim.SGD, lr=0.1),
         loss=lambda model, x, y: (model(y) * x).sum(),
     )
+
+
+def test_a_backward_pass_inside_the_loss_function():
+    def loss(model, x, y):
+        model(x).sum().backward()
+        return classify(model, x, y)
+
+    assert_falls_back("calls backward", loss=loss)
+
+
+def test_print_is_not_lost(capsys):
+    def loss(model, x, y):
+        print("rows", len(x))
+        return classify(model, x, y)
+
+    Twins(loss=loss, strict=False).train(3)
+    assert capsys.readouterr().out == "rows 5\n" * 6
+
+
+def test_a_trace_that_fails_halfway_leaves_grad_mode_and_autocast_alone():
+    def loss(model, x, y):
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            x = torch.view_as_real(torch.complex(x, x))[..., 0]
+        return classify(model, x, y)
+
+    assert_falls_back("complex", loss=loss)
+    assert (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")) == (False, torch.bfloat16)
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
+def test_a_teacher_that_gets_no_gradient_need_not_be_frozen():
+    def loss(models, x, y):
+        with torch.no_grad():
+            target = models[1](x)
+        return (models[0](x) - target).square().mean()
+
+    Twins(nn.ModuleList([small_mlp(), small_mlp()]), loss=loss, parameters=lambda both: both[0].parameters()).train()
+
+
+def test_a_dispatch_mode_sees_the_steps_ops():
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(op)
+            return op(*args, **kwargs or {})
+
+    twins, inputs, seen = Twins(strict=False), batch(), set()
+    twins.train(2)
+    with Watcher():
+        twins.step(*inputs)
+    twins.eager_step(*inputs)
+    twins.train(1)
+    assert torch.ops.aten.tanh_backward.default in seen
+
+
+def test_a_step_called_from_compiled_code():
+    twins = Twins()
+    outer = torch.compile(lambda x, y: twins.step(x.neg(), y) * 2, backend="eager")
+    for x, y in [batch() for _ in range(3)]:
+        assert_close(outer(x, y), twins.eager_step(-x, y) * 2)
+
+
+def test_a_loss_that_reads_the_optimizers_state():
+    twins = Twins(loss=lambda model, moment: (model[0].weight * moment).sum(), strict=False)
+    twins.check(torch.ones(9, 6))
+    twins.check(torch.ones(9, 6))
+    ours, theirs = (next(iter(each.state.values()))["momentum_buffer"] for each in twins.optimizers)
+    assert_close(twins.step(ours), twins.eager_step(theirs))
+    twins.check(torch.ones(9, 6))
+    assert "optimizer state" in str(twins.report)
+
+
+@torch.library.custom_op("graphkiln_tests::shuffled", mutates_args=())
+def shuffled(x: torch.Tensor) -> torch.Tensor:
+    return x.roll(1, 1)
+
+
+shuffled.register_fake(torch.empty_like)
+
+
+def test_an_unknown_op_runs_inside_the_program_and_is_reported():
+    def loss(model, x, y):
+        return classify(model, shuffled(x), y)
+
+    twins = assert_falls_back("shuffled", loss=loss)
+    (fallback,) = twins.report.fallbacks
+    assert fallback.source.endswith(f"test_traps.py:{loss.__code__.co_firstlineno + 1}")
+    assert twins.report.compilations == 1

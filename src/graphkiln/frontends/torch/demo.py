@@ -3,12 +3,15 @@
 import copy
 import statistics
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 from graphkiln.frontends.explain import explain
@@ -88,21 +91,25 @@ def train(name: str, step: Callable[..., Tensor], count: int) -> tuple[list[floa
     return seconds, losses
 
 
-def profile_eager(step: Callable[..., Tensor]) -> tuple[int, int]:
-    """The peak bytes that one step allocates, and the number of operators that it calls."""
-    batch = make_batch()
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step(*batch)
-    records: list[Any] = profile.kineto_results.events()
-    held = peak = 0
-    for record in sorted(records, key=lambda each: each.start_ns()):
-        held += record.nbytes()
-        peak = max(peak, held)
+class Tally(TorchDispatchMode):
+    """Counts the operators that eager runs, views aside, and the peak bytes of their live results."""
 
-    def is_operator(event: Any) -> bool:
-        return event is not None and event.name.startswith("aten::")
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operators = self.peak_bytes = 0
+        self._live: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
-    return peak, sum(is_operator(each) and not is_operator(each.cpu_parent) for each in profile.function_events)
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        self.operators += not op.is_view
+        storages = _storages(result) - _storages((args, kwargs))
+        self._live.update({each: each.nbytes() for each in storages})
+        self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
+        return result
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    return {each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor)}
 
 
 def run_demo(steps: int) -> None:
@@ -121,13 +128,15 @@ def run_demo(steps: int) -> None:
     eager_seconds, _ = train("eager", eager, min(steps, EAGER_STEPS))
 
     report = explain(step)
-    eager_bytes, eager_operators = profile_eager(eager)
+    batch = make_batch()
+    with Tally() as tally:
+        eager(*batch)
     ours, theirs = statistics.median(seconds), statistics.median(eager_seconds)
     table = [
         ("", "graphkiln", "eager"),
         ("step time", f"{ours * 1e3:.1f} ms", f"{theirs * 1e3:.1f} ms"),
-        ("working memory", f"{report.arena_bytes / 1e6:.1f} MB", f"{eager_bytes / 1e6:.1f} MB"),
-        ("kernels or operators", len(report.kernels), eager_operators),
+        ("working memory", f"{report.arena_bytes / 1e6:.1f} MB", f"{tally.peak_bytes / 1e6:.1f} MB"),
+        ("kernels or operators", len(report.kernels), tally.operators),
         ("compile time", f"{first_seconds - ours:.1f} s", "none"),
     ]
     print(f"\nThe loss went from {first_loss:.3f} to {statistics.mean(losses[-20:]):.3f} in {steps} steps.\n")

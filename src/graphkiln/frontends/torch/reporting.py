@@ -30,5 +30,9 @@ def eager_graphs(parts: backend.CompiledParts) -> list[Fallback]:
 
 
 def report_on_callable(compiled: Any) -> Report:
-    parts = backend.compiled_parts(compiled)
+    try:
+        parts = backend.compiled_parts(compiled)
+    except TypeError:
+        kind = type(compiled).__name__
+        raise TypeError(f"explain takes what train_step or torch.compile returns, not this {kind}") from None
     return report_on(parts.executables, parts.executables, eager_graphs(parts))

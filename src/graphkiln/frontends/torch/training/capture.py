@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -50,13 +50,13 @@ def guarded_settings() -> dict[str, Any]:
 
 
 def _whole_step_settings() -> dict[str, Any]:
+    # `print` stays a graph break: told to reorder it, Dynamo drops the calls in every function that it inlines.
     loggers = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     return {
         **guarded_settings(),
         "trace_autograd_ops": True,
         "record_runtime_overhead": False,
         "ignore_logging_functions": config.ignore_logging_functions | loggers,
-        "reorderable_logging_functions": config.reorderable_logging_functions | {print},
         # Varying sizes alone can take five compilations.
         "recompile_limit": 2 * config.recompile_limit,
     }
@@ -70,7 +70,7 @@ class Capture:
         self._function = fresh_copy(_marked_call)
         # Dynamo never frees a backend, so it must not hold the runner, and through it the model.
         self._compiled = torch.compile(self._function, backend=_backend(weakref.WeakMethod(run)), fullgraph=True)
-        weakref.finalize(self, eval_frame.reset_code, self._function.__code__).atexit = False
+        weakref.finalize(self, reset_code, self._function.__code__).atexit = False
         self._misses = self._retry_at = 0
         self._latest_break: tuple[str, str | None] = "", None
 
@@ -102,7 +102,8 @@ class Capture:
         except exc.FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
         except exc.TorchDynamoException as error:
-            source = innermost_user_line("".join(traceback.format_list(getattr(error, "real_stack", None) or [])))
+            frames = [each for each in getattr(error, "real_stack", None) or () if each.filename != __file__]
+            source = innermost_user_line("".join(traceback.format_list(frames)))
             why = str(error).strip().partition("\n")[0]
             if isinstance(error, exc.TorchRuntimeError) or graph_break_hints.USER_ERROR[0] in str(error):
                 raise SuspectedMistake(why, source) from error
@@ -114,9 +115,12 @@ class Capture:
 def _backend(runner: weakref.WeakMethod[Runner]) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         graph = LossGraph(module)
-        # Dynamo registers these after the graph has run, which would be after the update.
-        if InstructionTranslator.current_tx().output.side_effects.tensor_hooks:
+        # Dynamo applies these after the graph has run, which would be after the update.
+        effects = InstructionTranslator.current_tx().output.side_effects
+        if effects.tensor_hooks:
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
+        elif any("grad" in names for names in effects.store_attr_mutations.values()):
+            graph.refusal = "the loss function calls backward or sets a gradient"
 
         def run_step(*inputs: Any) -> Sequence[Any]:
             run = runner()

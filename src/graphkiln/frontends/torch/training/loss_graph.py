@@ -12,9 +12,11 @@ from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Unsupported, examples_of, graph_key, run_graph, trace
 
 
-@torch.compiler.allow_in_graph
 def mark_loss(loss: torch.Tensor) -> None:
     """Names the loss in Dynamo's graph, whose outputs are not in the user's order."""
+
+
+torch.compiler.allow_in_graph(mark_loss)
 
 
 class Backward(NamedTuple):

@@ -2,11 +2,12 @@
 
 from array import array
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 
+from graphkiln.frontends.torch.layouts import is_plain
 from graphkiln.frontends.torch.training.obstacles import Obstacle
 from graphkiln.frontends.torch.training.rules import RULES
 
@@ -27,7 +28,7 @@ def _members(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def _has_address(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return isinstance(value, torch.Tensor) and is_plain(value)
 
 
 class Snapshot:
@@ -42,8 +43,7 @@ class Snapshot:
             raise Obstacle("the optimizer is differentiable or capturable")
         self.forms = tuple(map(self.rule.form, self._groups))
         self._members = _members(optimizer)
-        self._ids = list(map(id, self._members))
-        self._tensors = list({id(each): each for each in self._members if _has_address(each)}.values())
+        self._tensors = list(dict.fromkeys(filter(_has_address, self._members)))
         self._addresses = list(map(_address_of, self._tensors))
         # While these live, no other tensor can take their place at the same address.
         self._storages = [each.untyped_storage() for each in self._tensors]
@@ -51,8 +51,10 @@ class Snapshot:
         self.numbers = self._read_numbers()
 
     def is_current(self) -> bool:
+        members = _members(self._optimizer)
         return (
-            list(map(id, _members(self._optimizer))) == self._ids
+            len(members) == len(self._members)
+            and all(map(is_, members, self._members))
             and list(map(_address_of, self._tensors)) == self._addresses
             and tuple(map(self.rule.form, self._groups)) == self.forms
         )

@@ -59,6 +59,12 @@ def _is_positive(value: Any, kind: type) -> bool:
     return not isinstance(value, bool) and isinstance(value, kind) and float(value) > 0  # type: ignore[arg-type]
 
 
+def _outside_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
+    """An outer `torch.compile` must not trace the step's own machinery."""
+    disabled: Callable[..., Any] = torch.compiler.disable(method)
+    return disabled
+
+
 class TrainStep:
     """What `train_step` gives. Calls from several threads take turns."""
 
@@ -86,7 +92,7 @@ class TrainStep:
     def _pieces(self) -> PiecewiseStep:
         return PiecewiseStep(self._loss_fn, self._optimizer, self._accumulation, self._limit)
 
-    @torch.compiler.disable  # An outer torch.compile must not trace the step's own machinery.
+    @_outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             try:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from graphkiln.frontends.torch.layouts import Layout, dtype_of, require_plain
+from graphkiln.frontends.torch.layouts import Layout, dtype_of, is_plain
 from graphkiln.frontends.torch.training.accumulation import is_like
 from graphkiln.frontends.torch.training.obstacles import Obstacle
 from graphkiln.frontends.torch.training.rules import STEP_COUNT, Form, Rule, initial_state
@@ -44,14 +44,12 @@ def describe(tensor: torch.Tensor) -> str:
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
-    require_plain(tensor)
     return Layout(dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride())
 
 
 def _dense_layout(tensor: torch.Tensor) -> Layout:
-    layout = _layout(tensor)
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or layout.memory_order is None:
-        raise Obstacle(f"the optimizer holds {describe(tensor)} that is a subclass or is not dense")
+    if not is_plain(tensor) or (layout := _layout(tensor)).memory_order is None:
+        raise Obstacle(f"the optimizer holds {describe(tensor)} that is not a plain, dense array in CPU memory")
     return layout
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from graphkiln.frontends.torch.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing import Executable
@@ -19,6 +18,7 @@ from graphkiln.frontends.torch.training.snapshot import Snapshot
 from graphkiln.frontends.torch.training.weights import Weight, describe, refuse_shared_memory
 
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+_increment_versions = torch._C._increment_version
 _FALSE, _TRUE = array("d", [0]), array("d", [1])
 
 
@@ -83,9 +83,9 @@ class WholeStep:
         try:
             outputs = launch.executable.run(binding, inputs, launch.addresses)
         except KeyboardInterrupt:  # Python may raise it just after native code has changed everything.
-            increment_version([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
+            _increment_versions([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
             raise
-        increment_version(launch.tensors)
+        _increment_versions(launch.tensors)
         self.latest = launch.executable
         return outputs
 
@@ -143,7 +143,6 @@ class WholeStep:
                     raise Obstacle(f"the accumulated gradient does not fit {describe(weight.parameter)}")
             if accumulation.is_due:
                 weight.add_state(self._optimizer, snapshot.rule, snapshot.forms[weight.group])
-        refuse_shared_memory(weights)
         return weights
 
     def _program_for(self, backward: Backward, weights: list[Weight], snapshot: Snapshot) -> update.StepProgram:
@@ -153,6 +152,7 @@ class WholeStep:
             numbers_per_group=len(snapshot.numbers) // len(snapshot.forms),
             clips=self._limit is not None,
         )
+        refuse_shared_memory(weights)
         if (key := (backward.name, recipe)) not in self._programs:
             self._programs[key] = update.build_program(backward, recipe, snapshot.rule)
         program = self._programs[key]
