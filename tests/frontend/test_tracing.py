@@ -119,6 +119,7 @@ OUTSIDE = torch.ones(3)
         (torch.neg, torch.ones(3, device="meta"), "meta"),
         (lambda x: x + OUTSIDE, torch.ones(3), "neither an input"),
         (lambda x: x.as_strided((3,), (2,)) + 1, torch.ones(9)[:3], "outside"),
+        (lambda x: x.expand(2, 3).add_(1), torch.ones(3), "expanded"),
         (lambda x: x.unsqueeze_(0), torch.ones(3), "in place"),
         (lambda x: x + 1 if x.sum() > 0 else x, torch.ones(3), "data-dependent"),
     ],

@@ -44,10 +44,10 @@ def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
 
 class Translator:
     def __init__(self, symbols: Mapping[Any, Size]) -> None:
-        self._sizes = dict(symbols)
+        self._sizes: dict[object, Size] = dict(symbols)
         self.items: dict[Any, Node] = {}  # the symbols that stand for numbers read out of tensors
 
-    def size(self, expression: Any) -> Size:
+    def size(self, expression: object) -> Size:
         if expression not in self._sizes:
             self._sizes[expression] = self._size(expression)
         return self._sizes[expression]
@@ -57,7 +57,8 @@ class Translator:
             return int(expression)
         if expression.is_Symbol:
             raise Unsupported("a size depends on the values in a tensor")
-        name, parts = type(expression).__name__, [self.size(each) for each in expression.args]
+        name = type(expression).__name__
+        parts: list[Size] = [self.size(each) for each in expression.args]
         if name in _SIZE_FOLDS:
             return functools.reduce(_SIZE_FOLDS[name], parts)
         if name in _SIZE_DIVISIONS and at_most(0, parts[1]):

@@ -129,6 +129,9 @@ class _Importer:
 
     def _write(self, target: Snapshot, value: Node) -> None:
         alias = self._aliases[target]
+        shape, strides = alias.layout.shape, alias.layout.strides
+        if 0 not in shape and any(n != 1 and step == 0 for n, step in zip(shape, strides, strict=True)):
+            raise Unsupported("an expanded tensor is written to")  # Eager raises, for most ops.
         alias.write(fit(ops.cast(value, alias.layout.dtype), alias.layout.shape))
 
     def _import_view(self, call: Call, args: list[Any], layouts: list[Any]) -> None:
