@@ -21,6 +21,7 @@ from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.joins import join_long_concatenations, merge_sums
 from graphkiln.passes.layout import choose_layouts, share_transposes
+from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.recompute import recompute_cheap_values
 from graphkiln.passes.reductions import shape_reductions
@@ -40,6 +41,7 @@ _log = logging.getLogger("graphkiln")
 
 def passes(threads: int) -> list[Callable[[Graph], Graph]]:
     return [
+        share_softmax_with_gradient,
         expand_composites,
         commit_effects,
         widen_half_precision,

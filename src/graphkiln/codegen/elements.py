@@ -18,7 +18,7 @@ from graphkiln.codegen.tile import (
 )
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.ops.effects import CHECK
-from graphkiln.ir.ops.maps import COPY
+from graphkiln.ir.ops.maps import CAST, COPY
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
 from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten
@@ -99,6 +99,12 @@ class Elements:
             return self.at(node.inputs[0], source_index(node, index), mask)
         if special := _SPECIAL.get(node.op):
             return special(self, node, index, mask)
+        if (
+            node.op is CAST
+            and node.dtype.is_integer
+            and isinstance(whole := self.at(node.inputs[0], index, mask), Index)
+        ):
+            return Index(whole.positions[0], node.dtype) if whole.dtype is DType.I64 else whole.cast(node.dtype)
         operands = [self.at(each, index, mask) if each.rank else self.at(each, ()) for each in node.inputs]
         return operands[0] if node.op is COPY else Apply(node.op.name, operands, node.dtype)
 

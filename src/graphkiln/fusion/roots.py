@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
-from graphkiln.ir.ops.maps import CAST, COPY, RECOMPUTE
+from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
 from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, without_reshapes
@@ -86,6 +86,11 @@ def _context_below(node: Node, operand: Node, context: object) -> object:
     return context if node.op.kind is Kind.MAP or node.op is RESHAPE else node
 
 
+def _accumulates(node: Node) -> bool:
+    """Each contraction adds to a running sum as it goes, so that the terms are never all in memory."""
+    return node.op is ADD and any(without_reshapes(each).op.kind is Kind.CONTRACT for each in node.inputs)
+
+
 def choose_roots(graph: Graph) -> set[Node]:
     roots = {without_reshapes(each) for each in graph.outputs}
     free = _free_to_clone(graph)
@@ -98,7 +103,7 @@ def choose_roots(graph: Graph) -> set[Node]:
             roots.update([node], (each for each in operands if not is_in_memory(each)))
         elif node.op is CHECK or ((node in contexts or node in roots) and not is_in_memory(node)):
             repeated = contexts.get(node) == _Many() and node not in free
-            if repeated or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
+            if repeated or _accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
                 roots.add(node)
             context = node if node in roots else contexts[node]
             for operand in data_inputs(node):

@@ -14,6 +14,7 @@ class Address:
     dtype: DType
     lanes: int = 1
     offsets: Register | None = None
+    stride: Register | None = None  # set if the offsets are its multiples
 
     @property
     def _stored_dtype(self) -> DType:
@@ -21,19 +22,35 @@ class Address:
 
     def load(self, mask: Register | None = None) -> Register:
         function, dtype = self.start.function, self._stored_dtype
-        if self.offsets or (mask and mask.lanes > 1):
+        if self.stride and not (mask and mask.lanes > 1):
+            loaded = self._load_each(self.stride, mask)
+        elif self.offsets or (mask and mask.lanes > 1):
             lanes = max(self.lanes, mask.lanes if mask else 1)
             name, pointers = self._masked("load", "gather", lanes)
             arguments = [pointers, self._mask(mask, lanes), function.constant(0, dtype, lanes)]
             loaded = function.call(name, arguments, dtype, lanes)
         elif mask:
-            # One condition for all lanes: reading a harmless place is cheaper than a masked load or a branch.
-            harmless = function.allocate(f"[{self.lanes * dtype.itemsize} x i8]")
-            chosen = Pointer(function, function.instruction(f"select {mask}, {self.start}, {harmless}"))
-            loaded = chosen.load(dtype, self.lanes)
+            loaded = self._start_or_harmless(mask).load(dtype, self.lanes)
         else:
             loaded = self.start.load(dtype, self.lanes)
         return loaded.differs(0) if self.dtype is DType.BOOL else loaded
+
+    def _start_or_harmless(self, condition: Register) -> Pointer:
+        """With one condition for all lanes, reading a harmless place is cheaper than a masked load or a branch."""
+        function = self.start.function
+        harmless = function.allocate(f"[{self.lanes * self.dtype.itemsize} x i8]")
+        return Pointer(function, function.instruction(f"select {condition}, {self.start}, {harmless}"))
+
+    def _load_each(self, stride: Register, condition: Register | None) -> Register:
+        """Scalar loads at known distances beat a gather, which needs a vector of addresses."""
+        function, dtype = self.start.function, self._stored_dtype
+        start = self._start_or_harmless(condition) if condition else self.start
+        stride = condition.select(stride, 0) if condition else stride
+        vector = Register(function, "poison", dtype, self.lanes)
+        for lane in range(self.lanes):
+            element = start.offset(stride * lane, dtype).load(dtype)
+            vector = function.emit(f"insertelement {vector}, {element}, i32 {lane}", dtype, self.lanes)
+        return vector
 
     def store(self, value: Register, mask: Register | None = None) -> None:
         value = value.convert("zext", DType.U8) if self.dtype is DType.BOOL else value

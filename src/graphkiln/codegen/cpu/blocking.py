@@ -8,6 +8,7 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.symbolic import Size, hint_of
 
 _DEEPEST = 384
+_USUAL_DEPTH = 256
 _TALLEST = 1536
 _UNIT_CYCLES = 600  # to claim and start a unit
 
@@ -20,6 +21,8 @@ class Problem:
     columns: Size
     depth: Size
     row_multiple: int  # of the block height
+    column_multiple: int
+    depth_multiple: int
     left_cycles: float  # to fetch, and maybe pack, one element of each operand
     right_cycles: float
 
@@ -45,7 +48,8 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     batch, rows, columns, depth = (
         max(1, hint_of(size)) for size in (problem.batch, problem.rows, problem.columns, problem.depth)
     )
-    block_depth = _even_block(depth, _ceil(depth, _DEEPEST), 32) if isinstance(problem.depth, int) else 256
+    depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH
+    block_depth = _even_block(depth_planned, _ceil(depth_planned, _DEEPEST), problem.depth_multiple)
     widest = max(panel, min(cpu.l2_bytes, 1 << 20) // 2 // (block_depth * dtype.itemsize))
     multiply_adds_per_cycle = 2 * panel // tile_vectors(cpu)
 
@@ -66,6 +70,7 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
 
     heights = choices(rows, _TALLEST, problem.row_multiple or TILE_ROWS)
     height, width = min(
-        ((h, w) for h in heights for w in choices(columns, widest, panel)), key=lambda each: cycles(*each)
+        ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple)),
+        key=lambda each: cycles(*each),
     )
     return Blocks(height, width, block_depth)

@@ -22,7 +22,7 @@ _FEW_ROWS = 64
 
 class _Span(NamedTuple):
     first: Size
-    count: Size
+    length: Size
 
 
 class _Matrix(NamedTuple):
@@ -35,9 +35,9 @@ class _Matrix(NamedTuple):
 
 def _block(whole: _Span, length: int, number: Size) -> _Span:
     """One block of a span. The last may be short."""
-    if at_most(whole.count, length):
+    if at_most(whole.length, length):
         return whole
-    count = length if divides(length, whole.count) else minimum(length, whole.count - number * length)
+    count = length if divides(length, whole.length) else minimum(length, whole.length - number * length)
     return _Span(whole.first + number * length, count)
 
 
@@ -58,6 +58,8 @@ class _Contraction:
             and divides(lanes if isinstance(self._columns, int) else tile_columns(cpu, node.dtype), self._columns)
             and hint_of(self._rows) <= (_FEW_ROWS if is_cached else TILE_ROWS)
         )
+        self._column_run = None if right.runs_along_depth else right.run
+        self._depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
         problem = Problem(
             node.dtype,
             batch,
@@ -65,11 +67,14 @@ class _Contraction:
             self._columns,
             self._depth,
             row_multiple=max((each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0),
+            column_multiple=self._column_run or tile_columns(cpu, node.dtype),
+            depth_multiple=self._depth_run or 32,
             left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
             right_cycles=0.05 if self._right_in_place else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
         )
         self._blocks = choose_blocks(problem, cpu, threads)
         self._panel_width = tile_columns(cpu, node.dtype)
+        self._padded_width = ceil_divide(self._blocks.columns, self._panel_width) * self._panel_width + _PADDING
         self.program.cycles = batch * self._rows * self._columns * self._depth // (2 * lanes)
 
     def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
@@ -87,8 +92,8 @@ class _Contraction:
             parts = {roles.batch: batch, own: outer, roles.summed: k}
             return self._elements.at(node, self._index(self._node.attrs[side], parts))
 
-        batch, outer, depth = (self.program.range(roles.extent(each)) for each in (roles.batch, own, roles.summed))
-        return probe(element, batch, outer, depth, self._lanes)
+        batch, outer, depth = (tuple(map(roles.sizes.__getitem__, each)) for each in (roles.batch, own, roles.summed))
+        return probe(element, self.program, (batch, outer, depth), self._lanes)
 
     def _call(self, routine: Routine, addresses: list[Place], numbers: list[Size]) -> None:
         self.routines[routine] = None
@@ -96,8 +101,21 @@ class _Contraction:
 
     @contextmanager
     def _blocks_of(self, whole: _Span, length: int, longest: int) -> Iterator[tuple[Size, _Span]]:
-        with self.program.loop(ceil_divide(whole.count, length), ceil_divide(longest, length)) as number:
+        with self.program.loop(ceil_divide(whole.length, length), ceil_divide(longest, length)) as number:
             yield number, _block(whole, length, number)
+
+    @contextmanager
+    def _along(self, span: _Span, longest: int, run: int | None) -> Iterator[Size]:
+        """A tiled loop over a span, which starts afresh at each run. A run's padding is overwritten by the next."""
+        if run:
+            with (
+                self.program.loop(span.length // run, longest // run) as number,
+                self.program.loop(run, tiled=True) as i,
+            ):
+                yield number * run + i
+        else:
+            with self.program.loop(span.length, longest, tiled=True) as i:
+                yield i
 
     def build(self) -> None:
         program, blocks = self.program, self._blocks
@@ -107,20 +125,20 @@ class _Contraction:
         rows = _block(_Span(0, self._rows), blocks.rows, row_block)
         columns = _block(_Span(0, self._columns), blocks.columns, column_block)
         passes = maximum(1, ceil_divide(self._depth, blocks.depth))
-        stride = blocks.columns + _PADDING
+        stride = self._padded_width
         partial = program.scratch(self._dtype, (TILE_ROWS if passes == 1 else blocks.rows) * stride)
         with program.loop(passes) as number:
             depth = _block(_Span(0, self._depth), blocks.depth, number)
             right = self._right_panels(batch, columns, depth)
             with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
-                self._multiply(left, right, totals, panel.count, columns.count, [depth.count, number])
+                self._multiply(left, right, totals, panel.length, columns.length, [depth.length, number])
                 with program.inside(When(Index(number).equals(Index(passes - 1)))):
                     self._finish(batch, panel, columns, totals)
 
     def _finish(self, batch: Size, rows: _Span, columns: _Span, totals: _Matrix) -> None:
         program, roles, node = self.program, self._roles, self._node
-        with program.loop(rows.count, TILE_ROWS) as i, program.loop(columns.count, self._blocks.columns, True) as j:
+        with program.loop(rows.length, TILE_ROWS) as i, program.loop(columns.length, self._blocks.columns, True) as j:
             row, column = rows.first + i, columns.first + j
             index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
             self._elements.give(node, Load(*totals.shifted(i * totals.stride + j)))
@@ -131,7 +149,13 @@ class _Contraction:
         program, blocks, right, width = self.program, self._blocks, self._right, self._panel_width
         if self._right_in_place and right.stride is not None:
             return _Matrix(right.address(batch, columns.first, depth.first), right.stride)
-        stride = blocks.depth * width + _PADDING
+        if self._column_run:
+            staged, stride = program.scratch(self._dtype, blocks.depth * self._padded_width), self._padded_width
+            with program.loop(depth.length, blocks.depth) as k, self._along(columns, blocks.columns, right.run) as j:
+                value = right.element(batch, columns.first + j, depth.first + k)
+                program.add(Store(staged, k * stride + j, value, padded=True))
+            return _Matrix((staged, 0), stride)
+        stride = ceil_divide(blocks.depth, self._lanes) * self._lanes * width + _PADDING
         packed = program.scratch(self._dtype, blocks.columns // width * stride)
 
         def place(column: Size, k: Size) -> Place:
@@ -141,9 +165,9 @@ class _Contraction:
             with self._blocks_of(columns, self._lanes, blocks.columns) as (number, group):
                 source = self._rows_along_depth(right, batch, group, self._lanes, depth)
                 addresses = [source.corner, place(number * self._lanes, 0)]
-                self._call(Transpose(self._dtype), addresses, [source.stride, width, group.count, depth.count])
+                self._call(Transpose(self._dtype), addresses, [source.stride, width, group.length, depth.length])
         else:
-            with program.loop(depth.count, blocks.depth) as k, program.loop(columns.count, blocks.columns, True) as j:
+            with program.loop(depth.length, blocks.depth) as k, program.loop(columns.length, blocks.columns, True) as j:
                 program.add(Store(*place(j, k), right.element(batch, columns.first + j, depth.first + k), padded=True))
         return _Matrix((packed, 0), stride)
 
@@ -151,9 +175,10 @@ class _Contraction:
         """Some rows, each contiguous along the depth. Those that have to be computed go to scratch."""
         if operand.stride is not None:
             return _Matrix(operand.address(batch, rows.first, depth.first), operand.stride)
-        program, stride = self.program, self._blocks.depth + _PADDING
+        program, stride = self.program, ceil_divide(self._blocks.depth, _PADDING) * _PADDING + _PADDING
         staged = program.scratch(self._dtype, most * stride)
-        with program.loop(rows.count, most) as i, program.loop(depth.count, self._blocks.depth, tiled=True) as k:
+        run = operand.run if operand.run == self._depth_run else None
+        with program.loop(rows.length, most) as i, self._along(depth, self._blocks.depth, run) as k:
             value = operand.element(batch, rows.first + i, depth.first + k)
             program.add(Store(staged, i * stride + k, value, padded=True))
         return _Matrix((staged, 0), stride)
@@ -170,9 +195,9 @@ class _Contraction:
         packed = program.scratch(self._dtype, _PANELS_PACKED_TOGETHER * stride)
         with self._blocks_of(rows, together, blocks.rows) as (_, group):
             with (
-                program.loop(depth.count, blocks.depth) as k,
+                program.loop(depth.length, blocks.depth) as k,
                 self._blocks_of(group, TILE_ROWS, together) as (number, panel),
-                program.loop(panel.count, TILE_ROWS, tiled=True) as i,
+                program.loop(panel.length, TILE_ROWS, tiled=True) as i,
             ):
                 value = left.element(batch, panel.first + i, depth.first + k)
                 program.add(Store(packed, number * stride + k * PANEL_SLOTS + i, value, padded=True))
@@ -191,7 +216,9 @@ class _Contraction:
     ) -> None:
         """Calls the routine for this many rows, and a narrower one for a short last panel."""
         panel = self._panel_width
-        last = -(-(self._columns % panel) // self._lanes) if isinstance(self._columns, int) else 0
+        widths_differ = self._blocks.columns % panel and not at_most(self._columns, self._blocks.columns)
+        last = 0 if widths_differ or not isinstance(self._columns, int) else -(-(self._columns % panel) // self._lanes)
+        row_major = self._right_in_place or bool(self._column_run)
         whole = width // panel if last else ceil_divide(width, panel)
         parts: list[tuple[int, Size, Size]] = [
             (tile_vectors(self._cpu), 0, whole),
@@ -201,10 +228,8 @@ class _Contraction:
             with self.program.inside(When(Index(rows).equals(height))):
                 for vectors, skipped, count in parts:
                     if count != 0:
-                        routine = Dot(
-                            self._dtype, height, vectors, not self._left.runs_along_depth, self._right_in_place
-                        )
-                        right_corner = right.shifted(skipped * (panel if self._right_in_place else right.stride))
+                        routine = Dot(self._dtype, height, vectors, not self._left.runs_along_depth, row_major)
+                        right_corner = right.shifted(skipped * (panel if row_major else right.stride))
                         addresses = [left.corner, right_corner, totals.shifted(skipped * panel)]
                         self._call(routine, addresses, [left.stride, right.stride, totals.stride, count, *rest])
 

@@ -31,10 +31,10 @@ from graphkiln.codegen.tile import (
 )
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.ops.reductions import identity_of
-from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, of_atom
+from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, of_atom, substitute
 
 PREFETCH = "prefetch"
-_LONGEST_NARROW_SUM = 512  # additions into one float32 accumulator
+_LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 
 def lower(program: Program, name: str, cpu: Cpu, buffer_count: int, sizes: Sequence[Symbol]) -> str:
@@ -116,8 +116,12 @@ class _Lowering:
         start, lanes = base.offset(self._indices.scalar(shared), buffer.dtype), self._indices.lanes
         if varying == 0 or not lanes:
             return Address(start, buffer.dtype)
-        offsets = None if varying == of_atom(lanes.lane) else self._indices.vector(varying)
-        return Address(start, buffer.dtype, lanes.count, offsets)
+        step = substitute(varying, {lanes.lane: 1})
+        is_regular = varying == step * of_atom(lanes.lane) and not free_indices(step)
+        if is_regular and step == 1:
+            return Address(start, buffer.dtype, lanes.count)
+        stride = self._indices.scalar(step) if is_regular else None
+        return Address(start, buffer.dtype, lanes.count, self._indices.vector(varying), stride)
 
     @contextmanager
     def _scope(self, *bound: Symbol) -> Iterator[None]:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.codegen.cpu.indexing import Lanes
-from graphkiln.codegen.tile import Buffer, Load, Range, Value, free_indices, values_below
-from graphkiln.ir.symbolic import Size, hint_of, substitute
+from graphkiln.codegen.tile import Buffer, Load, Program, Range, Value, free_indices, values_below
+from graphkiln.ir.symbolic import Shape, Size, hint_of, product, substitute
 
 Element = Callable[[Size, Size, Size], Value]
 Place = tuple[Buffer, Size]
+_LONGEST_RUN = 384
 _SCATTERED = 64  # elements between lanes, past which a stride is as bad as any
 
 
@@ -19,6 +20,7 @@ class Operand:
     element: Element
     runs_along_depth: bool
     stride: Size | None  # Set if it is a plain matrix in memory: the distance between its contiguous runs.
+    run: int | None  # Set if it is contiguous only in stretches of this length, which vectors would straddle.
     cost: float  # vector instructions to compute an element
 
     def address(self, batch: Size, outer: Size, k: Size) -> Place:
@@ -27,22 +29,34 @@ class Operand:
         return corner.buffer, corner.position
 
 
-def probe(element: Element, batch: Range, outer: Range, depth: Range, lanes: int) -> Operand:
+def _scatter(value: Value, along: Range, lanes: int) -> int:
+    """Zero if every load that moves along the range is contiguous, and larger the further apart its lanes lie."""
+    loads = [each for each in values_below([value]) if isinstance(each, Load) and along.symbol in each.free]
+    strides = (Lanes(along, lanes).stride(load.position) for load in loads)
+    return sum(_SCATTERED if each is None else max(min(abs(hint_of(each)), _SCATTERED) - 1, 0) for each in strides)
+
+
+def probe(element: Element, program: Program, sizes: tuple[Shape, Shape, Shape], lanes: int) -> Operand:
+    """`sizes` holds the axes that make up each of the three indices."""
+    ranges = batch, outer, depth = [program.range(product(each)) for each in sizes]
     value = element(batch.index, outer.index, depth.index)
-    values = values_below([value])
-    loads = [each for each in values if isinstance(each, Load) and {outer.symbol, depth.symbol} <= each.free]
-
-    def scatter(along: Range) -> int:
-        strides = (Lanes(along, lanes).stride(load.position) for load in loads)
-        return sum(_SCATTERED if each is None else min(abs(hint_of(each)), _SCATTERED - 1) for each in strides)
-
-    runs_along_depth = scatter(depth) <= scatter(outer)
-    along, across = (depth, outer) if runs_along_depth else (outer, depth)
-    stride = None
+    cost = sum(each.cost for each in values_below([value]) if {outer.symbol, depth.symbol} <= each.free) - 1
+    scatters = {2: _scatter(value, depth, lanes), 1: _scatter(value, outer, lanes)}
+    axis = min(scatters, key=scatters.__getitem__)
+    if scatters[axis]:
+        for axis_tried, run in (
+            (each, product(sizes[each][n:])) for each in (2, 1) for n in range(1, len(sizes[each]))
+        ):
+            if isinstance(run, int) and 1 < run <= _LONGEST_RUN:
+                within, at = program.range(run), [each.index for each in ranges]
+                at[axis_tried] = program.range(ranges[axis_tried].stop // run).index * run + within.index
+                if not _scatter(element(*at), within, lanes):
+                    return Operand(element, axis_tried == 2, None, run, cost + 4 * lanes / run)
+        return Operand(element, axis == 2, None, None, cost + lanes)
+    along, across = ranges[axis], ranges[3 - axis]
     if isinstance(value, Load) and not value.needs:
         origin = substitute(value.position, {along.symbol: 0, across.symbol: 0})
         step = substitute(value.position, {along.symbol: 0, across.symbol: 1}) - origin
         if value.position == origin + step * across.index + along.index and not free_indices(step):
-            stride = step
-    gathers = min(scatter(depth), scatter(outer)) > len(loads)
-    return Operand(element, runs_along_depth, stride, sum(each.cost for each in values) - 1 + 2 * lanes * gathers)
+            return Operand(element, axis == 2, step, None, cost)
+    return Operand(element, axis == 2, None, None, cost + isinstance(value, Load))

@@ -29,11 +29,11 @@ class _Block(NamedTuple):
     """Some queries, and how many keys they can see."""
 
     start: Size
-    count: Size
+    length: Size
     keys: Size
 
     def queries_of(self, x: Node) -> Node:
-        return ops.narrow(x, 2, self.start, self.count)
+        return ops.narrow(x, 2, self.start, self.length)
 
     def keys_of(self, x: Node, heads: Size) -> Node:
         return _for_each_head(ops.narrow(x, 2, 0, self.keys), heads)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
 from graphkiln.ir.ops.views import flatten
-from graphkiln.ir.symbolic import Shape, Size, ceil_divide, divides, product
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, product
 
 _CHANNEL_BLOCK = 32
+_FEW_CHANNELS = 7
 
 
 class Geometry(NamedTuple):
@@ -32,6 +33,10 @@ def _contract(a: Node, left: str, b: Node, right: str, result: str, sizes: dict[
     terms = [term.replace("g", "") if sizes["g"] == 1 else term for term in (left, right, result)]
     a, b = (ops.reshape(x, [sizes[letter] for letter in term]) for x, term in zip((a, b), terms, strict=False))
     return ops.contract(f"{terms[0]},{terms[1]}->{terms[2]}", a, b)
+
+
+def _patches(x: Node, axes: list[Window]) -> Node:
+    return windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1], _FEW_CHANNELS))
 
 
 def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
@@ -57,7 +62,7 @@ def _correlate(patches: Node, weight: Node, groups: int, transposed: bool) -> No
 @ops.composite
 def convolution(x: Node, weight: Node, geometry: Geometry, counts: Shape) -> Node:
     """`counts` is the result's spatial shape."""
-    patches = windows(channels_last(x), geometry.windows(counts, weight.shape[2:]))
+    patches = _patches(x, geometry.windows(counts, weight.shape[2:]))
     return channels_first(_correlate(patches, weight, geometry.groups, transposed=False))
 
 
@@ -94,7 +99,7 @@ def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Sha
         taps = weight
         for axis, phase in enumerate(phases, 2):
             taps = ops.narrow(taps, axis, phase.first_tap, phase.window.taps, phase.tap_stride)
-        patches = windows(channels_last(y), [phase.window for phase in phases])
+        patches = _patches(y, [phase.window for phase in phases])
         part = _correlate(patches, taps, groups, transposed=True)
         result = ops.place(result, part, (0, *(phase.offset for phase in phases), 0), (1, *strides, 1))
     return channels_first(result)
@@ -102,7 +107,7 @@ def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Sha
 
 @ops.composite
 def convolution_weight_gradient(x: Node, dy: Node, geometry: Geometry, shape: Shape) -> Node:
-    patches = windows(channels_last(x), geometry.windows(dy.shape[2:], shape[2:]))
+    patches = _patches(x, geometry.windows(dy.shape[2:], shape[2:]))
     places, taps, sizes = _letters(patches)
     sizes |= {"g": geometry.groups, "o": shape[0] // geometry.groups, "c": shape[1]}
     result = _contract(channels_last(dy), f"n{places}go", patches, f"n{places}{taps}gc", f"go{taps}c", sizes)

@@ -1,8 +1,8 @@
 """The negative log-likelihood. Classes lie along axis 1, and labels have every other axis."""
 
-from graphkiln.ir import Node, ops
+from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library.indexing import take
-from graphkiln.ir.symbolic import Shape
+from graphkiln.ir.symbolic import Shape, at_most
 
 
 def _per_class(x: Node) -> Node:
@@ -11,7 +11,9 @@ def _per_class(x: Node) -> Node:
 
 def _chosen(labels: Node, shape: Shape, ignored: int) -> Node:
     """A comparison fuses with the softmax on either side of it, where a gather or scatter would not."""
-    return ops.iota(shape, 1).equals(_per_class(labels)) & _per_class(labels.differs(ignored))
+    dtype = DType.I32 if at_most(shape[1], int(DType.I32.highest)) else DType.I64
+    wanted = ops.cast(ops.select(labels.differs(ignored), labels, -1), dtype)
+    return ops.cast(ops.iota(shape, 1), dtype).equals(_per_class(wanted))
 
 
 def label_weights(labels: Node, class_weights: Node, ignored: int) -> Node:

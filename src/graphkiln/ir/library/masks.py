@@ -5,10 +5,10 @@ import math
 from graphkiln.ir import DType, Node
 from graphkiln.ir.ops.maps import ADD, AND, CAST, LE, LT, NOT, OR, SELECT, SUB
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, SIZE
-from graphkiln.ir.ops.views import source_index
+from graphkiln.ir.ops.views import GATHER, source_index
 from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, of_atom, substitute, symbol
 
-_DEEPEST = 24
+_DEEPEST = 32
 
 
 def hides_later_keys(mask: Node) -> bool:
@@ -20,6 +20,21 @@ def hides_later_keys(mask: Node) -> bool:
         node, at = _behind_views(node, at)
         if node.dtype is not DType.I64 or depth > _DEEPEST:
             return None
+        if node.op is SELECT:
+            condition, *choices = node.inputs
+            sides = zip((True, False), choices, strict=True)
+            return next(
+                (number(x, at, depth + 2) for side, x in sides if is_always(side, condition, at, depth + 2)), None
+            )
+        if node.op is GATHER:
+            source, given = node.inputs[0], iter(node.inputs[1:])
+            picks = [number(next(given), at, depth + 2) if axis is None else at[axis] for axis in node.attrs["axes"]]
+            inside = [
+                i
+                for i, n in zip(picks, source.shape, strict=True)
+                if i is not None and at_most(0, i) and at_most(i, n - 1)
+            ]
+            return number(source, tuple(inside), depth + 2) if len(inside) == source.rank else None
         if node.op in (ADD, SUB):
             left, right = (number(each, at, depth + 2) for each in node.inputs)
             return None if left is None or right is None else left + right if node.op is ADD else left - right
@@ -34,8 +49,8 @@ def hides_later_keys(mask: Node) -> bool:
             left, right = (number(each, at, depth) for each in node.inputs)
             if left is None or right is None:
                 return False
-            excess = substitute(left - right, later) + (node.op is LT)
-            return at_most(excess, 0) if wanted else at_most(1, excess)
+            excesses = [each + (node.op is LT) for each in (left - right, substitute(left - right, later))]
+            return any(at_most(each, 0) if wanted else at_most(1, each) for each in excesses)
         if node.op is SELECT:
             condition, *choices = node.inputs
             sides = zip((True, False), choices, strict=True)

@@ -25,7 +25,7 @@ def _covering(y: Node, axes: Windows, sizes: Shape) -> Node:
     counts = [ceil_divide(axis.tap_step * (axis.taps - 1) + 1, axis.step) for axis in axes]
     before = [count - 1 for count in counts]
     after = [
-        maximum(0, (size - 1 - axis.start) // axis.step + 1 - axis.count)
+        maximum(0, (size - 1 - axis.start) // axis.step + 1 - axis.places)
         for axis, size in zip(axes, sizes, strict=True)
     ]
 

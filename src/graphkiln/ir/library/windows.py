@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from graphkiln.ir import Node, ops
 from graphkiln.ir.dtypes import Scalar
+from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.symbolic import Size, maximum
 
 
 class Window(NamedTuple):
     """Along one axis, tap `t` of window `p` reads element `start + step * p + tap_step * t`."""
 
-    count: Size
+    places: Size  # how many windows there are
     taps: Size
     start: Size
     step: int
@@ -21,7 +22,7 @@ class Window(NamedTuple):
         """How far the windows reach before and after an axis of this size."""
         reach = self.tap_step * (self.taps - 1)
         first, last = (self.start, self.start + reach) if self.tap_step > 0 else (self.start + reach, self.start)
-        return maximum(0, -first), maximum(0, last + self.step * (self.count - 1) + 1 - size)
+        return maximum(0, -first), maximum(0, last + self.step * (self.places - 1) + 1 - size)
 
 
 def channels_last(x: Node) -> Node:
@@ -32,14 +33,19 @@ def channels_first(x: Node) -> Node:
     return ops.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])
 
 
-def windows(x: Node, axes: Sequence[Window], fill: Scalar = 0) -> Node:
-    """`[batch, *space, channels]` as `[batch, *counts, *taps, channels]`, with `fill` outside."""
+def windows(x: Node, axes: Sequence[Window], fill: Scalar = 0, contiguous_taps: bool = False) -> Node:
+    """`[batch, *space, channels]` as `[batch, *counts, *taps, channels]`, with `fill` outside.
+
+    `contiguous_taps` pads in memory, so that a window's neighbouring taps can be read as one stretch.
+    """
     before, after = zip(*(axis.overhang(size) for axis, size in zip(axes, x.shape[1:-1], strict=True)), strict=True)
     padded = ops.pad(x, (0, *before, 0), (0, *after, 0), fill)
+    if contiguous_taps:
+        padded = COPY(padded)
 
     def index_map(*at: Size) -> list[Size]:
         places = zip(axes, before, at[1:], at[1 + len(axes) :], strict=False)
         return [at[0], *(low + axis.start + axis.step * p + axis.tap_step * t for axis, low, p, t in places), at[-1]]
 
-    shape = (x.shape[0], *(axis.count for axis in axes), *(axis.taps for axis in axes), x.shape[-1])
+    shape = (x.shape[0], *(axis.places for axis in axes), *(axis.taps for axis in axes), x.shape[-1])
     return ops.remap(padded, shape, index_map)

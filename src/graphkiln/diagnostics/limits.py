@@ -1,0 +1,69 @@
+"""What this machine can do at best, measured on the threads that compiled programs use."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.codegen.cpu.assembler import assemble
+from graphkiln.codegen.cpu.emitter import Function, Variable
+from graphkiln.codegen.cpu.host import host_cpu
+from graphkiln.driver import compile_program
+from graphkiln.ir import DType, Graph, Ref, Tensor, ops
+from graphkiln.runtime.arena import Workspace
+from graphkiln.runtime.loader import Library
+from graphkiln.runtime.table import SCRATCH_SLOT, Argument, Call, Launch, Table
+from graphkiln.runtime.threads import default_threads
+
+_CHAINS = 12  # Enough to hide the latency of two FMA units, and few enough for AVX2's registers.
+_ROUNDS = 5_000_000
+_STREAMED_ELEMENTS = 1 << 26  # 256 MiB, which is past any cache
+
+
+class Limits(NamedTuple):
+    flops: float  # float32, each second
+    bytes_moved: float  # read plus written, each second, by an update in place
+
+    def seconds_for(self, flops: int, bytes_moved: int) -> float:
+        return max(flops / self.flops, bytes_moved / self.bytes_moved)
+
+
+def _best_seconds(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def peak_flops() -> float:
+    cpu, threads = host_cpu(), default_threads()
+    function, lanes = Function("multiply_add", cpu), cpu.lanes(DType.F32)
+    scratch = function.pointer_parameter().load_pointer()
+    places = [scratch.offset(chain * lanes, DType.F32) for chain in range(_CHAINS + 1)]
+    factor, chains = places.pop().load(DType.F32, lanes), [Variable(each.load(DType.F32, lanes)) for each in places]
+    with function.loop(0, _ROUNDS):
+        for chain in chains:
+            chain.set(factor.fma(factor, chain.get()))
+    for place, chain in zip(places, chains, strict=True):
+        place.store(chain.get())
+    library = Library({function.name: assemble(function.module_text(), cpu)})
+    launches = [Launch((Call(library.address(function.name), (Argument(SCRATCH_SLOT),), 1),), threads, threads)]
+    table, workspace = Table(launches), Workspace(0, (_CHAINS + 1) * cpu.vector_bytes, 0, threads)
+    return 2 * lanes * _CHAINS * _ROUNDS * threads / _best_seconds(lambda: table.run(workspace, [], threads, print))
+
+
+def _peak_bandwidth() -> float:
+    state, effects = ops.parameter("state", Ref(Tensor(DType.F32, (_STREAMED_ELEMENTS,)))), ops.Effects()
+    effects.assign(state, effects.load(state) + 1)
+    program = compile_program(Graph([state], [], effects.tokens())).bind({})
+    array = np.zeros(_STREAMED_ELEMENTS, np.float32)
+    return 2 * array.nbytes / _best_seconds(lambda: program.run([array.ctypes.data]))
+
+
+@cache
+def machine_limits() -> Limits:
+    return Limits(peak_flops(), _peak_bandwidth())

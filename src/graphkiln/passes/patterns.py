@@ -1,0 +1,28 @@
+"""Rewrites that need to see whole composites, and so come before the expander."""
+
+from graphkiln.ir import Graph, Node, ops
+from graphkiln.ir.library.activations import softmax
+from graphkiln.ir.ops.reductions import REDUCE
+from graphkiln.ir.ops.regions import COMPOSITE, ITEM
+
+
+def _reduced_axis(node: Node, name: str) -> int | None:
+    """For a composite of this name that works along one axis, that axis."""
+    if node.op is not COMPOSITE or node.attrs["name"] != name:
+        return None
+    axis: int = next(each.attrs["axes"][0] for each in node.attrs["body"].nodes if each.op is REDUCE)
+    return axis
+
+
+def share_softmax_with_gradient(graph: Graph) -> Graph:
+    """The gradient of a log-softmax reuses its exponentials, so a cross-entropy takes only one for each score."""
+
+    def rewrite(node: Node, inputs: list[Node]) -> Node | None:
+        if node.op is not ITEM or (axis := _reduced_axis(inputs[0], "log_softmax_backward")) is None:
+            return None
+        grad, result = inputs[0].inputs
+        if result.op is not ITEM or _reduced_axis(result.inputs[0], "log_softmax") != axis:
+            return None
+        return grad - softmax(result.inputs[0].inputs[0], axis) * ops.reduce("add", grad, [axis], keep_axes=True)
+
+    return graph.rewritten(rewrite)
