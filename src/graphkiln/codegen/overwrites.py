@@ -25,7 +25,7 @@ def safe_overwrites(program: Program) -> list[tuple[int, int]]:
         if isinstance(value, Load):
             reads.setdefault(value.buffer, set()).add(value.position)
     for statement in statements:
-        if isinstance(statement, Intrinsic) and statement.reads_memory:
+        if isinstance(statement, Intrinsic):
             for buffer, _ in statement.addresses:
                 reads.setdefault(buffer, set()).add(None)
     written = {each.buffer for each in statements if isinstance(each, Store)}

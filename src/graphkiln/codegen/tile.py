@@ -107,6 +107,12 @@ class Index(Value):
         super().__init__(dtype, positions=[position])
 
 
+class AddressOf(Value):
+    def __init__(self, buffer: Buffer, position: Size) -> None:
+        super().__init__(DType.I64, positions=[position])
+        self.buffer = buffer
+
+
 class Apply(Value):
     """One of the IR's map ops."""
 
@@ -189,7 +195,6 @@ class Intrinsic:
     name: str
     addresses: list[tuple[Buffer, Size]]
     numbers: list[Size] = field(default_factory=list)
-    reads_memory: bool = True
 
 
 Statement = Store | Check | Loop | When | Intrinsic

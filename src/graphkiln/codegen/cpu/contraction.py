@@ -7,9 +7,19 @@ from typing import NamedTuple
 from graphkiln.codegen.cpu.blocking import Problem, choose_blocks
 from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.operands import Operand, Place, probe
-from graphkiln.codegen.cpu.routines import PANEL_SLOTS, TILE_ROWS, Dot, Routine, Transpose, tile_columns, tile_vectors
+from graphkiln.codegen.cpu.prefetch import Access, PrefetchList, accesses_in
+from graphkiln.codegen.cpu.routines import (
+    PANEL_SLOTS,
+    STEPS_PER_PREFETCH,
+    TILE_ROWS,
+    Dot,
+    Routine,
+    Transpose,
+    tile_columns,
+    tile_vectors,
+)
 from graphkiln.codegen.elements import Elements
-from graphkiln.codegen.tile import Index, Intrinsic, Load, Program, Store, Value, When
+from graphkiln.codegen.tile import Constant, Index, Intrinsic, Load, Program, Statement, Store, Value, When
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
@@ -31,6 +41,15 @@ class _Matrix(NamedTuple):
 
     def shifted(self, elements: Size) -> Place:
         return self.corner[0], self.corner[1] + elements
+
+
+class _Work(NamedTuple):
+    """One pass of one unit."""
+
+    batch: Size
+    rows: _Span
+    columns: _Span
+    depth: _Span
 
 
 def _block(whole: _Span, length: int, number: Size) -> _Span:
@@ -75,6 +94,7 @@ class _Contraction:
         self._blocks = choose_blocks(problem, cpu, threads)
         self._panel_width = tile_columns(cpu, node.dtype)
         self._padded_width = ceil_divide(self._blocks.columns, self._panel_width) * self._panel_width + _PADDING
+        self._grid = batch, ceil_divide(self._rows, self._blocks.rows), ceil_divide(self._columns, self._blocks.columns)
         self.program.cycles = batch * self._rows * self._columns * self._depth // (2 * lanes)
 
     def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
@@ -117,33 +137,82 @@ class _Contraction:
             with self.program.loop(span.length, longest, tiled=True) as i:
                 yield i
 
+    def _work_of(self, unit: Size, number: Size) -> _Work:
+        blocks = self._blocks
+        batch, row_block, column_block = unflatten(unit, self._grid)
+        return _Work(
+            batch,
+            _block(_Span(0, self._rows), blocks.rows, row_block),
+            _block(_Span(0, self._columns), blocks.columns, column_block),
+            _block(_Span(0, self._depth), blocks.depth, number),
+        )
+
     def build(self) -> None:
-        program, blocks = self.program, self._blocks
-        counts = ceil_divide(self._rows, blocks.rows), ceil_divide(self._columns, blocks.columns)
-        grid = self._roles.extent(self._roles.batch), *counts
-        batch, row_block, column_block = unflatten(program.grid(product(grid)), grid)
-        rows = _block(_Span(0, self._rows), blocks.rows, row_block)
-        columns = _block(_Span(0, self._columns), blocks.columns, column_block)
-        passes = maximum(1, ceil_divide(self._depth, blocks.depth))
-        stride = self._padded_width
+        program, blocks, stride = self.program, self._blocks, self._padded_width
+        unit, passes = program.grid(product(self._grid)), maximum(1, ceil_divide(self._depth, blocks.depth))
         partial = program.scratch(self._dtype, (TILE_ROWS if passes == 1 else blocks.rows) * stride)
         with program.loop(passes) as number:
-            depth = _block(_Span(0, self._depth), blocks.depth, number)
+            batch, rows, columns, depth = work = self._work_of(unit, number)
+            following = self._work_of(unit + (number + 1) // passes, (number + 1) % passes)
             right = self._right_panels(batch, columns, depth)
             with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
-                self._multiply(left, right, totals, panel.length, columns.length, [depth.length, number])
-                with program.inside(When(Index(number).equals(Index(passes - 1)))):
-                    self._finish(batch, panel, columns, totals)
+                is_last = Index(number).equals(Index(passes - 1))
+                wanted, count = self._prefetches(work, following, panel, is_last)
+                self._multiply(left, right, totals, wanted, panel.length, columns.length, [depth.length, number, count])
+                with (
+                    program.inside(When(is_last)),
+                    program.loop(panel.length, TILE_ROWS) as i,
+                    program.loop(columns.length, blocks.columns, tiled=True) as j,
+                ):
+                    total = Load(*totals.shifted(i * stride + j))
+                    for statement in self._epilogue(batch, panel.first + i, columns.first + j, total):
+                        program.add(statement)
 
-    def _finish(self, batch: Size, rows: _Span, columns: _Span, totals: _Matrix) -> None:
-        program, roles, node = self.program, self._roles, self._node
-        with program.loop(rows.length, TILE_ROWS) as i, program.loop(columns.length, self._blocks.columns, True) as j:
-            row, column = rows.first + i, columns.first + j
-            index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
-            self._elements.give(node, Load(*totals.shifted(i * totals.stride + j)))
-            for number in range(len(self._elements.body.outputs)):
-                program.add(self._elements.write(number, flatten(index, node.shape), row, column))
+    def _epilogue(self, batch: Size, row: Size, column: Size, total: Value) -> list[Statement]:
+        roles, node, elements = self._roles, self._node, self._elements
+        index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
+        elements.give(node, total)
+        return [elements.write(n, flatten(index, node.shape), row, column) for n in range(len(elements.body.outputs))]
+
+    def _prefetches(self, work: _Work, following: _Work, panel: _Span, is_last: Value) -> tuple[Place, Size]:
+        """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
+        program, blocks, left, right = self.program, self._blocks, self._left, self._right
+        width, depth = min(blocks.columns, hint_of(self._columns)), min(blocks.depth, hint_of(self._depth))
+        wanted = PrefetchList(program, -(-width // self._panel_width) * (depth // STEPS_PER_PREFETCH))
+        number = (panel.first - work.rows.first) // TILE_ROWS
+
+        def add(operand: Operand, batch: Size, outer: _Span, inner: _Span, share: Size, shares: int) -> None:
+            """One of several equal shares of a block, cut across its contiguous axis."""
+            across, along = (outer, inner) if operand.runs_along_depth else (inner, outer)
+            count = -(-hint_of(across.length) // shares)
+
+            def accesses(i: Size, j: Size) -> list[Access]:
+                index = across.first + share * count + i, along.first + j
+                return accesses_in([operand.element(batch, *(index if operand.runs_along_depth else index[::-1]))])
+
+            wanted.add_block(count, hint_of(along.length), accesses)
+
+        if left.runs_along_depth:
+            add(left, work.batch, _Span(panel.first + TILE_ROWS, TILE_ROWS), _Span(work.depth.first, depth), 0, 1)
+        else:
+            together = _PANELS_PACKED_TOGETHER
+            group = _Span(work.rows.first + (number // together + 1) * together * TILE_ROWS, together * TILE_ROWS)
+            add(left, work.batch, group, _Span(work.depth.first, depth), number % together, together)
+        block = _Span(following.columns.first, width), _Span(following.depth.first, depth)
+        add(right, following.batch, *block, number, max(min(blocks.rows, hint_of(self._rows)) // TILE_ROWS, 1))
+        always, nothing = wanted.length, Constant(0, self._dtype)
+        with program.inside(When(is_last)):
+            wanted.add_block(
+                TILE_ROWS,
+                width,
+                lambda i, j: accesses_in(
+                    [], self._epilogue(work.batch, panel.first + i, work.columns.first + j, nothing)
+                ),
+            )
+        return (wanted.buffer, 0), program.indirect(
+            is_last.select(Index(wanted.length), Index(always)), wanted.length + 1
+        )
 
     def _right_panels(self, batch: Size, columns: _Span, depth: _Span) -> _Matrix:
         program, blocks, right, width = self.program, self._blocks, self._right, self._panel_width
@@ -212,7 +281,7 @@ class _Contraction:
         return sorted({each for tall in talls for each in (min(tall, TILE_ROWS), tall % TILE_ROWS)} - {0})[::-1]
 
     def _multiply(
-        self, left: _Matrix, right: _Matrix, totals: _Matrix, rows: Size, width: Size, rest: list[Size]
+        self, left: _Matrix, right: _Matrix, totals: _Matrix, wanted: Place, rows: Size, width: Size, rest: list[Size]
     ) -> None:
         """Calls the routine for this many rows, and a narrower one for a short last panel."""
         panel = self._panel_width
@@ -230,7 +299,7 @@ class _Contraction:
                     if count != 0:
                         routine = Dot(self._dtype, height, vectors, not self._left.runs_along_depth, row_major)
                         right_corner = right.shifted(skipped * (panel if row_major else right.stride))
-                        addresses = [left.corner, right_corner, totals.shifted(skipped * panel)]
+                        addresses = [left.corner, right_corner, totals.shifted(skipped * panel), wanted]
                         self._call(routine, addresses, [left.stride, right.stride, totals.stride, count, *rest])
 
 

@@ -10,6 +10,7 @@ from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.indexing import Indices, Lanes, is_multiple
 from graphkiln.codegen.cpu.vector_width import choose_lanes
 from graphkiln.codegen.tile import (
+    AddressOf,
     Apply,
     Buffer,
     Check,
@@ -33,7 +34,6 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.ops.reductions import identity_of
 from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, of_atom, substitute
 
-PREFETCH = "prefetch"
 _LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 
@@ -92,6 +92,9 @@ class _Lowering:
                 return self.function.constant(value.number, value.dtype)
             case Index():
                 return self._indices.number(value.positions[0], value.dtype)
+            case AddressOf():
+                start = self.function.emit(f"ptrtoint {self._address(value.buffer, 0).start} to i64", DType.I64)
+                return start + self._indices.number(value.positions[0] * value.buffer.dtype.itemsize)
             case Load():
                 address = self._address(value.buffer, value.position)
                 mask = self.value(value.mask) if value.mask else None
@@ -168,12 +171,7 @@ class _Lowering:
                         self._block(statement.body)
                 case Intrinsic():
                     pointers = [self._address(*each).start for each in statement.addresses]
-                    if statement.name == PREFETCH:
-                        pointers[0].prefetch(level=2)
-                    else:
-                        self.function.call_void(
-                            statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)]
-                        )
+                    self.function.call_void(statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)])
 
     def _check(self, check: Check) -> None:
         failed = ~self.value(check.condition)

@@ -9,7 +9,7 @@ from graphkiln.ir.dtypes import DType
 
 TILE_ROWS = 6
 PANEL_SLOTS = 8  # A packed step of the left operand is padded to a power of two.
-_UNROLL = 4
+STEPS_PER_PREFETCH = 4
 
 
 def tile_vectors(cpu: Cpu) -> int:
@@ -25,7 +25,8 @@ def tile_columns(cpu: Cpu, dtype: DType) -> int:
 class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
 
-    Arguments: a, b, c, then a's row stride, b's stride, c's row stride, panels, depth, and whether to add.
+    Arguments: a, b, c and a list of addresses to prefetch; then a's row stride, b's stride, c's row stride, panels,
+    depth, whether to add, and the list's length.
     `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
     """
 
@@ -43,8 +44,11 @@ class Dot:
 
     def text(self, cpu: Cpu) -> str:
         function, dtype = Function(self.name, cpu), self.dtype
-        a, b, c = (function.pointer_parameter() for _ in range(3))
-        a_stride, b_stride, c_stride, panels, depth, adds = (function.integer_parameter() for _ in range(6))
+        a, b, c, wanted = (function.pointer_parameter() for _ in range(4))
+        a_stride, b_stride, c_stride, panels, depth, adds, wanted_count = (
+            function.integer_parameter() for _ in range(7)
+        )
+        fetched = Variable(function.constant(0))
         lanes, columns = cpu.lanes(dtype), tile_columns(cpu, dtype)
         a_rows = [a.offset(row if self.packed else a_stride * row, dtype) for row in range(self.rows)]
         cells = [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
@@ -63,14 +67,19 @@ class Dot:
                     for vector, factor in enumerate(right):
                         totals[row, vector].set(left.fma(factor, totals[row, vector].get()))
 
-            unroll = _UNROLL if self.rows == TILE_ROWS else 1
-            whole = depth & -unroll
-            with function.loop(0, whole, unroll) as k:
-                for offset in range(unroll):
-                    step(k + offset)
-            if unroll > 1:
-                with function.loop(whole, depth) as k:
-                    step(k)
+            stepped = function.constant(0)
+            if self.rows == TILE_ROWS:
+                stepped, earlier = depth & -STEPS_PER_PREFETCH, fetched.get()
+                fetching = ((wanted_count - earlier) * STEPS_PER_PREFETCH).intrinsic("smin", stepped)
+                for start, stop in ((0, fetching), (fetching, stepped)):
+                    with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
+                        if stop is fetching:
+                            wanted.offset(fetched.get(), DType.I64).load_pointer().prefetch(level=2)
+                            fetched.set(fetched.get() + 1)
+                        for offset in range(STEPS_PER_PREFETCH):
+                            step(k + offset)
+            with function.loop(stepped, depth) as k:
+                step(k)
             targets = {(row, v): c_panel.offset(c_stride * row + v * lanes, dtype) for row, v in cells}
             with function.when(adds.differs(0)):
                 for cell, total in totals.items():
