@@ -1,19 +1,19 @@
 """The pipeline, top to bottom. Only the driver verifies, times and caches."""
 
-import functools
 import gc
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.fusion.kernels import fuse
-from graphkiln.ir import Graph
-from graphkiln.ir.serial import to_json
+from graphkiln.ir import Graph, Node
+from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.verifier import verify
+from graphkiln.memory.budget import fewest_drops
 from graphkiln.memory.buffers import assign_buffers
 from graphkiln.memory.checker import check_placement
 from graphkiln.passes.chunks import chunk_huge_intermediates
@@ -23,14 +23,14 @@ from graphkiln.passes.joins import join_long_concatenations, merge_sums
 from graphkiln.passes.layout import choose_layouts, share_transposes
 from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
-from graphkiln.passes.recompute import recompute_cheap_values
+from graphkiln.passes.recompute import Recomputation
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
 from graphkiln.runtime import cache
-from graphkiln.runtime.builder import OBJECTS, build_functions, build_plan
+from graphkiln.runtime.builder import Functions, build_plan, stored_objects
 from graphkiln.runtime.plan import Plan
-from graphkiln.runtime.program import Program
+from graphkiln.runtime.program import BoundProgram, Program
 from graphkiln.runtime.threads import default_threads
 
 P = ParamSpec("P")
@@ -38,25 +38,38 @@ Result = TypeVar("Result")
 _PLANS = "plans"
 _log = logging.getLogger("graphkiln")
 
+REWRITES: list[Callable[[Graph], Graph]] = [
+    share_softmax_with_gradient,
+    expand_composites,
+    commit_effects,
+    widen_half_precision,
+    simplify,
+    choose_layouts,
+    simplify,
+    narrow_contractions,
+    merge_sums,
+    chunk_huge_intermediates,
+    shape_reductions,
+    share_transposes,
+]
 
-def passes(threads: int) -> list[Callable[[Graph], Graph]]:
-    return [
-        share_softmax_with_gradient,
-        expand_composites,
-        commit_effects,
-        widen_half_precision,
-        simplify,
-        choose_layouts,
-        simplify,
-        narrow_contractions,
-        merge_sums,
-        chunk_huge_intermediates,
-        shape_reductions,
-        share_transposes,
-        recompute_cheap_values,
-        join_long_concatenations,
-        functools.wraps(fuse)(functools.partial(fuse, threads=threads)),
-    ]
+
+def plan_graph(graph: Graph, functions: Functions, memory_budget: int | None = None) -> Plan:
+    for rewrite in REWRITES:
+        graph = _stage(rewrite, graph)
+    recomputation = _stage(Recomputation, graph)
+
+    def plan_without(dropped: Collection[Node]) -> Plan:
+        rebuilt = _stage(recomputation.apply, dropped)
+        joined = _stage(join_long_concatenations, rebuilt)
+        fused = _stage(fuse, joined, functions.threads)
+        overwrites = _stage(functions.generate, fused)
+        buffers = _stage(assign_buffers, fused, overwrites)
+        return _stage(build_plan, fused, buffers, functions)
+
+    if memory_budget is None:
+        return plan_without(())
+    return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
 
 
 def _verifying() -> bool:
@@ -66,7 +79,7 @@ def _verifying() -> bool:
 def _stage(function: Callable[P, Result], *arguments: P.args, **options: P.kwargs) -> Result:
     start = time.perf_counter()
     result = function(*arguments, **options)
-    _log.debug("%s took %.3f s", function.__name__, time.perf_counter() - start)
+    _log.debug("%s took %.3f s", function.__qualname__, time.perf_counter() - start)
     if isinstance(result, Graph) and _verifying():
         verify(result)
     return result
@@ -74,7 +87,7 @@ def _stage(function: Callable[P, Result], *arguments: P.args, **options: P.kwarg
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Building graphs makes many objects and no cycles, and each full collection walks all of PyTorch's."""
+    """Building graphs makes many objects and few cycles, and each full collection walks all of PyTorch's."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -85,24 +98,35 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def compile_program(graph: Graph, cpu: Cpu | None = None) -> Program:
-    """`cpu` may name a subset of this machine's features."""
+def compile_program(graph: Graph, cpu: Cpu | None = None, memory_budget: int | None = None) -> Program:
+    """`cpu` may name a subset of this machine's features. The budget holds for the symbols' typical sizes."""
     cpu, threads = cpu or host_cpu(), default_threads()
-    key = cache.cache_key(repr(cpu), str(threads), _stage(to_json, graph))
+    key = cache.cache_key(repr((cpu, threads, memory_budget)), _stage(to_json, graph))
     if cached := cache.read(_PLANS, key):
-        plan = Plan.from_bytes(cached)
-        objects = {name: code for name, each in plan.objects.items() if (code := cache.read(OBJECTS, each))}
-        if len(objects) == len(plan.objects):
-            return Program(plan, objects, threads)
+        plan = _stage(Plan.from_bytes, cached)
+        if len(objects := stored_objects(plan.objects)) == len(plan.objects):
+            return _stage(Program, plan, objects)
     if _verifying():
         verify(graph)
-    for transform in passes(threads):
-        graph = _stage(transform, graph)
-    functions = _stage(build_functions, graph, cpu, threads)
-    buffers = _stage(assign_buffers, graph, functions.overwrites)
-    plan = _stage(build_plan, graph, buffers, functions)
-    program = Program(plan, functions.objects, threads)
+    functions = Functions(cpu, threads)
+    plan = plan_graph(graph, functions, memory_budget)
+    program = _stage(Program, plan, _stage(functions.assemble, plan.objects))
     if _verifying():
         check_placement(*program.typical_placement)
     cache.write(_PLANS, key, plan.to_bytes())
     return program
+
+
+class BudgetedProgram:
+    """Keeps to a memory budget at any sizes, by planning again for those that no plan so far can fit."""
+
+    def __init__(self, graph: Graph, memory_budget: int) -> None:
+        self._description, self._budget = to_json(graph), memory_budget
+        self._programs: list[Program] = []
+
+    def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
+        for program in self._programs:
+            if (bound := program.bind(sizes)).workspace_bytes <= self._budget:
+                return bound
+        self._programs.append(compile_program(from_json(self._description, hints=sizes), memory_budget=self._budget))
+        return self._programs[-1].bind(sizes)

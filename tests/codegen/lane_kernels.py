@@ -89,9 +89,7 @@ def assert_identical(actual, expected, label):
     bits = f"u{actual.itemsize}"
     with np.errstate(invalid="ignore"):
         same = (actual.view(bits) == expected.view(bits)) | ((actual != actual) & (expected != expected))
-    assert same.all(), (
-        f"{label} at {np.flatnonzero(~same)[:5]}: {actual[~same][:5]}, not {expected[~same][:5]}"
-    )
+    assert same.all(), f"{label} at {np.flatnonzero(~same)[:5]}: {actual[~same][:5]}, not {expected[~same][:5]}"
 
 
 def _stored(dtype):

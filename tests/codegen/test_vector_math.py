@@ -73,9 +73,7 @@ def binary_samples(dtype, count, rng):
 def case(op, dtype, count):
     """Operands, and the true results as a float64 plus what that lacks."""
     rng = np.random.default_rng(0)
-    operands = (
-        unary_samples(op, dtype, count, rng) if op in UNARY_BOUNDS else binary_samples(dtype, count, rng)
-    )
+    operands = unary_samples(op, dtype, count, rng) if op in UNARY_BOUNDS else binary_samples(dtype, count, rng)
     wide = [operand.astype(np.float64) for operand in operands]
     # NumPy has no erf, and PyTorch's log1p loses the smallest subnormal.
     nearest = torch.erf(torch.tensor(wide[0])).numpy() if op == "erf" else getattr(np, op)(*wide)

@@ -72,9 +72,7 @@ def test_a_wrong_number_of_addresses_is_refused():
     ids=["avx512", "neon"],
 )
 def test_kernels_compile_for_other_cpus(cpu):
-    graph = layer(symbol("n", hint=512))
-    for each in driver.passes(threads=2):
-        graph = each(graph)
-    objects = builder.build_functions(graph, cpu, threads=2).objects
+    functions = builder.Functions(cpu, threads=2)
+    objects = functions.assemble(driver.plan_graph(layer(symbol("n", hint=512)), functions).objects)
     assert len(objects) > 4
     assert all(code.startswith(b"\x7fELF") for code in objects.values())

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from graphkiln.fusion.roots import data_inputs
 from graphkiln.ir import Graph, Node, located
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.ops.maps import RECOMPUTE
@@ -11,6 +10,7 @@ from graphkiln.ir.ops.regions import SizeBindings
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, RANDOM
 from graphkiln.ir.ops.views import REMAP, without_reshapes
 from graphkiln.ir.symbolic import Expr, Size, Symbol, atoms_of, constant_term, of_atom, substitute, symbol
+from graphkiln.passes.lifetimes import data_inputs
 
 
 class Instance(NamedTuple):

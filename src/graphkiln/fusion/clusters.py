@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 
 from graphkiln.fusion.order import Order, Ordered
-from graphkiln.fusion.roots import choose_roots, data_inputs
+from graphkiln.fusion.roots import choose_roots
 from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, roles_of, row_length
 from graphkiln.ir.ops.regions import ITEM
-from graphkiln.ir.ops.views import JOIN
 from graphkiln.ir.symbolic import Size, hint_of, product
-from graphkiln.passes.recompute import LONG_GAP, contraction_clock
+from graphkiln.passes.lifetimes import LONG_GAP, Clock
 
 _LARGEST_CLUSTER = 192  # nodes; more would spill registers and slow compilation
 _MOST_READERS = 8  # A value with more readers is shared machinery, and joining it only makes kernels differ.
@@ -96,11 +96,7 @@ class _Clustering:
             for value in unit.reads:
                 self._readers.setdefault(value, []).append(unit)
         self._loads = {node.inputs[0]: node for node in graph.nodes if node.op is LOAD}
-        self._times = contraction_clock(graph)
-        self._feeds_contraction: set[Node] = set()
-        for node in reversed(graph.nodes):
-            if node.op is CONTRACT or (node in self._feeds_contraction and node.op is not JOIN):
-                self._feeds_contraction.update(data_inputs(node))
+        self._clock = Clock(graph)
         self._last_host: list[Cluster] = []
         self._fallible: dict[Ordered, None] = {}
         self._commit: Cluster | None = None
@@ -176,8 +172,8 @@ class _Clustering:
 
     def _is_too_early(self, unit: Unit, cluster: Cluster) -> bool:
         """Computing a value long before its use would keep it alive all that time."""
-        gap = self._times[unit.root] - self._times[cluster.units[0].root]
-        return gap >= LONG_GAP and unit.root in self._feeds_contraction
+        gap = self._clock.times[unit.root] - self._clock.times[cluster.units[0].root]
+        return gap >= LONG_GAP and unit.root in self._clock.urgent and unit.root.op is not COPY
 
     def _is_local(self, unit: Unit, cluster: Cluster, scale: Size) -> bool:
         """Whether the unit shares data with the cluster only at the position that the loop is at."""

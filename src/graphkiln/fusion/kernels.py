@@ -4,13 +4,14 @@ from graphkiln.fusion.bodies import Bodies
 from graphkiln.fusion.clusters import Cluster, form_clusters
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import form_regions
-from graphkiln.fusion.roots import data_inputs, with_own_buffers
+from graphkiln.fusion.roots import with_own_buffers
 from graphkiln.fusion.schedule import schedule
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
 from graphkiln.ir.symbolic import Size
+from graphkiln.passes.lifetimes import data_inputs
 
 
 def fuse(graph: Graph, threads: int) -> Graph:

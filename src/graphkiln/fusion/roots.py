@@ -12,6 +12,7 @@ from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
 from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, without_reshapes
 from graphkiln.ir.symbolic import hint_of
+from graphkiln.passes.lifetimes import data_inputs
 
 _DEAREST_CLONE = 20  # vector instructions for each element
 _LARGEST_TREE = 96
@@ -21,12 +22,6 @@ _ALWAYS_ROOTS = Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
 def is_in_memory(node: Node) -> bool:
     """Inputs and non-scalar constants (tensor promotion) are kernel parameters, as are a host op's results."""
     return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM, JOIN)
-
-
-def data_inputs(node: Node) -> tuple[Node, ...]:
-    if node.op is RECOMPUTE:
-        return node.inputs[:1]
-    return tuple(each for each in node.inputs if isinstance(each.type, Tensor))
 
 
 def with_own_buffers(graph: Graph) -> Graph:

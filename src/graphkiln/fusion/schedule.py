@@ -5,14 +5,10 @@ from collections import Counter
 
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import Region
-from graphkiln.ir import Node, Tensor
-from graphkiln.ir.symbolic import hint_of
+from graphkiln.ir import Node
+from graphkiln.passes.lifetimes import typical_bytes
 
 _NEGLIGIBLE_BYTES = 256  # An optimizer's scalars must not hold back the update that needs them.
-
-
-def _bytes(value: Node) -> int:
-    return hint_of(value.type.nbytes) if isinstance(value.type, Tensor) else 0
 
 
 def schedule(regions: list[Region]) -> list[Region]:
@@ -31,10 +27,12 @@ def schedule(regions: list[Region]) -> list[Region]:
             readers.setdefault(value, set()).add(region)
         for need in region.needs:
             followers[need].append(region)
-    growth = Counter({region: sum(_bytes(value) for value in region.values if value in readers) for region in regions})
+    growth = Counter(
+        {region: sum(typical_bytes(value) for value in region.values if value in readers) for region in regions}
+    )
     for value, remaining in readers.items():
         if len(remaining) == 1:
-            growth[next(iter(remaining))] -= _bytes(value)
+            growth[next(iter(remaining))] -= typical_bytes(value)
     waiting = {region: len(region.needs) for region in regions}
     ready: list[tuple[bool, int]] = []
 
@@ -53,7 +51,7 @@ def schedule(regions: list[Region]) -> list[Region]:
             readers[value].remove(region)
             if len(readers[value]) == 1:
                 (last,) = readers[value]
-                growth[last] -= _bytes(value)
+                growth[last] -= typical_bytes(value)
                 offer(last)
         for follower in followers[region]:
             waiting[follower] -= 1

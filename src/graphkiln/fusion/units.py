@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from graphkiln.fusion.roots import data_inputs, is_in_memory
+from graphkiln.fusion.roots import is_in_memory
 from graphkiln.ir import Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, row_length
 from graphkiln.ir.ops.sources import RANDOM
 from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
+from graphkiln.passes.lifetimes import data_inputs
 
 # At flat position `p` of its loop, a unit reads position `p // access`. None is any other pattern.
 Access = Size | None

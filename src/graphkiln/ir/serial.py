@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from graphkiln.ir.dtypes import DType
@@ -18,9 +19,10 @@ def to_json(value: Any, sources: bool = True) -> str:
     return json.dumps({"sizes": encoder.sizes, "graphs": encoder.graphs, "root": root}, separators=(",", ":"))
 
 
-def from_json(text: str) -> Any:
+def from_json(text: str, hints: Mapping[str, int] | None = None) -> Any:
+    """`hints` replaces the typical values of symbols."""
     document = json.loads(text)
-    decoder = _Decoder()
+    decoder = _Decoder(hints or {})
     for terms in document["sizes"]:
         decoder.add_size(terms)
     for graph in document["graphs"]:
@@ -93,7 +95,8 @@ _ENDS = ("parameters", "outputs", "effects")
 
 
 class _Decoder:
-    def __init__(self) -> None:
+    def __init__(self, hints: Mapping[str, int]) -> None:
+        self._hints = hints
         self._sizes: list[Size] = []
         self._graphs: list[Graph] = []
 
@@ -134,5 +137,6 @@ class _Decoder:
             case "graph":
                 return self._graphs[content]
             case "symbol":
-                return of_atom(Symbol(*self.value(content)))
+                name, low, limit, hint = self.value(content)
+                return of_atom(Symbol(name, low, limit, self._hints.get(name, hint)))
         return CALLS[tag](*self.value(content))

@@ -10,14 +10,11 @@ from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE
 from graphkiln.ir.symbolic import Size, hint_of
+from graphkiln.passes.lifetimes import typical_bytes
 
 _CHUNK_BYTES = 16 << 20
 _FEWEST_ROWS = 256  # Each chunk packs the weights again.
 _MOST_CHUNKS = 16
-
-
-def _bytes(node: Node) -> int:
-    return hint_of(node.type.nbytes) if isinstance(node.type, Tensor) else 0
 
 
 def _keeps_rows(node: Node, rows: Size) -> bool:
@@ -122,15 +119,20 @@ def _chunked(graph: Graph, region: _Region, count: int) -> Graph:
 def _chunk_count(seed: Node) -> int:
     if seed.op is not CONTRACT or not seed.rank or not _keeps_rows(seed, seed.shape[0]):
         return 1
-    is_widening = _bytes(seed) > sum(map(_bytes, seed.inputs)) and not all(_operands_with_rows(seed, seed.shape[0]))
-    return min(round(_bytes(seed) / _CHUNK_BYTES), hint_of(seed.shape[0]) // _FEWEST_ROWS, _MOST_CHUNKS) * is_widening
+    is_widening = typical_bytes(seed) > sum(map(typical_bytes, seed.inputs)) and not all(
+        _operands_with_rows(seed, seed.shape[0])
+    )
+    return (
+        min(round(typical_bytes(seed) / _CHUNK_BYTES), hint_of(seed.shape[0]) // _FEWEST_ROWS, _MOST_CHUNKS)
+        * is_widening
+    )
 
 
 def chunk_huge_intermediates(graph: Graph) -> Graph:
     """Tries only the largest candidate, which sets the peak."""
-    seed = max((node for node in graph.nodes if _chunk_count(node) > 1), key=_bytes, default=None)
+    seed = max((node for node in graph.nodes if _chunk_count(node) > 1), key=typical_bytes, default=None)
     if not seed or not (region := _region_around(graph, seed)):
         return graph
     count = _chunk_count(seed)
-    needed = _bytes(seed) // count + sum(map(_bytes, region.sums))
-    return _chunked(graph, region, count) if needed < 0.8 * _bytes(seed) else graph
+    needed = typical_bytes(seed) // count + sum(map(typical_bytes, region.sums))
+    return _chunked(graph, region, count) if needed < 0.8 * typical_bytes(seed) else graph

@@ -1,7 +1,7 @@
 """Puts state into the form that the rest of the pipeline relies on."""
 
 from graphkiln.ir import Graph, Node, located, ops
-from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECKPOINT, HOST, LOAD
 
 
 def commit_effects(graph: Graph) -> Graph:
@@ -34,4 +34,8 @@ def commit_effects(graph: Graph) -> Graph:
         if value is not loaded.get(ref):
             with located(source):
                 assigns.append(ASSIGN(ref, value, commit))
-    return Graph(graph.parameters, forwarded.outputs, [commit, *assigns])
+    return Graph(
+        graph.parameters,
+        forwarded.outputs,
+        [commit, *assigns, *(each for each in forwarded.effects if each.op is CHECKPOINT)],
+    )

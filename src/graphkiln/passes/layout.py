@@ -7,7 +7,7 @@ link form one family with one order, for which the family's neighbours vote. Tra
 from collections import Counter
 
 from graphkiln.ir import Graph, Kind, Node, Tensor, ops
-from graphkiln.ir.ops.effects import CHECK
+from graphkiln.ir.ops.effects import CHECK, CHECKPOINT
 from graphkiln.ir.ops.maps import COPY, RECOMPUTE
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
 from graphkiln.ir.ops.sources import RANDOM
@@ -63,7 +63,7 @@ def _elect(graph: Graph, labels: dict[Node, Order], outputs: set[Node]) -> Order
             if not indifferent and operand not in labels:
                 order = ops.inverse_order(node.attrs["order"]) if node.op is TRANSPOSE else range(node.rank)
                 votes[tuple(own[axis] for axis in order)] += _FIXED_VOTE
-        flexible = CONTRACT, REDUCE, CHECK, RECOMPUTE, BROADCAST
+        flexible = CONTRACT, REDUCE, CHECK, CHECKPOINT, RECOMPUTE, BROADCAST
         if node in outputs or any(user not in labels and user.op not in flexible for user in graph.users[node]):
             votes[own] += _FIXED_VOTE
         if node.op is CONTRACT:

@@ -1,33 +1,28 @@
-"""Rebuilds cheap values where they are needed again, so that they need not live through the gap."""
+"""Rebuilds values where they are needed again, so that they need not live through the gap."""
 
-from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
-from graphkiln.ir.ops.maps import RECOMPUTE
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from graphkiln.ir import Graph, Kind, Node, located, ops
+from graphkiln.ir.ops.effects import CHECKPOINT
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.symbolic import hint_of
+from graphkiln.passes.lifetimes import LONG_GAP, Clock, data_inputs, is_large, typical_bytes
 
-LONG_GAP = 8  # in contractions; a residual connection spans fewer, and the way to the backward pass more
-_SMALLEST_BYTES = 1 << 16
 _DEAREST = 56  # vector instructions for each element
-_DEEPEST = 32
+_LONGEST_RECIPE = 32
 _DEEPEST_SCORES = 128
 _MOST_VISITS = 3  # What every layer reads, such as a mask, is kept.
 
 
-def contraction_clock(graph: Graph) -> dict[Node, int]:
-    """How many contractions come before each node."""
-    times, now = {}, 0
-    for node in graph.nodes:
-        times[node] = now
-        now += node.op.kind is Kind.CONTRACT
-    return times
+def _is_given(node: Node) -> bool:
+    return node.op.kind is Kind.SOURCE or node.op.kind is Kind.STATE
 
 
-def _operands(node: Node) -> tuple[Node, ...]:
-    return node.inputs[:1] if node.op is RECOMPUTE else node.inputs
-
-
-def _is_large(node: Node) -> bool:
-    return isinstance(node.type, Tensor) and hint_of(node.tensor.nbytes) >= _SMALLEST_BYTES
+def _behind_views(node: Node) -> Node:
+    while node.op.source_index:
+        node = node.inputs[0]
+    return node
 
 
 def _is_scores(node: Node) -> bool:
@@ -38,60 +33,113 @@ def _is_scores(node: Node) -> bool:
     return is_larger and hint_of(roles.extent(roles.summed)) <= _DEEPEST_SCORES
 
 
-def _worth_rebuilding(graph: Graph, times: dict[Node, int]) -> set[Node]:
-    """Maps and views that follow cheaply from small values, inputs, and values that stay alive anyway."""
-    last_use = dict(times)
-    for node in reversed(graph.nodes):
-        # Using a view uses what it shows.
-        needed = last_use[node] if node.op.source_index else times[node]
-        for operand in _operands(node):
-            last_use[operand] = max(last_use[operand], needed)
-    outputs = set(graph.outputs)
-    recipes: dict[Node, frozenset[Node]] = {}
-
-    def is_at_hand(node: Node) -> bool:
-        if node.op.source_index:
-            return node in recipes
-        is_input = node.op.kind is Kind.SOURCE or node.op.kind is Kind.STATE
-        stays = last_use[node] - times[node] >= LONG_GAP or node in outputs
-        return node in recipes or is_input or stays or not _is_large(node)
-
-    for node in graph.nodes:
-        is_cheap_kind = node.op.source_index or ((node.op.kind is Kind.MAP or _is_scores(node)) and _is_large(node))
-        if is_cheap_kind and node not in outputs and all(map(is_at_hand, node.inputs)):
-            recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in node.inputs))
-            if (
-                len(recipe) <= _DEEPEST
-                and sum(each.op is CONTRACT for each in recipe) <= 1
-                and sum(each.op.cost for each in recipe) <= _DEAREST
-            ):
-                recipes[node] = recipe
-    computed = {node for node, recipe in recipes.items() if any(not each.op.source_index for each in recipe)}
-    shared = {node for node in computed if len({times[user] // LONG_GAP for user in graph.users[node]}) > _MOST_VISITS}
-    return computed - shared.union(*(recipes[node] for node in shared))
+def _instructions(node: Node) -> float:
+    if node.op is CONTRACT:
+        roles = roles_of(node)
+        return hint_of(node.numel * roles.extent(roles.summed))
+    return node.op.cost * max(hint_of(each.numel) for each in (node, *data_inputs(node)))
 
 
-def recompute_cheap_values(graph: Graph) -> Graph:
-    times = contraction_clock(graph)
-    rebuildable = _worth_rebuilding(graph, times)
-    if not rebuildable:
-        return graph
-    new = {node: node for node in graph.parameters}
-    latest: dict[Node, tuple[Node, int]] = {}  # each value's newest copy, and when that was last used
+class Recomputation:
+    """Always rebuilds what is nearly free, and the insides of checkpoints. `drop` lists further values to rebuild."""
 
-    def rebuilt(node: Node, now: int) -> Node:
-        copy, used = latest.get(node, (new[node], times[node]))
-        if now - used >= LONG_GAP:
-            with located(node.source):
-                if node in rebuildable:
-                    copy = node.with_inputs([rebuilt(each, now) for each in node.inputs])
-                elif _is_large(node):
-                    copy = ops.recompute(new[node], new[node])
-        latest[node] = copy, now
-        return copy
+    def __init__(self, graph: Graph) -> None:
+        marks = [each for each in graph.effects if each.op is CHECKPOINT]
+        self._graph = Graph(graph.parameters, graph.outputs, [each for each in graph.effects if each not in marks])
+        self._clock, self._outputs = Clock(self._graph), set(graph.outputs)
+        edges = {_behind_views(each.inputs[0]) for each in marks}
+        ends = {_behind_views(each.inputs[0]) for each in marks if each.attrs["is_output"]}
+        self._checkpointed = self._sources_of(ends, edges) - edges
+        self._cheap = self._nearly_free() - edges
+        self._kept = {
+            node
+            for node in self._graph.nodes
+            if is_large(node) and self._clock.lives_long(node) and not (_is_given(node) or node.op.source_index)
+        } - (self._cheap | self._checkpointed | self._outputs)
 
-    for node in graph.nodes:
-        if node not in new:
-            inputs = [rebuilt(each, times[node]) if each in rebuildable else new[each] for each in node.inputs]
-            new[node] = node.with_inputs(inputs)
-    return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])
+    def droppable(self) -> list[Node]:
+        """What still lives long, cheapest to rebuild for each byte first.
+
+        Among equals the order is spread over the graph, so that what stays cuts it into even segments.
+        """
+        seen: Counter[float] = Counter()
+        ranks = {}
+        for node in filter(self._kept.__contains__, self._graph.nodes):
+            price = float(f"{sum(map(_instructions, self._sources_of([node], self._kept))) / typical_bytes(node):.1g}")
+            ranks[node] = price, f"{seen[price]:032b}"[::-1]
+            seen[price] += 1
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def _sources_of(self, values: Iterable[Node], kept: Collection[Node]) -> set[Node]:
+        """The values, and the large ones that they come from, back to those that are at hand."""
+        found = set(values)
+        pending = list(found)
+        while pending:
+            for each in data_inputs(pending.pop()):
+                is_at_hand = each in kept or each in self._outputs or _is_given(each) or not is_large(each)
+                if not is_at_hand and each not in found:
+                    found.add(each)
+                    pending.append(each)
+        return found
+
+    def _nearly_free(self) -> set[Node]:
+        """Short recipes on small values, inputs, and values that stay alive anyway."""
+        graph, times = self._graph, self._clock.times
+        recipes: dict[Node, frozenset[Node]] = {}
+
+        def is_at_hand(node: Node) -> bool:
+            if node.op.source_index or node in recipes:
+                return node in recipes
+            return _is_given(node) or self._clock.lives_long(node) or node in self._outputs or not is_large(node)
+
+        for node in graph.nodes:
+            is_cheap_kind = node.op.source_index or ((node.op.kind is Kind.MAP or _is_scores(node)) and is_large(node))
+            if is_cheap_kind and node not in self._outputs and all(map(is_at_hand, node.inputs)):
+                recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in node.inputs))
+                is_short = len(recipe) <= _LONGEST_RECIPE and sum(each.op is CONTRACT for each in recipe) <= 1
+                if is_short and sum(each.op.cost for each in recipe) <= _DEAREST:
+                    recipes[node] = recipe
+        computed = {node for node, recipe in recipes.items() if any(not each.op.source_index for each in recipe)}
+        shared = [n for n in computed if len({times[user] // LONG_GAP for user in graph.users[n]}) > _MOST_VISITS]
+        return computed.difference(*(recipes[node] for node in shared))
+
+    def apply(self, drop: Collection[Node] = ()) -> Graph:
+        graph, times = self._graph, self._clock.times
+        costly = self._checkpointed | self._sources_of(drop, self._kept.difference(drop))
+        rebuildable = self._cheap | costly
+        for node in graph.nodes:
+            if node.op.source_index and node.inputs[0] in rebuildable:
+                rebuildable.add(node)
+        new = {node: node for node in graph.parameters}
+        latest: dict[Node, Node] = {}  # each value's newest copy
+        used = dict(times)
+
+        def is_stale(node: Node, now: int) -> bool:
+            is_settled = node in latest and node in costly and node not in self._cheap and not node.op.source_index
+            return now - used[node] >= LONG_GAP and not is_settled
+
+        def current(value: Node, now: int) -> Node:
+            pending = [value]
+            while pending:
+                node = pending[-1]
+                rebuilds = node in rebuildable and is_stale(node, now)
+                if rebuilds and (waiting := [each for each in node.inputs if used[each] != now]):
+                    pending += waiting
+                    continue
+                with located(node.source):
+                    if rebuilds:
+                        latest[node] = node.with_inputs([latest.get(each) or new[each] for each in node.inputs])
+                    elif is_stale(node, now) and is_large(node):
+                        latest[node] = ops.recompute(new[node], new[node])
+                used[pending.pop()] = now
+            return latest.get(value) or new[value]
+
+        for node in graph.nodes:
+            if node not in new:
+                # A view makes nothing, so it waits for its own user to ask.
+                asks = not node.op.source_index
+                inputs = [current(x, times[node]) if asks and x in rebuildable else new[x] for x in node.inputs]
+                if not asks and node in rebuildable:
+                    used[node] = times[_behind_views(node)]
+                new[node] = node.with_inputs(inputs)
+        return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])

@@ -7,7 +7,7 @@ from functools import cache
 
 from graphkiln.ir.symbolic import Size, evaluate
 from graphkiln.memory.buffers import Location
-from graphkiln.runtime.plan import HostStep, KernelStep, Plan
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, aligned
 from graphkiln.runtime.table import (
     ARENA_SLOT,
     FIRST_FREE_SLOT,
@@ -34,20 +34,13 @@ class Addresses:
     literals: Sequence[int]
 
 
-def _aligned(size: int) -> int:
-    return size + -size % 64
-
-
 class Schedule:
     """Builds the tasks. `pieces` has each launch and host op on its own, with the kernels that it runs."""
 
-    def __init__(
-        self, plan: Plan, addresses: Addresses, offsets: Sequence[int], size: Callable[[Size], int], threads: int
-    ) -> None:
+    def __init__(self, plan: Plan, addresses: Addresses, offsets: Sequence[int], size: Callable[[Size], int]) -> None:
         self.tasks: list[Task] = []
         self.pieces: list[tuple[Launch | Host, list[KernelStep]]] = []
-        self.scratch_bytes = 0
-        self._plan, self._addresses, self._offsets, self._threads = plan, addresses, offsets, threads
+        self._plan, self._addresses, self._offsets, self._threads = plan, addresses, offsets, plan.threads
         self._size = size
         self._figures = cache(self._code_figures)
         self._chain: list[Call] = []
@@ -102,22 +95,20 @@ class Schedule:
     def _code_figures(self, number: int, values: tuple[int, ...]) -> tuple[int, ...]:
         code = self._plan.codes[number]
         sizes = dict(zip(code.symbols, values, strict=True))
-        return tuple(evaluate(each, sizes) for each in (code.units, code.scratch_bytes, code.cycles))
+        return tuple(evaluate(each, sizes) for each in (code.units, code.cycles))
 
     def _launch(self, steps: list[KernelStep]) -> Launch:
         region_tiles = None if steps[0].tiles is None else self._size(steps[0].tiles)
         slices: dict[Location, Argument] = {}
         reserved = 0
-        for location in (each for step in steps for each in step.locations):
-            if location.space == "tile" and location not in slices:
-                # Kernels address the whole value, so the base moves back by one slice for each tile.
-                nbytes = self._size(self._plan.tiles[location.number]) // (region_tiles or 1)
-                slices[location] = Argument(SCRATCH_SLOT, reserved, -nbytes)
-                reserved += _aligned(nbytes)
+        for location, nbytes in self._plan.slices(steps, self._size).items():
+            # Kernels address the whole value, so the base moves back by one slice for each tile.
+            slices[location] = Argument(SCRATCH_SLOT, reserved, -nbytes)
+            reserved += aligned(nbytes)
         calls, tiles, cycles = [], 0, 0
         for step in steps:
             values = tuple(map(self._size, step.sizes))
-            units, scratch_bytes, step_cycles = self._figures(step.code, values)
+            units, step_cycles = self._figures(step.code, values)
             arguments = (
                 *(slices.get(each) or self.argument(each) for each in step.locations),
                 *(Argument(ZERO_SLOT, value) for value in values),
@@ -127,7 +118,6 @@ class Schedule:
             tiles = units if region_tiles is None else region_tiles
             calls.append(Call(self._addresses.functions[step.code], arguments, units // max(tiles, 1)))
             cycles += step_cycles
-            self.scratch_bytes = max(self.scratch_bytes, reserved + scratch_bytes)
         chunks = min(tiles, cycles // _CHUNK_CYCLES, self._threads * _CHUNKS_PER_THREAD)
         if self._threads < chunks < tiles:
             chunks -= chunks % self._threads

@@ -1,62 +1,80 @@
 """Turns a fused graph into a plan, generating only the kernels that the disk cache lacks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
 from graphkiln.codegen.cpu.assembler import assemble_all
 from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.target import generate
+from graphkiln.codegen.cpu.target import Source, generate
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.effects import CHECK, HOST
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.regions import KERNEL, bound_symbols
 from graphkiln.ir.serial import to_json
-from graphkiln.ir.symbolic import Size, hint_of
-from graphkiln.memory.buffers import Buffers, Step, region_of
+from graphkiln.ir.symbolic import Symbol, hint_of
+from graphkiln.memory.buffers import Buffers, Overwrites, Step, region_of
 from graphkiln.memory.offsets import Buffer, place
 from graphkiln.runtime import cache
 from graphkiln.runtime.plan import Code, HostStep, KernelStep, Plan
 
-OBJECTS = "objects"
+_OBJECTS = "objects"
 
 
-@dataclass
+def stored_objects(keys: Mapping[str, str]) -> dict[str, bytes]:
+    return {name: code for name, key in keys.items() if (code := cache.read(_OBJECTS, key))}
+
+
+def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Source) -> Code:
+    contractions = [(node, roles_of(node)) for node in body.nodes if node.op is CONTRACT]
+    return Code(
+        name,
+        tuple(each.name for each in symbols),
+        source.units,
+        source.scratch_bytes,
+        source.cycles,
+        ops=tuple(each.op.name for each in body.nodes if each.inputs and each.op.kind is not Kind.VIEW),
+        flops=sum(2 * node.numel * roles.extent(roles.summed) for node, roles in contractions),
+        bytes_moved=sum(
+            each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor)
+        ),
+    )
+
+
 class Functions:
-    codes: dict[Graph, Code] = field(default_factory=dict)
-    overwrites: dict[Graph, list[tuple[int, int]]] = field(default_factory=dict)
-    keys: dict[str, str] = field(default_factory=dict)
-    objects: dict[str, bytes] = field(default_factory=dict)
-
-
-def _flops(body: Graph) -> Size:
-    contractions = [node for node in body.nodes if node.op is CONTRACT]
-    return sum(2 * node.numel * roles_of(node).extent(roles_of(node).summed) for node in contractions)
-
-
-def build_functions(graph: Graph, cpu: Cpu, threads: int) -> Functions:
     """A kernel is named by the hash of its description. Its object code is filed under the hash of its LLVM IR."""
-    functions, texts = Functions(), {}
-    for node in graph.nodes:
-        if node.op is not KERNEL or (body := node.attrs["body"]) in functions.codes:
-            continue
-        name = f"kernel_{cache.cache_key(to_json(body))[:16]}"
-        symbols = list(bound_symbols(node.attrs["sizes"]))
-        source = generate(name, body, symbols, cpu, threads)
-        texts[name], functions.overwrites[body] = source.text, source.overwrites
-        texts |= {routine.name: routine.text(cpu) for routine in source.routines if routine.name not in texts}
-        ops = tuple(each.op.name for each in body.nodes if each.inputs and each.op.kind is not Kind.VIEW)
-        moved = sum(each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor))
-        names = tuple(each.name for each in symbols)
-        functions.codes[body] = Code(
-            name, names, source.units, source.scratch_bytes, source.cycles, ops, _flops(body), moved
-        )
-    functions.keys = {name: cache.cache_key(repr(cpu), text) for name, text in texts.items()}
-    functions.objects = {name: code for name, key in functions.keys.items() if (code := cache.read(OBJECTS, key))}
-    missing = sorted(texts.keys() - functions.objects.keys(), key=lambda name: -len(texts[name]))
-    for name, code in zip(missing, assemble_all([texts[name] for name in missing], cpu, threads), strict=True):
-        functions.objects[name] = code
-        cache.write(OBJECTS, functions.keys[name], code)
-    return functions
+
+    def __init__(self, cpu: Cpu, threads: int) -> None:
+        self.cpu, self.threads = cpu, threads
+        self.codes: dict[Graph, Code] = {}
+        self._sources: dict[str, Source] = {}
+        self._texts: dict[str, str] = {}
+
+    def generate(self, graph: Graph) -> Overwrites:
+        """Writes the LLVM IR of a fused graph's kernels, and sets `codes` to theirs."""
+        self.codes = {}
+        for node in graph.nodes:
+            if node.op is KERNEL and (body := node.attrs["body"]) not in self.codes:
+                name = f"kernel_{cache.cache_key(to_json(body))[:16]}"
+                symbols = list(bound_symbols(node.attrs["sizes"]))
+                if name not in self._sources:
+                    source = self._sources[name] = generate(name, body, symbols, self.cpu, self.threads)
+                    self._texts[name] = source.text
+                    self._texts |= {r.name: r.text(self.cpu) for r in source.routines if r.name not in self._texts}
+                self.codes[body] = _code(name, body, symbols, self._sources[name])
+        return {body: self._sources[code.name].overwrites for body, code in self.codes.items()}
+
+    def object_keys(self) -> dict[str, str]:
+        kernels = [code.name for code in self.codes.values()]
+        routines = [routine.name for name in kernels for routine in self._sources[name].routines]
+        return {name: cache.cache_key(repr(self.cpu), self._texts[name]) for name in dict.fromkeys(kernels + routines)}
+
+    def assemble(self, keys: Mapping[str, str]) -> dict[str, bytes]:
+        objects = stored_objects(keys)
+        missing = sorted(keys.keys() - objects.keys(), key=lambda name: -len(self._texts[name]))
+        built = assemble_all([self._texts[name] for name in missing], self.cpu, self.threads)
+        for name, code in zip(missing, built, strict=True):
+            objects[name] = code
+            cache.write(_OBJECTS, keys[name], code)
+        return objects
 
 
 def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str]]:
@@ -85,7 +103,8 @@ def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
     placement = place([Buffer(hint_of(each.nbytes), each.first, each.last) for each in buffers.arena])
     return Plan(
         addresses=len(graph.parameters) + len(graph.outputs),
-        objects=functions.keys,
+        threads=functions.threads,
+        objects=functions.object_keys(),
         codes=tuple(functions.codes.values()),
         steps=tuple(map(planned, buffers.steps)),
         arena=tuple(buffers.arena),

@@ -19,7 +19,7 @@ from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
 from graphkiln.runtime.binding import FIRST_CHECK_CODE, Addresses, Schedule
 from graphkiln.runtime.loader import Library
-from graphkiln.runtime.plan import HostStep, KernelStep, Plan
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, aligned
 from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.table import Table
 from graphkiln.runtime.threads import default_threads
@@ -43,8 +43,8 @@ class Kernel:
 class Program:
     """Immutable. Calls may overlap, since each leases its own arena."""
 
-    def __init__(self, plan: Plan, objects: Mapping[str, bytes], threads: int) -> None:
-        self.plan, self.threads = plan, threads
+    def __init__(self, plan: Plan, objects: Mapping[str, bytes]) -> None:
+        self.plan = plan
         self._library = Library(objects) if objects else None
         self._literals = [np.frombuffer(blob.data, np.uint8).copy() for blob in plan.literals]
         self.addresses = Addresses(
@@ -61,7 +61,7 @@ class Program:
     def typical_placement(self) -> tuple[list[Buffer], Placement]:
         buffers = [Buffer(hint_of(each.nbytes), each.first, each.last) for each in self.plan.arena]
         ends = (offset + each.size for offset, each in zip(self.plan.offsets, buffers, strict=True))
-        return buffers, Placement(self.plan.offsets, max(ends, default=0))
+        return buffers, Placement(self.plan.offsets, aligned(max(ends, default=0)))
 
     @functools.cached_property
     def _stacking(self) -> Stacking:
@@ -77,8 +77,9 @@ class BoundProgram:
         self.program, self._size = program, functools.cache(lambda each: evaluate(each, sizes))
         self._nbytes = [self._size(each.nbytes) for each in program.plan.arena]
         placement = program.placement(self._nbytes)
-        self.arena_bytes = placement.height
-        self._schedule = Schedule(program.plan, program.addresses, placement.offsets, self._size, program.threads)
+        self.arena_bytes, self.scratch_bytes = placement.height, program.plan.scratch_bytes(self._size)
+        self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
+        self._schedule = Schedule(program.plan, program.addresses, placement.offsets, self._size)
         self._table = Table(self._schedule.tasks)
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
 
@@ -98,7 +99,7 @@ class BoundProgram:
         codes = [plan.codes[step.code] for step in steps]
         flops = moved = 0
         for code, step in zip(codes, steps, strict=True):
-            sizes = dict(zip(code.symbols, map(self._size, step.sizes), strict=True))
+            sizes = plan.sizes_of(step, self._size)
             in_scratch = sum(self._size(plan.tiles[each.number]) for each in step.locations if each.space == "tile")
             flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
         name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
@@ -113,7 +114,7 @@ class BoundProgram:
             raise TypeError(f"The program takes {plan.addresses} addresses, not {len(addresses)}.")
         stopwatch = Stopwatch([piece for piece, _ in self._schedule.pieces]) if is_profiling() else None
         table = stopwatch.table if stopwatch else self._table
-        workspace = _workspaces.lease(self.arena_bytes, self._schedule.scratch_bytes, len(addresses), threads)
+        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, len(addresses), threads)
         try:
             status = table.run(workspace, addresses, threads, lambda n: self._call_host(n, workspace, addresses, host))
         finally:

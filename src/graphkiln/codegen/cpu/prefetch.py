@@ -29,9 +29,9 @@ Access = tuple[Buffer, Size]
 def accesses_in(values: Iterable[Value], statements: Iterable[Statement] = ()) -> list[Access]:
     """Reads first, since a late write stalls nothing."""
     statements = list(statements)
-    loads = [each for each in values_below([*values, *values_used(statements)]) if isinstance(each, Load)]
-    stores = [each for each in statements if isinstance(each, Store)]
-    return [(each.buffer, each.position) for each in (*loads, *stores) if each.buffer.argument is not None]
+    loads = [(x.buffer, x.position) for x in values_below([*values, *values_used(statements)]) if isinstance(x, Load)]
+    stores = [(each.buffer, each.position) for each in statements if isinstance(each, Store)]
+    return [access for access in loads + stores if access[0].argument is not None]
 
 
 class PrefetchList:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from graphkiln.frontends.torch.executable import Binding
+from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
 from graphkiln.frontends.torch.usage import CompiledParts, compiled_parts, note_use
@@ -66,7 +66,7 @@ def compile_graph(
     compiled = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compile_backward,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(prepare(gm), example_inputs)
 

@@ -61,6 +61,10 @@ _library.define("seed() -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.impl("seed", draw_seed, "CompositeExplicitAutograd")
 torch.library.register_fake("graphkiln::seed", lambda: torch.empty((), dtype=torch.int64, device="cpu"), lib=_library)
 SEED = torch.ops.graphkiln.seed.default
+_library.define("mark_checkpoint(Tensor x, bool is_output) -> ()")
+_library.impl("mark_checkpoint", lambda x, is_output: None, "CompositeExplicitAutograd")
+torch.library.register_fake("graphkiln::mark_checkpoint", lambda x, is_output: None, lib=_library)
+MARK_CHECKPOINT = torch.ops.graphkiln.mark_checkpoint.default
 DROPOUT = _define("dropout(Tensor x, float rate, Tensor seed, int stream) -> Tensor", _fake_dropout)
 DROPOUT_BACKWARD = _define("dropout_backward(Tensor x, float rate, Tensor seed, int stream) -> Tensor", _fake_dropout)
 # `order` lists the output's axes from outermost to innermost. The other results are the rows' statistics.

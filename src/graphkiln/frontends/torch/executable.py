@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.driver import compile_program
+from graphkiln.driver import BudgetedProgram, compile_program
 from graphkiln.frontends.torch.custom_ops import draw_seed
 from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
 from graphkiln.frontends.torch.host import run_host_op
@@ -112,10 +112,11 @@ class Executable:
         results: Sequence[Result],
         written: Sequence[int],
         needs_seed: bool,
+        memory_budget: int | None = None,
     ) -> None:
-        self.graph, self.signature, self.written = graph, signature, frozenset(written)
+        self.signature, self.written = signature, frozenset(written)
         self.outputs, self.results = tuple(outputs), list(results)
-        self.program = compile_program(graph)
+        self.program = compile_program(graph) if memory_budget is None else BudgetedProgram(graph, memory_budget)
         self.bound: BoundProgram | None = None  # the latest call's
         self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in graph.nodes if n.op is HOST)
         self.tensors_of = picker([position for position, layout in enumerate(signature.layouts) if layout])

@@ -3,12 +3,14 @@
 import copy
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from graphkiln.frontends.torch import custom_ops
 from graphkiln.frontends.torch.fx_graphs import example_of
@@ -18,13 +20,14 @@ from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
 _PLAIN_CALLS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 
 
-def prepare(module: fx.GraphModule) -> fx.GraphModule:
+def prepare(module: fx.GraphModule, marks_checkpoints: bool = False) -> fx.GraphModule:
     """A copy in which checkpointed regions are inlined, and dropout and attention are graphkiln's ops.
 
     It takes and gives the same values, and still runs eagerly. `module` is left as it is.
+    A checkpoint's nodes are tagged for AOTAutograd's partitioner; `marks_checkpoints` also marks its edges for ours.
     """
     graph = fx.Graph()
-    graph.output(_copy_inlined(module, graph, {}))
+    graph.output(_copy_inlined(module, graph, {}, marks_checkpoints))
     for node, original in zip(graph.find_nodes(op="output"), module.graph.find_nodes(op="output"), strict=True):
         node.meta = copy.copy(original.meta)
     rewriter = _Rewriter(graph)
@@ -36,7 +39,9 @@ def prepare(module: fx.GraphModule) -> fx.GraphModule:
     return prepared
 
 
-def _copy_inlined(module: fx.GraphModule, graph: fx.Graph, values: dict[fx.Node, Any], prefix: str = "") -> Any:
+def _copy_inlined(
+    module: fx.GraphModule, graph: fx.Graph, values: dict[fx.Node, Any], marks: bool, prefix: str = ""
+) -> Any:
     """Copies nodes into `graph`, and returns the outputs. `values` holds the placeholders of a nested graph."""
     for node in module.graph.nodes:
         if node.op == "output":
@@ -48,13 +53,25 @@ def _copy_inlined(module: fx.GraphModule, graph: fx.Graph, values: dict[fx.Node,
             body: Any = module.get_submodule(name)
             arguments = fx.node.map_arg(node.args[1:], values.__getitem__)
             inner = dict(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True))
-            values[node] = _copy_inlined(body, graph, inner, f"{prefix}{name}.")
+            earlier = len(graph.nodes)
+            values[node] = _copy_inlined(body, graph, inner, marks, f"{prefix}{name}.")
+            if "checkpoint" in node.target.name():
+                _tag_checkpoint(graph, earlier, (arguments, values[node]) if marks else ())
         elif node.target is operator.getitem and isinstance(values.get(node.args[0]), tuple | list):
             values[node] = values[node.args[0]][node.args[1]]
         else:
             values[node] = graph.node_copy(node, values.__getitem__)
             if node.op in ("get_attr", "call_module"):
                 values[node].target = prefix + node.target
+
+
+def _tag_checkpoint(graph: fx.Graph, first: int, edges: Sequence[Any]) -> None:
+    for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - first):
+        node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": first}
+    for is_output, nodes in enumerate(edges):
+        for node in tree_leaves(nodes):
+            if _plain_example(node) is not None:
+                graph.call_function(custom_ops.MARK_CHECKPOINT, (node, bool(is_output)))
 
 
 def _is_plain_call(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.driver import collector_paused
 from graphkiln.frontends.torch import trace_cache
 from graphkiln.frontends.torch.aliases import Alias
 from graphkiln.frontends.torch.executable import Executable
@@ -30,6 +31,7 @@ __all__ = ["Executable", "Fallback", "Trace", "Unsupported", "examples_of", "gra
 Function = Callable[..., Sequence[Any]]
 
 
+@collector_paused()
 def trace(
     function: Function,
     inputs: Sequence[Any],
@@ -119,6 +121,7 @@ class Trace:
         returned: Sequence[int] | None = None,
         extra_parameters: Sequence[Node] = (),
         extra_outputs: Sequence[Node] = (),
+        memory_budget: int | None = None,
     ) -> Executable:
         """Compiles the graph. Call it once.
 
@@ -137,7 +140,7 @@ class Trace:
         needs_seed = self._seed in Graph([], *ends).nodes
         graph = Graph([*self.parameters.values(), *[self._seed] * needs_seed, *extra_parameters], *ends)
         layouts = [layout for _, layout in outputs]
-        return Executable(graph, self.imported.signature, layouts, results, written, needs_seed)
+        return Executable(graph, self.imported.signature, layouts, results, written, needs_seed, memory_budget)
 
     def _place_results(self, chosen: Sequence[Result]) -> tuple[list[tuple[Node, Layout]], list[Result]]:
         """The graph's outputs, and how each result is made from them."""

@@ -38,6 +38,8 @@ LOAD = Op("load", Kind.STATE, _infer_load, None)
 ASSIGN = Op("assign", Kind.STATE, _infer_assign, None, effects=True)
 UPDATE_STATE = Op("update_state", Kind.STATE, lambda *after: TOKEN, lambda *after: None)
 CHECK = Op("check", Kind.MAP, _infer_check, None, cost=2)
+# Marks an edge of a region whose insides the user wants recomputed for the backward pass.
+CHECKPOINT = Op("checkpoint", Kind.STATE, lambda x, is_output: TOKEN, lambda x, is_output: None)
 HOST = Op("host", Kind.OPAQUE, _infer_host, None, effects=True)
 
 
@@ -53,7 +55,7 @@ class Effects:
         self._start = update_state()
         self._host_chain = self._start
         self._chains: dict[Node, Node] = {}
-        self._checks: list[Node] = []
+        self._unordered: list[Node] = []
 
     def load(self, ref: Node) -> Node:
         token = self._chains.get(ref, self._start)
@@ -66,7 +68,10 @@ class Effects:
 
     def check(self, condition: Node, error: type[Exception], message: str) -> None:
         """Raises at run time, before any ref changes, unless every element is true."""
-        self._checks.append(CHECK(condition, error=error.__name__, message=message))
+        self._unordered.append(CHECK(condition, error=error.__name__, message=message))
+
+    def mark_checkpoint(self, x: Node, is_output: bool) -> None:
+        self._unordered.append(CHECKPOINT(x, is_output=is_output))
 
     def host(
         self,
@@ -83,4 +88,4 @@ class Effects:
 
     def tokens(self) -> list[Node]:
         """What to give `Graph` as its effects."""
-        return [*self._checks, self._host_chain, *self._chains.values()]
+        return [*self._unordered, self._host_chain, *self._chains.values()]

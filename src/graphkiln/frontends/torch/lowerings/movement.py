@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from graphkiln.frontends.torch import custom_ops  # noqa: F401
 from graphkiln.frontends.torch.aliases import scattered
 from graphkiln.frontends.torch.lowerings.registry import (
     Context,
@@ -150,3 +151,8 @@ def _select_backward(context: Context, grad: Node, _: Any, *where: Any) -> Node:
 @lowers("diagonal_backward")
 def _diagonal_backward(context: Context, grad: Node, _: Any, *where: Any) -> Node:
     return _diagonal_scatter(context, ops.constant(0, grad.dtype, context.shape), grad, *where)
+
+
+@lowers("graphkiln.mark_checkpoint.default")
+def _mark_checkpoint(context: Context, x: Node, is_output: bool) -> None:
+    context.effects.mark_checkpoint(x, is_output)

@@ -35,7 +35,7 @@ class LossGraph:
         outputs: Any = output.args[0]
         output.args = ((*outputs, *marker.args),)
         module.graph.erase_node(marker)
-        self._module, self._examples = prepare(module), examples_of(module)
+        self._module, self._examples = prepare(module, marks_checkpoints=True), examples_of(module)
         self._output_count = len(outputs)
         self._backwards: list[Backward] = []
         self.refusal: str | None = None

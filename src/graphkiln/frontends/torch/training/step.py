@@ -1,6 +1,7 @@
 """`graphkiln.train_step`."""
 
 import functools
+import math
 import numbers
 import threading
 import traceback
@@ -27,6 +28,7 @@ def train_step(
     *,
     clip_grad_norm: float | None = None,
     accumulate: int = 1,
+    memory_budget: int | None = None,
     strict: bool = False,
 ) -> "TrainStep":
     """Compiles forward, backward and the optimizer's update into one program.
@@ -40,6 +42,7 @@ def train_step(
         optimizer: Its settings and state are read at each call, so schedulers and checkpoints work.
         clip_grad_norm: The largest joint 2-norm of the gradients, as in `clip_grad_norm_`.
         accumulate: Averages the gradients of this many calls, and updates on the last of them.
+        memory_budget: The most bytes for intermediate values. More is recomputed until the step fits.
         strict: Raises `graphkiln.Unsupported` instead of leaving any part of the step to PyTorch.
     """
     if not callable(loss_fn):
@@ -50,9 +53,12 @@ def train_step(
         raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
     if clip_grad_norm is not None and not _is_positive(clip_grad_norm, numbers.Real):
         raise ValueError(f"clip_grad_norm must be None or a number above 0, not {clip_grad_norm!r}")
+    if memory_budget is not None and not (_is_positive(memory_budget, numbers.Real) and math.isfinite(memory_budget)):
+        raise ValueError(f"memory_budget must be None or a number of bytes above 0, not {memory_budget!r}")
+    budget = None if memory_budget is None else int(memory_budget)
     caller = traceback.extract_stack(limit=2)[0]
     source = f"{caller.filename}:{caller.lineno}"
-    return TrainStep(loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, strict, source)
+    return TrainStep(loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, strict, source)
 
 
 def _is_positive(value: Any, kind: type) -> bool:
@@ -74,18 +80,19 @@ class TrainStep:
         optimizer: torch.optim.Optimizer,
         accumulation: Accumulation,
         limit: float | None,
+        memory_budget: int | None,
         strict: bool,
         source: str,
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
-        self._limit, self._strict, self._source = limit, strict, source
-        self._whole = WholeStep(optimizer, accumulation, limit, strict)
+        self._limit, self._memory_budget, self._strict, self._source = limit, memory_budget, strict, source
+        self._whole = WholeStep(optimizer, accumulation, limit, memory_budget, strict)
         self._capture = Capture(loss_fn, self._whole.run, always_retry=strict)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._limit, self._strict, self._source
+        settings = self._limit, self._memory_budget, self._strict, self._source
         return TrainStep, (self._loss_fn, self._optimizer, self._accumulation, *settings)
 
     @functools.cached_property

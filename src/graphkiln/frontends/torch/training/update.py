@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     forms: tuple[Form, ...] | None  # None on a call that only accumulates
     numbers_per_group: int
     clips: bool
+    memory_budget: int | None
 
 
 class StepProgram(NamedTuple):
@@ -59,7 +60,9 @@ class _Builder:
                 self._update(index, gradient, recipe.forms[recipe.targets[index].group])
             else:
                 self._write(index, SUM, gradient)
-        executable = self._trace.finish(range(self._backward.output_count), list(self._extras.values()))
+        executable = self._trace.finish(
+            range(self._backward.output_count), list(self._extras.values()), memory_budget=recipe.memory_budget
+        )
         return StepProgram(executable, list(self._extras))
 
     def _total_gradient(self, index: int) -> Node:

@@ -41,10 +41,16 @@ class Launch:
 
 class WholeStep:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, accumulation: Accumulation, limit: float | None, strict: bool
+        self,
+        optimizer: torch.optim.Optimizer,
+        accumulation: Accumulation,
+        limit: float | None,
+        memory_budget: int | None,
+        strict: bool,
     ) -> None:
         self._optimizer, self._accumulation, self._strict = optimizer, accumulation, strict
         self._limit = None if limit is None else array("d", [limit])
+        self._memory_budget = memory_budget
         self._snapshot: Snapshot | None = None
         self._launches: dict[Hashable, list[Launch]] = {}  # They hold while the snapshot is current.
         self._programs: dict[Hashable, update.StepProgram] = {}
@@ -151,6 +157,7 @@ class WholeStep:
             forms=snapshot.forms if self._accumulation.is_due else None,
             numbers_per_group=len(snapshot.numbers) // len(snapshot.forms),
             clips=self._limit is not None,
+            memory_budget=self._memory_budget,
         )
         refuse_shared_memory(weights)
         if (key := (backward.name, recipe)) not in self._programs:

@@ -1,0 +1,55 @@
+"""Splits AOTAutograd's joint graph into a forward and a backward graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from graphkiln.frontends.torch.fx_graphs import example_of
+
+aten = torch.ops.aten
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def partition(
+    joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    targets = set()
+    for node in joint.graph.nodes:
+        targets.add(node.target)
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.meta.pop("recompute", None)  # Saving a draw is how a checkpoint gets the same numbers.
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    if aten.convolution.default in targets and not any("as_strided" in str(each) for each in targets):
+        _save_channels_last(forward, backward, num_fwd_outputs)
+    return forward, backward
+
+
+def _in_format(graph: fx.Graph, node: fx.Node, memory_format: torch.memory_format) -> fx.Node:
+    with graph.inserting_before(graph.output_node()):
+        return graph.call_function(aten.clone.default, (node,), {"memory_format": memory_format})
+
+
+def _save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
+    """Saved activations are private, so they keep the layout that convolutions work in."""
+    readers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    outputs: list[Any] = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+    for position, node in enumerate(outputs[first_saved:], first_saved):
+        example = example_of(node)
+        if node.op != "placeholder" and node.name in readers and getattr(example, "ndim", 0) in _CHANNELS_LAST:
+            memory_format = _CHANNELS_LAST[example.ndim]
+            outputs[position] = _in_format(forward.graph, node, memory_format)
+            readers[node.name].meta["val"] = torch.empty_like(example, memory_format=memory_format)
+    forward.graph.output_node().args = (tuple(outputs),)
+    for node in backward.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    gradients: list[Any] = list(backward.graph.output_node().args[0])  # type: ignore[arg-type]
+    for position, node in enumerate(gradients):
+        if node and example_of(node).ndim in _CHANNELS_LAST and example_of(node).is_contiguous():
+            gradients[position] = _in_format(backward.graph, node, torch.contiguous_format)
+    backward.graph.output_node().args = (tuple(gradients),)
+    forward.recompile()
+    backward.recompile()

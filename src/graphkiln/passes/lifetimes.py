@@ -1,0 +1,51 @@
+"""A rough clock for a graph of primitives, which tells what lives from the forward pass into the backward pass."""
+
+from graphkiln.ir import Graph, Kind, Node, Tensor
+from graphkiln.ir.ops.maps import RECOMPUTE
+from graphkiln.ir.ops.views import JOIN
+from graphkiln.ir.symbolic import hint_of
+
+LONG_GAP = 8  # in contractions; a residual connection spans fewer, and the way to the backward pass more
+_SMALLEST_BYTES = 1 << 16
+
+
+def data_inputs(node: Node) -> tuple[Node, ...]:
+    if node.op is RECOMPUTE:
+        return node.inputs[:1]
+    return tuple(each for each in node.inputs if isinstance(each.type, Tensor))
+
+
+def typical_bytes(node: Node) -> int:
+    return hint_of(node.type.nbytes) if isinstance(node.type, Tensor) else 0
+
+
+def is_large(node: Node) -> bool:
+    return typical_bytes(node) >= _SMALLEST_BYTES
+
+
+class Clock:
+    """`times` counts the contractions before each node.
+
+    What feeds no contraction, such as an optimizer's update, runs as early as it can. It is left out of
+    `urgent`, and its uses keep nothing alive.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.times: dict[Node, int] = {}
+        now = 0
+        for node in graph.nodes:
+            self.times[node] = now
+            now += node.op.kind is Kind.CONTRACT
+        self.urgent: set[Node] = set()
+        self._last_use = dict(self.times)
+        for node in reversed(graph.nodes):
+            if node.op.kind is Kind.CONTRACT or (node in self.urgent and node.op is not JOIN):
+                self.urgent.add(node)
+                # Using a view uses what it shows.
+                needed = self._last_use[node] if node.op.source_index else self.times[node]
+                for operand in data_inputs(node):
+                    self.urgent.add(operand)
+                    self._last_use[operand] = max(self._last_use[operand], needed)
+
+    def lives_long(self, node: Node) -> bool:
+        return self._last_use[node] - self.times[node] >= LONG_GAP
