@@ -64,7 +64,7 @@ def test_row_and_column_sums_share_a_pass():
 
 
 @pytest.mark.parametrize("equation", ["mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn", "mk,kn->nm"])
-@pytest.mark.parametrize("sizes", [(1, 9, 40), (13, 10, 7), (64, 96, 64), (101, 300, 790), (50, 2, 33)])
+@pytest.mark.parametrize("sizes", [(1, 9, 40), (13, 10, 7), (64, 96, 64), (101, 300, 790), (50, 2, 33), (9, 20, 4100)])
 def test_contractions(equation, sizes):
     extents = dict(zip("mnk", sizes, strict=True))
     a, b = (tensor(*map(extents.get, term)) for term in equation[:5].split(","))

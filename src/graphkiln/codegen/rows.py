@@ -8,12 +8,13 @@ from graphkiln.codegen.tile import (
     Reduction,
     Store,
     Value,
+    divisors_of,
     values_below,
     values_used,
 )
 from graphkiln.ir import Graph
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, row_length
-from graphkiln.ir.symbolic import Call, Size, atoms_of, ceil_divide, divides, hint_of, minimum, symbols_of
+from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, minimum
 
 _PIECE = 2048  # of a long row, in a kernel where rows need not stay whole
 _SHORTEST_ROW = 10  # Shorter rows fill so few lanes that gathering across them is quicker.
@@ -45,13 +46,7 @@ def _natural_width(body: Graph, extent: Size) -> Size:
     trial = Elements(body, Program())
     position = trial.program.range(extent)
     values = values_below(values_used(trial.write(number, position.index) for number in range(len(body.outputs))))
-    divisors = [
-        atom.right
-        for value in values
-        for each in value.positions
-        for atom in atoms_of(each)
-        if isinstance(atom, Call) and atom.function == "//" and position.symbol in symbols_of(atom.left)
-    ]
+    divisors = divisors_of(position.symbol, (each for value in values for each in value.positions))
     widths = (each for each in divisors if divides(each, extent) and hint_of(each) >= _SHORTEST_ROW)
     return min(widths, key=hint_of, default=extent)
 

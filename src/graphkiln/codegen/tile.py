@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.graph import OPS
-from graphkiln.ir.symbolic import Size, Symbol, ceil_divide, of_atom, symbols_of
+from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, ceil_divide, of_atom, symbols_of
 
 ALIGNMENT = 64
 
@@ -44,6 +44,12 @@ def free_indices(*positions: Size) -> frozenset[Symbol]:
         elif symbol.limit is not None:
             free.add(symbol)
     return frozenset(free)
+
+
+def divisors_of(index: Symbol, positions: Iterable[Size]) -> list[Size]:
+    """What the positions divide the index by."""
+    calls = (atom for position in positions for atom in atoms_of(position) if isinstance(atom, Call))
+    return [call.right for call in calls if call.function == "//" and index in symbols_of(call.left)]
 
 
 class Value:
@@ -259,6 +265,10 @@ class Program:
 
     def indirect(self, value: Value, limit: Size) -> Size:
         return of_atom(Indirect(self._name("j"), limit=limit, value=value))
+
+    def bounded(self, position: Size, limit: Size) -> Size:
+        """The position as one index below `limit`, which keeps the expressions built on it short."""
+        return self.indirect(Index(position), limit) if divisors_of(self.unit, [position]) else position
 
     def scratch(self, dtype: DType, length: Size) -> Buffer:
         buffer = Buffer(dtype, length, None, self.scratch_bytes)

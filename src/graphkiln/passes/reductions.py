@@ -7,7 +7,7 @@ import itertools
 
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, SCAN, identity_of, roles_of
-from graphkiln.ir.symbolic import Size, ceil_divide, hint_of, product
+from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
 from graphkiln.passes.rewriter import Rules, rewrite
 
@@ -16,6 +16,8 @@ _LONGEST_ROW = 1 << 15  # A longer row is cut up, unless there are enough rows t
 _ENOUGH_ROWS = 16
 _ROW_PIECE = 4096
 _LONGEST_COLUMN = 128
+_DEEP = 4096
+_SMALL_RESULT = 1 << 16
 _THIN = 2  # A contraction with a side this short gains nothing from register tiles.
 
 
@@ -113,6 +115,24 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     total = ops.reduce("add", spread(a, left) * spread(b, right), summed)
     kept = [letter for letter in letters if letter in result]
     return ops.transpose(total, [kept.index(letter) for letter in result])
+
+
+@RULES.on(CONTRACT)
+def split_deep_contraction(node: Node) -> Node | None:
+    """A small result from a long sum, such as a convolution's weight gradient, has too few blocks for all threads."""
+    roles = roles_of(node)
+    rows, columns, depth = (hint_of(roles.extent(each)) for each in (roles.rows, roles.columns, roles.summed))
+    if "+" in roles.sizes or depth < _DEEP or rows * columns > _SMALL_RESULT or depth < 4 * max(rows, columns):
+        return None
+    letter = next(each for each in roles.summed if roles.sizes[each] != 1)
+    if not (parts := next((each for each in (8, 4, 2) if divides(each, roles.sizes[letter])), 0)):
+        return None
+    operands, attrs = [], {"result": "+" + node.attrs["result"]}
+    for x, side in zip(node.inputs, ("left", "right"), strict=True):
+        axis = node.attrs[side].index(letter)
+        operands.append(ops.reshape(x, (*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])))
+        attrs[side] = node.attrs[side].replace(letter, "+" + letter)
+    return ops.reduce("add", CONTRACT(*operands, **attrs), [0])
 
 
 def shape_reductions(graph: Graph) -> Graph:

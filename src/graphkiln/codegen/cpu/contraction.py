@@ -77,7 +77,9 @@ class _Contraction:
             and divides(lanes if isinstance(self._columns, int) else tile_columns(cpu, node.dtype), self._columns)
             and hint_of(self._rows) <= (_FEW_ROWS if is_cached else TILE_ROWS)
         )
-        self._column_run = None if right.runs_along_depth else right.run
+        self._panel_width = tile_columns(cpu, node.dtype)
+        column_run = None if right.runs_along_depth else right.run
+        self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
         self._depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
         problem = Problem(
             node.dtype,
@@ -86,13 +88,12 @@ class _Contraction:
             self._columns,
             self._depth,
             row_multiple=max((each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0),
-            column_multiple=self._column_run or tile_columns(cpu, node.dtype),
+            column_multiple=column_run or self._panel_width,
             depth_multiple=self._depth_run or 32,
             left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
             right_cycles=0.05 if self._right_in_place else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
         )
         self._blocks = choose_blocks(problem, cpu, threads)
-        self._panel_width = tile_columns(cpu, node.dtype)
         self._padded_width = ceil_divide(self._blocks.columns, self._panel_width) * self._panel_width + _PADDING
         self._grid = batch, ceil_divide(self._rows, self._blocks.rows), ceil_divide(self._columns, self._blocks.columns)
         self.program.cycles = batch * self._rows * self._columns * self._depth // (2 * lanes)
@@ -139,7 +140,7 @@ class _Contraction:
 
     def _work_of(self, unit: Size, number: Size) -> _Work:
         blocks = self._blocks
-        batch, row_block, column_block = unflatten(unit, self._grid)
+        batch, row_block, column_block = map(self.program.bounded, unflatten(unit, self._grid), self._grid)
         return _Work(
             batch,
             _block(_Span(0, self._rows), blocks.rows, row_block),
@@ -218,7 +219,7 @@ class _Contraction:
         program, blocks, right, width = self.program, self._blocks, self._right, self._panel_width
         if self._right_in_place and right.stride is not None:
             return _Matrix(right.address(batch, columns.first, depth.first), right.stride)
-        if self._column_run:
+        if self._right_staged:
             staged, stride = program.scratch(self._dtype, blocks.depth * self._padded_width), self._padded_width
             with program.loop(depth.length, blocks.depth) as k, self._along(columns, blocks.columns, right.run) as j:
                 value = right.element(batch, columns.first + j, depth.first + k)
@@ -236,7 +237,7 @@ class _Contraction:
                 addresses = [source.corner, place(number * self._lanes, 0)]
                 self._call(Transpose(self._dtype), addresses, [source.stride, width, group.length, depth.length])
         else:
-            with program.loop(depth.length, blocks.depth) as k, program.loop(columns.length, blocks.columns, True) as j:
+            with program.loop(depth.length, blocks.depth) as k, self._along(columns, blocks.columns, right.run) as j:
                 program.add(Store(*place(j, k), right.element(batch, columns.first + j, depth.first + k), padded=True))
         return _Matrix((packed, 0), stride)
 
@@ -287,7 +288,7 @@ class _Contraction:
         panel = self._panel_width
         widths_differ = self._blocks.columns % panel and not at_most(self._columns, self._blocks.columns)
         last = 0 if widths_differ or not isinstance(self._columns, int) else -(-(self._columns % panel) // self._lanes)
-        row_major = self._right_in_place or bool(self._column_run)
+        row_major = self._right_in_place or self._right_staged
         whole = width // panel if last else ceil_divide(width, panel)
         parts: list[tuple[int, Size, Size]] = [
             (tile_vectors(self._cpu), 0, whole),

@@ -1,14 +1,15 @@
 """How a contraction's operands lie in memory, which decides how each is packed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from graphkiln.codegen.cpu.indexing import Lanes
-from graphkiln.codegen.tile import Buffer, Load, Program, Range, Value, free_indices, values_below
+from graphkiln.codegen.tile import Buffer, Load, Program, Range, Value, divisors_of, free_indices, values_below
 from graphkiln.ir.symbolic import Shape, Size, hint_of, product, substitute
 
 Element = Callable[[Size, Size, Size], Value]
 Place = tuple[Buffer, Size]
+_PIECES = 128, 96, 64, 32
 _LONGEST_RUN = 384
 _SCATTERED = 64  # elements between lanes, past which a stride is as bad as any
 
@@ -20,7 +21,7 @@ class Operand:
     element: Element
     runs_along_depth: bool
     stride: Size | None  # Set if it is a plain matrix in memory: the distance between its contiguous runs.
-    run: int | None  # Set if it is contiguous only in stretches of this length, which vectors would straddle.
+    run: int | None  # Set if it is contiguous in stretches of this length, each with index arithmetic of its own.
     cost: float  # vector instructions to compute an element
 
     def address(self, batch: Size, outer: Size, k: Size) -> Place:
@@ -36,6 +37,19 @@ def _scatter(value: Value, along: Range, lanes: int) -> int:
     return sum(_SCATTERED if each is None else max(min(abs(hint_of(each)), _SCATTERED) - 1, 0) for each in strides)
 
 
+def _divides_index(value: Value, along: Range) -> bool:
+    return bool(divisors_of(along.symbol, (position for each in values_below([value]) for position in each.positions)))
+
+
+def _runs(axes: Shape) -> Iterator[int]:
+    """Lengths of trailing axes, longest first. A long one is cut into pieces that whole vectors fill."""
+    for first in range(1, len(axes)):
+        if isinstance(run := product(axes[first:]), int) and run > 1:
+            piece = next((each for each in _PIECES if run % each == 0), run)
+            if piece <= _LONGEST_RUN:
+                yield piece
+
+
 def probe(element: Element, program: Program, sizes: tuple[Shape, Shape, Shape], lanes: int) -> Operand:
     """`sizes` holds the axes that make up each of the three indices."""
     ranges = batch, outer, depth = [program.range(product(each)) for each in sizes]
@@ -43,16 +57,16 @@ def probe(element: Element, program: Program, sizes: tuple[Shape, Shape, Shape],
     cost = sum(each.cost for each in values_below([value]) if {outer.symbol, depth.symbol} <= each.free) - 1
     scatters = {2: _scatter(value, depth, lanes), 1: _scatter(value, outer, lanes)}
     axis = min(scatters, key=scatters.__getitem__)
-    if scatters[axis]:
-        for axis_tried, run in (
-            (each, product(sizes[each][n:])) for each in (2, 1) for n in range(1, len(sizes[each]))
-        ):
-            if isinstance(run, int) and 1 < run <= _LONGEST_RUN:
+    if scatters[axis] or _divides_index(value, ranges[axis]):
+        options = [(scatters[axis], True, axis, 0)]
+        for tried in (2, 1):
+            for run in _runs(sizes[tried]):
                 within, at = program.range(run), [each.index for each in ranges]
-                at[axis_tried] = program.range(ranges[axis_tried].stop // run).index * run + within.index
-                if not _scatter(element(*at), within, lanes):
-                    return Operand(element, axis_tried == 2, None, run, cost + 4 * lanes / run)
-        return Operand(element, axis == 2, None, None, cost + lanes)
+                at[tried] = program.range(ranges[tried].stop // run).index * run + within.index
+                inner = element(*at)
+                options.append((_scatter(inner, within, lanes), _divides_index(inner, within), tried, run))
+        scatter, _, axis, run = min(options, key=lambda option: option[:2])
+        return Operand(element, axis == 2, None, run or None, cost + lanes * (bool(scatter) + 8 / (run or lanes)))
     along, across = ranges[axis], ranges[3 - axis]
     if isinstance(value, Load) and not value.needs:
         origin = substitute(value.position, {along.symbol: 0, across.symbol: 0})

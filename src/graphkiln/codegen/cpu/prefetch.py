@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from graphkiln.codegen.tile import (
     AddressOf,
     Buffer,
-    Indirect,
+    Index,
     Load,
     Loop,
     Program,
@@ -47,9 +47,8 @@ class PrefetchList:
             per_line = _LINE_BYTES // buffer.dtype.itemsize
             lines = -(-width // per_line)
             first = substitute(position, {column.symbol: 0})
-            is_plain = position == first + column.index and not any(
-                isinstance(each, Indirect) for each in symbols_of(first)
-            )
+            reads_data = any(isinstance(each, Load) for each in values_below([Index(first)]))
+            is_plain = position == first + column.index and not reads_data
             if not is_plain or (rows > 1 and row.symbol not in symbols_of(first)):
                 continue
             if self.length + rows * lines > self._capacity:

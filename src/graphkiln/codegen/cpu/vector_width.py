@@ -2,9 +2,9 @@
 
 from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.indexing import is_multiple
-from graphkiln.codegen.tile import Range, Reduction, Value, free_indices
+from graphkiln.codegen.tile import Range, Reduction, Value, divisors_of, free_indices
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.symbolic import Call, Size, atoms_of, hint_of, symbols_of
+from graphkiln.ir.symbolic import Size, hint_of
 
 _SHORT_BODY = 12
 _LONG_BODY = 100
@@ -20,12 +20,7 @@ def choose_lanes(cpu: Cpu, over: Range, values: list[Value], stored_at: list[Siz
     cost = sum(each.cost for each in values)
     factor = 4 if cost <= _SHORT_BODY and accumulators <= 2 else 2 if cost <= _LONG_BODY else 1
     positions = [*stored_at, *(position for each in values for position in each.positions)]
-    divisors = [
-        atom.right
-        for position in positions
-        for atom in atoms_of(position)
-        if isinstance(atom, Call) and atom.function == "//" and over.symbol in symbols_of(atom.left)
-    ]
+    divisors = divisors_of(over.symbol, positions)
     assert over.symbol.limit is not None
     longest = hint_of(over.symbol.limit)
     lanes = native * factor

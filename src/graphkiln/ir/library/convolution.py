@@ -13,7 +13,7 @@ from graphkiln.ir.library.windows import Window, channels_first, channels_last, 
 from graphkiln.ir.ops.views import flatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, product
 
-_CHANNEL_BLOCK = 32
+_CHANNEL_BLOCKS = 64, 32
 _FEW_CHANNELS = 7
 
 
@@ -50,7 +50,7 @@ def _correlate(patches: Node, weight: Node, groups: int, transposed: bool) -> No
     places, taps, sizes = _letters(patches)
     summed, kept = patches.shape[-1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
     # Summing a few channels over all taps, then the next few, reads both operands nearly in order.
-    block = _CHANNEL_BLOCK if divides(_CHANNEL_BLOCK, summed) and product(weight.shape[2:]) != 1 else summed
+    block = next((each for each in _CHANNEL_BLOCKS if divides(each, summed) and product(weight.shape[2:]) != 1), summed)
     sizes |= {"g": groups, "b": summed // block if block != 0 else 1, "c": block, "o": kept}
     stored, wanted = f"n{places}{taps}gbc", f"n{places}b{taps}gc"
     patches = ops.reshape(patches, [sizes[letter] for letter in stored])

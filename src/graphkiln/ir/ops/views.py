@@ -73,12 +73,25 @@ def _remap_index(at: Shape, source: Shape, shape: Shape, index: Shape) -> Shape:
     return tuple(substitute(each, axes) for each in index)
 
 
+def _reshape_index(at: Shape, source: Shape, shape: Shape) -> Shape:
+    """Trailing axes of equal extent are converted on their own, so that their indices never mix with the others'."""
+    index: Shape = ()
+    old, new = len(source), len(shape)
+    for first in reversed(range(1, len(source))):
+        extent = product(source[first:old])
+        start = next((each for each in range(new, -1, -1) if product(shape[each:new]) == extent), None)
+        if start is not None:
+            index = unflatten(flatten(at[start:new], shape[start:new]), source[first:old]) + index
+            old, new = first, start
+    return unflatten(flatten(at[:new], shape[:new]), source[:old]) + index
+
+
 RESHAPE = Op(
     "reshape",
     Kind.VIEW,
     _infer_reshape,
     lambda x, shape: x.reshape(shape),
-    source_index=lambda at, source, shape: unflatten(flatten(at, shape), source),
+    source_index=_reshape_index,
 )
 TRANSPOSE = Op(
     "transpose",
