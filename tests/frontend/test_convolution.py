@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_matches_eager, both_routes, randn
+from against_eager import Traced, assert_matches_eager, both_routes, randn, with_gradients
 
 double = functools.partial(randn, dtype=torch.float64)
 
@@ -70,3 +70,24 @@ def test_max_pooling_picks_among_ties_infinities_and_nans_as_eager():
         return F.max_pool2d(x, 3, 2, 1, return_indices=True), F.max_pool2d(F.pad(x - 2, (1, 1, 1, 1)), 2)
 
     assert_matches_eager(pools, inputs)
+
+
+@pytest.mark.parametrize(("size", "padding"), [(14, 1), (17, 0), (13, 2)])
+def test_winograd_is_as_accurate_as_eager(size, padding):
+    torch.manual_seed(0)
+    convolve = with_gradients(functools.partial(F.conv2d, padding=padding))
+    inputs = randn(5, 48, size, size + 1), randn(56, 48, 3, 3)
+    compiled = Traced(convolve)
+    exact = convolve(*(each.double() for each in inputs))
+    for ours, eager, truth in zip(compiled(*inputs), convolve(*inputs), exact, strict=True):
+        assert (ours - truth).norm() < 2 * (eager - truth).norm()
+    assert sum("repair" in kernel.ops for kernel in compiled.parts.executables[0].bound.kernels) == 3
+
+
+def test_winograd_keeps_infinities_and_nans_where_the_direct_sum_has_them():
+    def inputs():
+        x = torch.randn(5, 48, 14, 14, dtype=torch.float64)
+        x[0, 3, 5, 5], x[1, 7, 0, 13], x[2, 9, 8, 3] = torch.inf, -torch.inf, torch.nan
+        return x.requires_grad_(), double(48, 48, 3, 3)
+
+    assert_matches_eager(functools.partial(F.conv2d, padding=1), inputs, backward=True)

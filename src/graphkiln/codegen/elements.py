@@ -11,6 +11,7 @@ from graphkiln.codegen.tile import (
     Load,
     Program,
     Range,
+    Rarely,
     Reduction,
     Statement,
     Store,
@@ -19,7 +20,7 @@ from graphkiln.codegen.tile import (
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.maps import CAST, COPY
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, SEGMENT_REDUCE, identity_of, row_length
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
 from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, maximum
@@ -165,6 +166,20 @@ class Elements:
             value = Reduction(combiner, value, over)
         return value
 
+    def _repair(self, node: Node, index: Shape, mask: Mask) -> Value:
+        quick, sides = self.at(node.inputs[0], index, mask), (node.attrs["left"], node.attrs["right"])
+        sizes = zip(sides[0], node.inputs[1].shape, strict=True)
+        ranges = {letter: self.program.range(size) for letter, size in sizes if letter not in node.attrs["result"]}
+        at = dict(zip(node.attrs["result"], index, strict=True)) | {name: over.index for name, over in ranges.items()}
+        a, b = (
+            self.at(x, tuple(map(at.__getitem__, side)), mask) for x, side in zip(node.inputs[1:], sides, strict=True)
+        )
+        total = a * b
+        for over in reversed(ranges.values()):
+            total = Reduction("add", total, over, after=flatten(index, node.shape))
+        is_finite = Apply("abs", [quick]) < node.dtype.highest
+        return Rarely(Apply("not", [is_finite]), total, quick)
+
     def _segment_reduce(self, node: Node, index: Shape, mask: Mask) -> Value:
         values, buckets = node.inputs
         total = values.shape[0]
@@ -184,5 +199,6 @@ _SPECIAL: dict[object, Callable[[Elements, Node, Shape, Mask], Value]] = {
     CONCAT: Elements._concat,
     GATHER: Elements._gather,
     REDUCE: Elements._reduce,
+    REPAIR: Elements._repair,
     SEGMENT_REDUCE: Elements._segment_reduce,
 }

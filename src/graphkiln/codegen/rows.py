@@ -16,7 +16,7 @@ from graphkiln.ir import Graph
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, row_length
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, minimum
 
-_PIECE = 2048  # of a long row, in a kernel where rows need not stay whole
+_PIECE = 512  # of a long row, in a kernel where rows need not stay whole
 _SHORTEST_ROW = 10  # Shorter rows fill so few lanes that gathering across them is quicker.
 _CHEAPER_THAN_SCRATCH = 4
 

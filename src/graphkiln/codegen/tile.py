@@ -162,6 +162,15 @@ class Reduction(Value):
         self.free = (self.free - {over.symbol}) | free_indices(after)
 
 
+class Rarely(Value):
+    """`rare` where the condition holds, and otherwise `usual`. A tile that does not need `rare` does not compute it."""
+
+    cost = 2
+
+    def __init__(self, condition: Value, rare: Value, usual: Value) -> None:
+        super().__init__(usual.dtype, [condition, rare, usual])
+
+
 @dataclass
 class Store:
     """All stores in one loop body read their values before any of them writes."""
@@ -227,13 +236,16 @@ def values_used(statements: Iterable[Statement]) -> list[Value]:
     return values
 
 
-def values_below(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:
+def values_below(
+    roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False, rare: bool = True
+) -> list[Value]:
     """Each value that the roots need, once. Those that `stop` accepts are listed, but not opened."""
     found = dict.fromkeys(roots)
     pending = list(found)
     for value in pending:
         if not stop(value):
-            fresh = [each for each in dict.fromkeys(value.needs) if each not in found]
+            needs = value.needs[::2] if isinstance(value, Rarely) and not rare else value.needs
+            fresh = [each for each in dict.fromkeys(needs) if each not in found]
             found.update(dict.fromkeys(fresh))
             pending += fresh
     return pending

@@ -11,10 +11,11 @@ from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, roles_of, row_length
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.symbolic import Size, hint_of, product
-from graphkiln.passes.lifetimes import LONG_GAP, Clock
+from graphkiln.passes.lifetimes import LONG_GAP, Clock, is_large
 
-_LARGEST_CLUSTER = 192  # nodes; more would spill registers and slow compilation
+_LARGEST_CLUSTER = 224  # nodes; more would spill registers and slow compilation
 _MOST_READERS = 8  # A value with more readers is shared machinery, and joining it only makes kernels differ.
+_MOST_SLICES = 16  # More streams than this evict each other.
 _NARROW_ROW = 8
 
 
@@ -167,6 +168,13 @@ class _Clustering:
             if accesses == {1} and value.numel != 1 and len(readers) <= _MOST_READERS:
                 streaming = (each.root for each in readers if each.reads[value] == {1})
                 siblings += [self._homes[root] for root in streaming if root in self._homes]
+            elif is_large(value) and len(readers) <= 4 * _MOST_SLICES and unit.root.op.kind in (Kind.MAP, Kind.VIEW):
+                slicing = (self._homes[each.root] for each in readers if each.root in self._homes)
+                siblings += [
+                    each
+                    for each in slicing
+                    if not (each.contraction or each.stitched) and len(each.units) < _MOST_SLICES
+                ]
         by_lateness = (sorted(found, key=lambda each: each.position, reverse=True) for found in (producers, siblings))
         return [cluster for found in by_lateness for cluster in found if not self._is_too_early(unit, cluster)]
 

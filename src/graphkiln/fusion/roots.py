@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
+from graphkiln.ir.ops.reductions import REPAIR
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
 from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, without_reshapes
@@ -74,7 +75,7 @@ def _context_below(node: Node, operand: Node, context: object) -> object:
         return _Many()
     if node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
         return context
-    if node.op is GATHER and operand is node.inputs[0]:
+    if (node.op is GATHER and operand is node.inputs[0]) or (node.op is REPAIR and operand is not node.inputs[0]):
         return _Many()
     if node.numel != operand.numel and hint_of(node.numel) > 1.5 * hint_of(operand.numel):
         return _Many()

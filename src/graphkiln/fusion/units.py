@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from graphkiln.fusion.roots import is_in_memory
 from graphkiln.ir import Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, row_length
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REPAIR, row_length
 from graphkiln.ir.ops.sources import RANDOM
 from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
@@ -44,7 +44,7 @@ def _access_below(node: Node, position: int, operand: Node, access: Access) -> A
     if node.op is BROADCAST:
         repeats = _trailing_repeats(node)
         return None if repeats is None else access * repeats
-    aligned = (node.op is GATHER and position > 0) or (node.op is PLACE and position == 0)
+    aligned = (node.op is GATHER and position > 0) or (node.op in (PLACE, REPAIR) and position == 0)
     return access if aligned else None
 
 

@@ -6,7 +6,7 @@ from graphkiln.ir import Kind, Node, Tensor, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.interpreter import run_node
 from graphkiln.ir.ops.effects import CHECK
-from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, SEGMENT_REDUCE, identity_of
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of
 from graphkiln.ir.ops.sources import CONSTANT, LITERAL, RANDOM
 from graphkiln.ir.ops.views import GATHER
 from graphkiln.ir.symbolic import Size, maximum, minimum
@@ -44,7 +44,11 @@ def check_that_holds(node: Node) -> Node | None:
 @RULES.on(Kind.VIEW)
 def view_of_constant(node: Node) -> Node | None:
     data = node.inputs[:1] if node.op is GATHER else node.inputs
-    if all(each.op is CONSTANT for each in data) and len({repr(constant_of(each)) for each in data}) == 1:
+    if (
+        node.op is not REPAIR
+        and all(each.op is CONSTANT for each in data)
+        and len({repr(constant_of(each)) for each in data}) == 1
+    ):
         return ops.constant(data[0].attrs["value"], node.dtype, node.shape)
     return None
 

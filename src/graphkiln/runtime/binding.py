@@ -24,7 +24,7 @@ from graphkiln.runtime.table import (
 )
 
 FIRST_CHECK_CODE = 1 << 40  # Codes count down from here, so that the highest is the earliest failure.
-_CHUNK_CYCLES = 6000  # Less work than this does not repay handing it to another thread.
+_CHUNK_CYCLES = 1500  # Less work than this does not repay handing it to another thread.
 _CHUNKS_PER_THREAD = 8
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from graphkiln.codegen.cpu.assembler import assemble_all
 from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.target import Source, generate
-from graphkiln.ir import Graph, Kind, Node, Tensor
+from graphkiln.ir import Graph, Node, Tensor
 from graphkiln.ir.ops.effects import CHECK, HOST
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.regions import KERNEL, bound_symbols
@@ -31,7 +31,7 @@ def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Source) -> 
         source.units,
         source.scratch_bytes,
         source.cycles,
-        ops=tuple(each.op.name for each in body.nodes if each.inputs and each.op.kind is not Kind.VIEW),
+        ops=tuple(each.op.name for each in body.nodes if each.inputs and not each.op.source_index),
         flops=sum(2 * node.numel * roles.extent(roles.summed) for node, roles in contractions),
         bytes_moved=sum(
             each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor)

@@ -9,6 +9,7 @@ from graphkiln.ir.symbolic import Size, hint_of
 
 _DEEPEST = 384
 _USUAL_DEPTH = 256
+_FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
 _TALLEST = 1536
 _UNIT_CYCLES = 600  # to claim and start a unit
 
@@ -68,7 +69,7 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
             dict.fromkeys(_even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads))
         )
 
-    heights = choices(rows, _TALLEST, problem.row_multiple or TILE_ROWS)
+    heights = choices(rows, _TALLEST, problem.row_multiple or (TILE_ROWS if rows > _FEW_ROWS else 2))
     height, width = min(
         ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple)),
         key=lambda each: cycles(*each),

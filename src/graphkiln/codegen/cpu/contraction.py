@@ -27,7 +27,6 @@ from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hi
 
 _PANELS_PACKED_TOGETHER = 8  # so that packing a transposed left operand reads whole cache lines
 _PADDING = 16  # elements between panels, which keeps them out of each other's cache sets
-_FEW_ROWS = 64
 
 
 class _Span(NamedTuple):
@@ -70,12 +69,11 @@ class _Contraction:
         roles = self._roles = roles_of(node)
         batch, self._rows, self._columns, self._depth = map(roles.extent, roles[:4])
         left, right = self._left, self._right = self._operand(roles.rows), self._operand(roles.columns)
-        is_cached = hint_of(self._columns * self._depth) * node.dtype.itemsize <= cpu.l2_bytes // 2
         self._right_in_place = (
             right.stride is not None
             and not right.runs_along_depth
             and divides(lanes if isinstance(self._columns, int) else tile_columns(cpu, node.dtype), self._columns)
-            and hint_of(self._rows) <= (_FEW_ROWS if is_cached else TILE_ROWS)
+            and hint_of(self._rows) <= TILE_ROWS  # Packing pays as soon as a panel is read twice.
         )
         self._panel_width = tile_columns(cpu, node.dtype)
         column_run = None if right.runs_along_depth else right.run

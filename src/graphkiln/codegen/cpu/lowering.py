@@ -20,6 +20,7 @@ from graphkiln.codegen.tile import (
     Load,
     Loop,
     Program,
+    Rarely,
     Reduction,
     Statement,
     Store,
@@ -101,6 +102,8 @@ class _Lowering:
                 if self._tail_mask and address.lanes > 1:
                     mask = self._tail_mask & mask if mask else self._tail_mask
                 return address.load(mask)
+            case Rarely():
+                return self._rarely(*value.operands)
             case Reduction():
                 self._loop(Loop(value.over, reductions=[value]))
                 return self._indices.scope[value]
@@ -109,6 +112,13 @@ class _Lowering:
         if value.op == "cast":
             return casts.cast(operands[0], value.dtype)
         return operands[0].bitcast(value.dtype) if value.op == "bitcast" else elementwise.apply(value.op, operands)
+
+    def _rarely(self, condition: Value, rare: Value, usual: Value) -> Register:
+        needed, lanes = self.value(condition), self._indices.lanes
+        result = Variable(self.value(usual).splat(lanes.count if lanes else 1))
+        with self.function.when((needed & self._tail_mask if self._tail_mask else needed).any()), self._scope():
+            result.set(needed.select(self.value(rare), result.get()))
+        return result.get()
 
     def _address(self, buffer: Buffer, position: Size) -> Address:
         if buffer.argument is None:
@@ -137,7 +147,11 @@ class _Lowering:
     def _unsettled(self, statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
         inner = statements_below(statements)
         roots, positions = values_used(inner), [position for each in inner for position in _positions(each)]
-        return values_below(roots, lambda value: value.free <= self._bound or value in self._reloads), positions
+
+        def is_closed(value: Value) -> bool:
+            return value.free <= self._bound or value in self._reloads
+
+        return values_below(roots, is_closed, rare=False), positions
 
     def _hoist(self, statements: Sequence[Statement]) -> None:
         """Computes now whatever does not change inside the statements' loops."""

@@ -9,7 +9,9 @@ import math
 from typing import NamedTuple
 
 from graphkiln.ir import Node, ops
+from graphkiln.ir.library import winograd
 from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
+from graphkiln.ir.ops.reductions import repaired
 from graphkiln.ir.ops.views import flatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, product
 
@@ -39,14 +41,20 @@ def _patches(x: Node, axes: list[Window]) -> Node:
     return windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1], _FEW_CHANNELS))
 
 
+def _suits_winograd(x: Node, axes: list[Window], groups: int, outputs: Size) -> bool:
+    is_dense = [(axis.taps, axis.step, abs(axis.tap_step)) for axis in axes] == [(3, 1, 1)] * 2 and groups == 1
+    return is_dense and winograd.pays(x.shape[0], tuple(axis.places for axis in axes), x.shape[1], outputs)
+
+
 def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
     rank = patches.rank // 2 - 1
     places, taps = "pqr"[:rank], "ijk"[:rank]
     return places, taps, dict(zip(f"n{places}{taps}", patches.shape, strict=False))
 
 
-def _correlate(patches: Node, weight: Node, groups: int, transposed: bool) -> Node:
+def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool) -> Node:
     """Sums windows against weights, over the weights' inputs or, if `transposed`, their outputs."""
+    patches = _patches(x, axes)
     places, taps, sizes = _letters(patches)
     summed, kept = patches.shape[-1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
     # Summing a few channels over all taps, then the next few, reads both operands nearly in order.
@@ -56,14 +64,23 @@ def _correlate(patches: Node, weight: Node, groups: int, transposed: bool) -> No
     patches = ops.reshape(patches, [sizes[letter] for letter in stored])
     patches = ops.remap(patches, [sizes[x] for x in wanted], lambda *at: [at[wanted.index(x)] for x in stored])
     result = _contract(patches, wanted, weight, f"gbco{taps}" if transposed else f"gobc{taps}", f"n{places}go", sizes)
+    if _suits_winograd(x, axes, groups, kept):
+        by_tap = ops.transpose(weight, [2, 3, 0, 1])
+        for axis in (0, 1) if transposed else ():
+            by_tap = ops.narrow(by_tap, axis, 2, 3, -1)
+        starts = [axis.start - 2 * transposed for axis in axes]
+        result = repaired(
+            winograd.correlate(channels_last(x), by_tap, result.shape[1:3], starts, "co" if transposed else "oc"),
+            result,
+        )
     return ops.reshape(result, (*result.shape[: 1 + len(places)], groups * kept))
 
 
 @ops.composite
 def convolution(x: Node, weight: Node, geometry: Geometry, counts: Shape) -> Node:
     """`counts` is the result's spatial shape."""
-    patches = _patches(x, geometry.windows(counts, weight.shape[2:]))
-    return channels_first(_correlate(patches, weight, geometry.groups, transposed=False))
+    axes = geometry.windows(counts, weight.shape[2:])
+    return channels_first(_correlate(x, axes, weight, geometry.groups, transposed=False))
 
 
 class _Phase(NamedTuple):
@@ -99,18 +116,21 @@ def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Sha
         taps = weight
         for axis, phase in enumerate(phases, 2):
             taps = ops.narrow(taps, axis, phase.first_tap, phase.window.taps, phase.tap_stride)
-        patches = _patches(y, [phase.window for phase in phases])
-        part = _correlate(patches, taps, groups, transposed=True)
+        part = _correlate(y, [phase.window for phase in phases], taps, groups, transposed=True)
         result = ops.place(result, part, (0, *(phase.offset for phase in phases), 0), (1, *strides, 1))
     return channels_first(result)
 
 
 @ops.composite
 def convolution_weight_gradient(x: Node, dy: Node, geometry: Geometry, shape: Shape) -> Node:
-    patches = _patches(x, geometry.windows(dy.shape[2:], shape[2:]))
+    axes = geometry.windows(dy.shape[2:], shape[2:])
+    patches = _patches(x, axes)
     places, taps, sizes = _letters(patches)
     sizes |= {"g": geometry.groups, "o": shape[0] // geometry.groups, "c": shape[1]}
     result = _contract(channels_last(dy), f"n{places}go", patches, f"n{places}{taps}gc", f"go{taps}c", sizes)
+    if _suits_winograd(x, axes, geometry.groups, shape[0]):
+        quick = winograd.tap_gradients(channels_last(x), channels_last(dy), [axis.start for axis in axes])
+        result = repaired(quick, result)
     # Unlike a transpose, this view leaves the contraction in the order in which it reads its windows.
     by_tap = ops.reshape(result, (shape[0], product(shape[2:]), shape[1]))
     return ops.remap(by_tap, shape, lambda output, channel, *tap: (output, flatten(tap, shape[2:]), channel))

@@ -60,6 +60,17 @@ def _contract_reference(a: Any, b: Any, left: str, right: str, result: str) -> A
     return np.asarray(np.einsum(f"{left},{right}->{result}", _exact(a), _exact(b), optimize=True)).astype(a.dtype)
 
 
+def _infer_repair(quick: Tensor, a: Tensor, b: Tensor, **terms: str) -> Tensor:
+    require(quick == _infer_contract(a, b, **terms), "the quick result differs in type")
+    return quick
+
+
+def _repair_reference(quick: Any, a: Any, b: Any, **terms: str) -> Any:
+    return (
+        quick if np.isfinite(quick).all() else np.where(np.isfinite(quick), quick, _contract_reference(a, b, **terms))
+    )
+
+
 def _scan_reference(x: Any, combiner: str, axis: int) -> Any:
     wide = _exact(x)
     return _COMBINERS[combiner].accumulate(wide, axis, wide.dtype).astype(x.dtype)
@@ -93,6 +104,8 @@ REDUCE = Op("reduce", Kind.REDUCE, _infer_reduce, _reduce_reference, cost=1)
 # One partial result for each block of rows. Any kernel that walks those rows can carry it.
 BLOCK_REDUCE = Op("block_reduce", Kind.REDUCE, _infer_block_reduce, _block_reduce_reference, cost=2)
 CONTRACT = Op("contract", Kind.CONTRACT, _infer_contract, _contract_reference, cost=1)
+# A quick formula's result where that is finite, and elsewhere the contraction that it stands for, summed on demand.
+REPAIR = Op("repair", Kind.VIEW, _infer_repair, _repair_reference, cost=3)
 SCAN = Op("scan", Kind.SCAN, lambda x, combiner, axis: x, _scan_reference, cost=8)
 BUCKET = Op("bucket", Kind.SCAN, _infer_bucket, _bucket_reference, cost=16)
 SEGMENT_REDUCE = Op("segment_reduce", Kind.SCATTER, _infer_segment_reduce, _segment_reduce_reference, cost=4)
@@ -109,6 +122,10 @@ def contract(equation: str, a: Node, b: Node) -> Node:
     """A two-operand `einsum`, such as "bmk,bkn->bmn"."""
     left, right, result = equation.replace("->", ",").split(",")
     return CONTRACT(a, b, left=left, right=right, result=result)
+
+
+def repaired(quick: Node, contraction: Node) -> Node:
+    return REPAIR(reshape(quick, contraction.shape), *contraction.inputs, **contraction.attrs)
 
 
 def scan(combiner: str, x: Node, axis: int) -> Node:
