@@ -8,6 +8,7 @@ from graphkiln.codegen.tile import (
     Reduction,
     Store,
     Value,
+    bounded,
     divisors_of,
     values_below,
     values_used,
@@ -37,7 +38,7 @@ def rows_program(body: Graph) -> Program:
     block = partials[0].attrs["block"] if partials else 1
     start = program.grid(ceil_divide(rows, block)) * block
     with program.loop(minimum(block, rows - start) if partials else 1, block) as offset:
-        _add_row(elements, start + offset, rows, width)
+        _add_row(elements, bounded(start + offset, rows), rows, width)
     return program
 
 
@@ -59,12 +60,12 @@ def _add_map(elements: Elements) -> None:
         pieces = ceil_divide(width, _PIECE)
         unit = program.grid(rows * pieces)
         row, piece = (0, unit) if rows == 1 else (unit // pieces, unit % pieces)
-        start, count, limit = row * width + piece * _PIECE, minimum(_PIECE, width - piece * _PIECE), _PIECE
+        start, count, limit = piece * _PIECE, minimum(_PIECE, width - piece * _PIECE), _PIECE
     else:
-        start, count, limit = program.grid(rows) * width, width, None
+        row, start, count, limit = program.grid(rows), 0, width, None
     with program.loop(count, limit, tiled=count != 1) as column:
         for number in range(len(elements.body.outputs)):
-            program.add(elements.write(number, start + column))
+            program.add(elements.write(number, row * width + bounded(start + column, width)))
 
 
 def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.graph import OPS
-from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, ceil_divide, of_atom, symbols_of
+from graphkiln.ir.symbolic import Call, Size, Symbol, at_most, atoms_of, ceil_divide, of_atom, substitute, symbols_of
 
 ALIGNMENT = 64
 
@@ -36,9 +36,27 @@ class Indirect(Symbol):
     __hash__ = Symbol.__hash__
 
 
+@dataclass(frozen=True)
+class Bounded(Symbol):
+    """Stands for an expression that is known to lie below `limit`, while views simplify. No value keeps one."""
+
+    definition: Size = 0
+    __hash__ = Symbol.__hash__
+
+
+def bounded(position: Size, limit: Size) -> Size:
+    if at_most(0, position) and at_most(position, limit - 1):
+        return position
+    return of_atom(Bounded(f"({position})", limit=limit, definition=position))
+
+
+def _spelled_out(position: Size) -> Size:
+    return substitute(position, {each: each.definition for each in symbols_of(position) if isinstance(each, Bounded)})
+
+
 def free_indices(*positions: Size) -> frozenset[Symbol]:
     free: set[Symbol] = set()
-    for symbol in (each for position in positions for each in symbols_of(position)):
+    for symbol in (each for position in positions for each in symbols_of(_spelled_out(position))):
         if isinstance(symbol, Indirect) and symbol.value:
             free |= symbol.value.free
         elif symbol.limit is not None:
@@ -57,7 +75,7 @@ class Value:
     free: frozenset[Symbol]  # the loop indices that it depends on
 
     def __init__(self, dtype: DType, operands: Iterable[Value] = (), positions: Iterable[Size] = ()) -> None:
-        self.dtype, self.positions = dtype, tuple(positions)
+        self.dtype, self.positions = dtype, tuple(map(_spelled_out, positions))
         indirect = {each for position in self.positions for each in symbols_of(position) if isinstance(each, Indirect)}
         self.operands = tuple(operands)
         # Everything that has to be computed first.
@@ -134,7 +152,7 @@ class Load(Value):
 
     def __init__(self, buffer: Buffer, position: Size, mask: Value | None = None, after: Size = 0) -> None:
         super().__init__(buffer.dtype, [mask] if mask else [], [position])
-        self.buffer, self.position, self.mask = buffer, position, mask
+        self.buffer, self.position, self.mask = buffer, self.positions[0], mask
         self.free |= free_indices(after)
 
 
@@ -180,6 +198,9 @@ class Store:
     value: Value
     padded: bool = False  # The buffer has room for a whole tile, so the tail needs no mask.
     reloaded: bool = False  # Later loops over the same range read the value back, and do not compute it again.
+
+    def __post_init__(self) -> None:
+        self.position = _spelled_out(self.position)
 
 
 @dataclass
@@ -278,7 +299,7 @@ class Program:
     def indirect(self, value: Value, limit: Size) -> Size:
         return of_atom(Indirect(self._name("j"), limit=limit, value=value))
 
-    def bounded(self, position: Size, limit: Size) -> Size:
+    def named(self, position: Size, limit: Size) -> Size:
         """The position as one index below `limit`, which keeps the expressions built on it short."""
         return self.indirect(Index(position), limit) if divisors_of(self.unit, [position]) else position
 

@@ -19,7 +19,7 @@ from graphkiln.codegen.cpu.routines import (
     tile_vectors,
 )
 from graphkiln.codegen.elements import Elements
-from graphkiln.codegen.tile import Constant, Index, Intrinsic, Load, Program, Statement, Store, Value, When
+from graphkiln.codegen.tile import Constant, Index, Intrinsic, Load, Program, Statement, Store, Value, When, bounded
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
@@ -100,7 +100,8 @@ class _Contraction:
         """The index of a term, from a flat index for each group of letters."""
         found: dict[str, Size] = {}
         for group, position in parts.items():
-            found |= zip(group, unflatten(position, tuple(self._roles.sizes[each] for each in group)), strict=True)
+            sizes = tuple(self._roles.sizes[each] for each in group)
+            found |= zip(group, unflatten(bounded(position, product(sizes)), sizes), strict=True)
         return tuple(found[letter] for letter in letters)
 
     def _operand(self, own: str) -> Operand:
@@ -138,7 +139,7 @@ class _Contraction:
 
     def _work_of(self, unit: Size, number: Size) -> _Work:
         blocks = self._blocks
-        batch, row_block, column_block = map(self.program.bounded, unflatten(unit, self._grid), self._grid)
+        batch, row_block, column_block = map(self.program.named, unflatten(unit, self._grid), self._grid)
         return _Work(
             batch,
             _block(_Span(0, self._rows), blocks.rows, row_block),
