@@ -15,8 +15,8 @@ from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import table
 from benchmarks.engines import ENGINES, supports
-from benchmarks.peak import peak_flops
-from benchmarks.workloads import SUITES
+from benchmarks.suites import SUITES
+from graphkiln.diagnostics.limits import peak_flops
 
 CACHE_VARIABLES = ("TMPDIR", "XDG_CACHE_HOME", "GRAPHKILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -80,7 +80,7 @@ def run_engine(options: argparse.Namespace, name: str, engine: str, seconds_at_p
 def main() -> int:
     options = parse_options()
     threads = torch.get_num_threads()
-    peak = peak_flops(threads)
+    peak = peak_flops()
     machine = f"{get_host_cpu_name()}, {threads} threads, {peak / 1e9:.0f} GFLOP/s, torch {torch.__version__}"
     print(f"{options.suite} on {machine}\n{table.HEADER}", flush=True)
     rows: list[table.Row] = []

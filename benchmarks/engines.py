@@ -27,7 +27,7 @@ class Runner:
 def supports(engine: str, suite: str, name: str) -> bool:
     if engine == "jax":
         return suite == "training" and name in JAX_WORKLOADS
-    return suite == "training" or engine != "graphkiln"
+    return suite != "inference" or engine != "graphkiln"
 
 
 def load(engine: str, name: str, workload: Workload) -> Runner:

@@ -13,7 +13,7 @@ import numpy as np
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import engines, workloads
+from benchmarks import engines, suites
 
 FIRST_STEPS = 3
 RESULT_TOLERANCE = 1e-3
@@ -25,7 +25,7 @@ def check(suite: str, name: str, engine: str) -> None:
     """With dropout off, the first results and the change in the weights must be eager's."""
 
     def trial(which: str) -> tuple[Any, Any]:
-        runner = engines.load(which, name, workloads.build(suite, name, dropout=False))
+        runner = engines.load(which, name, suites.build(suite, name, dropout=False))
         before = runner.weights()
         results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
         changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
@@ -39,7 +39,7 @@ def check(suite: str, name: str, engine: str) -> None:
 
 
 def count_flops(suite: str, name: str) -> int:
-    runner = engines.load("eager", name, workloads.build(suite, name))
+    runner = engines.load("eager", name, suites.build(suite, name))
     # The counter does not know the CPU's fused attention.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         runner.step()
@@ -52,7 +52,7 @@ def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, flo
     Memory is the peak resident size during steady steps, less the size before the first step and less
     the optimizer's state.
     """
-    runner = engines.load(engine, name, workloads.build(suite, name))
+    runner = engines.load(engine, name, suites.build(suite, name))
     size_before = _status_bytes("VmRSS")
     first = sum(_timed(runner.step) for _ in range(FIRST_STEPS))
     Path("/proc/self/clear_refs").write_text("5")  # Restarts this process's peak resident size.

@@ -152,31 +152,19 @@ def wide_and_deep_train() -> Workload:
     return Workload(WideAndDeep(), inputs, ADAMW)
 
 
-SUITES: dict[str, dict[str, Callable[[], Workload]]] = {
-    "training": {
-        "mlp": mlp_train,
-        "recurrent": recurrent_train,
-        "wide-deep": wide_and_deep_train,
-        "bert-mini": lambda: bert_train(4, 256, 4, batch=8, length=128),
-        "llama-mini": llama_train,
-        "resnet18": resnet_train,
-        "bert-base": lambda: bert_train(12, 768, 12, batch=4, length=128),
-    },
-    "inference": {
-        "mlp": lambda: Workload(mlp().eval(), (torch.randn(1, 64),)),
-        "minilm-1x16": lambda: bert_infer(6, 384, 12, batch=1, length=16),
-        "minilm-8x128": lambda: bert_infer(6, 384, 12, batch=8, length=128),
-        "bert-base-1x128": lambda: bert_infer(12, 768, 12, batch=1, length=128),
-        "resnet50": lambda: Workload(resnet(50).eval(), (torch.randn(1, 3, 224, 224),)),
-    },
+TRAINING: dict[str, Callable[[], Workload]] = {
+    "mlp": mlp_train,
+    "recurrent": recurrent_train,
+    "wide-deep": wide_and_deep_train,
+    "bert-mini": lambda: bert_train(4, 256, 4, batch=8, length=128),
+    "llama-mini": llama_train,
+    "resnet18": resnet_train,
+    "bert-base": lambda: bert_train(12, 768, 12, batch=4, length=128),
 }
-
-
-def build(suite: str, name: str, dropout: bool = True) -> Workload:
-    """The same weights and inputs at every call."""
-    torch.manual_seed(0)
-    workload = SUITES[suite][name]()
-    for module in workload.model.modules():
-        if isinstance(module, nn.Dropout) and not dropout:
-            module.p = 0.0
-    return workload
+INFERENCE: dict[str, Callable[[], Workload]] = {
+    "mlp": lambda: Workload(mlp().eval(), (torch.randn(1, 64),)),
+    "minilm-1x16": lambda: bert_infer(6, 384, 12, batch=1, length=16),
+    "minilm-8x128": lambda: bert_infer(6, 384, 12, batch=8, length=128),
+    "bert-base-1x128": lambda: bert_infer(12, 768, 12, batch=1, length=128),
+    "resnet50": lambda: Workload(resnet(50).eval(), (torch.randn(1, 3, 224, 224),)),
+}

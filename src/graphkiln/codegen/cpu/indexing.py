@@ -29,10 +29,16 @@ from graphkiln.ir.symbolic import (
 
 @dataclass(frozen=True)
 class Lanes:
-    """A tiled range's index, split as `count * vector + lane`."""
+    """A tiled range's index, split as `run * stretch + count * vector + lane`. Without a run there is one stretch."""
 
     over: Range
     count: int
+    run: int | None = None
+
+    @property
+    def length(self) -> Size:
+        assert self.over.symbol.limit is not None
+        return self.run or self.over.symbol.limit
 
     @property
     def lane(self) -> Symbol:
@@ -40,11 +46,19 @@ class Lanes:
 
     @property
     def vector(self) -> Symbol:
+        return Symbol(f"{self.over.symbol.name}v", limit=ceil_divide(self.length, self.count))
+
+    @property
+    def stretch(self) -> Symbol:
         assert self.over.symbol.limit is not None
-        return Symbol(f"{self.over.symbol.name}v", limit=ceil_divide(self.over.symbol.limit, self.count))
+        return Symbol(f"{self.over.symbol.name}s", limit=ceil_divide(self.over.symbol.limit, self.length))
 
     def split(self, position: Size) -> Size:
-        return substitute(position, {self.over.symbol: self.count * of_atom(self.vector) + of_atom(self.lane)})
+        index = self.over.symbol
+        if self.run:
+            index = Symbol("within", limit=self.run)
+            position = substitute(position, {self.over.symbol: self.run * of_atom(self.stretch) + of_atom(index)})
+        return substitute(position, {index: self.count * of_atom(self.vector) + of_atom(self.lane)})
 
     def stride(self, position: Size) -> Size | None:
         """The distance between neighbouring lanes, if it is the same throughout."""

@@ -175,7 +175,7 @@ class _Lowering:
                             break
                         self.value(later.value)
                     address = self._address(statement.buffer, statement.position)
-                    address.store(self.value(statement.value), None if statement.padded else self._tail_mask)
+                    address.store(self.value(statement.value), self._tail_mask if self._must_mask(statement) else None)
                 case Check():
                     self._check(statement)
                 case Loop():
@@ -187,6 +187,10 @@ class _Lowering:
                     pointers = [self._address(*each).start for each in statement.addresses]
                     self.function.call_void(statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)])
 
+    def _must_mask(self, store: Store) -> bool:
+        """A tail in the middle of a loop has other elements after it, however the buffer is padded."""
+        return not store.padded or bool(self._indices.lanes and self._indices.lanes.run)
+
     def _check(self, check: Check) -> None:
         failed = ~self.value(check.condition)
         with self.function.when((failed & self._tail_mask if self._tail_mask else failed).any()):
@@ -197,8 +201,8 @@ class _Lowering:
         self._hoist([loop])
         values, stored_at = self._unsettled([loop])
         changing = [each for each in values if not each.free <= self._bound]
-        count = choose_lanes(self.function.cpu, loop.over, changing, stored_at, len(loop.reductions))
-        outer = self._indices.lanes
+        lanes = choose_lanes(self.function.cpu, loop.over, changing, stored_at, len(loop.reductions))
+        count, outer = lanes.count, self._indices.lanes
         assert not (outer and count > 1), "tiled loops do not nest"
         totals = [Variable(self._empty_total(each, count, outer.count if outer else count)) for each in loop.reductions]
         stop = self._indices.number(loop.over.stop)
@@ -206,8 +210,12 @@ class _Lowering:
             with self.function.loop(0, stop) as index, self._scope(loop.over.symbol):
                 self._indices.scope[loop.over.symbol] = index
                 self._step(loop, totals)
+        elif lanes.run:
+            with self.function.loop(0, stop / lanes.run) as stretch, self._scope():
+                self._indices.scope[lanes.stretch] = stretch
+                self._tiled_steps(loop, lanes, lanes.run, totals)
         else:
-            self._tiled_steps(loop, Lanes(loop.over, count), stop, totals)
+            self._tiled_steps(loop, lanes, loop.over.stop, totals)
         for reduction, total in zip(loop.reductions, totals, strict=True):
             result = total.get()
             while not outer and (half := result.lanes // 2):
@@ -229,16 +237,16 @@ class _Lowering:
             dtype = DType.F64
         return self.function.constant(identity_of(reduction.combiner, dtype), dtype, lanes)
 
-    def _tiled_steps(self, loop: Loop, lanes: Lanes, stop: Register, totals: list[Variable]) -> None:
+    def _tiled_steps(self, loop: Loop, lanes: Lanes, length: Size, totals: list[Variable]) -> None:
+        stop, limit = self._indices.scalar(length), lanes.length
         self._indices.lanes = lanes
-        known = loop.over.stop if isinstance(loop.over.stop, int) else None
+        known = length if isinstance(length, int) else None
         whole = stop >> lanes.count.bit_length() - 1 if known is None else self.function.constant(known // lanes.count)
-        limit = loop.over.symbol.limit
         if not isinstance(limit, int) or limit >= lanes.count:
             with self.function.loop(0, whole) as vector, self._scope(loop.over.symbol):
                 self._indices.scope[lanes.vector] = vector
                 self._step(loop, totals)
-        if not is_multiple(loop.over.stop, lanes.count):
+        if not is_multiple(length, lanes.count):
             left = casts.cast(stop & lanes.count - 1, DType.I32)
             with self.function.when(left.differs(0)), self._scope(loop.over.symbol):
                 self._indices.scope[lanes.vector] = whole

@@ -14,8 +14,15 @@ from graphkiln.frontends.torch.lowerings.registry import (
 )
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import activations, arithmetic, indexing, losses, statistics
-from graphkiln.ir.library.normalization import affine, normalize, normalize_backward, standardize
-from graphkiln.ir.symbolic import Shape, Size
+from graphkiln.ir.library.normalization import (
+    affine,
+    normalize,
+    normalize_backward,
+    normalize_groups,
+    normalize_groups_backward,
+    standardize,
+)
+from graphkiln.ir.symbolic import Shape
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -50,29 +57,11 @@ def _affine_gradients(grad: Node, standardized: Node, axes: tuple[int, ...]) -> 
     return statistics.total(grad * standardized, axes), statistics.total(grad, axes)
 
 
-def _normalize_affine(
-    context: Context, x: Node, axes: tuple[int, ...], weight: Any, bias: Any, epsilon: float
-) -> list[Node | None]:
-    standardized, mean, inverse_deviation, _ = normalize(x, axes, epsilon)
-    return _as_results(context, affine(standardized, weight, bias), mean, inverse_deviation)
-
-
-def _normalize_affine_backward(
-    context: Context, grad: Node, x: Node, moments: list[Node], weight: Any, axes: Any, shared_axes: Any
-) -> list[Node | None]:
-    """The statistics run over `axes`, and the weight is the same along `shared_axes`."""
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    mean, inverse_deviation = _shaped(kept, *moments)
-    standardized = standardize(x, mean, inverse_deviation)
-    grad_x = normalize_backward(affine(grad, weight, None), standardized, inverse_deviation, axes)
-    return _as_results(context, grad_x, *_affine_gradients(grad, standardized, shared_axes))
-
-
 @lowers("native_layer_norm")
 def _layer_norm(context: Context, x: Node, shape: Shape, weight: Any, bias: Any, epsilon: float) -> Any:
     first = x.rank - len(shape)
-    weight, bias = _shaped(x.shape[first:], weight, bias)
-    return _normalize_affine(context, wide(x), tuple(range(first, x.rank)), weight, bias, epsilon)
+    standardized, mean, inverse_deviation, _ = normalize(wide(x), tuple(range(first, x.rank)), epsilon)
+    return _as_results(context, affine(standardized, *_shaped(x.shape[first:], weight, bias)), mean, inverse_deviation)
 
 
 @lowers("native_layer_norm_backward")
@@ -81,28 +70,22 @@ def _layer_norm_backward(
 ) -> Any:
     first, axes = x.rank - len(shape), tuple(range(x.rank))
     (grad, x), (weight,) = _shaped(x.shape, grad, x), _shaped(x.shape[first:], weight)
-    return _normalize_affine_backward(context, grad, x, [mean, inverse], weight, axes[first:], axes[:first])
-
-
-def _grouped(batch: Size, channels: Size, area: Size, groups: int) -> tuple[Shape, Shape]:
-    """The shapes that the input and the weight take in group normalisation."""
-    return (batch, groups, channels // groups, area), (groups, channels // groups, 1)
+    mean, inverse = _shaped((*x.shape[:first], *[1] * len(shape)), mean, inverse)
+    standardized = standardize(x, mean, inverse)
+    grad_x = normalize_backward(affine(grad, weight, None), standardized, inverse, axes[first:])
+    return _as_results(context, grad_x, *_affine_gradients(grad, standardized, axes[:first]))
 
 
 @lowers("native_group_norm")
 def _group_norm(context: Context, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
-    shape, weight_shape = _grouped(*rest[:4])
-    weight, bias = _shaped(weight_shape, weight, bias)
-    return _normalize_affine(context, ops.reshape(wide(x), shape), (2, 3), weight, bias, rest[4])
+    standardized, mean, inverse_deviation = normalize_groups(wide(x), *rest[3:5])
+    return _as_results(context, affine(standardized, *_per_channel(x, weight, bias)), mean, inverse_deviation)
 
 
 @lowers("native_group_norm_backward")
-def _group_norm_backward(
-    context: Context, grad: Node, x: Node, mean: Node, inverse: Node, weight: Any, *rest: Any
-) -> Any:
-    shape, weight_shape = _grouped(*rest[:4])
-    (grad, x), (weight,) = _shaped(shape, grad, x), _shaped(weight_shape, weight)
-    return _normalize_affine_backward(context, grad, x, [mean, inverse], weight, (2, 3), (0, 3))
+def _group_norm_backward(context: Context, grad: Node, x: Node, mean: Node, inverse: Node, weight: Any, *_: Any) -> Any:
+    (grad, x), (weight,) = _shaped(x.shape, grad, x), _per_channel(x, weight)
+    return _as_results(context, *normalize_groups_backward(grad, x, wide(mean), wide(inverse), weight))
 
 
 def _per_channel(x: Node, *vectors: Node | None) -> list[Any]:

@@ -1,0 +1,21 @@
+"""The workloads by suite and name."""
+
+import torch
+from torch import nn
+
+from benchmarks.other_models import UNSEEN, VARIED
+from benchmarks.workloads import INFERENCE, TRAINING, Workload
+
+SUITES = {"training": TRAINING, "inference": INFERENCE, "varied": VARIED, "unseen": UNSEEN}
+
+
+def build(suite: str, name: str, dropout: bool = True) -> Workload:
+    """The same weights and inputs at every call."""
+    torch.manual_seed(0)
+    workload = SUITES[suite][name]()
+    for module in () if dropout else workload.model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        elif isinstance(getattr(module, "dropout", None), float):  # Some attention layers keep only the rate.
+            vars(module)["dropout"] = 0.0
+    return workload
