@@ -14,7 +14,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import table
-from benchmarks.engines import ENGINES, supports
+from benchmarks.engines import CLIPPED, ENGINES, supports
 from benchmarks.suites import SUITES
 from graphkiln.diagnostics.limits import peak_flops
 
@@ -29,7 +29,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="training")
     parser.add_argument("--workloads", nargs="+", metavar="NAME", help="default: the whole suite")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--engines", nargs="+", choices=(*ENGINES, CLIPPED), default=ENGINES)
     parser.add_argument("--seconds", type=float, default=4, help="how long to time steady steps")
     parser.add_argument("--skip-check", action="store_true", help="do not compare results with eager's")
     parser.add_argument("--skip-warm", action="store_true", help="do not compile again with a warm cache")

@@ -13,7 +13,9 @@ import graphkiln
 from benchmarks.workloads import Workload
 
 OURS = ("graphkiln", "graphkiln-compile")
-ENGINES = (*OURS, "eager", "inductor", "jax")
+CLIPPED = "graphkiln-clipped"  # runs only when it is named
+PEERS = ("eager", "inductor", "jax")
+ENGINES = (*OURS, *PEERS)
 JAX_WORKLOADS = ("mlp", "recurrent", "wide-deep")
 
 
@@ -27,7 +29,7 @@ class Runner:
 def supports(engine: str, suite: str, name: str) -> bool:
     if engine == "jax":
         return suite == "training" and name in JAX_WORKLOADS
-    return suite != "inference" or engine != "graphkiln"
+    return suite != "inference" or engine not in ("graphkiln", CLIPPED)
 
 
 def load(engine: str, name: str, workload: Workload) -> Runner:

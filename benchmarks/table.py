@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from benchmarks.engines import OURS
+from benchmarks.engines import CLIPPED, OURS, PEERS
 
+SMALLEST_COMPARED_BYTES = 100e6  # Below this, the figure is mostly what each engine imports.
 HEADER = (
     f"{'workload':16}{'engine':18}{'step ms':>10}{'vs best peer':>14}{'of peak':>9}"
     f"{'cold s':>8}{'warm s':>8}{'memory MB':>11}"
@@ -25,7 +26,7 @@ class Row:
 
 def speedup(row: Row, rows: Sequence[Row]) -> float | None:
     """How many times faster than the best peer on the same workload, if any ran."""
-    peers = [each.step_seconds for each in rows if each.workload == row.workload and each.engine not in OURS]
+    peers = [each.step_seconds for each in rows if each.workload == row.workload and each.engine in PEERS]
     return min(peers) / row.step_seconds if peers else None
 
 
@@ -40,19 +41,29 @@ def line(row: Row, rows: Sequence[Row]) -> str:
     )
 
 
+def _leanest_bytes(workload: str, rows: Sequence[Row]) -> float:
+    peers = (row for row in rows if row.workload == workload and row.engine in ("eager", "inductor"))
+    return min((row.memory_bytes for row in peers), default=0)
+
+
 def summary(rows: Sequence[Row]) -> list[str]:
     inductor = {row.workload: row for row in rows if row.engine == "inductor"}
     lines = []
-    for engine in OURS:
+    for engine in (*OURS, CLIPPED):
         ours = [row for row in rows if row.engine == engine]
         pairs = [(row, inductor[row.workload]) for row in ours if row.workload in inductor]
         ratios = {
             "step, over the best peer": [ratio for row in ours if (ratio := speedup(row, rows))],
             "step, over Inductor": [peer.step_seconds / row.step_seconds for row, peer in pairs],
             "cold compilation, over Inductor": [peer.cold_seconds / row.cold_seconds for row, peer in pairs],
+            "memory, as a share of the leaner of eager and Inductor": [
+                row.memory_bytes / leanest
+                for row in ours
+                if (leanest := _leanest_bytes(row.workload, rows)) >= SMALLEST_COMPARED_BYTES
+            ],
         }
         lines += [
-            f"{engine}: {what}: geometric mean {geometric_mean(values):.2f}x, lowest {min(values):.2f}x"
+            f"{engine}: {what}: geometric mean {geometric_mean(values):.2f}x, from {min(values):.2f}x to {max(values):.2f}x"
             for what, values in ratios.items()
             if values
         ]

@@ -1,10 +1,7 @@
 """One job on one engine, in a process of its own. It prints its result as JSON."""
 
 import json
-import re
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import engines, suites
+from benchmarks.timing import median_seconds, seconds_of, status_bytes
+from graphkiln.runtime.footprint import release_compiler_memory
 
 FIRST_STEPS = 3
 RESULT_TOLERANCE = 1e-3
@@ -53,30 +52,16 @@ def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, flo
     the optimizer's state.
     """
     runner = engines.load(engine, name, suites.build(suite, name))
-    size_before = _status_bytes("VmRSS")
-    first = sum(_timed(runner.step) for _ in range(FIRST_STEPS))
+    release_compiler_memory()  # Or graphkiln would get credit for giving back pages that loading LLVM touched.
+    size_before = status_bytes("VmRSS")
+    first = sum(seconds_of(runner.step) for _ in range(FIRST_STEPS))
     Path("/proc/self/clear_refs").write_text("5")  # Restarts this process's peak resident size.
-    steady: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(steady) < FIRST_STEPS or time.perf_counter() < deadline:
-        steady.append(_timed(runner.step))
-    step = statistics.median(steady)
+    step = median_seconds(runner.step, seconds)
     return {
         "step_seconds": step,
         "compile_seconds": first - FIRST_STEPS * step,
-        "memory_bytes": _status_bytes("VmHWM") - size_before - runner.state_bytes(),
+        "memory_bytes": status_bytes("VmHWM") - size_before - runner.state_bytes(),
     }
-
-
-def _timed(step: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
-def _status_bytes(field: str) -> int:
-    (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)
 
 
 def main(job: str, suite: str, name: str, engine: str, seconds: str) -> None:

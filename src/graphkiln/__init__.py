@@ -9,16 +9,20 @@ if TYPE_CHECKING:
     from graphkiln.frontends.torch.fallbacks import Unsupported
     from graphkiln.frontends.torch.training.lamb import Lamb
     from graphkiln.frontends.torch.training.step import train_step
+    from graphkiln.memory.budget import BudgetError
+    from graphkiln.runtime.profiler import profile
 
 __version__ = "0.1.0"
-__all__ = ["Lamb", "Report", "Unsupported", "explain", "train_step"]
+__all__ = ["BudgetError", "Lamb", "Report", "Unsupported", "explain", "profile", "train_step"]
 
 # Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
 _HOMES = {
+    "BudgetError": "graphkiln.memory.budget",
     "Lamb": "graphkiln.frontends.torch.training.lamb",
     "Report": "graphkiln.diagnostics.report",
     "Unsupported": "graphkiln.frontends.torch.fallbacks",
     "explain": "graphkiln.frontends.explain",
+    "profile": "graphkiln.runtime.profiler",
     "train_step": "graphkiln.frontends.torch.training.step",
 }
 

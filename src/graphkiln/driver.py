@@ -29,13 +29,16 @@ from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
 from graphkiln.runtime import cache
 from graphkiln.runtime.builder import Functions, build_plan, stored_objects
+from graphkiln.runtime.footprint import release_compiler_memory
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.runtime.table import load_runtime
 from graphkiln.runtime.threads import default_threads
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 _PLANS = "plans"
+_MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than compiling it.
 _log = logging.getLogger("graphkiln")
 
 REWRITES: list[Callable[[Graph], Graph]] = [
@@ -106,14 +109,21 @@ def compile_program(graph: Graph, cpu: Cpu | None = None, memory_budget: int | N
         plan = _stage(Plan.from_bytes, cached)
         if len(objects := stored_objects(plan.objects)) == len(plan.objects):
             return _stage(Program, plan, objects)
+    program = _build(graph, Functions(cpu, threads), memory_budget)
+    cache.write(_PLANS, key, program.plan.to_bytes())
+    if len(program.plan.codes) >= _MANY_KERNELS:
+        load_runtime(threads)
+        _stage(release_compiler_memory)
+    return program
+
+
+def _build(graph: Graph, functions: Functions, memory_budget: int | None) -> Program:
     if _verifying():
         verify(graph)
-    functions = Functions(cpu, threads)
     plan = plan_graph(graph, functions, memory_budget)
     program = _stage(Program, plan, _stage(functions.assemble, plan.objects))
     if _verifying():
         check_placement(*program.typical_placement)
-    cache.write(_PLANS, key, plan.to_bytes())
     return program
 
 

@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from benchmarks.planner import training_buffers
 from graphkiln.memory.checker import PlacementError, check_placement
 from graphkiln.memory.greedy import greedy_placements
 from graphkiln.memory.offsets import Buffer, Effort, Placement, Stacking, lower_bound, place
@@ -14,16 +15,6 @@ from graphkiln.memory.problem import Problem
 def random_buffers(generator, count, sizes=(0, 1, 64, 100, 4096, 70_000, 3 << 31)):
     firsts = [generator.randrange(-3, count) for _ in range(count)]
     return [Buffer(generator.choice(sizes), first, first + generator.choice([0, 1, 4, 30])) for first in firsts]
-
-
-def training_buffers(generator, layers):
-    """Each layer saves a value for its backward step, and has short-lived values in both directions."""
-    lifetimes = []
-    for forward in range(0, 2 * layers, 2):
-        backward = 4 * layers - forward
-        lifetimes.append((forward, backward))
-        lifetimes += [(step, step + generator.randint(1, 4)) for step in (forward + 1, backward - 1, backward)]
-    return [Buffer(generator.choice([1, 64, 64, 256]) << 12, *lifetime) for lifetime in lifetimes]
 
 
 def collide(buffers, placement):

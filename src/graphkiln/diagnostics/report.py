@@ -1,22 +1,13 @@
 """What `graphkiln.explain` gives."""
 
 import textwrap
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+
+from graphkiln.diagnostics.limits import machine_limits
+from graphkiln.runtime.program import Kernel
 
 KERNELS_SHOWN = 12
-LINE_WIDTH = 100
-
-
-class Kernel(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def ops(self) -> Sequence[str]: ...
-    @property
-    def sources(self) -> Sequence[str]: ...
+LINE_WIDTH = 70
 
 
 @dataclass(frozen=True)
@@ -31,21 +22,63 @@ class Fallback:
         return f"{self.what}: {self.why}" + (f" (at {self.source})" if self.source else "")
 
 
+@dataclass(frozen=True)
+class KernelProfile:
+    """All launches of one kernel in one call."""
+
+    kernel: Kernel
+    calls: int
+    seconds: float
+    flops: int
+    bytes_moved: int
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / self.seconds / 1e9
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return self.bytes_moved / self.seconds / 1e9
+
+    @property
+    def share_of_limit(self) -> float:
+        """Of the tighter of the machine's arithmetic and memory limits. Data that is in cache can exceed 1."""
+        return machine_limits().seconds_for(self.flops, self.bytes_moved) / self.seconds
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Kernels and memory are those of a whole step's latest program, or else of all the pieces."""
+    """Kernels and memory are those of the latest call. Fallbacks and compilations cover all calls."""
 
     kernels: list[Kernel]
     fallbacks: list[Fallback]
     arena_bytes: int
     lower_bound_bytes: int  # the most bytes that are live at once, which no arena can go below
+    workspace_bytes: int  # the arena and every thread's scratch, which is what `memory_budget` limits
     compilations: int
+
+    @property
+    def profile(self) -> list[KernelProfile]:
+        """Slowest first. It is empty until a call has run inside `graphkiln.profile()`."""
+        rows = [
+            KernelProfile(same[0], len(same), seconds, sum(k.flops for k in same), sum(k.bytes_moved for k in same))
+            for same in self._equal_kernels()
+            if (seconds := sum(kernel.seconds or 0 for kernel in same))
+        ]
+        return sorted(rows, key=lambda row: -row.seconds)
+
+    def _equal_kernels(self) -> list[list[Kernel]]:
+        groups: dict[str, list[Kernel]] = {}
+        for kernel in self.kernels:
+            groups.setdefault(kernel.name, []).append(kernel)
+        return list(groups.values())
 
     def __repr__(self) -> str:
         figures = {
             "kernels": len(self.kernels),
             "arena bytes": self.arena_bytes,
             "lower bound bytes": self.lower_bound_bytes,
+            "workspace bytes": self.workspace_bytes,
             "compilations": self.compilations,
             "fallbacks": len(self.fallbacks),
         }
@@ -54,13 +87,21 @@ class Report:
         return "\n".join(lines + self._kernel_table())
 
     def _kernel_table(self) -> list[str]:
-        """The kernels that fuse the most ops, with equal ones on one line."""
-        counts = Counter((each.name, tuple(each.ops)) for each in self.kernels)
-        shown = sorted(counts, key=lambda each: -len(each[1]))[:KERNELS_SHOWN]
-        lines = ["", "calls  kernel"] if shown else []
-        for name, ops in shown:
-            text = textwrap.shorten(f"{name}: {' '.join(dict.fromkeys(ops))}", LINE_WIDTH, placeholder=" ...")
-            lines.append(f"{counts[name, ops]:5}  {text}")
-        if hidden := len(counts) - len(shown):
-            lines.append(f"       and {hidden} more")
-        return lines
+        """The slowest kernels, or without a profile, those that fuse the most ops."""
+        if profile := self.profile:
+            header = "calls        ms  GFLOP/s    GB/s  of limit  ops"
+            rows = [
+                f"{row.calls:5}{row.seconds * 1e3:10.3f}{row.gflops:9.0f}{row.gigabytes_per_second:8.0f}"
+                f"{row.share_of_limit:10.0%}  {_summary(row.kernel)}"
+                for row in profile
+            ]
+        else:
+            header, groups = "calls  ops", sorted(self._equal_kernels(), key=lambda same: -len(same[0].ops))
+            rows = [f"{len(same):5}  {_summary(same[0])}" for same in groups]
+        more = [f"       and {len(rows) - KERNELS_SHOWN} more"] if len(rows) > KERNELS_SHOWN else []
+        return ["", header, *rows[:KERNELS_SHOWN], *more] if rows else []
+
+
+def _summary(kernel: Kernel) -> str:
+    ops = sorted(dict.fromkeys(kernel.ops), key=lambda op: op != "contract")
+    return textwrap.shorten(" ".join(ops) or "copy", LINE_WIDTH, placeholder=" ...")

@@ -349,3 +349,8 @@ def _is_nonnegative(size: Size) -> bool:
         return False
     shifted = substitute(size, {each: symbol(each.name) + each.low for each in size.symbols if each.low})
     return all(factor >= 0 and all(map(_atom_is_nonnegative, monomial)) for monomial, factor in terms_of(shifted))
+
+
+def clear_caches() -> None:
+    for cached in (_floor_divide, _bounds, _is_nonnegative):
+        cached.cache_clear()

@@ -24,7 +24,7 @@ def is_large(node: Node) -> bool:
 
 
 class Clock:
-    """`times` counts the contractions before each node.
+    """`times` counts the contractions before each node. The first after the loss counts as a long gap.
 
     What feeds no contraction, such as an optimizer's update, runs as early as it can. It is left out of
     `urgent`, and its uses keep nothing alive.
@@ -32,10 +32,14 @@ class Clock:
 
     def __init__(self, graph: Graph) -> None:
         self.times: dict[Node, int] = {}
-        now = 0
+        losses = {each for each in graph.outputs if not each.rank}
+        now, step = 0, 1
         for node in graph.nodes:
             self.times[node] = now
-            now += node.op.kind is Kind.CONTRACT
+            if node in losses:
+                losses, step = set(), LONG_GAP
+            elif node.op.kind is Kind.CONTRACT:
+                now, step = now + step, 1
         self.urgent: set[Node] = set()
         self._last_use = dict(self.times)
         for node in reversed(graph.nodes):

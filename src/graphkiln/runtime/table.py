@@ -35,6 +35,7 @@ __all__ = [
     "Launch",
     "Table",
     "Task",
+    "load_runtime",
 ]
 
 _ARGUMENT_LIMIT = 1 << 16  # A call's arguments are resolved on the stack.
@@ -103,6 +104,14 @@ class Host:
 
 
 Task = Launch | Barrier | Commit | Label | Jump | Host
+
+
+def load_runtime(threads: int) -> None:
+    """Loads the native code that tables run on, which otherwise happens at their first use."""
+    native_run()
+    walk_address()
+    if threads > 1:
+        team_address(threads)
 
 
 class Table:

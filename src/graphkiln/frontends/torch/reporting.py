@@ -21,6 +21,7 @@ def report_on(built: Sequence[Executable], shown: Sequence[Executable], fallback
         fallbacks=list(dict.fromkeys([*fallbacks, *host_ops])),
         arena_bytes=max((each.arena_bytes for each in bound), default=0),
         lower_bound_bytes=max((each.lower_bound_bytes for each in bound), default=0),
+        workspace_bytes=max((each.workspace_bytes for each in bound), default=0),
         compilations=len(built),
     )
 

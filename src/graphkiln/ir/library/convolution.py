@@ -65,7 +65,8 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
     patches = ops.remap(patches, [sizes[x] for x in wanted], lambda *at: [at[wanted.index(x)] for x in stored])
     result = _contract(patches, wanted, weight, f"gbco{taps}" if transposed else f"gobc{taps}", f"n{places}go", sizes)
     if _suits_winograd(x, axes, groups, kept):
-        by_tap = ops.transpose(weight, [2, 3, 0, 1])
+        # Without the marker, CSE would keep parts of the forward pass's transform for the gradient.
+        by_tap = ops.transpose(ops.recompute(weight, x) if transposed else weight, [2, 3, 0, 1])
         for axis in (0, 1) if transposed else ():
             by_tap = ops.narrow(by_tap, axis, 2, 3, -1)
         starts = [axis.start - 2 * transposed for axis in axes]
