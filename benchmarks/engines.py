@@ -41,9 +41,10 @@ def load(engine: str, name: str, workload: Workload) -> Runner:
     model = workload.model
     optimizer = workload.optimizer(model.parameters(), fused=True) if workload.optimizer else None
     step: Callable[[], Any]
-    if engine == "graphkiln":
+    if engine in ("graphkiln", CLIPPED):
         assert optimizer
-        step = partial(graphkiln.train_step(model, optimizer, strict=True), *workload.inputs)
+        limit = 1e6 if engine == CLIPPED else None  # Too high to change the results, which eager checks.
+        step = partial(graphkiln.train_step(model, optimizer, clip_grad_norm=limit, strict=True), *workload.inputs)
     else:
         forward = partial(_compiled(engine, model), *workload.inputs)
         step = partial(_train, forward, optimizer) if optimizer else torch.no_grad()(forward)

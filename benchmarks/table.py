@@ -47,6 +47,7 @@ def _leanest_bytes(workload: str, rows: Sequence[Row]) -> float:
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
+    """Means are geometric."""
     inductor = {row.workload: row for row in rows if row.engine == "inductor"}
     lines = []
     for engine in (*OURS, CLIPPED):
@@ -63,7 +64,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
             ],
         }
         lines += [
-            f"{engine}: {what}: geometric mean {geometric_mean(values):.2f}x, from {min(values):.2f}x to {max(values):.2f}x"
+            f"{engine}: {what}: mean {geometric_mean(values):.2f}x, from {min(values):.2f}x to {max(values):.2f}x"
             for what, values in ratios.items()
             if values
         ]

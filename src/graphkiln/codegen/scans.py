@@ -1,10 +1,12 @@
 """Tile programs in which each step depends on the one before."""
 
 from graphkiln.codegen.elements import Elements
-from graphkiln.codegen.tile import Apply, Constant, Index, Load, Program, Store
+from graphkiln.codegen.tile import Apply, Constant, Index, Load, Loop, Program, Reduction, SoFar, Store, bounded
 from graphkiln.ir import DType, Graph
-from graphkiln.ir.ops.reductions import identity_of
-from graphkiln.ir.symbolic import Size, product
+from graphkiln.ir.ops.views import unflatten
+from graphkiln.ir.symbolic import Size, ceil_divide, minimum, product
+
+_PIECE = 64
 
 
 def scan_program(body: Graph) -> Program:
@@ -12,13 +14,15 @@ def scan_program(body: Graph) -> Program:
     elements = Elements(body, program)
     axis, combiner, result = node.attrs["axis"], node.attrs["combiner"], elements.output_buffer(0)
     length, inner = node.shape[axis], product(node.shape[axis + 1 :])
-    outer = program.grid(product(node.shape[:axis]))
-    with program.loop(length) as step, program.loop(inner, tiled=inner != 1) as column:
-        position = (outer * length + step) * inner + column
-        started = Index(0) < Index(step)
-        fresh = Constant(identity_of(combiner, node.dtype), node.dtype)
-        so_far = started.select(Load(result, position - inner, started), fresh)
-        program.add(Store(result, position, Apply(combiner, [so_far, elements.flat(node.inputs[0], position)])))
+    pieces = ceil_divide(inner, _PIECE)
+    outer, piece = unflatten(program.grid(product(node.shape[:axis]) * pieces), (product(node.shape[:axis]), pieces))
+    steps = program.range(length)
+    with program.loop(minimum(inner - piece * _PIECE, _PIECE), minimum(inner, _PIECE), tiled=inner != 1) as column:
+        position = (outer * length + steps.index) * inner + bounded(piece * _PIECE + column, inner)
+        element = elements.flat(node.inputs[0], position)
+        # A running total has no partial sums to keep its error small.
+        total = Reduction(combiner, element.cast(DType.F64) if node.dtype.is_float else element, steps, after=column)
+        program.add(Loop(steps, [Store(result, position, SoFar(total).cast(node.dtype))], [total]))
     return program
 
 

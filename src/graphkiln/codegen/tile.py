@@ -180,6 +180,14 @@ class Reduction(Value):
         self.free = (self.free - {over.symbol}) | free_indices(after)
 
 
+class SoFar(Value):
+    """A reduction's accumulator after the current step, inside the loop that carries it."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        super().__init__(reduction.dtype)
+        self.reduction, self.free = reduction, reduction.free | {reduction.over.symbol}
+
+
 class Rarely(Value):
     """`rare` where the condition holds, and otherwise `usual`. A tile that does not need `rare` does not compute it."""
 

@@ -5,8 +5,8 @@ Long reductions split into partial results by shape alone, so the order of summa
 
 import itertools
 
-from graphkiln.ir import DType, Graph, Node, ops
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, SCAN, identity_of, roles_of
+from graphkiln.ir import Graph, Node, ops
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, identity_of, roles_of
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
 from graphkiln.passes.rewriter import Rules, rewrite
@@ -81,14 +81,6 @@ def split_long_columns(node: Node) -> Node | None:
             partial = BLOCK_REDUCE(ops.reshape(x, (rows, node.numel)), combiner=combiner, block=block)
             return ops.reshape(ops.reduce(combiner, partial, [0]), node.shape)
     return None
-
-
-@RULES.on(SCAN)
-def running_totals_in_float64(node: Node) -> Node | None:
-    """A running total has no partial sums to keep its error small."""
-    if node.dtype is not DType.F32 or node.attrs["combiner"] not in ("add", "mul"):
-        return None
-    return ops.cast(SCAN(ops.cast(node.inputs[0], DType.F64), **node.attrs), node.dtype)
 
 
 @RULES.on(CONTRACT)

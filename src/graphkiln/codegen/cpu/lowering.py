@@ -22,6 +22,7 @@ from graphkiln.codegen.tile import (
     Program,
     Rarely,
     Reduction,
+    SoFar,
     Statement,
     Store,
     Value,
@@ -102,6 +103,8 @@ class _Lowering:
                 if self._tail_mask and address.lanes > 1:
                     mask = self._tail_mask & mask if mask else self._tail_mask
                 return address.load(mask)
+            case SoFar():
+                return self._indices.scope[SoFar, value.reduction]
             case Rarely():
                 return self._rarely(*value.operands)
             case Reduction():
@@ -266,4 +269,5 @@ class _Lowering:
             value = casts.cast(self.value(reduction.operands[0]), so_far.dtype)
             combined = elementwise.apply(reduction.combiner, [so_far, value])
             total.set(self._tail_mask.select(combined, so_far) if self._tail_mask else combined)
+            self._indices.scope[SoFar, reduction] = combined
         self._block(loop.body)

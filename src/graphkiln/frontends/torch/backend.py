@@ -1,15 +1,19 @@
-"""The `torch.compile` backend: AOTAutograd splits forward from backward, and each graph goes through `trace`."""
+"""The `torch.compile` backend: each graph goes through `trace`, once AOTAutograd has split off any backward."""
 
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from graphkiln.frontends.torch.executable import Binding
+from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
@@ -57,6 +61,10 @@ def compile_graph(
 
         return _boxed(run_backward)
 
+    if _needs_no_autograd(gm):
+        direct = _Specialisations(prepare(gm), strict, parts, guarded_by_dynamo=True, from_aot=False)
+        return _with_fallback(lambda *inputs: direct.run(inputs), gm, parts, fall_back)
+
     # AOTAutograd copies into these after the program has run, so the program cannot check them for overlap.
     written_later = [
         position
@@ -70,15 +78,32 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )(prepare(gm), example_inputs)
 
+    def run_checked(*inputs: Any) -> Any:
+        for position in written_later:
+            _require_own_storage(inputs, position)
+        return compiled(*inputs)
+
+    return _with_fallback(run_checked if written_later else compiled, gm, parts, fall_back)
+
+
+def _needs_no_autograd(module: fx.GraphModule) -> bool:
+    """Nothing takes a gradient, and every call gives a value: one that does not may change PyTorch's global state."""
+    computed = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    leaves = [leaf for node in computed for leaf in tree_leaves([example_of(node)])]
+    is_plain = all(type(leaf) in (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool) for leaf in leaves)
+    return is_plain and not any(getattr(leaf, "requires_grad", False) for leaf in leaves)
+
+
+def _with_fallback(
+    compiled: Callable[..., Any], module: fx.GraphModule, parts: CompiledParts, fall_back: Callable[[Unsupported], None]
+) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         note_use(parts)
         try:
-            for position in written_later:
-                _require_own_storage(inputs, position)
             return compiled(*inputs)
         except Unsupported as error:
             fall_back(error)
-        return gm(*inputs)  # AOTAutograd's graph would not do: it takes the inputs to be separate.
+        return module(*inputs)  # AOTAutograd's graph would not do: it takes the inputs to be separate.
 
     return run
 
@@ -97,28 +122,30 @@ def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 
 class _Specialisations:
-    """One of AOTAutograd's graphs, with a program for each set of guards that its calls have needed."""
+    """One graph, with a program for each set of guards that its calls have needed."""
 
-    def __init__(self, module: fx.GraphModule, strict: bool, parts: CompiledParts, guarded_by_dynamo: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, strict: bool, parts: CompiledParts, guarded_by_dynamo: bool, from_aot: bool = True
+    ) -> None:
         self._module, self._strict, self._parts = module, strict, parts
         self._examples = examples_of(module)
-        self._guarded_by_dynamo = guarded_by_dynamo
+        self._guarded_by_dynamo, self._from_aot = guarded_by_dynamo, from_aot
         self._executables: list[Executable] = []
         self._refusal: str | None = None
         self._tracing = threading.Lock()
 
-    def run(self, inputs: list[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         executable, binding = self._find(inputs) or self._specialise(inputs)
         return executable.run(binding, inputs)
 
-    def _find(self, inputs: list[Any]) -> tuple[Executable, Binding] | None:
+    def _find(self, inputs: Sequence[Any]) -> tuple[Executable, Binding] | None:
         for executable in self._executables:
             also = () if self._guarded_by_dynamo else tuple(map(_metadata, executable.tensors_of(inputs)))
             if binding := executable.binding_for(inputs, also):
                 return executable, binding
         return None
 
-    def _specialise(self, inputs: list[Any]) -> tuple[Executable, Binding]:
+    def _specialise(self, inputs: Sequence[Any]) -> tuple[Executable, Binding]:
         with self._tracing:
             if found := self._find(inputs):
                 return found
@@ -137,10 +164,10 @@ class _Specialisations:
                 return found
             raise Unsupported("a trace does not hold for the inputs that it was made from")
 
-    def _compile(self, inputs: list[Any]) -> Executable:
+    def _compile(self, inputs: Sequence[Any]) -> Executable:
         function = functools.partial(run_graph, self._module)
-        # The graph holds autocast's casts and its own derivatives already.
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # AOTAutograd's graphs hold autocast's casts and their own derivatives already.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False) if self._from_aot else nullcontext():
             traced = trace(function, inputs, self._examples, key=graph_key(self._module))
         executable = traced.finish()
         if self._strict and executable.fallbacks:
