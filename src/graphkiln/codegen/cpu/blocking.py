@@ -7,7 +7,7 @@ from graphkiln.codegen.cpu.routines import TILE_ROWS, tile_columns, tile_vectors
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.symbolic import Size, hint_of
 
-_DEEPEST = 384
+_DEEPEST = 320
 _USUAL_DEPTH = 256
 _FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
 _TALLEST = 1536

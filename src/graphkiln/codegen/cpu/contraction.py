@@ -26,6 +26,7 @@ from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
 
 _PANELS_PACKED_TOGETHER = 8  # so that packing a transposed left operand reads whole cache lines
+_CHEAP_OPERAND = 2  # vector instructions
 _PADDING = 16  # elements between panels, which keeps them out of each other's cache sets
 
 
@@ -263,13 +264,24 @@ class _Contraction:
         together, stride = _PANELS_PACKED_TOGETHER * TILE_ROWS, blocks.depth * PANEL_SLOTS + _PADDING
         packed = program.scratch(self._dtype, _PANELS_PACKED_TOGETHER * stride)
         with self._blocks_of(rows, together, blocks.rows) as (_, group):
+
+            def pack(number: Size, count: Size, k: Size) -> None:
+                with program.loop(count, PANEL_SLOTS, tiled=True) as i:
+                    value = left.element(batch, group.first + number * TILE_ROWS + i, depth.first + k)
+                    program.add(Store(packed, number * stride + k * PANEL_SLOTS + i, value, padded=True))
+
+            # A whole group of a cheap operand needs a mask only on its last panel.
+            is_whole = Index(group.length).equals(together if left.cost <= _CHEAP_OPERAND else -1)
+            if left.cost <= _CHEAP_OPERAND:
+                with program.inside(When(is_whole)), program.loop(depth.length, blocks.depth) as k:
+                    for whole_panel in range(_PANELS_PACKED_TOGETHER):
+                        pack(whole_panel, min(PANEL_SLOTS, together - whole_panel * TILE_ROWS), k)
             with (
+                program.inside(When(is_whole.equals(False))),
                 program.loop(depth.length, blocks.depth) as k,
                 self._blocks_of(group, TILE_ROWS, together) as (number, panel),
-                program.loop(panel.length, TILE_ROWS, tiled=True) as i,
             ):
-                value = left.element(batch, panel.first + i, depth.first + k)
-                program.add(Store(packed, number * stride + k * PANEL_SLOTS + i, value, padded=True))
+                pack(number, panel.length, k)
             with self._blocks_of(group, TILE_ROWS, together) as (number, panel):
                 yield panel, _Matrix((packed, number * stride), 1)
 

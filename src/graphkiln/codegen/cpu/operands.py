@@ -10,7 +10,7 @@ from graphkiln.ir.symbolic import Shape, Size, hint_of, product, substitute
 Element = Callable[[Size, Size, Size], Value]
 Place = tuple[Buffer, Size]
 _PIECES = 128, 96, 64, 32
-_LONGEST_RUN = 384
+_LONGEST_RUN = 320
 _SCATTERED = 64  # elements between lanes, past which a stride is as bad as any
 
 
