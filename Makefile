@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench check-install
+.PHONY: demo test sweep lint bench check-install
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
 
 test: .venv/dev.installed
 	$(BIN)/pytest $(ARGS)
+
+sweep: .venv/dev.installed
+	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

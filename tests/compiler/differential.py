@@ -1,7 +1,12 @@
 """Runs a graph natively and in the interpreter, and compares them."""
 
+import ctypes
+import mmap
+from dataclasses import astuple, dataclass
+
 import numpy as np
 
+from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
 from graphkiln.ir.interpreter import interpret
@@ -28,6 +33,27 @@ def random_array(rng, tensor, sizes):
     if tensor.dtype.is_float:
         return np.asarray(rng.standard_normal(shape)).astype(tensor.dtype.numpy)
     return np.asarray(rng.integers(0, 2 if tensor.dtype is DType.BOOL else 7, shape)).astype(tensor.dtype.numpy)
+
+
+def before_guard_page(array):
+    """A copy that ends where unreadable memory begins, so that reading past it crashes."""
+    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@dataclass(frozen=True)
+class ShapedLike(Cpu):
+    """This machine's instructions with another CPU's tile shapes. LLVM splits vectors that are too wide."""
+
+    vector_bytes: int = 0
+    vector_registers: int = 32
+
+
+CPUS = [None, *(ShapedLike(*astuple(host_cpu())[:3], 1 << 20, width) for width in (64, 16))]
 
 
 def run_natively(program, graph, arrays, sizes=None, host=None):
@@ -60,7 +86,7 @@ def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, a
     rng = np.random.default_rng(0)
     for binding in sizes:
         given = arrays or [random_array(rng, tensor_of(each), binding) for each in parameters]
-        copies = [each.copy() for each in given]
+        given, copies = list(map(before_guard_page, given)), [each.copy() for each in given]
         expected = interpret(graph, copies, binding, host)
         actual = run_natively(program, graph, given, binding, host)
         for ours, reference in zip(actual + given, expected + copies, strict=True):

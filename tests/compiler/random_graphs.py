@@ -8,7 +8,7 @@ from graphkiln.ir import DType, ops
 from graphkiln.ir.symbolic import hint_of, product, symbol
 
 N = symbol("n", low=2, hint=16)
-SIZES = [1, 2, 3, 4, 8, 12, 17, 140, N, N + 1]
+SIZES = [1, 2, 3, 4, 8, 12, 17, 64, 140, 700, N, N + 1]
 
 
 class RandomGraph:

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from differential import check, tensor
+from differential import CPUS, check, tensor
 
 from graphkiln.codegen.cpu.host import host_cpu
 from graphkiln.ir import DType, ops
+from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed, convolution_weight_gradient
+from graphkiln.ir.library.windows import channels_first, channels_last
 from graphkiln.ir.symbolic import symbol
 
 N = symbol("n", hint=32)
@@ -65,10 +67,11 @@ def test_row_and_column_sums_share_a_pass():
 
 @pytest.mark.parametrize("equation", ["mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn", "mk,kn->nm"])
 @pytest.mark.parametrize("sizes", [(1, 9, 40), (13, 10, 7), (64, 96, 64), (101, 300, 790), (50, 2, 33), (9, 20, 4100)])
-def test_contractions(equation, sizes):
+@pytest.mark.parametrize("cpu", CPUS, ids=["host", "avx512", "neon"])
+def test_contractions(equation, sizes, cpu):
     extents = dict(zip("mnk", sizes, strict=True))
     a, b = (tensor(*map(extents.get, term)) for term in equation[:5].split(","))
-    check([a, b], [ops.contract(equation, a, b)])
+    check([a, b], [ops.contract(equation, a, b)], cpu=cpu)
 
 
 @pytest.mark.parametrize("equation", ["mk,kn->mn", "mk,nk->mn", "km,kn->mn"])
@@ -134,3 +137,16 @@ def test_the_oldest_x86_runs_the_same_kernels():
     a, b = tensor(30, N), tensor(21, N)
     plain = replace(host_cpu(), name="x86-64", features="")
     check([a, b], [softmax(ops.contract("mk,nk->mn", a, b))], sizes=LENGTHS, cpu=plain)
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=["host", "avx512", "neon"])
+@pytest.mark.parametrize(("channels", "outputs", "stride"), [(3, 20, 2), (20, 70, 1), (96, 32, 2), (64, 48, 1)])
+def test_convolutions_in_each_cpus_tile_shapes(channels, outputs, stride, cpu):
+    geometry, side = Geometry((stride,) * 2, (1, 1), (1, 1), 1), 14 // stride
+    x, weight, dy = tensor(4, 14, 14, channels), tensor(outputs, channels, 3, 3), tensor(4, side, side, outputs)
+    results = [
+        channels_last(convolution(channels_first(x), weight, geometry, (side, side))),
+        channels_last(convolution_transposed(channels_first(dy), weight, geometry, (14, 14))),
+        convolution_weight_gradient(channels_first(x), channels_first(dy), geometry, weight.shape),
+    ]
+    check([x, weight, dy], results, cpu=cpu)

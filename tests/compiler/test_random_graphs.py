@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from differential import check, random_array, run_natively, tensor_of
+from differential import CPUS, check, random_array, run_natively, tensor_of
 from random_graphs import RandomGraph
 
 from graphkiln import driver
@@ -19,7 +19,7 @@ from graphkiln.runtime.table import Host, Table
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHKILN_RANDOM_GRAPHS", "150"))))
 def test_random_graph_matches_the_interpreter(seed):
     graph = RandomGraph(seed)
-    check(graph.parameters, graph.outputs, graph.effects, sizes=[{"n": 2}, {"n": 19}])
+    check(graph.parameters, graph.outputs, graph.effects, sizes=[{"n": 2}, {"n": 19}], cpu=CPUS[seed % len(CPUS)])
 
 
 def without_reuse(buffers):

@@ -159,8 +159,10 @@ class _Contraction:
             with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
                 is_last = Index(number).equals(Index(passes - 1))
-                wanted, count = self._prefetches(work, following, panel, is_last)
-                self._multiply(left, right, totals, wanted, panel.length, columns.length, [depth.length, number, count])
+                wanted, counts = self._prefetches(work, following, panel, is_last)
+                self._multiply(
+                    left, right, totals, wanted, panel.length, columns.length, [depth.length, number, *counts]
+                )
                 with (
                     program.inside(When(is_last)),
                     program.loop(panel.length, TILE_ROWS) as i,
@@ -176,7 +178,7 @@ class _Contraction:
         elements.give(node, total)
         return [elements.write(n, flatten(index, node.shape), row, column) for n in range(len(elements.body.outputs))]
 
-    def _prefetches(self, work: _Work, following: _Work, panel: _Span, is_last: Value) -> tuple[Place, Size]:
+    def _prefetches(self, work: _Work, following: _Work, panel: _Span, is_last: Value) -> tuple[Place, list[Size]]:
         """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
         program, blocks, left, right = self.program, self._blocks, self._left, self._right
         width, depth = min(blocks.columns, hint_of(self._columns)), min(blocks.depth, hint_of(self._depth))
@@ -211,9 +213,8 @@ class _Contraction:
                     [], self._epilogue(work.batch, panel.first + i, work.columns.first + j, nothing)
                 ),
             )
-        return (wanted.buffer, 0), program.indirect(
-            is_last.select(Index(wanted.length), Index(always)), wanted.length + 1
-        )
+        count = program.indirect(is_last.select(Index(wanted.length), Index(always)), wanted.length + 1)
+        return (wanted.buffer, 0), [count, always]
 
     def _right_panels(self, batch: Size, columns: _Span, depth: _Span) -> _Matrix:
         program, blocks, right, width = self.program, self._blocks, self._right, self._panel_width

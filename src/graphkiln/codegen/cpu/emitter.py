@@ -217,8 +217,8 @@ class Pointer:
     def store(self, value: Register) -> None:
         self.function.statement(f"store {value}, {self}, align {value.dtype.itemsize}")
 
-    def prefetch(self, level: int = 1) -> None:
-        hints = [self.function.constant(hint, DType.I32) for hint in (0, 4 - level, 1)]
+    def prefetch(self, for_writing: bool) -> None:
+        hints = [self.function.constant(hint, DType.I32) for hint in ((1, 3, 1) if for_writing else (0, 2, 1))]
         self.function.call_void("llvm.prefetch.p0", [self, *hints])
 
 

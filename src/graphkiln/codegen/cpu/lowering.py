@@ -10,6 +10,7 @@ from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.indexing import Indices, Lanes, is_multiple
 from graphkiln.codegen.cpu.vector_width import choose_lanes
 from graphkiln.codegen.tile import (
+    ALIGNMENT,
     AddressOf,
     Apply,
     Buffer,
@@ -34,8 +35,10 @@ from graphkiln.codegen.tile import (
 )
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.ops.reductions import identity_of
-from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, of_atom, substitute
+from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, hint_of, of_atom, substitute
 
+_STREAMED_BYTES = 1 << 18
+_CLAIM_DISTANCE = 1024  # bytes
 _LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 
@@ -64,6 +67,7 @@ class _Lowering:
         self._arguments = function.pointer_parameter()
         self._first_unit, self._stop_unit = function.integer_parameter(), function.integer_parameter()
         self._indices = Indices(function, self.value)
+        self._streams = True  # A contraction does its own prefetching.
         self._tail_mask: Register | None = None
         self._bound: frozenset[Symbol] = frozenset()
         self._reloads: dict[Value, Load] = {}
@@ -74,6 +78,7 @@ class _Lowering:
         self._status = self._argument(buffer_count + len(sizes) + 1).load_pointer()
 
     def kernel(self, program: Program) -> None:
+        self._streams = not any(isinstance(each, Intrinsic) for each in statements_below(program.body))
         self._hoist(program.body)
         with self.function.loop(self._first_unit, self._stop_unit) as unit, self._scope(program.unit):
             self._indices.scope[program.unit] = unit
@@ -178,6 +183,7 @@ class _Lowering:
                             break
                         self.value(later.value)
                     address = self._address(statement.buffer, statement.position)
+                    self._claim_ahead(statement.buffer, address)
                     address.store(self.value(statement.value), self._tail_mask if self._must_mask(statement) else None)
                 case Check():
                     self._check(statement)
@@ -189,6 +195,14 @@ class _Lowering:
                 case Intrinsic():
                     pointers = [self._address(*each).start for each in statement.addresses]
                     self.function.call_void(statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)])
+
+    def _claim_ahead(self, buffer: Buffer, address: Address) -> None:
+        """A store to a line that another core has read stalls until that copy is gone, unless it is claimed early."""
+        nbytes = hint_of(buffer.length) * buffer.dtype.itemsize
+        is_stream = self._streams and buffer.argument is not None and nbytes >= _STREAMED_BYTES
+        if is_stream and address.lanes > 1 and not address.offsets:
+            for line in range(0, address.lanes * buffer.dtype.itemsize, ALIGNMENT):
+                address.start.offset(_CLAIM_DISTANCE + line, DType.U8).prefetch(for_writing=True)
 
     def _must_mask(self, store: Store) -> bool:
         """A tail in the middle of a loop has other elements after it, however the buffer is padded."""

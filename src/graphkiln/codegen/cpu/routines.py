@@ -26,7 +26,7 @@ class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
 
     Arguments: a, b, c and a list of addresses to prefetch; then a's row stride, b's stride, c's row stride, panels,
-    depth, whether to add, and the list's length.
+    depth, whether to add, the list's length, and how many at its start other threads read too.
     `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
     """
 
@@ -45,8 +45,8 @@ class Dot:
     def text(self, cpu: Cpu) -> str:
         function, dtype = Function(self.name, cpu), self.dtype
         a, b, c, wanted = (function.pointer_parameter() for _ in range(4))
-        a_stride, b_stride, c_stride, panels, depth, adds, wanted_count = (
-            function.integer_parameter() for _ in range(7)
+        a_stride, b_stride, c_stride, panels, depth, adds, wanted_count, shared_count = (
+            function.integer_parameter() for _ in range(8)
         )
         fetched = Variable(function.constant(0))
         lanes, columns = cpu.lanes(dtype), tile_columns(cpu, dtype)
@@ -74,8 +74,7 @@ class Dot:
                 for start, stop in ((0, fetching), (fetching, stepped)):
                     with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
                         if stop is fetching:
-                            wanted.offset(fetched.get(), DType.I64).load_pointer().prefetch(level=2)
-                            fetched.set(fetched.get() + 1)
+                            _prefetch_next(wanted, fetched, shared_count)
                         for offset in range(STEPS_PER_PREFETCH):
                             step(k + offset)
             with function.loop(stepped, depth) as k:
@@ -125,9 +124,18 @@ class Transpose:
         return function.module_text()
 
 
+def _prefetch_next(wanted: Pointer, fetched: Variable, shared_count: Register) -> None:
+    number = fetched.get()
+    line = wanted.offset(number, DType.I64).load_pointer()
+    for for_writing in (False, True):
+        with wanted.function.when((number >= shared_count).equals(for_writing)):
+            line.prefetch(for_writing)
+    fetched.set(number + 1)
+
+
 def _prefetch_rows_below(pointers: list[Pointer], distance: Register, dtype: DType) -> None:
     for pointer in pointers:
-        pointer.offset(distance, dtype).prefetch(level=2)
+        pointer.offset(distance, dtype).prefetch(for_writing=False)
 
 
 def _transposed(vectors: list[Register]) -> list[Register]:
