@@ -61,7 +61,7 @@ def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds:
 
 def run_engine(options: argparse.Namespace, name: str, engine: str, seconds_at_peak: float) -> table.Row:
     with tempfile.TemporaryDirectory() as scratch:
-        if engine != "eager" and not options.skip_check:
+        if engine not in ("eager", "inductor") and not options.skip_check:
             run_job("check", options.suite, name, engine, Path(scratch, "check"))
         job = "measure", options.suite, name, engine, Path(scratch, "measure")
         cold = run_job(*job, seconds=options.seconds)

@@ -33,6 +33,19 @@ def _warm(step: Callable[..., object], *inputs: torch.Tensor) -> Callable[[], ob
     return partial(step, *inputs)
 
 
+def accuracy() -> None:
+    """The distance from eager after 20 steps with dropout off, relative to the norm of eager's figure."""
+    for name in ("mlp", "bert-mini", "bert-base"):
+        figures = []
+        for engine in ("graphkiln", "eager"):
+            runner = engines.load(engine, name, suites.build("training", name, dropout=False))
+            losses = [runner.step() for _ in range(20)]
+            groups = losses, map(torch.from_numpy, runner.weights()), [x for x in runner.state() if x.ndim]
+            figures.append([torch.cat([each.flatten() for each in group]) for group in groups])
+        errors = (float((ours - eager).norm() / eager.norm()) for ours, eager in zip(*figures, strict=True))
+        print("  {}: losses {:.0e}, weights {:.0e}, optimizer state {:.0e}".format(name, *errors), flush=True)
+
+
 def varying_batches() -> None:
     """A small BERT, on 2,000 batches of random size and length."""
     rng = random.Random(0)
@@ -126,7 +139,7 @@ def budgets() -> None:
     run("checkpoint on each layer", checkpointed=True)
 
 
-CHECKS = {each.__name__: each for each in (varying_batches, many_steps, depth, sharing, neighbours, budgets)}
+CHECKS = {each.__name__: each for each in (accuracy, varying_batches, many_steps, depth, sharing, neighbours, budgets)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CHECKS:

@@ -23,7 +23,7 @@ JAX_WORKLOADS = ("mlp", "recurrent", "wide-deep")
 class Runner:
     step: Callable[[], Any]  # gives the loss, or the output when inferring
     weights: Callable[[], list[np.ndarray[Any, Any]]]
-    state_bytes: Callable[[], int]
+    state: Callable[[], list[Any]]  # the optimizer's arrays
 
 
 def supports(engine: str, suite: str, name: str) -> bool:
@@ -51,7 +51,7 @@ def load(engine: str, name: str, workload: Workload) -> Runner:
     return Runner(
         step,
         weights=lambda: [each.detach().numpy().copy() for each in model.parameters()],
-        state_bytes=lambda: _state_bytes(optimizer) if optimizer else 0,
+        state=lambda: [x for each in model.parameters() for x in optimizer.state[each].values()] if optimizer else [],
     )
 
 
@@ -71,7 +71,3 @@ def _train(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer
     optimizer.step()
     optimizer.zero_grad()
     return loss.detach()
-
-
-def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
-    return sum(value.nbytes for state in optimizer.state.values() for value in state.values())

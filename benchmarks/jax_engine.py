@@ -93,5 +93,5 @@ def jax_runner(name: str, workload: Workload) -> Runner:
     return Runner(
         step,
         weights=lambda: [np.array((state[0] if state else initial)[key]) for key in initial],
-        state_bytes=lambda: 2 * sum(each.nbytes for each in workload.model.parameters()),
+        state=lambda: jax.tree.leaves(state[1:]),
     )

@@ -60,7 +60,7 @@ def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, flo
     return {
         "step_seconds": step,
         "compile_seconds": first - FIRST_STEPS * step,
-        "memory_bytes": status_bytes("VmHWM") - size_before - runner.state_bytes(),
+        "memory_bytes": status_bytes("VmHWM") - size_before - sum(each.nbytes for each in runner.state()),
     }
 
 

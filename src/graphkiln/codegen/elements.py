@@ -95,7 +95,7 @@ class Elements:
 
     def _compute(self, node: Node, index: Shape, position: Size, mask: Mask) -> Value:
         if node.op is PARAMETER:
-            return Load(self._inputs[node], position, mask if node.numel != 1 else None)
+            return Load(self._inputs[node], 0) if node.numel == 1 else Load(self._inputs[node], position, mask)
         if node.op.source_index:
             return self.at(node.inputs[0], source_index(node, index), mask)
         if special := _SPECIAL.get(node.op):

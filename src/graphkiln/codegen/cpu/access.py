@@ -62,7 +62,11 @@ class Address:
             self.start.store(value)
 
     def _mask(self, mask: Register | None, lanes: int) -> Register:
-        return (mask or self.start.function.constant(True, DType.BOOL)).splat(lanes)
+        function = self.start.function
+        if mask and not mask.is_constant:
+            # LLVM 22 can turn a masked load into a whole one when it finds late that a register's lanes are all off.
+            mask |= function.opaque_false
+        return (mask or function.constant(True, DType.BOOL)).splat(lanes)
 
     def _masked(self, contiguous: str, scattered: str, lanes: int) -> tuple[str, str]:
         """The intrinsic's name, and its address argument."""

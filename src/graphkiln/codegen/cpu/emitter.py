@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.ir.dtypes import DType, Scalar
@@ -283,6 +284,13 @@ class Function:
         name = self._fresh("%s")
         self._allocations.append(f"{name} = alloca {type_text}, align 64")
         return Pointer(self, name)
+
+    @cached_property
+    def opaque_false(self) -> Register:
+        """False, in a way that LLVM cannot see through."""
+        slot, name = self.allocate("i1"), self._fresh("%r")
+        self._allocations += [f"store volatile i1 0, {slot}", f"{name} = load volatile i1, {slot}"]
+        return Register(self, name, DType.BOOL)
 
     def call(self, name: str, arguments: Sequence[object], dtype: DType, lanes: int = 1) -> Register:
         return self.emit(self._call_text(name, arguments, llvm_type(dtype, lanes)), dtype, lanes)
