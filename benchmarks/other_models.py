@@ -109,17 +109,72 @@ def autoencoder() -> Workload:
     return _reconstruction(nn.Sequential(*layers, nn.Linear(350, 617), nn.Sigmoid()), torch.rand(100, 617))
 
 
+def qwen() -> Workload:
+    sizes = {"hidden_size": 168, "intermediate_size": 450, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(num_hidden_layers=2, vocab_size=9001, use_cache=False, **sizes)
+    return _language_model(transformers.Qwen2ForCausalLM(config), 3, 210, 9001)
+
+
+def encoder() -> Workload:
+    layer = nn.TransformerEncoderLayer(104, 4, 330, dropout=0.0, batch_first=True, norm_first=True)
+    return _reconstruction(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), torch.randn(13, 67, 104))
+
+
+def vgg() -> Workload:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise([3, 28, 52, 100]):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.Conv2d(outputs, outputs, 3, padding=1)]
+        layers += [nn.ReLU(), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(2500, 17))
+    return Workload(Call(model, classify), (torch.randn(19, 3, 44, 44), torch.randint(0, 17, (19,))), SGD)
+
+
+class Interactions(nn.Module):
+    """A recommender that scores the dot products of all pairs of its fields."""
+
+    def __init__(self, fields: int = 19, width: int = 44) -> None:
+        super().__init__()
+        self.table = nn.Embedding(70_001, width)
+        self.top = nn.Sequential(nn.Linear(fields * fields, 190), nn.ReLU(), nn.Linear(190, 5))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows = self.table(ids) / 7
+        result: torch.Tensor = self.top((rows @ rows.mT).flatten(1))
+        return result
+
+
+class MessagePassing(nn.Module):
+    def __init__(self, nodes: int, edges: int, width: int = 75) -> None:
+        super().__init__()
+        self.sources, self.targets = (nn.Buffer(torch.randint(0, nodes, (edges,))) for _ in range(2))
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            x = x + layer(torch.zeros_like(x).index_add(0, self.targets, x[self.sources]) / 6).tanh()
+        return x
+
+
+def _classifier(model: nn.Module, x: torch.Tensor, classes: int) -> Workload:
+    return Workload(Call(model, classify), (x, torch.randint(0, classes, (len(x),))), ADAMW)
+
+
 VARIED: dict[str, Callable[[], Workload]] = {
     "vit": vit,
     "t5": t5,
     "mobilenet": mobilenet,
     "unet": lambda: _reconstruction(UNet(), torch.randn(6, 3, 54, 70)),
     "tcn": temporal_convolution,
-}
-UNSEEN: dict[str, Callable[[], Workload]] = {
     "gpt2": gpt2,
     "convnext": convnext,
     "albert": albert,
     "mixer": lambda: _reconstruction(nn.Sequential(*(MixerBlock(49, 150) for _ in range(3))), torch.randn(18, 49, 150)),
     "autoencoder": autoencoder,
+}
+UNSEEN: dict[str, Callable[[], Workload]] = {
+    "qwen": qwen,
+    "encoder": encoder,
+    "vgg": vgg,
+    "interactions": lambda: _classifier(Interactions(), torch.randint(0, 70_001, (700, 19)), 5),
+    "message-passing": lambda: _classifier(MessagePassing(3001, 18_000), torch.randn(3001, 75), 75),
 }

@@ -91,3 +91,9 @@ def test_winograd_keeps_infinities_and_nans_where_the_direct_sum_has_them():
         return x.requires_grad_(), double(48, 48, 3, 3)
 
     assert_matches_eager(functools.partial(F.conv2d, padding=1), inputs, backward=True)
+
+
+def test_taps_that_see_only_padding_are_skipped():
+    convolve = functools.partial(F.conv2d, padding=(1, 4), dilation=(1, 4))
+    parts = assert_matches_eager(convolve, lambda: (double(9, 8, 1, 3), double(8, 8, 3, 3)), backward=True)
+    assert sum(kernel.flops for kernel in parts.executables[0].bound.kernels) == 3 * 2 * 9 * 3 * 8 * 8

@@ -142,3 +142,16 @@ def test_no_constraints_mean_plain_placement(buffers):
 def test_bad_constraints_are_explained(constraints, message):
     with pytest.raises(ValueError, match=message):
         place_constrained([Buffer(64, 0, 1)] * 3, constraints)
+
+
+@pytest.mark.parametrize("tasks", [(), [Task(0)] * 8])
+def test_what_a_loop_reads_from_outside_survives_every_trip(tasks):
+    buffers = [Buffer(64, 0, 3), Buffer(64, 4, 5), Buffer(64, 7, 7)]
+    nested = Constraints(tasks=tasks, loops=[(2, 3), (1, 6)])
+    straight = place_constrained(buffers, Constraints(tasks=tasks))
+    assert straight.height == 64
+    with pytest.raises(ValueError, match="overlaps"):
+        check_placement(buffers, straight, constraints=nested)
+    placement = place_constrained(buffers, nested)
+    check_placement(buffers, placement, constraints=nested)
+    assert placement.height == 128

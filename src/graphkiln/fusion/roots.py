@@ -11,7 +11,7 @@ from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
 from graphkiln.ir.ops.reductions import REPAIR
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
-from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, without_reshapes
+from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, TRANSPOSE, without_reshapes
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.lifetimes import data_inputs
 
@@ -45,6 +45,14 @@ def with_own_buffers(graph: Graph) -> Graph:
     return Graph(graph.parameters, outputs, effects)
 
 
+def _turns_rows(node: Node) -> bool:
+    """Reading through such a transpose is a gather, which is too slow to repeat."""
+    if node.op is not TRANSPOSE:
+        return False
+    moved = [axis for axis in node.attrs["order"] if node.inputs[0].shape[axis] != 1]
+    return bool(moved) and moved[-1] != max(moved)
+
+
 def _free_to_clone(graph: Graph) -> set[Node]:
     """Shape-op splitting: views, widening casts, and short arithmetic on scalars and indices."""
     costs: dict[Node, float] = {}  # for values that read no tensor
@@ -59,7 +67,7 @@ def _free_to_clone(graph: Graph) -> set[Node]:
                 free.add(node)
         widens = node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
         pads = node.op is PLACE and node.inputs[0].op is CONSTANT
-        if widens or pads or node.op.source_index or node.op is RECOMPUTE:
+        if widens or pads or (node.op.source_index and not _turns_rows(node)) or node.op is RECOMPUTE:
             free.add(node)
     return free
 

@@ -274,7 +274,7 @@ def _shared_factors(size: Size, divisor: Size) -> list[Size]:
     return sorted(shared - {1, divisor}, key=lambda each: (-hint_of(each), repr(each)))
 
 
-@lru_cache(maxsize=65536)
+@lru_cache(maxsize=2048)
 def _floor_divide(size: Size, divisor: Size) -> Size:
     if divisor == 0:
         return 0
@@ -315,7 +315,7 @@ def _atom_bounds(atom: Atom) -> Bounds:
     return low, high
 
 
-@lru_cache(maxsize=65536)
+@lru_cache(maxsize=2048)
 def _bounds(size: Size) -> Bounds:
     """The range over all indices, in terms of run-time sizes."""
     if not _has_index(size):
@@ -341,7 +341,7 @@ def _atom_is_nonnegative(atom: Atom) -> bool:
     return sides[0] if atom.function == "//" else any(sides) if atom.function == "max" else all(sides)
 
 
-@lru_cache(maxsize=65536)
+@lru_cache(maxsize=2048)
 def _is_nonnegative(size: Size) -> bool:
     if not isinstance(size, Expr):
         return size >= 0

@@ -82,9 +82,11 @@ def _overlap_under_constraints(
     ancestors = _ancestors(constraints)
 
     def ends_before(one: int, other: int) -> bool:
+        born, dies = buffers[one].first, buffers[one].last
+        repeats = [end for start, end in constraints.loops if born < start <= dies < end]
         if not ancestors:
-            return buffers[one].last < buffers[other].first
-        users = buffers[one].first, buffers[one].last, *constraints.other_users.get(one, ())
+            return max([dies, *repeats]) < buffers[other].first
+        users = born, dies, *repeats, *constraints.other_users.get(one, ())
         return all(ancestors[buffers[other].first] >> user & 1 for user in users)
 
     covering: list[int] = []

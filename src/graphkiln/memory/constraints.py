@@ -1,7 +1,7 @@
-"""Placement under constraints: shared offsets, contiguous groups and several streams."""
+"""Placement under constraints: shared offsets, contiguous groups, several streams and loops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +24,8 @@ class Constraints:
     # With tasks, steps are positions in this list. A buffer's `first` produces it, and its `last` uses it.
     tasks: Sequence[Task] = ()
     other_users: Mapping[int, Sequence[int]] = field(default_factory=dict)  # tasks, by buffer
+    # The first and last step of each loop. What a loop reads from outside must survive every trip.
+    loops: Sequence[tuple[int, int]] = ()
 
 
 def place_constrained(buffers: Sequence[Buffer], constraints: Constraints, alignment: int = 64) -> Placement:
@@ -31,6 +33,7 @@ def place_constrained(buffers: Sequence[Buffer], constraints: Constraints, align
     for group in (*constraints.aliases, *constraints.contiguous, constraints.other_users):
         if not all(0 <= member < len(buffers) for member in group):
             raise ValueError(f"A constraint names buffers {list(group)}, but there are {len(buffers)}.")
+    buffers, constraints = _through_loops(buffers, constraints)
     if not buffers or not (constraints.aliases or constraints.contiguous or constraints.tasks):
         return place(buffers, alignment)
     sizes = np.array([round_up(buffer.size, alignment) for buffer in buffers], np.int64)
@@ -50,6 +53,18 @@ def place_constrained(buffers: Sequence[Buffer], constraints: Constraints, align
     orders = ([blocks[number] for number in np.lexsort((firsts, *keys))] for keys in rankings)
     placements = (_first_fit(order, shifts, sizes, rivals) for order in orders)
     return min(placements, key=lambda placement: placement.height)
+
+
+def _through_loops(buffers: Sequence[Buffer], constraints: Constraints) -> tuple[list[Buffer], Constraints]:
+    """Makes the end of a loop one more user of each buffer that the loop reads from outside."""
+    longer, users = list(buffers), dict(constraints.other_users)
+    for first, last in constraints.loops:
+        for number, buffer in enumerate(buffers):
+            if buffer.first < first <= buffer.last < last:
+                longer[number] = replace(buffer, last=max(last, longer[number].last))
+                if constraints.tasks:
+                    users[number] = [*users.get(number, ()), buffer.last, last]
+    return longer, replace(constraints, other_users=users)
 
 
 def _join(count: int, links: list[_Link]) -> tuple[list[Integers], Integers]:

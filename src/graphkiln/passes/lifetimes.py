@@ -2,7 +2,6 @@
 
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.maps import RECOMPUTE
-from graphkiln.ir.ops.views import JOIN
 from graphkiln.ir.symbolic import hint_of
 
 LONG_GAP = 8  # in contractions; a residual connection spans fewer, and the way to the backward pass more
@@ -43,7 +42,7 @@ class Clock:
         self.urgent: set[Node] = set()
         self._last_use = dict(self.times)
         for node in reversed(graph.nodes):
-            if node.op.kind is Kind.CONTRACT or (node in self.urgent and node.op is not JOIN):
+            if node.op.kind is Kind.CONTRACT or node in self.urgent:
                 self.urgent.add(node)
                 # Using a view uses what it shows.
                 needed = self._last_use[node] if node.op.source_index else self.times[node]

@@ -1,5 +1,6 @@
 """Turns a fused graph into a plan, generating only the kernels that the disk cache lacks."""
 
+import gc
 from collections.abc import Mapping, Sequence
 
 from graphkiln.codegen.cpu.assembler import assemble_all
@@ -58,6 +59,7 @@ class Functions:
                 if name not in self._sources:
                     source = self._sources[name] = generate(name, body, symbols, self.cpu, self.threads)
                     self._texts[name] = source.text
+                    gc.collect(0)  # A tile program is full of cycles, and memory once fragmented stays resident.
                     self._texts |= {r.name: r.text(self.cpu) for r in source.routines if r.name not in self._texts}
                 self.codes[body] = _code(name, body, symbols, self._sources[name])
         return {body: self._sources[code.name].overwrites for body, code in self.codes.items()}

@@ -1,6 +1,7 @@
 """Gives back the memory that compiling took, which would otherwise stay resident throughout training."""
 
 import ctypes
+import gc
 import mmap
 from pathlib import Path
 
@@ -11,6 +12,7 @@ _MAPS = Path("/proc/self/maps")
 
 def release_compiler_memory() -> None:
     symbolic.clear_caches()
+    gc.collect(1)  # Only the young generations: the rest is mostly PyTorch's, and slow to walk.
     if not _MAPS.exists():
         return
     libc = ctypes.CDLL(None)

@@ -37,8 +37,13 @@ def _contract(a: Node, left: str, b: Node, right: str, result: str, sizes: dict[
     return ops.contract(f"{terms[0]},{terms[1]}->{terms[2]}", a, b)
 
 
-def _patches(x: Node, axes: list[Window]) -> Node:
-    return windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1], _FEW_CHANNELS))
+def _trimmed(x: Node, axes: list[Window]) -> tuple[list[Window], list[int]]:
+    pairs = list(map(Window.trimmed, axes, x.shape[2:]))
+    return [axis for axis, _ in pairs], [first for _, first in pairs]
+
+
+def _patches(x: Node, axes: list[Window], groups: int) -> Node:
+    return windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _FEW_CHANNELS))
 
 
 def _suits_winograd(x: Node, axes: list[Window], groups: int, outputs: Size) -> bool:
@@ -54,7 +59,10 @@ def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
 
 def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool) -> Node:
     """Sums windows against weights, over the weights' inputs or, if `transposed`, their outputs."""
-    patches = _patches(x, axes)
+    axes, skipped = _trimmed(x, axes)
+    for number, (axis, first) in enumerate(zip(axes, skipped, strict=True), 2):
+        weight = ops.narrow(weight, number, first, axis.taps)
+    patches = _patches(x, axes, groups)
     places, taps, sizes = _letters(patches)
     summed, kept = patches.shape[-1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
     # Summing a few channels over all taps, then the next few, reads both operands nearly in order.
@@ -67,8 +75,8 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
     if _suits_winograd(x, axes, groups, kept):
         # Without the marker, CSE would keep parts of the forward pass's transform for the gradient.
         by_tap = ops.transpose(ops.recompute(weight, x) if transposed else weight, [2, 3, 0, 1])
-        for axis in (0, 1) if transposed else ():
-            by_tap = ops.narrow(by_tap, axis, 2, 3, -1)
+        for flipped in (0, 1) if transposed else ():
+            by_tap = ops.narrow(by_tap, flipped, 2, 3, -1)
         starts = [axis.start - 2 * transposed for axis in axes]
         result = repaired(
             winograd.correlate(channels_last(x), by_tap, result.shape[1:3], starts, "co" if transposed else "oc"),
@@ -124,8 +132,8 @@ def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Sha
 
 @ops.composite
 def convolution_weight_gradient(x: Node, dy: Node, geometry: Geometry, shape: Shape) -> Node:
-    axes = geometry.windows(dy.shape[2:], shape[2:])
-    patches = _patches(x, axes)
+    axes, skipped = _trimmed(x, geometry.windows(dy.shape[2:], shape[2:]))
+    patches = _patches(x, axes, geometry.groups)
     places, taps, sizes = _letters(patches)
     sizes |= {"g": geometry.groups, "o": shape[0] // geometry.groups, "c": shape[1]}
     result = _contract(channels_last(dy), f"n{places}go", patches, f"n{places}{taps}gc", f"go{taps}c", sizes)
@@ -133,5 +141,9 @@ def convolution_weight_gradient(x: Node, dy: Node, geometry: Geometry, shape: Sh
         quick = winograd.tap_gradients(channels_last(x), channels_last(dy), [axis.start for axis in axes])
         result = repaired(quick, result)
     # Unlike a transpose, this view leaves the contraction in the order in which it reads its windows.
-    by_tap = ops.reshape(result, (shape[0], product(shape[2:]), shape[1]))
-    return ops.remap(by_tap, shape, lambda output, channel, *tap: (output, flatten(tap, shape[2:]), channel))
+    used = tuple(axis.taps for axis in axes)
+    by_tap = ops.reshape(result, (shape[0], product(used), shape[1]))
+    gradient = ops.remap(
+        by_tap, (*shape[:2], *used), lambda output, channel, *tap: (output, flatten(tap, used), channel)
+    )
+    return ops.place(ops.constant(0, x.dtype, shape), gradient, (0, 0, *skipped))

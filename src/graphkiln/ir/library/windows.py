@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphkiln.ir import Node, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.ops.maps import COPY
-from graphkiln.ir.symbolic import Size, maximum
+from graphkiln.ir.symbolic import Size, at_most, maximum
 
 
 class Window(NamedTuple):
@@ -23,6 +23,15 @@ class Window(NamedTuple):
         reach = self.tap_step * (self.taps - 1)
         first, last = (self.start, self.start + reach) if self.tap_step > 0 else (self.start + reach, self.start)
         return maximum(0, -first), maximum(0, last + self.step * (self.places - 1) + 1 - size)
+
+    def trimmed(self, size: Size) -> tuple["Window", int]:
+        """Without the taps that see only padding, and how many of them came first."""
+        if not isinstance(self.taps, int) or not all(isinstance(each, int) for each in (self.start, self.places, size)):
+            return self, 0
+        starts = (self.start + self.tap_step * tap for tap in range(self.taps))
+        reach = self.step * (self.places - 1)
+        useful = [tap for tap, start in enumerate(starts) if at_most(-reach, start) and at_most(start, size - 1)] or [0]
+        return self._replace(taps=len(useful), start=self.start + self.tap_step * useful[0]), useful[0]
 
 
 def channels_last(x: Node) -> Node:
