@@ -73,6 +73,15 @@ def test_state_of_the_wrong_size_is_not_written_past_its_end():
         twins.step(*batch())
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A background job inherits an ignored SIGINT."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_an_interrupt_waits_for_the_steps_end(monkeypatch, accumulate):
     run = BoundProgram.run
