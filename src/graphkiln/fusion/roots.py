@@ -45,9 +45,10 @@ def with_own_buffers(graph: Graph) -> Graph:
     return Graph(graph.parameters, outputs, effects)
 
 
-def _turns_rows(node: Node) -> bool:
+def _turns_rows(node: Node, users: list[Node]) -> bool:
     """Reading through such a transpose is a gather, which is too slow to repeat."""
-    if node.op is not TRANSPOSE:
+    # A batch of matrices that stay whole is on its way to a contraction, whose packing turns them well.
+    if node.op is not TRANSPOSE or all(user.op is RESHAPE and user.shape[-2:] == node.shape[-2:] for user in users):
         return False
     moved = [axis for axis in node.attrs["order"] if node.inputs[0].shape[axis] != 1]
     return bool(moved) and moved[-1] != max(moved)
@@ -67,7 +68,12 @@ def _free_to_clone(graph: Graph) -> set[Node]:
                 free.add(node)
         widens = node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
         pads = node.op is PLACE and node.inputs[0].op is CONSTANT
-        if widens or pads or (node.op.source_index and not _turns_rows(node)) or node.op is RECOMPUTE:
+        if (
+            widens
+            or pads
+            or (node.op.source_index and not _turns_rows(node, graph.users[node]))
+            or node.op is RECOMPUTE
+        ):
             free.add(node)
     return free
 
