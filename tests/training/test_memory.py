@@ -135,3 +135,18 @@ def test_a_profile_times_every_kernel_and_leaves_results_alone():
     assert sum(row.calls for row in report.profile) == len(report.kernels)
     assert sum(row.flops for row in report.profile) == 10 * 3 * 2 * 2 * ROWS * WIDTH * 128
     assert "of limit" in str(report)
+
+
+def test_a_budget_can_drop_attention_too():
+    def encoder():
+        layer = nn.TransformerEncoderLayer(64, 2, 128, dropout=0.0, batch_first=True)
+        return nn.TransformerEncoder(layer, 10, enable_nested_tensor=False)
+
+    def loss(model, x):
+        return model(x)[:, 0, 0].mean()
+
+    default = Twins(encoder(), loss=loss)
+    default.step(torch.randn(16, 32, 64))
+    tight = Twins(encoder(), loss=loss, memory_budget=0.4 * default.report.workspace_bytes)
+    tight.check(torch.randn(16, 32, 64))
+    assert tight.report.workspace_bytes <= 0.4 * default.report.workspace_bytes

@@ -24,6 +24,7 @@ class Cluster(Ordered):
     """A loop over `extent` positions, seen as rows of `width` once any member cares."""
 
     extent: Size = 0
+    time: int = 0  # of its first unit, in contractions
     width: Size | None = None
     block: int | None = None
     contraction: Node | None = None
@@ -110,7 +111,7 @@ class _Clustering:
             if scale is not None and self._is_local(unit, cluster, scale) and self._order.add_needs(cluster, needs):
                 break
         else:
-            cluster, scale = Cluster(extent=unit.extent), 1
+            cluster, scale = Cluster(extent=unit.extent, time=self._clock.times[unit.root]), 1
             self._order.append(cluster, needs)
             self.clusters.append(cluster)
         cluster.add(unit, scale)
@@ -180,7 +181,7 @@ class _Clustering:
 
     def _is_too_early(self, unit: Unit, cluster: Cluster) -> bool:
         """Computing a value long before its use would keep it alive all that time."""
-        gap = self._clock.times[unit.root] - self._clock.times[cluster.units[0].root]
+        gap = self._clock.times[unit.root] - cluster.time
         return gap >= LONG_GAP and unit.root in self._clock.urgent and unit.root.op is not COPY
 
     def _is_local(self, unit: Unit, cluster: Cluster, scale: Size) -> bool:

@@ -13,6 +13,7 @@ from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.reductions import roles_of
 from graphkiln.ir.ops.views import RESHAPE
 from graphkiln.ir.symbolic import Size, divides, hint_of
+from graphkiln.passes.lifetimes import LONG_GAP
 
 
 @dataclass(eq=False)
@@ -60,6 +61,8 @@ def _is_recomputed(cluster: Cluster) -> bool:
 def _can_join(cluster: Cluster, region: Region) -> bool:
     if region.tiles is None or _is_recomputed(cluster) > _is_recomputed(region.clusters[0]):
         return False
+    if cluster.time - region.clusters[-1].time >= LONG_GAP:
+        return False  # Joining would pull whatever it needs, rebuilt values too, into the forward pass.
     if cluster.contraction:
         if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.units[0], region.values):
             return False
