@@ -27,7 +27,7 @@ class FrozenProgram:
                 raise TypeError(f"A {array.dtype} array of shape {array.shape} cannot be the value of {node}.")
         fixed = [each for each in graph.parameters if each in weights]
         self.parameters = tuple(each for each in graph.parameters if each not in weights)
-        self.arrays = [np.require(weights[each], requirements="CA") for each in fixed]
+        self.arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
         self.program = compile_program(Graph([*fixed, *self.parameters], graph.outputs, graph.effects))
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
