@@ -8,32 +8,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
-from graphkiln.codegen.cpu.host import Cpu, host_cpu
-from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
 from graphkiln.memory.buffers import assign_buffers
 from graphkiln.memory.checker import check_placement
-from graphkiln.passes.chunks import chunk_huge_intermediates
-from graphkiln.passes.effects import commit_effects
-from graphkiln.passes.expand import expand_composites
-from graphkiln.passes.joins import join_long_concatenations, merge_sums
-from graphkiln.passes.layout import choose_layouts, share_transposes
-from graphkiln.passes.patterns import share_softmax_with_gradient
-from graphkiln.passes.precision import widen_half_precision
+from graphkiln.passes.joins import join_long_concatenations
 from graphkiln.passes.recompute import Recomputation
-from graphkiln.passes.reductions import shape_reductions
-from graphkiln.passes.simplify import simplify
-from graphkiln.passes.slices import narrow_contractions
 from graphkiln.runtime import cache
 from graphkiln.runtime.builder import Functions, build_plan, stored_objects
-from graphkiln.runtime.footprint import release_compiler_memory
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.program import BoundProgram, Program
-from graphkiln.runtime.table import load_runtime
-from graphkiln.runtime.threads import default_threads
+from graphkiln.targets import Target
+from graphkiln.targets.cpu import CpuTarget
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -41,33 +29,18 @@ _PLANS = "plans"
 _MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than compiling it.
 _log = logging.getLogger("graphkiln")
 
-REWRITES: list[Callable[[Graph], Graph]] = [
-    share_softmax_with_gradient,
-    expand_composites,
-    commit_effects,
-    widen_half_precision,
-    simplify,
-    choose_layouts,
-    simplify,
-    narrow_contractions,
-    merge_sums,
-    chunk_huge_intermediates,
-    shape_reductions,
-    share_transposes,
-]
 
-
-def plan_graph(graph: Graph, functions: Functions, memory_budget: int | None = None) -> Plan:
-    for rewrite in REWRITES:
+def plan_graph(graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None) -> Plan:
+    for rewrite in target.rewrites():
         graph = _stage(rewrite, graph)
     recomputation = _stage(Recomputation, graph)
 
     def plan_without(dropped: Collection[Node]) -> Plan:
         rebuilt = _stage(recomputation.apply, dropped)
         joined = _stage(join_long_concatenations, rebuilt)
-        fused = _stage(fuse, joined, functions.threads)
+        fused = _stage(target.fuse, joined)
         overwrites = _stage(functions.generate, fused)
-        buffers = _stage(assign_buffers, fused, overwrites)
+        buffers = target.fit_buffers(_stage(assign_buffers, fused, overwrites))
         return _stage(build_plan, fused, buffers, functions)
 
     if memory_budget is None:
@@ -101,27 +74,27 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def compile_program(graph: Graph, cpu: Cpu | None = None, memory_budget: int | None = None) -> Program:
-    """`cpu` may name a subset of this machine's features. The budget holds for the symbols' typical sizes."""
-    cpu, threads = cpu or host_cpu(), default_threads()
-    key = cache.cache_key(repr((cpu, threads, memory_budget)), _stage(to_json, graph))
+def compile_program(graph: Graph, target: Target | None = None, memory_budget: int | None = None) -> Program:
+    """The default target is this machine's CPU. The budget holds for the symbols' typical sizes."""
+    target = target or CpuTarget()
+    key = cache.cache_key(repr((target, memory_budget)), _stage(to_json, graph))
     if cached := cache.read(_PLANS, key):
         plan = _stage(Plan.from_bytes, cached)
         if len(objects := stored_objects(plan.objects)) == len(plan.objects):
-            return _stage(Program, plan, objects)
-    program = _build(graph, Functions(cpu, threads), memory_budget)
+            return _stage(target.load, plan, objects)
+    program = _build(graph, target, memory_budget)
     cache.write(_PLANS, key, program.plan.to_bytes())
     if len(program.plan.codes) >= _MANY_KERNELS:
-        load_runtime(threads)
-        _stage(release_compiler_memory)
+        _stage(target.tidy_up)
     return program
 
 
-def _build(graph: Graph, functions: Functions, memory_budget: int | None) -> Program:
+def _build(graph: Graph, target: Target, memory_budget: int | None) -> Program:
     if _verifying():
         verify(graph)
-    plan = plan_graph(graph, functions, memory_budget)
-    program = _stage(Program, plan, _stage(functions.assemble, plan.objects))
+    functions = target.functions()
+    plan = plan_graph(graph, target, functions, memory_budget)
+    program = _stage(target.load, plan, _stage(functions.assemble, plan.objects))
     if _verifying():
         check_placement(*program.typical_placement)
     return program
@@ -130,13 +103,13 @@ def _build(graph: Graph, functions: Functions, memory_budget: int | None) -> Pro
 class BudgetedProgram:
     """Keeps to a memory budget at any sizes, by planning again for those that no plan so far can fit."""
 
-    def __init__(self, graph: Graph, memory_budget: int) -> None:
-        self._description, self._budget = to_json(graph), memory_budget
+    def __init__(self, graph: Graph, target: Target, memory_budget: int) -> None:
+        self._description, self._target, self._budget = to_json(graph), target, memory_budget
         self._programs: list[Program] = []
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         for program in self._programs:
             if (bound := program.bind(sizes)).workspace_bytes <= self._budget:
                 return bound
-        self._programs.append(compile_program(from_json(self._description, hints=sizes), memory_budget=self._budget))
+        self._programs.append(compile_program(from_json(self._description, hints=sizes), self._target, self._budget))
         return self._programs[-1].bind(sizes)

@@ -11,6 +11,7 @@ from graphkiln.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.symbolic import evaluate
+from graphkiln.targets.cpu import CpuTarget
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-13}
 GUARD = 0xA5
@@ -82,7 +83,7 @@ def assert_close(actual, expected):
 def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, arrays=None):
     """Compares outputs and state for each binding of the sizes, and returns the program at the last."""
     graph = Graph(parameters, outputs, effects.tokens() if effects else ())
-    program = compile_program(graph, cpu)
+    program = compile_program(graph, cpu and CpuTarget(cpu))
     rng = np.random.default_rng(0)
     for binding in sizes:
         given = arrays or [random_array(rng, tensor_of(each), binding) for each in parameters]

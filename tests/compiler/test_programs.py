@@ -10,7 +10,8 @@ from graphkiln import driver
 from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.ir import Graph, ops
 from graphkiln.ir.symbolic import symbol
-from graphkiln.runtime import builder, program
+from graphkiln.runtime import program
+from graphkiln.targets.cpu import CpuTarget
 
 
 def layer(rows):
@@ -51,10 +52,9 @@ def test_overlapping_calls_get_their_own_arenas():
 def test_the_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
     results = []
     for threads in (1, 2, 5):
-        for module in (driver, program):
-            monkeypatch.setattr(module, "default_threads", lambda threads=threads: threads)
+        monkeypatch.setattr(program, "default_threads", lambda threads=threads: threads)
         graph = layer(700)
-        results.append(run_natively(driver.compile_program(graph), graph, inputs(0, 700)))
+        results.append(run_natively(driver.compile_program(graph, CpuTarget(threads=threads)), graph, inputs(0, 700)))
     np.testing.assert_equal(results[1:], results[:-1])
 
 
@@ -72,7 +72,8 @@ def test_a_wrong_number_of_addresses_is_refused():
     ids=["avx512", "neon"],
 )
 def test_kernels_compile_for_other_cpus(cpu):
-    functions = builder.Functions(cpu, threads=2)
-    objects = functions.assemble(driver.plan_graph(layer(symbol("n", hint=512)), functions).objects)
+    target = CpuTarget(cpu, threads=2)
+    functions = target.functions()
+    objects = functions.assemble(driver.plan_graph(layer(symbol("n", hint=512)), target, functions).objects)
     assert len(objects) > 4
     assert all(code.startswith(b"\x7fELF") for code in objects.values())

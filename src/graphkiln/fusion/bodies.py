@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from graphkiln.ir import Graph, Node, located
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.ops.maps import RECOMPUTE
-from graphkiln.ir.ops.regions import SizeBindings
+from graphkiln.ir.ops.regions import SizeBindings, item
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, RANDOM
 from graphkiln.ir.ops.views import REMAP, without_reshapes
 from graphkiln.ir.symbolic import Expr, Size, Symbol, atoms_of, constant_term, of_atom, substitute, symbol
@@ -52,6 +52,10 @@ def _canonical_attrs(node: Node, symbols: _Symbols, inside: set[Node]) -> dict[s
     return attrs
 
 
+def _parts(node: Node) -> list[Node]:
+    return [item(node, n) for n in range(len(node.type))] if isinstance(node.type, tuple) else [node]
+
+
 class Bodies:
     def __init__(self) -> None:
         self._known: dict[Hashable, Graph] = {}
@@ -93,5 +97,6 @@ class Bodies:
             with located(None):
                 for op, operands, attrs in steps:
                     nodes.append(op(*(nodes[number] for number in operands), **attrs))
-            self._known[key] = Graph([each for each in nodes if each.op is PARAMETER], [nodes[n] for n in results])
+                ends = [part for number in results for part in _parts(nodes[number])]
+            self._known[key] = Graph([each for each in nodes if each.op is PARAMETER], ends)
         return Instance(self._known[key], arguments, tuple(symbols.bindings))

@@ -1,9 +1,10 @@
 """Gathers units into clusters, each of which one loop nest can compute."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from graphkiln.fusion.order import Order, Ordered
-from graphkiln.fusion.roots import choose_roots
+from graphkiln.fusion.roots import choose_roots, is_whole
 from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
@@ -74,7 +75,10 @@ class Cluster(Ordered):
             self.contraction = root
         # Narrow segments run one lane at a time, which must not slow their users down.
         narrow = root.op is SEGMENT_REDUCE and hint_of(product(root.shape[1:])) < _NARROW_ROW
-        self.closed |= narrow or root.op is HOST or root.op.kind is Kind.SCAN
+        self.closed |= narrow or root.op is HOST or is_whole(root) or root.op.kind is Kind.SCAN
+
+
+Admits = Callable[[Cluster, Unit], bool]  # a target's say in whether a unit that fits a cluster should join it
 
 
 def _starts_cluster(root: Node) -> bool:
@@ -87,7 +91,8 @@ def _plain_matrix_width(contraction: Node) -> Size | None:
 
 
 class _Clustering:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, admits: Admits) -> None:
+        self._admits = admits
         roots = choose_roots(graph)
         self.units = [make_unit(node, roots) for node in graph.nodes if node in roots]
         self.clusters: list[Cluster] = []
@@ -107,7 +112,7 @@ class _Clustering:
         self._merge_producers(unit)
         needs = self._needs(unit)
         for cluster in self._candidates(unit):
-            scale = cluster.scale_for(unit)
+            scale = self._scale_in(cluster, unit)
             if scale is not None and self._is_local(unit, cluster, scale) and self._order.add_needs(cluster, needs):
                 break
         else:
@@ -121,6 +126,10 @@ class _Clustering:
         if unit.root.op is HOST:
             self._last_host = [cluster]
 
+    def _scale_in(self, cluster: Cluster, unit: Unit) -> Size | None:
+        scale = cluster.scale_for(unit)
+        return scale if scale is not None and self._admits(cluster, unit) else None
+
     def _merge_producers(self, unit: Unit) -> None:
         """A unit joins only one cluster, so first a plain map that feeds it moves into an earlier one that does."""
         streamed = [self._homes[v] for v, accesses in unit.reads.items() if v in self._homes and accesses == {1}]
@@ -130,7 +139,7 @@ class _Clustering:
         is_plain = all(each.root.op.kind in (Kind.MAP, Kind.VIEW) and each.root.op is not CHECK for each in late.units)
         if not is_plain or early.size + late.size > _LARGEST_CLUSTER or self._is_too_early(late.units[0], early):
             return
-        fits = all(early.scale_for(each) == 1 and self._is_local(each, early, 1) for each in late.units)
+        fits = all(self._scale_in(early, each) == 1 and self._is_local(each, early, 1) for each in late.units)
         if fits and self._order.add_needs(early, late.needs):
             for each in late.units:
                 early.add(each, 1)
@@ -195,9 +204,9 @@ class _Clustering:
         return all(accesses == {1} for reader, accesses in overwritten if self._homes[reader.root] is cluster)
 
 
-def form_clusters(graph: Graph) -> list[Cluster]:
+def form_clusters(graph: Graph, admits: Admits) -> list[Cluster]:
     """The clusters in an order that can run. One with no units only passes on its needs."""
-    clustering = _Clustering(graph)
+    clustering = _Clustering(graph, admits)
     for unit in clustering.units:
         clustering.place(unit)
     return sorted(clustering.clusters, key=lambda cluster: cluster.position)

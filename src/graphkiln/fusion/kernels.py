@@ -1,12 +1,12 @@
 """Rewrites a graph of primitives as a graph of kernels, in the order in which they run."""
 
 from graphkiln.fusion.bodies import Bodies
-from graphkiln.fusion.clusters import Cluster, form_clusters
+from graphkiln.fusion.clusters import Admits, Cluster, form_clusters
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import form_regions
 from graphkiln.fusion.roots import with_own_buffers
 from graphkiln.fusion.schedule import schedule
-from graphkiln.ir import Graph, Node, ops
+from graphkiln.ir import Graph, Node, Tensor, ops
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
@@ -14,14 +14,14 @@ from graphkiln.ir.symbolic import Size
 from graphkiln.passes.lifetimes import data_inputs
 
 
-def fuse(graph: Graph, threads: int) -> Graph:
+def fuse(graph: Graph, threads: int, admits: Admits = lambda cluster, unit: True) -> Graph:
     """Besides kernels, the result holds only host ops, sources, reshapes and state ops.
 
     A kernel's token names everything that it must follow. An assign takes a kernel output that nothing else
     uses, and the kernel may store it straight into the ref.
     """
     graph = with_own_buffers(graph)
-    clusters = form_clusters(graph)
+    clusters = form_clusters(graph, admits)
     builder = _Builder(graph, clusters)
     for number, region in enumerate(schedule(form_regions(clusters, threads))):
         for cluster in region.clusters:
@@ -69,7 +69,7 @@ class _Builder:
 
     def _add_kernel(self, cluster: Cluster, token: Node, region: tuple[int, Size | None] | None) -> Node:
         roots = [unit.root for unit in cluster.units]
-        kept = [root for root in roots if root in self._stored or root.op in (ASSIGN, CHECK)]
+        kept = [root for root in roots if root in self._stored or not isinstance(root.type, Tensor)]
         inside = {node for unit in cluster.units for node in unit.tree if node.op is not ASSIGN}
         outputs = [without_reshapes(root.inputs[1]) if root.op is ASSIGN else root for root in kept]
         body, arguments, sizes = self._bodies.instance(inside, outputs)
@@ -89,5 +89,5 @@ class _Builder:
             elif root.op is CHECK:
                 self.effects.append(result)
             else:
-                self._values[root] = result
+                self._values[root] = kernel if isinstance(root.type, tuple) else result
         return kernel

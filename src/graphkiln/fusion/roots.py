@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
-from graphkiln.ir.ops.reductions import REPAIR
+from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
 from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, TRANSPOSE, without_reshapes
@@ -23,6 +23,11 @@ _ALWAYS_ROOTS = Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
 def is_in_memory(node: Node) -> bool:
     """Inputs and non-scalar constants (tensor promotion) are kernel parameters, as are a host op's results."""
     return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM, JOIN)
+
+
+def is_whole(node: Node) -> bool:
+    """A target's own kernel, such as a library call. It takes no epilogue, and may have several results."""
+    return node.op.kind is Kind.CONTRACT and node.op is not CONTRACT
 
 
 def with_own_buffers(graph: Graph) -> Graph:
@@ -61,7 +66,7 @@ def _free_to_clone(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if not isinstance(node.type, Tensor):
             continue
-        if node.op.kind is Kind.MAP or node.op.source_index:
+        if (node.op.kind is Kind.MAP and node.op is not COPY) or node.op.source_index:
             parts = [costs.get(each, 0 if each.numel == 1 else _DEAREST_CLONE + 1) for each in node.inputs]
             if (cost := node.op.cost + sum(parts)) <= _DEAREST_CLONE:
                 costs[node] = cost
@@ -111,7 +116,7 @@ def choose_roots(graph: Graph) -> set[Node]:
         elif node.op in (ASSIGN, HOST):
             operands = map(without_reshapes, data_inputs(node))
             roots.update([node], (each for each in operands if not is_in_memory(each)))
-        elif node.op is CHECK or ((node in contexts or node in roots) and not is_in_memory(node)):
+        elif node.op is CHECK or is_whole(node) or ((node in contexts or node in roots) and not is_in_memory(node)):
             repeated = contexts.get(node) == _Many() and node not in free
             if repeated or _accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
                 roots.add(node)

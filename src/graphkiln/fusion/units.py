@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from graphkiln.fusion.roots import is_in_memory
+from graphkiln.fusion.roots import is_in_memory, is_whole
 from graphkiln.ir import Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REPAIR, row_length
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REPAIR, row_length
 from graphkiln.ir.ops.sources import RANDOM
 from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
@@ -49,9 +49,9 @@ def _access_below(node: Node, position: int, operand: Node, access: Access) -> A
 
 
 def make_unit(root: Node, roots: set[Node]) -> Unit:
-    extent = 0 if root.op is HOST else (data_inputs(root)[0] if walks_operand(root) else root).numel
+    extent = 0 if root.op is HOST or is_whole(root) else (data_inputs(root)[0] if walks_operand(root) else root).numel
     unit = Unit(root, extent)
-    pending: list[tuple[Node, Access]] = [(root, None if root.op in (HOST, CONTRACT) else 1)]
+    pending: list[tuple[Node, Access]] = [(root, None if root.op is HOST or root.op.kind is Kind.CONTRACT else 1)]
     seen = set(pending)
     while pending:
         node, access = pending.pop()

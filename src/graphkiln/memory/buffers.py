@@ -53,7 +53,8 @@ def _results(node: Node) -> list[tuple[int, Tensor | None]]:
     return results[1:] if node.op is HOST else results
 
 
-def region_of(node: Node) -> tuple[int, Size] | None:
+def region_of(node: Node) -> tuple[int, Size | None] | None:
+    """A number that its kernels share, and their tiles. With no tiles, they are independent and launch as one."""
     return node.attrs.get("region")
 
 
@@ -143,7 +144,7 @@ class _Assignment:
 
     def _allocate(self, step: Step, tensor: Tensor, users: list[Step]) -> Location:
         region, arena = region_of(step.node), self.buffers.arena
-        if region and all(region_of(user.node) == region for user in users):
+        if region and region[1] is not None and all(region_of(user.node) == region for user in users):
             if reused := self._dying_input(step, "tile", tensor):
                 return reused
             self.buffers.tiles.append(tensor.nbytes)

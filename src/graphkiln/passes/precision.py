@@ -2,8 +2,9 @@
 
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.ops.maps import BITCAST, CAST, COPY, SELECT
+from graphkiln.ir.ops.reductions import CONTRACT
 
-_COMPUTING = Kind.MAP, Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
+_COMPUTING = Kind.MAP, Kind.REDUCE, Kind.SCAN, Kind.SCATTER
 
 
 def _is_half(node: Node) -> bool:
@@ -19,7 +20,7 @@ def widen_half_precision(graph: Graph) -> Graph:
         if node.op is CAST and node.dtype is DType.F32:
             return unrounded_sums.get(node.inputs[0])
         moves_bits = node.op in (CAST, BITCAST, SELECT, COPY)
-        if moves_bits or node.op.kind not in _COMPUTING or not any(map(_is_half, inputs)):
+        if moves_bits or not (node.op.kind in _COMPUTING or node.op is CONTRACT) or not any(map(_is_half, inputs)):
             return None
         wide = node.op(*(ops.cast(each, each.dtype.widened) for each in inputs), **node.attrs)
         if node.op.kind is Kind.REDUCE:

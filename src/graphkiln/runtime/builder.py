@@ -1,17 +1,15 @@
 """Turns a fused graph into a plan, generating only the kernels that the disk cache lacks."""
 
-import gc
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from graphkiln.codegen.cpu.assembler import assemble_all
-from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.target import Source, generate
-from graphkiln.ir import Graph, Node, Tensor
+from graphkiln.ir import Graph, Node, Ref, Tensor
 from graphkiln.ir.ops.effects import CHECK, HOST
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.regions import KERNEL, bound_symbols
 from graphkiln.ir.serial import to_json
-from graphkiln.ir.symbolic import Symbol, hint_of
+from graphkiln.ir.symbolic import Size, Symbol, hint_of
 from graphkiln.memory.buffers import Buffers, Overwrites, Step, region_of
 from graphkiln.memory.offsets import Buffer, place
 from graphkiln.runtime import cache
@@ -24,11 +22,25 @@ def stored_objects(keys: Mapping[str, str]) -> dict[str, bytes]:
     return {name: code for name, key in keys.items() if (code := cache.read(_OBJECTS, key))}
 
 
-def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Source) -> Code:
+class Generated(Protocol):
+    """What a target says of one kernel. Sizes are in the body's own symbols."""
+
+    @property
+    def units(self) -> Size: ...
+    @property
+    def scratch_bytes(self) -> Size: ...
+    @property
+    def cycles(self) -> Size: ...
+    @property
+    def overwrites(self) -> Sequence[tuple[int, int]]: ...
+
+
+def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated) -> Code:
     contractions = [(node, roles_of(node)) for node in body.nodes if node.op is CONTRACT]
     return Code(
         name,
         tuple(each.name for each in symbols),
+        len(body.parameters),
         source.units,
         source.scratch_bytes,
         source.cycles,
@@ -40,40 +52,47 @@ def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Source) -> 
     )
 
 
-class Functions:
-    """A kernel is named by the hash of its description. Its object code is filed under the hash of its LLVM IR."""
+class Functions(ABC):
+    """A kernel is named by the hash of its description. Its object code is filed under the hash of its text."""
 
-    def __init__(self, cpu: Cpu, threads: int) -> None:
-        self.cpu, self.threads = cpu, threads
+    def __init__(self, machine: str, threads: int) -> None:
+        """`machine` covers whatever changes object code, beside the text."""
+        self._machine, self.threads = machine, threads
         self.codes: dict[Graph, Code] = {}
-        self._sources: dict[str, Source] = {}
-        self._texts: dict[str, str] = {}
+        self._sources: dict[str, Generated] = {}
+        self._texts: dict[str, str] = {}  # of each object, by name
+
+    @abstractmethod
+    def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Generated: ...
+
+    @abstractmethod
+    def _object_names(self) -> list[str]:
+        """The objects that the latest graph needs."""
+
+    @abstractmethod
+    def _assemble(self, texts: Sequence[str]) -> list[bytes]: ...
+
+    def _name(self, body: Graph) -> str:
+        return f"kernel_{cache.cache_key(to_json(body))[:16]}"
 
     def generate(self, graph: Graph) -> Overwrites:
-        """Writes the LLVM IR of a fused graph's kernels, and sets `codes` to theirs."""
+        """Writes the text of a fused graph's kernels, and sets `codes` to theirs."""
         self.codes = {}
         for node in graph.nodes:
             if node.op is KERNEL and (body := node.attrs["body"]) not in self.codes:
-                name = f"kernel_{cache.cache_key(to_json(body))[:16]}"
-                symbols = list(bound_symbols(node.attrs["sizes"]))
+                name, symbols = self._name(body), list(bound_symbols(node.attrs["sizes"]))
                 if name not in self._sources:
-                    source = self._sources[name] = generate(name, body, symbols, self.cpu, self.threads)
-                    self._texts[name] = source.text
-                    gc.collect(0)  # A tile program is full of cycles, and memory once fragmented stays resident.
-                    self._texts |= {r.name: r.text(self.cpu) for r in source.routines if r.name not in self._texts}
+                    self._sources[name] = self._write(name, body, symbols)
                 self.codes[body] = _code(name, body, symbols, self._sources[name])
         return {body: self._sources[code.name].overwrites for body, code in self.codes.items()}
 
     def object_keys(self) -> dict[str, str]:
-        kernels = [code.name for code in self.codes.values()]
-        routines = [routine.name for name in kernels for routine in self._sources[name].routines]
-        return {name: cache.cache_key(repr(self.cpu), self._texts[name]) for name in dict.fromkeys(kernels + routines)}
+        return {name: cache.cache_key(self._machine, self._texts[name]) for name in dict.fromkeys(self._object_names())}
 
     def assemble(self, keys: Mapping[str, str]) -> dict[str, bytes]:
         objects = stored_objects(keys)
         missing = sorted(keys.keys() - objects.keys(), key=lambda name: -len(self._texts[name]))
-        built = assemble_all([self._texts[name] for name in missing], self.cpu, self.threads)
-        for name, code in zip(missing, built, strict=True):
+        for name, code in zip(missing, self._assemble([self._texts[name] for name in missing]), strict=True):
             objects[name] = code
             cache.write(_OBJECTS, keys[name], code)
         return objects
@@ -86,6 +105,10 @@ def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str]]:
         for rank, check in zip(kernel.attrs["check_ranks"], checks, strict=True):
             errors[str(rank)] = check.attrs["error"], check.attrs["message"]
     return errors
+
+
+def _memory_of(node: Node) -> Tensor:
+    return node.type.tensor if isinstance(node.type, Ref) else node.tensor
 
 
 def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
@@ -104,7 +127,7 @@ def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
 
     placement = place([Buffer(hint_of(each.nbytes), each.first, each.last) for each in buffers.arena])
     return Plan(
-        addresses=len(graph.parameters) + len(graph.outputs),
+        callers=tuple(_memory_of(each) for each in (*graph.parameters, *graph.outputs)),
         threads=functions.threads,
         objects=functions.object_keys(),
         codes=tuple(functions.codes.values()),

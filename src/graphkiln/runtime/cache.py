@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import llvmlite
-import platformdirs
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _unwritable_folders: set[Path] = set()
@@ -27,8 +26,12 @@ def _digest(parts: Iterable[bytes]) -> bytes:
 _SOURCES = _digest(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
+def _users_caches() -> str | Path:
+    return os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+
+
 def cache_folder() -> Path:
-    return Path(os.environ.get("GRAPHKILN_CACHE_DIR") or platformdirs.user_cache_dir("graphkiln"))
+    return Path(os.environ.get("GRAPHKILN_CACHE_DIR") or Path(_users_caches(), "graphkiln"))
 
 
 def cache_key(*parts: str) -> str:

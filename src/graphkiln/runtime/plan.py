@@ -20,6 +20,7 @@ class Code(NamedTuple):
 
     name: str
     symbols: tuple[str, ...]
+    operands: int  # A step's other locations are its results.
     units: Size
     scratch_bytes: Size
     cycles: Size
@@ -48,7 +49,7 @@ class HostStep(NamedTuple):
 
 
 class Plan(NamedTuple):
-    addresses: int  # how many the caller passes
+    callers: tuple[Tensor, ...]  # what lies at each address that the caller passes
     threads: int  # what its blocks are sized for; any number can run it
     objects: dict[str, str]  # the cache key of each function's object code
     codes: tuple[Code, ...]

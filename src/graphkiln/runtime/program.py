@@ -45,6 +45,10 @@ class Program:
 
     def __init__(self, plan: Plan, objects: Mapping[str, bytes]) -> None:
         self.plan = plan
+        self._load(objects)
+
+    def _load(self, objects: Mapping[str, bytes]) -> None:
+        plan = self.plan
         self._library = Library(objects) if objects else None
         self._literals = [np.frombuffer(blob.data, np.uint8).copy() for blob in plan.literals]
         self.addresses = Addresses(
@@ -79,9 +83,16 @@ class BoundProgram:
         placement = program.placement(self._nbytes)
         self.arena_bytes, self.scratch_bytes = placement.height, program.plan.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
-        self._schedule = Schedule(program.plan, program.addresses, placement.offsets, self._size)
-        self._table = Table(self._schedule.tasks)
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
+        self._prepare(placement.offsets)
+
+    def _prepare(self, offsets: Sequence[int]) -> None:
+        self._schedule = Schedule(self.program.plan, self.program.addresses, offsets, self._size)
+        self._table = Table(self._schedule.tasks)
+
+    def _timed_steps(self) -> list[list[KernelStep]]:
+        """The kernels behind each figure of a profile."""
+        return [steps for _, steps in self._schedule.pieces]
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -90,9 +101,9 @@ class BoundProgram:
 
     @property
     def kernels(self) -> list[Kernel]:
-        pieces = self._schedule.pieces
+        pieces = self._timed_steps()
         medians = map(statistics.median, zip(*self._profiles, strict=True)) if self._profiles else [None] * len(pieces)
-        return [self._kernel(steps, seconds) for (_, steps), seconds in zip(pieces, medians, strict=True) if steps]
+        return [self._kernel(steps, seconds) for steps, seconds in zip(pieces, medians, strict=True) if steps]
 
     def _kernel(self, steps: list[KernelStep], seconds: float | None) -> Kernel:
         plan = self.program.plan
@@ -110,8 +121,8 @@ class BoundProgram:
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         """`addresses` are those of the graph's parameters, then of its outputs."""
         plan, threads = self.program.plan, default_threads()
-        if len(addresses) != plan.addresses:
-            raise TypeError(f"The program takes {plan.addresses} addresses, not {len(addresses)}.")
+        if len(addresses) != len(plan.callers):
+            raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
         stopwatch = Stopwatch([piece for piece, _ in self._schedule.pieces]) if is_profiling() else None
         table = stopwatch.table if stopwatch else self._table
         workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, len(addresses), threads)

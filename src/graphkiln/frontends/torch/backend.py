@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.partition import partition
@@ -31,14 +32,13 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """With `options={"strict": True}`, anything that would run through PyTorch is an error."""
-    if unknown := sorted(set(options or ()) - {"strict"}):
-        raise ValueError(f"graphkiln has no option {unknown[0]!r}. Its one option is 'strict'.")
+    settings = parse_options(options)
     if mode not in (None, "default"):
         raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
-    strict, parts = bool((options or {}).get("strict")), CompiledParts()
+    parts = CompiledParts()
 
     def fall_back(error: Unsupported) -> None:
-        if strict:
+        if settings.strict:
             raise Unsupported(f"{error}. The option 'strict' forbids falling back to PyTorch.") from error
         if str(error) not in parts.eager_reasons:
             parts.eager_reasons.append(str(error))
@@ -47,10 +47,10 @@ def compile_graph(
         if metadata := torch._guards.TracingContext.get().fw_metadata:
             # No program overwrites a saved tensor, and leave to do so would forbid `retain_graph`.
             metadata.bw_donated_idxs = []
-        return _boxed(_Specialisations(module, strict, parts, guarded_by_dynamo=True).run)
+        return _boxed(_Specialisations(module, settings, parts, guarded_by_dynamo=True).run)
 
     def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        backward = _Specialisations(module, strict, parts, guarded_by_dynamo=False)
+        backward = _Specialisations(module, settings, parts, guarded_by_dynamo=False)
 
         def run_backward(inputs: list[Any]) -> Any:
             try:
@@ -62,7 +62,7 @@ def compile_graph(
         return _boxed(run_backward)
 
     if _needs_no_autograd(gm):
-        direct = _Specialisations(prepare(gm), strict, parts, guarded_by_dynamo=True, from_aot=False)
+        direct = _Specialisations(prepare(gm), settings, parts, guarded_by_dynamo=True, from_aot=False)
         return _with_fallback(lambda *inputs: direct.run(inputs), gm, parts, fall_back)
 
     # AOTAutograd copies into these after the program has run, so the program cannot check them for overlap.
@@ -125,9 +125,14 @@ class _Specialisations:
     """One graph, with a program for each set of guards that its calls have needed."""
 
     def __init__(
-        self, module: fx.GraphModule, strict: bool, parts: CompiledParts, guarded_by_dynamo: bool, from_aot: bool = True
+        self,
+        module: fx.GraphModule,
+        options: Options,
+        parts: CompiledParts,
+        guarded_by_dynamo: bool,
+        from_aot: bool = True,
     ) -> None:
-        self._module, self._strict, self._parts = module, strict, parts
+        self._module, self._options, self._parts = module, options, parts
         self._examples = examples_of(module)
         self._guarded_by_dynamo, self._from_aot = guarded_by_dynamo, from_aot
         self._executables: list[Executable] = []
@@ -167,13 +172,13 @@ class _Specialisations:
     def _compile(self, inputs: Sequence[Any]) -> Executable:
         function = functools.partial(run_graph, self._module)
         # AOTAutograd's graphs hold autocast's casts and their own derivatives already.
-        with torch.no_grad(), torch.autocast("cpu", enabled=False) if self._from_aot else nullcontext():
+        with torch.no_grad(), torch._C._DisableAutocast() if self._from_aot else nullcontext():
             traced = trace(function, inputs, self._examples, key=graph_key(self._module))
-        executable = traced.finish()
-        if self._strict and executable.fallbacks:
+        executable = traced.finish(target=self._options.target)
+        if self._options.strict and executable.fallbacks:
             raise Unsupported("; ".join(map(str, executable.fallbacks)))
         return executable
 
 
 def _metadata(tensor: torch.Tensor) -> Any:
-    return tensor.layout is torch.strided and (type(tensor), tensor.shape, tensor.stride())
+    return tensor.layout is torch.strided and (type(tensor), tensor.device, tensor.shape, tensor.stride())

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from graphkiln.frontends.torch.devices import draw_seed
+from graphkiln.frontends.torch.layouts import DEVICE_TYPES
 from graphkiln.frontends.torch.schemas import Overload
 
 _library = torch.library.Library("graphkiln", "DEF")
@@ -12,11 +14,6 @@ _ATTENTION_ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, float? scale, bool causal, float rate, "
     "int stream"
 )
-
-
-def draw_seed() -> torch.Tensor:
-    """One int64 from PyTorch's default generator."""
-    return torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
 def _run_alone(name: str, *args: Any) -> Any:
@@ -38,7 +35,8 @@ def _run_alone(name: str, *args: Any) -> Any:
 
 def _define(schema: str, fake: Any) -> Overload:
     name = _library.define(schema)
-    _library.impl(name, functools.partial(_run_alone, name), "CPU")
+    for device_type in DEVICE_TYPES:
+        _library.impl(name, functools.partial(_run_alone, name), device_type.upper())
     torch.library.register_fake(f"graphkiln::{name}", fake, lib=_library)
     return getattr(torch.ops.graphkiln, name).default
 
@@ -48,7 +46,7 @@ def _fake_dropout(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 
 def _fake_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
-    output = torch.empty_permuted((*query.shape[:3], value.shape[3]), rest[-1], dtype=query.dtype, device="cpu")
+    output = torch.empty_permuted((*query.shape[:3], value.shape[3]), rest[-1], dtype=query.dtype, device=query.device)
     dtype = torch.promote_types(query.dtype, torch.float32)
     return output, *(query.new_empty((*query.shape[:3], 1), dtype=dtype) for _ in range(2))
 

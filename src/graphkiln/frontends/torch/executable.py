@@ -4,12 +4,12 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graphkiln.driver import BudgetedProgram, compile_program
-from graphkiln.frontends.torch.custom_ops import draw_seed
+from graphkiln.frontends.torch.devices import Settings, current_settings, draw_seed, target_for
 from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
 from graphkiln.frontends.torch.host import run_host_op
 from graphkiln.frontends.torch.importer import Result
@@ -18,12 +18,11 @@ from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import Graph
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.ir.symbolic import Expr, evaluate
-from graphkiln.runtime.program import BoundProgram
+from graphkiln.runtime.program import BoundProgram, Program
 
 _MAX_BINDINGS = 256
 _address_of = torch.Tensor.data_ptr
 _empty_strided = torch.empty_strided
-_CPU = torch.device("cpu")
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
 # Makes one result from the inputs and the graph's outputs.
 Maker = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
@@ -82,12 +81,23 @@ def _maker(result: Result, sizes: Mapping[str, int]) -> Maker:
     return view
 
 
+class Home(NamedTuple):
+    """Where a program runs, and in how much memory."""
+
+    device: str
+    wants_triton: bool
+    memory_budget: int | None
+
+
 class Binding:
     """An executable at one set of sizes."""
 
     def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
-        self.bound: BoundProgram = executable.program.bind(sizes)
-        self.allocations = [(*each.evaluated(sizes)[:2], TORCH_DTYPES[each.dtype]) for each in executable.outputs]
+        self.bound: BoundProgram = executable.program().bind(sizes)
+        self.allocations = [
+            (*each.evaluated(sizes)[:2], TORCH_DTYPES[each.dtype], torch.device(each.device))
+            for each in executable.outputs
+        ]
         results = executable.results
         plain = [Result("tensor", number) for number in range(len(self.allocations))]
         self.makers = None if results == plain else [_maker(each, sizes) for each in results]
@@ -112,11 +122,16 @@ class Executable:
         results: Sequence[Result],
         written: Sequence[int],
         needs_seed: bool,
-        memory_budget: int | None = None,
+        home: Home,
     ) -> None:
         self.signature, self.written = signature, frozenset(written)
         self.outputs, self.results = tuple(outputs), list(results)
-        self.program = compile_program(graph) if memory_budget is None else BudgetedProgram(graph, memory_budget)
+        self._home, self._uses_triton = home, home.wants_triton or home.device != "cpu"
+        self._graph = graph
+        self._programs: dict[Settings | None, Program | BudgetedProgram] = {}
+        self.program()
+        if not self._uses_triton:
+            del self._graph  # Only a GPU has settings that ask for another program.
         self.bound: BoundProgram | None = None  # the latest call's
         self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in graph.nodes if n.op is HOST)
         self.tensors_of = picker([position for position, layout in enumerate(signature.layouts) if layout])
@@ -125,8 +140,21 @@ class Executable:
         self._readers = [slot.read for slot in signature.slots]
         self._bindings: dict[tuple[Any, ...], Binding | None] = {}
 
+    def program(self) -> Program | BudgetedProgram:
+        """The program for PyTorch's present settings."""
+        settings = current_settings() if self._uses_triton else None
+        if settings not in self._programs:
+            graph, target, budget = self._graph, target_for(self._home.device, settings), self._home.memory_budget
+            program = compile_program(graph, target) if budget is None else BudgetedProgram(graph, target, budget)
+            self._programs[settings] = program
+        return self._programs[settings]
+
     def binding_for(self, inputs: Sequence[Any], also: tuple[Any, ...] = ()) -> Binding | None:
         """None if a guard fails. `also` holds any other metadata that can vary: a new value checks all of it."""
+        if self._uses_triton:
+            if self._home.device != "cpu" and torch.cuda.is_current_stream_capturing():
+                raise Unsupported("the caller is capturing a CUDA graph")
+            also = (*also, current_settings())
         key = (*also, *[read(inputs) for read in self._readers]) if self._readers else also
         try:
             return self._bindings[key]
@@ -153,10 +181,10 @@ class Executable:
         if binding.check_overlap:
             binding.check_overlap(addresses)
         if self._needs_seed:
-            seed = draw_seed()
+            seed = draw_seed(self._home.device)
             addresses.append(seed.data_ptr())
         addresses += extra_addresses
-        outputs = [_empty_strided(n, s, dtype=dtype, device=_CPU) for n, s, dtype in binding.allocations]
+        outputs = [_empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype, device in binding.allocations]
         addresses += map(_address_of, outputs)
         self.bound = binding.bound
         binding.bound.run(addresses, run_host_op)

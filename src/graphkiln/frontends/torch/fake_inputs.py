@@ -88,7 +88,7 @@ class FakeInputs:
             [self._numbers.get(Slot(position, part, axis), number) for axis, number in enumerate(numbers)]
             for part, numbers in (("size", given.shape), ("stride", given.stride()))
         )
-        fake = torch.empty_strided(shape, strides, dtype=given.dtype, device="cpu")
+        fake = torch.empty_strided(shape, strides, dtype=given.dtype, device=given.device)
         return fake.requires_grad_() if given.requires_grad else fake
 
     def constant_item(self, position: int) -> Any:
@@ -122,7 +122,7 @@ class FakeInputs:
         guards += [translator.guard(each.expr) for each in self.shape_env.guards]
         names = {slot: str(translator.size(each)) for each, (slot, _) in self._symbols.items()}
         layouts = [
-            Layout(dtype_of(x.dtype), tuple(map(size, x.shape)), tuple(map(size, x.stride())))
+            Layout(dtype_of(x.dtype), tuple(map(size, x.shape)), tuple(map(size, x.stride())), 0, str(x.device))
             if isinstance(x, torch.Tensor)
             else None
             for x in self.values

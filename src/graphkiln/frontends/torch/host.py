@@ -19,6 +19,7 @@ class Given(NamedTuple):
 
     kind: str
     position: int
+    device: str = "cpu"
 
 
 def describe_call(op: Overload, args: Sequence[Any], kwargs: dict[str, Any], kept: Sequence[int]) -> str:
@@ -26,9 +27,9 @@ def describe_call(op: Overload, args: Sequence[Any], kwargs: dict[str, Any], kep
 
     def encode(value: Any) -> Any:
         if isinstance(value, Given):
-            return {value.kind: value.position}
+            return {value.kind: [value.position, value.device]}
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return {"torch": str(value).removeprefix("torch.")}
+            return {"torch": [str(value).removeprefix("torch."), None]}
         if isinstance(value, torch.device):
             return str(value)
         if isinstance(value, int | float | str | None):
@@ -38,7 +39,10 @@ def describe_call(op: Overload, args: Sequence[Any], kwargs: dict[str, Any], kep
     return json.dumps([str(op), map_leaves(encode, list(args)), map_leaves(encode, kwargs), list(kept)])
 
 
-def _as_tensor(array: Array) -> torch.Tensor:
+def _as_tensor(array: Array | torch.Tensor) -> torch.Tensor:
+    """The GPU runtime gives tensors."""
+    if isinstance(array, torch.Tensor):
+        return array
     dtype = TORCH_DTYPES[DType(array.dtype.name)]
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
@@ -59,21 +63,21 @@ def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], resu
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
             return [decode(each) for each in value] if isinstance(value, list) else value
-        ((kind, which),) = value.items()
+        ((kind, (which, device)),) = value.items()
         if kind in ("torch", "size"):
             return getattr(torch, which) if kind == "torch" else int(sizes[which])
-        tensor = _as_tensor(operands[which])
+        tensor = _as_tensor(operands[which]).to(device)
         if kind == "written":
             written.append(tensor := tensor.clone())
         return tensor.item() if kind == "number" else tensor
 
     # The trace holds autocast's casts already.
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch._C._DisableAutocast():
         flat = list(leaves(op(*decode(args), **{name: decode(each) for name, each in kwargs.items()})))
         for array, value in zip(results, [*(flat[each] for each in kept), *written], strict=True):
             if value is None:  # A backward op leaves out the gradients that nobody asked for.
-                array[...] = 0
-            elif value.shape != array.shape:
+                _as_tensor(array).zero_()
+            elif tuple(value.shape) != tuple(array.shape):
                 raise Unsupported(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
             else:
                 _as_tensor(array).copy_(value)

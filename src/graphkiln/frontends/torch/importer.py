@@ -42,15 +42,16 @@ class Imported(NamedTuple):
     signature: Signature
     results: tuple[Result, ...]
     mutations: tuple[tuple[int, int], ...]  # (an input's position, the output that holds its final memory)
+    device: str  # the GPU, if any tensor lies on one
 
     def to_json(self) -> str:
         return to_json(self)
 
     @staticmethod
     def from_json(text: str) -> "Imported":
-        graph, signature, results, mutations = from_json(text)
-        results = [Result(kind, x, layout and Layout(*layout), *rest) for kind, x, layout, *rest in results]
-        return Imported(graph, Signature.from_tuples(*signature), tuple(results), mutations)
+        graph, signature, results, *rest = from_json(text)
+        results = [Result(kind, x, layout and Layout(*layout), *more) for kind, x, layout, *more in results]
+        return Imported(graph, Signature.from_tuples(*signature), tuple(results), *rest)
 
 
 def import_recording(recording: Recording, fakes: FakeInputs) -> Imported:
@@ -65,6 +66,7 @@ class _Importer:
         self._input_roots: dict[Alias, int] = {}
         self._parameters: list[Node] = []
         self._outputs: list[Node] = []
+        self._device = "cpu"
         for position, given in enumerate(recording.inputs):
             if isinstance(given, Snapshot):
                 layout = self._layout(given)
@@ -84,14 +86,18 @@ class _Importer:
         results = self._results()
         mutations = tuple((i, self._output(root.read())) for root, i in self._input_roots.items() if root.writes)
         graph = Graph([*self._parameters, self._context.seed], self._outputs, effects.tokens())
-        return Imported(graph, self._fakes.signature(self._translator), results, mutations)
+        return Imported(graph, self._fakes.signature(self._translator), results, mutations, self._device)
 
     def _size(self, number: Any) -> Size:
         return number if type(number) is int else self._translator.size(number.node.expr)
 
     def _layout(self, tensor: Snapshot) -> Layout:
         shape, strides = tuple(map(self._size, tensor.shape)), tuple(map(self._size, tensor.strides))
-        return Layout(dtype_of(tensor.dtype), shape, strides, self._size(tensor.offset))
+        if tensor.device not in ("cpu", self._device):
+            if self._device != "cpu":
+                raise Unsupported(f"one graph has tensors on {self._device} and on {tensor.device}")
+            self._device = tensor.device
+        return Layout(dtype_of(tensor.dtype), shape, strides, self._size(tensor.offset), tensor.device)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
@@ -175,8 +181,10 @@ class _Importer:
             operands.append(value.node if isinstance(value, Live) else value)
             if isinstance(value, Node) and original in targets:
                 written.append(original)
-                return Given("written", len(operands) - 1)
-            return Given("number" if isinstance(value, Live) else "tensor", len(operands) - 1)
+                return Given("written", len(operands) - 1, original.device)
+            if isinstance(value, Live):
+                return Given("number", len(operands) - 1)
+            return Given("tensor", len(operands) - 1, original.device)
 
         kept = [i for i, each in enumerate(call.results) if each and each not in self._aliases]
         text = describe_call(call.op, map_leaves(given, call.args), map_leaves(given, call.kwargs), kept)

@@ -10,6 +10,7 @@ from graphkiln.ir import DType, Tensor
 from graphkiln.ir.ops.views import strides_of
 from graphkiln.ir.symbolic import Shape, Size, dot, evaluate, hint_of, minimum, product
 
+DEVICE_TYPES = "cpu", "cuda"
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
@@ -20,16 +21,24 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+def is_addressable(tensor: torch.Tensor) -> bool:
+    return (tensor.is_cpu or _is_nvidia(tensor)) and tensor.layout is torch.strided
+
+
+def _is_nvidia(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.version.hip is None
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a real tensor's address and strides tell where its values are."""
     is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-    return not is_subclass and tensor.is_cpu and tensor.layout is torch.strided and not tensor._is_zerotensor()
+    return not is_subclass and is_addressable(tensor) and not tensor._is_zerotensor()
 
 
 def require_supported(tensor: torch.Tensor) -> None:
-    """Refuses a tensor that is not a strided array of numbers in CPU memory."""
+    """Refuses a tensor that is not a strided array of numbers in CPU or NVIDIA GPU memory."""
     dtype_of(tensor.dtype)
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or _is_nvidia(tensor)):
         raise Unsupported(f"tensors on {tensor.device} are not supported")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unsupported("sparse, nested and lazily negated tensors are not supported")
@@ -42,6 +51,7 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape
     offset: Size = 0
+    device: str = "cpu"
 
     @staticmethod
     def row_major(tensor: Tensor) -> "Layout":

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from graphkiln.frontends.torch import custom_ops
 from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.layouts import is_addressable
 from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
 
 # Higher-order ops that mean no more than a call of their first argument.
@@ -84,7 +85,7 @@ def _is_inlined_body(node: fx.Node) -> bool:
 
 def _plain_example(value: Any) -> torch.Tensor | None:
     example = example_of(value) if isinstance(value, fx.Node) else None
-    is_plain = type(example) is torch._subclasses.FakeTensor and example.is_cpu and example.layout is torch.strided
+    is_plain = type(example) is torch._subclasses.FakeTensor and is_addressable(example)
     return example if is_plain else None
 
 
@@ -157,7 +158,8 @@ class _Rewriter:
         ):
             return None
         # Under autocast, the stock op converts its floating-point operands to the result's dtype.
-        autocast = torch.is_autocast_enabled("cpu") or any(each.dtype != example.dtype for each in examples[:3])
+        is_converted = any(each.dtype != example.dtype for each in examples[:3])
+        autocast = is_converted or torch.is_autocast_enabled(example.device.type)
         converted = [
             self._call(torch.ops.aten.to.dtype, node, example.dtype)
             if each.dtype not in (example.dtype, torch.bool) and (node is not attn_mask or autocast)

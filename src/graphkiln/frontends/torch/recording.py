@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import current_source
-from graphkiln.frontends.torch.layouts import require_supported
+from graphkiln.frontends.torch.layouts import DEVICE_TYPES, require_supported
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.lowerings.registry import is_composite
 from graphkiln.frontends.torch.schemas import (
@@ -34,11 +34,11 @@ aten = torch.ops.aten
 class Snapshot:
     """A fake tensor's metadata at one moment. In-place views can change the tensor's own later."""
 
-    __slots__ = ("dtype", "fake", "offset", "shape", "strides")
+    __slots__ = ("device", "dtype", "fake", "offset", "shape", "strides")
 
     def __init__(self, fake: torch.Tensor) -> None:
         self.fake = fake  # Holding it keeps its id from being reused.
-        self.dtype, self.shape = fake.dtype, tuple(fake.shape)
+        self.dtype, self.shape, self.device = fake.dtype, tuple(fake.shape), str(fake.device)
         self.strides, self.offset = fake.stride(), fake.storage_offset()
 
 
@@ -72,14 +72,16 @@ def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recordi
 @contextmanager
 def _modes_kept() -> Iterator[None]:
     """A graph enters and leaves `no_grad` and `autocast` by separate nodes, and an error may come between them."""
-    dtype, caches = torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()
+    dtypes, caches = {each: torch.get_autocast_dtype(each) for each in DEVICE_TYPES}, torch.is_autocast_cache_enabled()
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
+    one_thread = torch.autograd.set_multithreading_enabled(False)  # A GPU's backward pass has a thread of its own.
     try:
-        with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()), one_thread:
             yield
     finally:
-        torch.set_autocast_dtype("cpu", dtype)
+        for device_type, dtype in dtypes.items():
+            torch.set_autocast_dtype(device_type, dtype)
         torch.set_autocast_cache_enabled(caches)
         torch.autocast_increment_nesting()
         while torch.autocast_decrement_nesting() > depth:

@@ -55,4 +55,6 @@ def _fits(tensor: torch.Tensor, layout: Layout, sizes: dict[str, int]) -> bool:
     shape, strides, _ = layout.evaluated(sizes)
     if not is_plain(tensor) or tensor.dtype != TORCH_DTYPES[layout.dtype] or tensor.shape != shape:
         return False
+    if str(tensor.device) != layout.device:
+        return False
     return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))

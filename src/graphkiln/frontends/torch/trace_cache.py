@@ -12,6 +12,7 @@ from torch import fx
 from graphkiln.frontends.torch.fake_inputs import size_hint, varying_slots
 from graphkiln.frontends.torch.fx_graphs import source_of
 from graphkiln.frontends.torch.importer import Imported
+from graphkiln.frontends.torch.layouts import DEVICE_TYPES
 from graphkiln.frontends.torch.signature import Slot
 from graphkiln.runtime import cache
 
@@ -72,12 +73,17 @@ def _global_state() -> object:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_anomaly_enabled(),
-        torch.is_autocast_enabled("cpu") and (torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()),
+        [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in DEVICE_TYPES],
+        torch.is_autocast_cache_enabled(),
+        torch.backends.cudnn.enabled,
+        torch.cuda.is_initialized() and torch.cuda.current_device(),
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.mkldnn.enabled,
         torch.backends.cpu.get_cpu_capability(),
         attention.flash_sdp_enabled(),
         attention.math_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.cudnn_sdp_enabled(),
         attention.fp16_bf16_reduction_math_sdp_allowed(),
     )
 
@@ -97,7 +103,7 @@ def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
         if not isinstance(given, torch.Tensor):
             return number(Slot(position, "value"))
         numbers = [number(Slot(position, part, i)) for part in ("size", "stride") for i in range(given.ndim)]
-        return given.dtype, given.requires_grad, numbers
+        return given.dtype, given.device, given.requires_grad, numbers
 
     return list(itertools.starmap(describe, enumerate(inputs)))
 

@@ -16,7 +16,7 @@ import torch
 from graphkiln.driver import collector_paused
 from graphkiln.frontends.torch import trace_cache
 from graphkiln.frontends.torch.aliases import Alias
-from graphkiln.frontends.torch.executable import Executable
+from graphkiln.frontends.torch.executable import Executable, Home
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
 from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
@@ -122,6 +122,7 @@ class Trace:
         extra_parameters: Sequence[Node] = (),
         extra_outputs: Sequence[Node] = (),
         memory_budget: int | None = None,
+        target: str | None = None,
     ) -> Executable:
         """Compiles the graph. Call it once.
 
@@ -135,12 +136,13 @@ class Trace:
         outputs, results = self._place_results(chosen)
         for node in extra_outputs:
             results.append(Result("tensor", len(outputs)))
-            outputs.append((node, Layout.row_major(node.tensor)))
+            outputs.append((node, Layout.row_major(node.tensor)._replace(device=self.imported.device)))
         ends = [node for node, _ in outputs], [*self._tokens, *self.effects.tokens()]
         needs_seed = self._seed in Graph([], *ends).nodes
         graph = Graph([*self.parameters.values(), *[self._seed] * needs_seed, *extra_parameters], *ends)
         layouts = [layout for _, layout in outputs]
-        return Executable(graph, self.imported.signature, layouts, results, written, needs_seed, memory_budget)
+        home = Home(self.imported.device, target == "triton", memory_budget)
+        return Executable(graph, self.imported.signature, layouts, results, written, needs_seed, home)
 
     def _place_results(self, chosen: Sequence[Result]) -> tuple[list[tuple[Node, Layout]], list[Result]]:
         """The graph's outputs, and how each result is made from them."""
@@ -159,11 +161,14 @@ class Trace:
             if each.kind == "number":
                 each = Result("number", output(each.value, self._values[each.value]))
             elif each.kind == "tensor":
-                assert each.layout
-                if sharers[each.memory] == 1 and (order := each.layout.memory_order) is not None:
+                layout = each.layout
+                assert layout
+                if sharers[each.memory] == 1 and (order := layout.memory_order) is not None:
                     node = ops.transpose(self._values[each.value], order)
-                    each = Result("tensor", output(each.memory, node, each.layout._replace(offset=0)))
+                    each = Result("tensor", output(each.memory, node, layout._replace(offset=0)))
                 else:
-                    each = Result("tensor", output(each.memory, self._values[each.memory]), each.layout)
+                    memory = self._values[each.memory]
+                    whole = Layout.row_major(memory.tensor)._replace(device=layout.device)
+                    each = Result("tensor", output(each.memory, memory, whole), layout)
             results.append(each)
         return outputs, results

@@ -37,7 +37,9 @@ def _infer_ordered_call(token: Type, *operands: Type, **attrs: Any) -> Type:
 
 
 ITEM = Op("item", Kind.STATE, lambda parts, position: parts[position], lambda parts, position: parts[position])
-# A named function of primitives, such as layer norm. The expander opens it.
+OPERAND = "@operand"
+# A named function of primitives, such as layer norm. The expander opens it, unless a target takes it whole.
+# `settings` holds the function's positional arguments, with OPERAND for each node.
 COMPOSITE = Op("composite", Kind.OPAQUE, _infer_call, None)
 # One generated function. Its body is canonical: `sizes` gives the values of the body's own symbols.
 KERNEL = Op("kernel", Kind.OPAQUE, _infer_ordered_call, None)
@@ -66,7 +68,9 @@ def composite(function: Callable[P, Results]) -> Callable[P, Results]:
         signature = tuple(each.type if isinstance(each, Node) else each for each in arguments)
         # The text tells apart numbers that compare equal, such as 0.0 and -0.0.
         body, single = body_for(signature, tuple(options.items()), repr((signature, options)))
-        node = COMPOSITE(*(each for each in arguments if isinstance(each, Node)), name=function.__name__, body=body)
+        operands = [each for each in arguments if isinstance(each, Node)]
+        settings = tuple(OPERAND if isinstance(each, Node) else each for each in arguments)
+        node = COMPOSITE(*operands, name=function.__name__, body=body, settings=settings)
         results = tuple(item(node, position) for position in range(len(body.outputs)))
         return cast(Results, results[0] if single else results)
 

@@ -28,7 +28,7 @@ _NO_REDUCTION, _MEAN = 0, 1
 
 
 def _along_dim(function: Callable[..., Node], context: Context, *args: Any) -> Node:
-    tensors = [at_least_1d(context.operand(each)) for each in args if isinstance(each, Node)]
+    tensors = [at_least_1d(context.operand(each, context.dtype.widened)) for each in args if isinstance(each, Node)]
     return ops.reshape(function(*tensors, args[len(tensors)] % tensors[0].rank), context.shape)
 
 

@@ -25,9 +25,12 @@ class PiecewiseStep:
         optimizer: torch.optim.Optimizer,
         accumulation: Accumulation,
         limit: float | None,
+        target: str | None,
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation, self._limit = loss_fn, optimizer, accumulation, limit
-        self.compiled = torch.compile(fresh_copy(_call), backend=compile_graph)
+        self.compiled = torch.compile(
+            fresh_copy(_call), backend=compile_graph, options={"target": target} if target else None
+        )
         self._dynamo_fails = False
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], eagerly: bool) -> Any:

@@ -84,5 +84,5 @@ RULES: dict[type[torch.optim.Optimizer], Rule] = {
 
 def initial_state(optimizer: torch.optim.Optimizer, group: Group, parameter: torch.Tensor, key: str) -> torch.Tensor:
     if key == STEP_COUNT:
-        return torch.zeros((), dtype=step_count_dtype(group), device="cpu")
+        return torch.zeros((), dtype=step_count_dtype(group), device=parameter.device if group.get("fused") else "cpu")
     return torch.full_like(parameter, optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0)

@@ -5,13 +5,14 @@ import math
 import numbers
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from graphkiln.diagnostics.report import Fallback, Report
 from graphkiln.frontends.torch import backend
+from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.reporting import eager_graphs, report_on
 from graphkiln.frontends.torch.training.accumulation import Accumulation
@@ -30,6 +31,7 @@ def train_step(
     accumulate: int = 1,
     memory_budget: int | None = None,
     strict: bool = False,
+    options: Mapping[str, Any] | None = None,
 ) -> "TrainStep":
     """Compiles forward, backward and the optimizer's update into one program.
 
@@ -44,6 +46,7 @@ def train_step(
         accumulate: Averages the gradients of this many calls, and updates on the last of them.
         memory_budget: The most bytes for intermediate values. More is recomputed until the step fits.
         strict: Raises `graphkiln.Unsupported` instead of leaving any part of the step to PyTorch.
+        options: As for `torch.compile`, such as `{"target": "triton"}`.
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a module or a function, not {loss_fn!r}")
@@ -56,9 +59,10 @@ def train_step(
     if memory_budget is not None and not (_is_positive(memory_budget, numbers.Real) and math.isfinite(memory_budget)):
         raise ValueError(f"memory_budget must be None or a number of bytes above 0, not {memory_budget!r}")
     budget = None if memory_budget is None else int(memory_budget)
+    settings = parse_options({"strict": strict, **(options or {})})
     caller = traceback.extract_stack(limit=2)[0]
     source = f"{caller.filename}:{caller.lineno}"
-    return TrainStep(loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, strict, source)
+    return TrainStep(loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source)
 
 
 def _is_positive(value: Any, kind: type) -> bool:
@@ -81,23 +85,23 @@ class TrainStep:
         accumulation: Accumulation,
         limit: float | None,
         memory_budget: int | None,
-        strict: bool,
+        options: Options,
         source: str,
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
-        self._limit, self._memory_budget, self._strict, self._source = limit, memory_budget, strict, source
-        self._whole = WholeStep(optimizer, accumulation, limit, memory_budget, strict)
-        self._capture = Capture(loss_fn, self._whole.run, always_retry=strict)
+        self._limit, self._memory_budget, self._options, self._source = limit, memory_budget, options, source
+        self._whole = WholeStep(optimizer, accumulation, limit, memory_budget, options)
+        self._capture = Capture(loss_fn, self._whole.run, always_retry=options.strict)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._limit, self._memory_budget, self._strict, self._source
+        settings = self._limit, self._memory_budget, self._options, self._source
         return TrainStep, (self._loss_fn, self._optimizer, self._accumulation, *settings)
 
     @functools.cached_property
     def _pieces(self) -> PiecewiseStep:
-        return PiecewiseStep(self._loss_fn, self._optimizer, self._accumulation, self._limit)
+        return PiecewiseStep(self._loss_fn, self._optimizer, self._accumulation, self._limit, self._options.target)
 
     @_outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +120,7 @@ class TrainStep:
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         what = "the step runs eagerly" if obstacle.needs_eager else "the step runs in pieces"
         fallback = Fallback(what, str(obstacle), obstacle.source or self._source)
-        if self._strict:
+        if self._options.strict:
             refusal = Unsupported(
                 f"train_step cannot make one compiled program: {fallback.why} (at {fallback.source}). "
                 "Without strict=True, PyTorch would do that part of the work."

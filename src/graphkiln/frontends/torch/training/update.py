@@ -32,6 +32,7 @@ class Recipe(NamedTuple):
     numbers_per_group: int
     clips: bool
     memory_budget: int | None
+    target: str | None
 
 
 class StepProgram(NamedTuple):
@@ -61,7 +62,10 @@ class _Builder:
             else:
                 self._write(index, SUM, gradient)
         executable = self._trace.finish(
-            range(self._backward.output_count), list(self._extras.values()), memory_budget=recipe.memory_budget
+            range(self._backward.output_count),
+            list(self._extras.values()),
+            memory_budget=recipe.memory_budget,
+            target=recipe.target,
         )
         return StepProgram(executable, list(self._extras))
 

@@ -49,7 +49,7 @@ def _layout(tensor: torch.Tensor) -> Layout:
 
 def _dense_layout(tensor: torch.Tensor) -> Layout:
     if not is_plain(tensor) or (layout := _layout(tensor)).memory_order is None:
-        raise Obstacle(f"the optimizer holds {describe(tensor)} that is not a plain, dense array in CPU memory")
+        raise Obstacle(f"the optimizer holds {describe(tensor)} that is not a plain, dense array")
     return layout
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.frontends.torch.devices import Options
 from graphkiln.frontends.torch.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing import Executable
 from graphkiln.frontends.torch.training import update
@@ -46,9 +47,9 @@ class WholeStep:
         accumulation: Accumulation,
         limit: float | None,
         memory_budget: int | None,
-        strict: bool,
+        options: Options,
     ) -> None:
-        self._optimizer, self._accumulation, self._strict = optimizer, accumulation, strict
+        self._optimizer, self._accumulation, self._options = optimizer, accumulation, options
         self._limit = None if limit is None else array("d", [limit])
         self._memory_budget = memory_budget
         self._snapshot: Snapshot | None = None
@@ -158,12 +159,13 @@ class WholeStep:
             numbers_per_group=len(snapshot.numbers) // len(snapshot.forms),
             clips=self._limit is not None,
             memory_budget=self._memory_budget,
+            target=self._options.target,
         )
         refuse_shared_memory(weights)
         if (key := (backward.name, recipe)) not in self._programs:
             self._programs[key] = update.build_program(backward, recipe, snapshot.rule)
         program = self._programs[key]
-        if self._strict and (fallbacks := program.executable.fallbacks):
+        if self._options.strict and (fallbacks := program.executable.fallbacks):
             raise Obstacle(f"{fallbacks[0].name} has no generated code", fallbacks[0].source)
         return program
 

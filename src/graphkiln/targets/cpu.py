@@ -1,0 +1,87 @@
+"""The CPU: LLVM for every kernel, and a task table that native threads walk."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from graphkiln.codegen.cpu.assembler import assemble_all
+from graphkiln.codegen.cpu.host import Cpu, host_cpu
+from graphkiln.codegen.cpu.target import Source, generate
+from graphkiln.fusion.kernels import fuse
+from graphkiln.ir import Graph
+from graphkiln.ir.symbolic import Symbol
+from graphkiln.passes.chunks import chunk_huge_intermediates
+from graphkiln.passes.effects import commit_effects
+from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.joins import merge_sums
+from graphkiln.passes.layout import choose_layouts, share_transposes
+from graphkiln.passes.patterns import share_softmax_with_gradient
+from graphkiln.passes.precision import widen_half_precision
+from graphkiln.passes.reductions import shape_reductions
+from graphkiln.passes.simplify import simplify
+from graphkiln.passes.slices import narrow_contractions
+from graphkiln.runtime.builder import Functions
+from graphkiln.runtime.footprint import release_compiler_memory
+from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.program import Program
+from graphkiln.runtime.table import load_runtime
+from graphkiln.runtime.threads import default_threads
+from graphkiln.targets import Rewrite, Target
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    """`cpu` may name a subset of this machine's features."""
+
+    cpu: Cpu = field(default_factory=host_cpu)
+    threads: int = field(default_factory=default_threads)
+
+    def rewrites(self) -> list[Rewrite]:
+        return [
+            share_softmax_with_gradient,
+            expand_composites,
+            commit_effects,
+            widen_half_precision,
+            simplify,
+            choose_layouts,
+            simplify,
+            narrow_contractions,
+            merge_sums,
+            chunk_huge_intermediates,
+            shape_reductions,
+            share_transposes,
+        ]
+
+    def fuse(self, graph: Graph) -> Graph:
+        return fuse(graph, self.threads)
+
+    def functions(self) -> Functions:
+        return _LlvmFunctions(self.cpu, self.threads)
+
+    def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
+        return Program(plan, objects)
+
+    def tidy_up(self) -> None:
+        load_runtime(self.threads)
+        release_compiler_memory()
+
+
+class _LlvmFunctions(Functions):
+    def __init__(self, cpu: Cpu, threads: int) -> None:
+        super().__init__(repr(cpu), threads)
+        self._cpu = cpu
+        self._routines: dict[str, list[str]] = {}  # the names of those that each kernel calls
+
+    def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Source:
+        source = generate(name, body, symbols, self._cpu, self.threads)
+        gc.collect(0)  # A tile program is full of cycles, and memory once fragmented stays resident.
+        self._texts[name], self._routines[name] = source.text, [each.name for each in source.routines]
+        self._texts |= {each.name: each.text(self._cpu) for each in source.routines if each.name not in self._texts}
+        return source
+
+    def _object_names(self) -> list[str]:
+        kernels = [code.name for code in self.codes.values()]
+        return kernels + [routine for name in kernels for routine in self._routines[name]]
+
+    def _assemble(self, texts: Sequence[str]) -> list[bytes]:
+        return assemble_all(texts, self._cpu, self.threads)
