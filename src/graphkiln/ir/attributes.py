@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.ir.symbolic import Expr, Size
+from graphkiln.ir.symbolic import Expr, Size, Symbol
 from graphkiln.ir.types import Ref, Tensor
 
 
@@ -18,3 +18,14 @@ def map_sizes(value: Any, function: Callable[[Expr], Size]) -> Any:
     if isinstance(value, Ref):
         return Ref(map_sizes(value.tensor, function))
     return value
+
+
+def symbols_in(value: Any) -> set[Symbol]:
+    found: set[Symbol] = set()
+
+    def note(size: Expr) -> Size:
+        found.update(size.symbols)
+        return size
+
+    map_sizes(value, note)
+    return found

@@ -1,12 +1,14 @@
 """Runs a graph with NumPy. This is the IR's meaning, and what every pass and target is tested against."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops.control import CONTROL, LOOP, READ_SIZE, RECURSE, SWITCH, defined_sizes, too_deep, types_of
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECK_ERRORS, HOST, LOAD
 from graphkiln.ir.ops.regions import COMPOSITE, bound_symbols
 from graphkiln.ir.symbolic import Expr, Size, evaluate, substitute
@@ -26,12 +28,91 @@ def interpret(
     """An array given for a ref is changed in place. `sizes` holds the symbols' values by name."""
     if len(arguments) != len(graph.parameters):
         raise TypeError(f"the graph takes {len(graph.parameters)} inputs, not {len(arguments)}")
-    values = dict(zip(graph.parameters, arguments, strict=True))
+    # Each region is a generator on this list, so that deep recursion needs no Python stack.
+    pending = [_run_region(graph, arguments, _Scope(dict(sizes or {}), host, {}))]
+    results: Any = None
     with np.errstate(all="ignore"):
-        for node in graph.nodes:
-            if node not in values:
-                values[node] = run_node(node, [values[each] for each in node.inputs], sizes or {}, host)
+        while pending:
+            try:
+                pending.append(pending[-1].send(results))
+                results = None
+            except StopIteration as finished:
+                pending.pop()
+                results = finished.value
+    return list(results)
+
+
+class _Call(NamedTuple):
+    node: Node
+    operands: list[Any]
+    depth: int
+
+
+class _Scope(NamedTuple):
+    sizes: dict[str, int]
+    host: HostHandler | None
+    calls: Mapping[str, _Call]  # the latest of each enclosing function
+
+    def define(self, node: Node, patterns: Sequence[Tensor], values: Sequence[Array]) -> None:
+        found = defined_sizes(patterns, [each.shape for each in values], node.attrs["defines"])
+        self.sizes.update({str(name): size for name, size in found.items()})
+
+
+# Yields each region that it needs run, and is sent that region's results.
+_Run = Generator[Any, list[Any], list[Any]]
+
+
+def _run_region(graph: Graph, arguments: Sequence[Any], scope: _Scope) -> _Run:
+    values, scope = dict(zip(graph.parameters, arguments, strict=True)), scope._replace(sizes=dict(scope.sizes))
+    for node in graph.nodes:
+        inputs = [values[each] for each in node.inputs]
+        if node.op in CONTROL:
+            values[node] = (None, *(yield from _run_control(node, inputs[1:], scope)))
+        elif node not in values:
+            values[node] = run_node(node, inputs, scope.sizes, scope.host)
     return [values[node] for node in graph.outputs]
+
+
+def _run_control(node: Node, operands: list[Any], scope: _Scope) -> _Run:
+    attrs = node.attrs
+    if node.op is READ_SIZE:
+        scope.sizes[str(attrs["defines"][0])] = int(operands[0])
+        return []
+    if node.op is LOOP:
+        return (yield from _run_loop(node, operands, scope))
+    if node.op is SWITCH:
+        index, branches = int(operands[0]), attrs["regions"]
+        results = yield _run_region(branches[index if 0 <= index < len(branches) else -1], operands[1:], scope)
+        scope.define(node, attrs["results"], results)
+        return results
+    call = _Call(node, operands, 1)
+    if node.op is RECURSE:
+        outer = scope.calls[attrs["name"]]
+        call = _Call(outer.node, operands + outer.operands[len(operands) :], outer.depth + 1)
+        if call.depth > call.node.attrs["depth_limit"]:
+            raise RecursionError(too_deep(call.node))
+    inner = scope._replace(calls={**scope.calls, attrs["name"]: call})
+    return (yield _run_region(call.node.attrs["regions"][0], call.operands, inner))
+
+
+def _run_loop(node: Node, operands: list[Any], scope: _Scope) -> _Run:
+    attrs, (body,) = node.attrs, node.attrs["regions"]
+    count, walked = attrs["carries"], attrs["carries"] + attrs["sequences"]
+    carries, patterns = operands[:count], types_of(body.parameters[:count])
+    trips = None if attrs["trips"] is None else evaluate(attrs["trips"], scope.sizes)
+    rows = types_of(body.outputs[count:])
+    stacks = [np.zeros([evaluate(n, scope.sizes) for n in (trips or 0, *x.shape)], x.dtype.numpy) for x in rows]
+    scope.define(node, patterns, carries)
+    for trip in itertools.count() if trips is None else range(trips)[:: -1 if attrs["reverse"] else 1]:
+        if attrs["conditional"] and not carries[0]:
+            break
+        given = [*carries, *(each[trip, ...] for each in operands[count:walked]), *operands[walked:]]
+        results = yield _run_region(body, given, scope)
+        carries = results[:count]
+        scope.define(node, patterns, carries)
+        for stack, row in zip(stacks, results[count:], strict=True):
+            stack[trip] = row
+    return [*carries, *stacks]
 
 
 def run_node(node: Node, inputs: list[Any], sizes: Mapping[str, int], host: HostHandler | None = None) -> Any:

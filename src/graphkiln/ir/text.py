@@ -1,6 +1,7 @@
 """The text form, for people."""
 
 from graphkiln.ir.graph import Graph
+from graphkiln.ir.ops.control import regions_of
 
 
 def to_text(graph: Graph, sources: bool = True) -> str:
@@ -13,11 +14,12 @@ def to_text(graph: Graph, sources: bool = True) -> str:
         for node in current.nodes:
             arguments = [names[each] for each in node.inputs]
             for name, value in node.attrs.items():
-                if isinstance(value, Graph):
-                    if value not in region_names:
-                        region_names[value] = f"region{len(graphs)}"
-                        graphs.append(value)
-                    arguments.append(f"{name}={region_names[value]}")
+                if name in ("body", "regions"):
+                    for region in regions_of(node):
+                        if region not in region_names:
+                            region_names[region] = f"region{len(graphs)}"
+                            graphs.append(region)
+                    arguments.append(f"{name}={'|'.join(region_names[each] for each in regions_of(node))}")
                 elif name not in ("shape", "dtype", "type"):
                     arguments.append(f"{name}={value!r}")
             comment = f"  # {node.source}" if sources and node.source else ""

@@ -1,14 +1,44 @@
 """Checks a graph against the IR's rules."""
 
+from collections.abc import Mapping
+
+from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.graph import Graph, GraphError, Node, require
+from graphkiln.ir.ops.control import CALL, CONTROL, RECURSE, late_symbols, regions_of, types_of
 from graphkiln.ir.ops.effects import ASSIGN, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.sources import PARAMETER
+from graphkiln.ir.symbolic import Symbol
 from graphkiln.ir.types import TOKEN, Ref
 
 
-def verify(graph: Graph, _verified: set[Graph] | None = None) -> None:
+def verify(graph: Graph) -> None:
     """Raises `GraphError` at the first node that breaks a rule."""
-    verified = set() if _verified is None else _verified
+    _verify_region(graph, set(), {})
+    if late := late_symbols(graph):
+        _verify_sizes(graph, late, set())
+
+
+def _verify_sizes(graph: Graph, unknown: set[Symbol], verified: set[Graph]) -> None:
+    """A size that data decides is used only after its definition, and only in that region."""
+    verified.add(graph)
+    for node in graph.nodes:
+        unknown = unknown - symbols_in(node.attrs["defines"]) if "defines" in node.attrs else unknown
+        early = sorted(each.name for each in symbols_in((node.type, *node.attrs.values())) & unknown)
+        require(not early, f"{node} from {node.source or 'no source line'}: {', '.join(early)} has no value here")
+        for region in regions_of(node) if node.op in CONTROL else ():
+            if region not in verified:
+                _verify_sizes(region, unknown, verified)
+
+
+def _verify_recursion(node: Node, callers: Mapping[str, Graph]) -> None:
+    require(node.attrs["name"] in callers, "no enclosing call has its name")
+    function, given = callers[node.attrs["name"]], types_of(node.inputs[1:])
+    require(types_of(function.parameters[: len(given)]) == given, "the function takes other types")
+    require(types_of(function.outputs) == node.attrs["results"], f"the function gives {types_of(function.outputs)}")
+
+
+def _verify_region(graph: Graph, verified: set[Graph], callers: Mapping[str, Graph]) -> None:
+    verified.add(graph)
     defined: set[Node] = set()
     parameters = set(graph.parameters)
     require(len(parameters) == len(graph.parameters), "a parameter is listed twice")
@@ -21,11 +51,15 @@ def verify(graph: Graph, _verified: set[Graph] | None = None) -> None:
             inferred = node.op.infer(*(each.type for each in node.inputs), **node.attrs)
             require(inferred == node.type, f"its operands give {inferred}")
             _verify_state(node, last_write)
+            if node.op is RECURSE:
+                _verify_recursion(node, callers)
         except GraphError as error:
             raise GraphError(f"{node} from {node.source or 'no source line'}: {error}") from None
-        if (body := node.attrs.get("body")) and body not in verified:
-            verified.add(body)
-            verify(body, verified)
+        for region in regions_of(node):
+            if region not in verified:
+                _verify_region(
+                    region, verified, {**callers, node.attrs["name"]: region} if node.op is CALL else callers
+                )
         defined.add(node)
 
 

@@ -1,13 +1,15 @@
 """Puts state into the form that the rest of the pipeline relies on."""
 
 from graphkiln.ir import Graph, Node, located, ops
+from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECKPOINT, HOST, LOAD
 
 
 def commit_effects(graph: Graph) -> Graph:
     """Leaves each ref one load of its first value and one assign of its last.
 
-    Every assign waits for the commit token, which joins all checks and host ops: a failed run changes nothing.
+    Every assign waits for the commit token, which joins all checks, host ops and control flow: a failed run changes
+    nothing.
     """
     start = ops.update_state()
     loaded: dict[Node, Node] = {}
@@ -21,7 +23,7 @@ def commit_effects(graph: Graph) -> Graph:
         if node.op is ASSIGN:
             written[inputs[0]] = inputs[1], node.source
             return start
-        if node.op in (CHECK, HOST):
+        if node.op in (CHECK, HOST) or node.op in CONTROL:
             copy = node.with_inputs(inputs)
             fallible.append(copy if node.op is CHECK else ops.item(copy, 0))
             return copy

@@ -9,7 +9,7 @@ from graphkiln.ir.symbolic import Shape, Size
 from graphkiln.ir.types import TOKEN, Ref, Tensor, Token, Type
 
 CHECK_ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error for error in (IndexError, RuntimeError, ValueError, ZeroDivisionError)
+    error.__name__: error for error in (IndexError, RecursionError, RuntimeError, ValueError, ZeroDivisionError)
 }
 
 
