@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from graphkiln.ir import Graph, Node
+from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
@@ -18,9 +19,10 @@ from graphkiln.passes.joins import join_long_concatenations
 from graphkiln.passes.recompute import Recomputation
 from graphkiln.runtime import cache
 from graphkiln.runtime.builder import Functions, build_plan, stored_objects
+from graphkiln.runtime.linker import link
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.program import BoundProgram, Program
-from graphkiln.targets import Target
+from graphkiln.targets import Rewrite, Target
 from graphkiln.targets.cpu import CpuTarget
 
 P = ParamSpec("P")
@@ -31,18 +33,28 @@ _log = logging.getLogger("graphkiln")
 
 
 def plan_graph(graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None) -> Plan:
-    for rewrite in target.rewrites():
-        graph = _stage(rewrite, graph)
-    recomputation = _stage(Recomputation, graph)
+    def rewritten(graph: Graph, rewrites: list[Rewrite]) -> Recomputation:
+        for rewrite in rewrites:
+            graph = _stage(rewrite, graph)
+        return _stage(Recomputation, graph)
 
-    def plan_without(dropped: Collection[Node]) -> Plan:
-        rebuilt = _stage(recomputation.apply, dropped)
-        joined = _stage(join_long_concatenations, rebuilt)
+    def prepare_region(region: Graph) -> Graph:
+        return _stage(rewritten(region, target.region_rewrites()).apply)
+
+    def plan_block(graph: Graph) -> Plan:
+        joined = _stage(join_long_concatenations, graph)
         fused = _stage(target.fuse, joined)
         overwrites = _stage(functions.generate, fused)
         buffers = target.fit_buffers(_stage(assign_buffers, fused, overwrites))
         return _stage(build_plan, fused, buffers, functions)
 
+    def plan_without(dropped: Collection[Node]) -> Plan:
+        rebuilt = _stage(recomputation.apply, dropped)
+        if not any(node.op in CONTROL for node in rebuilt.nodes):
+            return plan_block(rebuilt)
+        return _stage(link, rebuilt, prepare_region, plan_block, functions.threads)
+
+    recomputation = rewritten(graph, target.rewrites())
     if memory_budget is None:
         return plan_without(())
     return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)

@@ -25,6 +25,7 @@ from graphkiln.runtime.table import (
     Jump,
     Label,
     Launch,
+    Switch,
     Table,
 )
 
@@ -49,6 +50,10 @@ def team_size(request, backend):
 
 def fail(code):
     return launch(kernels.fail, Argument(STATUS_SLOT), code)
+
+
+def jump_if(flag, label):
+    return [Switch(flag, (following := object(), label)), Label(following)]
 
 
 def random_phases(generator, phases):
@@ -80,17 +85,17 @@ def random_loop(seed, iterations):
     tasks = [
         Label("top"),
         launch(kernels.is_below, word(FLAG), word(COUNTER), switch),
-        Jump("early", word(FLAG)),
-        Jump("early", word(FLAG)),
+        *jump_if(word(FLAG), "early"),
+        *jump_if(word(FLAG), "early"),
         *late,
-        Jump("join", None),
+        Jump("join"),
         Label("early"),
         *early,
         Label("join"),
         launch(kernels.count, word(COUNTER)),
         Barrier(),
         launch(kernels.is_below, word(FLAG), word(COUNTER), iterations),
-        Jump("top", word(FLAG)),
+        *jump_if(word(FLAG), "top"),
     ]
     rows = np.zeros((ROWS, ROW), np.int64)
     for iteration in range(iterations):
@@ -210,11 +215,17 @@ def test_a_commit_ends_an_endless_loop(team_size):
         launch(kernels.count, word(1), tiles=3),
         Barrier(),
         launch(kernels.is_below, word(0), word(1), 50),
-        Jump("top", word(0)),
+        *jump_if(word(0), "top"),
         fail(2),
-        Jump("top", None),
+        Jump("top"),
     ]
     assert run(tasks, team_size, words=4) == (2, [0, 50, 50, 50])
+
+
+def test_a_loop_that_pauses_for_signals_goes_on_where_it_was(team_size):
+    slow = Launch((call(kernels.count, word(1)),), 3, 3, cycles=1 << 23)
+    tasks = [Label(0), slow, Barrier(), launch(kernels.is_below, word(0), word(1), 50), *jump_if(word(0), 0)]
+    assert run(tasks, team_size, words=4) == (0, [0, 50, 50, 50])
 
 
 def test_each_run_starts_with_a_clear_status():
@@ -231,7 +242,7 @@ def test_host_ops_see_earlier_work_and_steer_later_work(team_size):
         seen.append((index, words[1:].tolist()))
         words[0] = len(seen) < 2
 
-    tasks = [Label(0), launch(kernels.count, word(1), tiles=4), Host(8), Jump(0, word(0)), Host(3)]
+    tasks = [Label(0), launch(kernels.count, word(1), tiles=4), Host(8), *jump_if(word(0), 0), Host(3)]
     assert Table(tasks).run(workspace, [], team_size, on_host) == 0
     assert seen == [(8, [1] * 4), (8, [2] * 4), (3, [2] * 4)]
 
@@ -264,10 +275,10 @@ def test_members_compute_in_the_callers_float_mode(backend, flushes):
 @pytest.mark.parametrize(
     ("tasks", "message"),
     [
-        ([Jump("away", None)], "not in the table"),
+        ([Jump("away")], "not in the table"),
         ([Label("a"), Label("a")], "twice"),
-        ([Label("a"), Jump("a", Argument(SCRATCH_SLOT))], "scratch"),
-        ([Label("a"), Jump("a", Argument(-1))], "slot -1"),
+        ([Label("a"), Switch(Argument(SCRATCH_SLOT), ("a",))], "scratch"),
+        ([Label("a"), Switch(Argument(-1), ("a",))], "slot -1"),
         ([Launch((), 2, 3)], "2 tiles into 3 chunks"),
         ([Launch((), 2, 0)], "2 tiles into 0 chunks"),
     ],

@@ -43,7 +43,7 @@ def test_a_process_without_torch_exits_cleanly_in_the_middle_of_a_run():
         from graphkiln.runtime.table import Host, Jump, Label
 
         started = threading.Event()
-        tasks = [Host(0), Label(0), launch(count, word(0), tiles=8), Jump(0, None)]
+        tasks = [Host(0), Label(0), launch(count, word(0), tiles=8), Jump(0)]
         threading.Thread(target=run, args=(tasks, 2, 8, (), lambda _: started.set()), daemon=True).start()
         started.wait()
         print("torch" in sys.modules)

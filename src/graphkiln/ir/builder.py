@@ -89,7 +89,7 @@ class Builder(Effects):
         value = ops.reshape(ops.cast(value, DType.I64), ())
         self.check(value >= low, ValueError, f"a size that data decides is below {low}")
         size = self._new_size(hint, low)
-        self._add(READ_SIZE, [value], is_ordered=True, defines=(size,))
+        self._add(READ_SIZE, [value], defines=(size,))
         return size
 
     def require(self, condition: Node, error: type[Exception], message: str) -> None:
@@ -336,9 +336,9 @@ class Builder(Effects):
             self._start, self._host_chain, self._chains, self._unordered, self._state = outer
 
     def _add(self, op: Op, operands: Sequence[Node], is_ordered: bool = False, **attrs: Any) -> list[Node]:
-        """Only a node with effects joins the chain, so any other is dropped if nothing uses it."""
-        is_ordered = is_ordered or any(each.effects for each in attrs.get("regions", ()))
-        node = op(self._host_chain if is_ordered else self._start, *operands, **attrs)
+        """Only a node with effects or new sizes joins the chain, so any other is dropped if nothing uses it."""
+        is_ordered = is_ordered or bool(attrs.get("defines")) or any(x.effects for x in attrs.get("regions", ()))
+        node = op(self._host_chain, *operands, **attrs)
         assert isinstance(node.type, tuple)
         token, *results = (ops.item(node, position) for position in range(len(node.type)))
         if is_ordered:

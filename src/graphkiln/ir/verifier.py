@@ -31,7 +31,6 @@ def _verify_sizes(graph: Graph, unknown: set[Symbol], verified: set[Graph]) -> N
 
 
 def _verify_recursion(node: Node, callers: Mapping[str, Graph]) -> None:
-    require(node.attrs["name"] in callers, "no enclosing call has its name")
     function, given = callers[node.attrs["name"]], types_of(node.inputs[1:])
     require(types_of(function.parameters[: len(given)]) == given, "the function takes other types")
     require(types_of(function.outputs) == node.attrs["results"], f"the function gives {types_of(function.outputs)}")
@@ -51,7 +50,7 @@ def _verify_region(graph: Graph, verified: set[Graph], callers: Mapping[str, Gra
             inferred = node.op.infer(*(each.type for each in node.inputs), **node.attrs)
             require(inferred == node.type, f"its operands give {inferred}")
             _verify_state(node, last_write)
-            if node.op is RECURSE:
+            if node.op is RECURSE and node.attrs["name"] in callers:  # A function's body is also verified alone.
                 _verify_recursion(node, callers)
         except GraphError as error:
             raise GraphError(f"{node} from {node.source or 'no source line'}: {error}") from None

@@ -15,9 +15,13 @@ _SMALL_BYTES = 1 << 17
 
 
 class Location(NamedTuple):
-    """The caller's addresses are the graph's parameters, then its outputs. A tile buffer holds one slice."""
+    """The caller's addresses are the graph's parameters, then its outputs. A tile buffer holds one slice.
 
-    space: Literal["caller", "literal", "arena", "tile", "check"]
+    Only control flow makes the others: a "pointer" is the address in a register, a "register" is the register itself,
+    and a "number" is just its offset. "after" is the end of the frame that a register points to, until linking ends.
+    """
+
+    space: Literal["caller", "literal", "arena", "tile", "check", "pointer", "register", "number", "after"]
     number: int
     offset: Size = 0  # in bytes, for one part of a joined buffer
 

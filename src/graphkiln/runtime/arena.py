@@ -13,7 +13,8 @@ ZERO_SLOT = 0
 SCRATCH_SLOT = 1
 STATUS_SLOT = 2
 ARENA_SLOT = 3
-FIRST_FREE_SLOT = 4
+SLOTS_SLOT = 4
+FIRST_FREE_SLOT = 5
 
 LINE_WORDS = 16  # Two 64-byte cache lines, because CPUs fetch them in pairs.
 _OVERREAD_BYTES = 256
@@ -57,11 +58,15 @@ class Workspace:
         self.arena: NDArray[np.uint8] = memory[arena_start : arena_start + arena_bytes]
 
         self.words = memoryview(self._mapping).cast("q")
-        self.words[Control.SLOTS] = self.address + 8 * slots_word
-        self.words[Control.SCRATCH_STRIDE] = scratch_stride
-        self.words[slots_word + SCRATCH_SLOT] = self.address + scratch_start
-        self.words[slots_word + STATUS_SLOT] = self.address + 8 * Control.STATUS
-        self.words[slots_word + ARENA_SLOT] = self.arena_address
+        self.slot_words = self.words[slots_word : slots_word + FIRST_FREE_SLOT + slots]
+        self.words[Control.SLOTS] = self.slot_words[SLOTS_SLOT] = self.address + 8 * slots_word
+        self.slot_words[STATUS_SLOT] = self.address + 8 * Control.STATUS
+        self.slot_words[ARENA_SLOT] = self.arena_address
+        self._scratch = self.address + scratch_start, scratch_stride
+        self.use_scratch_of(self)
+
+    def use_scratch_of(self, owner: "Workspace") -> None:
+        self.slot_words[SCRATCH_SLOT], self.words[Control.SCRATCH_STRIDE] = owner._scratch
 
     def set_addresses(self, addresses: Sequence[int]) -> None:
         """Fills the slots from `FIRST_FREE_SLOT` on. A host op may call this in the middle of a run."""

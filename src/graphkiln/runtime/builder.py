@@ -10,7 +10,7 @@ from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.regions import KERNEL, bound_symbols
 from graphkiln.ir.serial import to_json
 from graphkiln.ir.symbolic import Size, Symbol, hint_of
-from graphkiln.memory.buffers import Buffers, Overwrites, Step, region_of
+from graphkiln.memory.buffers import Buffers, Lifetime, Overwrites, Step, region_of
 from graphkiln.memory.offsets import Buffer, place
 from graphkiln.runtime import cache
 from graphkiln.runtime.plan import Code, HostStep, KernelStep, Plan
@@ -107,8 +107,12 @@ def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str]]:
     return errors
 
 
-def _memory_of(node: Node) -> Tensor:
+def memory_of(node: Node) -> Tensor:
     return node.type.tensor if isinstance(node.type, Ref) else node.tensor
+
+
+def typical_offsets(arena: Sequence[Lifetime]) -> tuple[int, ...]:
+    return place([Buffer(hint_of(each.nbytes), each.first, each.last) for each in arena]).offsets
 
 
 def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
@@ -125,15 +129,14 @@ def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
             step.phase, locations, numbers[attrs["body"]], sizes, tiles, step.writes_state, attrs["sources"]
         )
 
-    placement = place([Buffer(hint_of(each.nbytes), each.first, each.last) for each in buffers.arena])
     return Plan(
-        callers=tuple(_memory_of(each) for each in (*graph.parameters, *graph.outputs)),
+        callers=tuple(memory_of(each) for each in (*graph.parameters, *graph.outputs)),
         threads=functions.threads,
         objects=functions.object_keys(),
         codes=tuple(functions.codes.values()),
         steps=tuple(map(planned, buffers.steps)),
         arena=tuple(buffers.arena),
-        offsets=placement.offsets,
+        offsets=typical_offsets(buffers.arena),
         tiles=tuple(buffers.tiles),
         literals=tuple(buffers.literals),
         errors=_errors([step.node for step in buffers.steps if step.node.op is KERNEL]),

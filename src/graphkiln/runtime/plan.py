@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, get_args
 
 from graphkiln.ir import Tensor
 from graphkiln.ir.ops.sources import Blob
 from graphkiln.ir.serial import from_json, to_json
-from graphkiln.ir.symbolic import Size, evaluate, hint_of
+from graphkiln.ir.symbolic import Shape, Size, evaluate, hint_of
 from graphkiln.memory.buffers import Lifetime, Location
 
 
@@ -48,17 +48,98 @@ class HostStep(NamedTuple):
     results: tuple[Tensor, ...]
 
 
+# Control flow. Each of these steps is a phase of its own. Registers hold addresses and counts, and belong to the host.
+
+
+class LabelStep(NamedTuple):
+    phase: int
+    locations: tuple[Location, ...]  # none
+    label: int
+
+
+class JumpStep(NamedTuple):
+    """With a location, it ends the run if a check has failed, and otherwise picks a label by the int64 that lies
+    there, or in that "register". Any value out of range picks the last.
+    """
+
+    phase: int
+    locations: tuple[Location, ...]  # one or none
+    labels: tuple[int, ...]
+
+
+class MoveStep(NamedTuple):
+    """Sets each register to a location's address, all at once."""
+
+    phase: int
+    locations: tuple[Location, ...]
+    registers: tuple[int, ...]
+
+
+class CallStep(NamedTuple):
+    """Saves all registers, does as a move, and jumps to a function."""
+
+    phase: int
+    locations: tuple[Location, ...]
+    registers: tuple[int, ...]
+    label: int
+
+
+class ReturnStep(NamedTuple):
+    """Brings back the registers and sizes of the latest call, and goes on after it."""
+
+    phase: int
+    locations: tuple[Location, ...]  # none
+    label: int  # its function's
+
+
+class ResizeStep(NamedTuple):
+    """Ends the run if a check has failed. Otherwise it sets symbols, and points a register to a new frame.
+
+    That register's previous frame stays valid until the next time. A step with no symbols follows a call that resizes.
+    """
+
+    phase: int
+    locations: tuple[Location, ...]  # the int64 that is the one symbol's value, or none
+    symbols: Shape
+    values: Shape  # if there is no location
+    frame: int | None
+    frame_bytes: Size  # at the new sizes
+
+
+class OutputStep(NamedTuple):
+    """Ends the run if a check has failed, and otherwise asks the caller for the outputs' addresses."""
+
+    phase: int
+    locations: tuple[Location, ...]  # none
+
+
+Step = KernelStep | HostStep | LabelStep | JumpStep | MoveStep | CallStep | ReturnStep | ResizeStep | OutputStep
+_STEP_KINDS = {kind.__name__: kind for kind in get_args(Step)}
+
+
 class Plan(NamedTuple):
     callers: tuple[Tensor, ...]  # what lies at each address that the caller passes
     threads: int  # what its blocks are sized for; any number can run it
     objects: dict[str, str]  # the cache key of each function's object code
     codes: tuple[Code, ...]
-    steps: tuple[KernelStep | HostStep, ...]
+    steps: tuple[Step, ...]
     arena: tuple[Lifetime, ...]
     offsets: tuple[int, ...]  # for typical sizes
     tiles: tuple[Size, ...]
     literals: tuple[Blob, ...]
     errors: dict[str, tuple[str, str]]  # type and message, by the check's rank
+    registers: int = 0
+    call_depth: int = 0  # the most calls that can be unfinished at once
+
+    @property
+    def late_sizes(self) -> dict[str, int]:
+        """The symbols that the run itself sets, with their typical values."""
+        resizes = (step for step in self.steps if isinstance(step, ResizeStep))
+        return {str(symbol): hint_of(symbol) for step in resizes for symbol in step.symbols}
+
+    @property
+    def has_late_outputs(self) -> bool:
+        return any(isinstance(step, OutputStep) for step in self.steps)
 
     @property
     def typical_bytes(self) -> int:
@@ -89,18 +170,16 @@ class Plan(NamedTuple):
         }
 
     def to_bytes(self) -> bytes:
-        return to_json(self).encode()
+        return to_json(self._replace(steps=cast(Any, [(type(each).__name__, *each) for each in self.steps]))).encode()
 
     @staticmethod
     def from_bytes(data: bytes) -> "Plan":
-        def step(phase: int, locations: Any, what: int | str, *rest: Any) -> KernelStep | HostStep:
-            kind: Any = HostStep if isinstance(what, str) else KernelStep
-            result: KernelStep | HostStep = kind(phase, tuple(map(Location._make, locations)), what, *rest)
-            return result
+        def step(kind: str, phase: int, locations: Any, *rest: Any) -> Any:
+            return _STEP_KINDS[kind](phase, tuple(map(Location._make, locations)), *rest)
 
         plan = Plan._make(from_json(data.decode()))
         return plan._replace(
             codes=tuple(map(Code._make, plan.codes)),
-            steps=tuple(step(*each) for each in plan.steps),
+            steps=tuple(itertools.starmap(step, plan.steps)),
             arena=tuple(map(Lifetime._make, plan.arena)),
         )

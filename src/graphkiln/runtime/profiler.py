@@ -1,18 +1,16 @@
 """Times each launch from inside the task table, so that Python's own time is no part of it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 
-from graphkiln.codegen.cpu.assembler import assemble
 from graphkiln.codegen.cpu.emitter import Function
-from graphkiln.codegen.cpu.host import host_cpu
 from graphkiln.ir import DType
-from graphkiln.runtime.loader import Library
-from graphkiln.runtime.table import ZERO_SLOT, Argument, Barrier, Call, Commit, Host, Launch, Table, Task
+from graphkiln.runtime.loader import runtime_function
+from graphkiln.runtime.table import ZERO_SLOT, Argument, Barrier, Call, Launch, Task
+from graphkiln.runtime.threads import Words
 
 _depth = 0
 
@@ -32,27 +30,27 @@ def is_profiling() -> bool:
     return _depth > 0
 
 
-@cache
-def _clock() -> Library:
-    function = Function("read_clock", host_cpu())
-    target = function.pointer_parameter().load_pointer()
-    function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, DType.I32), target], DType.I32)
-    return Library({function.name: assemble(function.module_text(), host_cpu())})
+def _emit_add_clock(function: Function) -> None:
+    """Adds the clock's nanoseconds, times the second argument, to the word at the first."""
+    arguments, now = Words(function.pointer_parameter()), Words(function.allocate("[2 x i64]"))
+    function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, DType.I32), now.start], DType.I32)
+    total = Words.at_address(arguments[0])
+    total[0] = total[0] + (now[0] * 10**9 + now[1]) * arguments[1]
 
 
 class Stopwatch:
-    """A table that runs the pieces one at a time, and reads the clock between them."""
+    """Adds up the time of numbered launches, over every trip of a loop."""
 
-    def __init__(self, pieces: Sequence[Launch | Host]) -> None:
-        self._times = np.zeros((len(pieces) + 1, 2), np.int64)  # seconds and nanoseconds
-        tasks: list[Task] = []
-        for number, piece in enumerate(pieces):
-            tasks += [self._reading(number), Barrier(), piece, Commit()]
-        self.table = Table([*tasks, self._reading(len(pieces))])
+    def __init__(self, count: int) -> None:
+        self._totals = np.zeros(count, np.int64)
 
-    def _reading(self, number: int) -> Launch:
-        target = Argument(ZERO_SLOT, self._times[number].ctypes.data)
-        return Launch((Call(_clock().address("read_clock"), (target,), 1),), 1, 1)
+    def around(self, launch: Launch, number: int) -> list[Task]:
+        """Tasks that run the launch on its own."""
+        return [self._reading(number, -1), Barrier(), launch, Barrier(), self._reading(number, 1), Barrier()]
 
-    def seconds(self) -> list[float]:
-        return [float(each) for each in np.diff(self._times, axis=0) @ (1, 1e-9)]
+    def _reading(self, number: int, sign: int) -> Launch:
+        arguments = Argument(ZERO_SLOT, self._totals.ctypes.data + 8 * number), Argument(ZERO_SLOT, sign)
+        return Launch((Call(runtime_function(_emit_add_clock), arguments, 1),), 1, 1)
+
+    def seconds(self, number: int) -> float:
+        return int(self._totals[number]) / 1e9

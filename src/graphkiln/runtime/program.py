@@ -1,30 +1,34 @@
 """A compiled graph, ready to run on addresses."""
 
+import copy
 import ctypes
 import functools
 import statistics
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.effects import CHECK_ERRORS
-from graphkiln.ir.symbolic import evaluate, hint_of
+from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.memory.buffers import Location
 from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
-from graphkiln.runtime.binding import FIRST_CHECK_CODE, Addresses, Schedule
+from graphkiln.runtime.binding import FIRST_CHECK_CODE, Addresses, Schedule, launched_together
 from graphkiln.runtime.loader import Library
-from graphkiln.runtime.plan import HostStep, KernelStep, Plan, aligned
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned
 from graphkiln.runtime.profiler import Stopwatch, is_profiling
-from graphkiln.runtime.table import Table
+from graphkiln.runtime.resizing import LateSizes, segment_from
 from graphkiln.runtime.threads import default_threads
 
+Allocate = Callable[[Mapping[str, int]], Sequence[int]]
 _PROFILED_RUNS_KEPT = 101
+_MAX_LATE_SCHEDULES = 512
 _workspaces = WorkspacePool()  # Programs that take turns, such as a forward and its backward, share one arena.
 
 
@@ -44,7 +48,9 @@ class Program:
     """Immutable. Calls may overlap, since each leases its own arena."""
 
     def __init__(self, plan: Plan, objects: Mapping[str, bytes]) -> None:
-        self.plan = plan
+        self.plan, self.late_sizes, self.has_late_outputs = plan, plan.late_sizes, plan.has_late_outputs
+        self.segment = functools.cache(functools.partial(segment_from, plan))
+        self.late_schedules: dict[Hashable, tuple[Schedule, int]] = {}  # each with the scratch that it needs
         self._load(objects)
 
     def _load(self, objects: Mapping[str, bytes]) -> None:
@@ -78,21 +84,30 @@ class Program:
 
 class BoundProgram:
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
-        self.program, self._size = program, functools.cache(lambda each: evaluate(each, sizes))
+        self.program, self._sizes = program, {**program.late_sizes, **sizes}
+        self._size = _evaluator(self._sizes)
         self._nbytes = [self._size(each.nbytes) for each in program.plan.arena]
         placement = program.placement(self._nbytes)
         self.arena_bytes, self.scratch_bytes = placement.height, program.plan.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
+        self._allocate: Allocate | None = None
         self._prepare(placement.offsets)
 
     def _prepare(self, offsets: Sequence[int]) -> None:
-        self._schedule = Schedule(self.program.plan, self.program.addresses, offsets, self._size)
-        self._table = Table(self._schedule.tasks)
+        self._offsets = offsets
+        self._schedule = self._new_schedule(self._size, 0)
+
+    def _new_schedule(self, size: Callable[[Size], int], entry: int, stopwatch: Stopwatch | None = None) -> Schedule:
+        program = self.program
+        return Schedule(program.plan, program.addresses, self._offsets, size, program.segment(entry), stopwatch)
+
+    def _launches(self) -> dict[int, list[KernelStep]]:
+        return launched_together(self.program.plan, range(len(self.program.plan.steps)))
 
     def _timed_steps(self) -> list[list[KernelStep]]:
         """The kernels behind each figure of a profile."""
-        return [steps for _, steps in self._schedule.pieces]
+        return list(self._launches().values())
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -118,40 +133,108 @@ class BoundProgram:
             name, ops, tuple(sorted({each for step in steps for each in step.sources})), flops, moved, seconds
         )
 
+    def allocating(self, allocate: Allocate) -> Self:
+        """For a program with late outputs, a copy whose `run` takes only the addresses of the parameters.
+
+        `allocate` gets the value of every symbol, and gives the addresses of the outputs.
+        """
+        bound = copy.copy(self)
+        bound._allocate = allocate
+        return bound
+
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         """`addresses` are those of the graph's parameters, then of its outputs."""
-        plan, threads = self.program.plan, default_threads()
-        if len(addresses) != len(plan.callers):
+        program, plan, threads = self.program, self.program.plan, default_threads()
+        if program.has_late_outputs and not self._allocate:
+            raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
+        if len(addresses) != len(plan.callers) and not program.has_late_outputs:
             raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
-        stopwatch = Stopwatch([piece for piece, _ in self._schedule.pieces]) if is_profiling() else None
-        table = stopwatch.table if stopwatch else self._table
-        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, len(addresses), threads)
+        stopwatch = Stopwatch(len(plan.steps)) if is_profiling() else None
+        schedule = self._new_schedule(self._size, 0, stopwatch) if stopwatch else self._schedule
+        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, schedule.registers.slots, threads)
         try:
-            status = table.run(workspace, addresses, threads, lambda n: self._call_host(n, workspace, addresses, host))
+            run = _Run(plan, workspace, threads, host)
+            if program.late_sizes:
+                self._run_in_segments(run, schedule, list(addresses), stopwatch)
+            else:
+                run.walk(schedule, addresses)
         finally:
             _workspaces.release(workspace)
-        if status:
-            error, message = plan.errors[str(FIRST_CHECK_CODE - status)]
-            raise CHECK_ERRORS[error](message)
         if stopwatch:
-            self._profiles.append(stopwatch.seconds())
+            self._profiles.append(list(map(stopwatch.seconds, self._launches())))
 
-    def _call_host(self, number: int, workspace: Workspace, addresses: Sequence[int], host: HostHandler | None) -> None:
-        step = self.program.plan.steps[number]
-        assert isinstance(step, HostStep) and host, "the graph has host ops, but no handler was given"
+    def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
+        plan, workspace, registers, late = run.plan, run.workspace, schedule.registers, LateSizes(self._sizes)
+        addresses, roomier = given + [0] * (len(plan.callers) - len(given)), workspace
+        try:
+            while (number := run.walk(schedule, addresses)) is not None:
+                if isinstance(step := plan.steps[number], ResizeStep):
+                    depth = workspace.slot_words[registers.stack] if plan.call_depth else 0
+                    frame = late.resize(step, depth, [run.address(schedule, each) for each in step.locations])
+                    if frame is not None and step.frame is not None:
+                        workspace.slot_words[registers.first + step.frame] = frame
+                else:
+                    assert self._allocate
+                    if len(addresses := [*given, *self._allocate(late.sizes)]) != len(plan.callers):
+                        raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
+                schedule, scratch_bytes = self._late_schedule(number + 1, late.sizes, stopwatch)
+                if scratch_bytes > roomier.scratch_bytes:
+                    workspace.use_scratch_of(roomier := Workspace(0, 2 * scratch_bytes, 0, workspace.threads))
+        finally:
+            workspace.use_scratch_of(workspace)
+
+    def _late_schedule(self, entry: int, sizes: Mapping[str, int], stopwatch: Stopwatch | None) -> tuple[Schedule, int]:
+        plan, segment, known = self.program.plan, self.program.segment(entry), self.program.late_schedules
+        key = *self._sizes.items(), entry, *map(sizes.__getitem__, segment.late_sizes)
+        if stopwatch or not (found := known.get(key)):
+            size, steps = _evaluator(dict(sizes)), tuple(plan.steps[number] for number in segment.steps)
+            found = self._new_schedule(size, entry, stopwatch), plan._replace(steps=steps).scratch_bytes(size)
+            if len(known) >= _MAX_LATE_SCHEDULES:
+                known.clear()
+            if not stopwatch:
+                known[key] = found
+        return found
+
+
+def _evaluator(sizes: Mapping[str, int]) -> Callable[[Size], int]:
+    return functools.cache(lambda each: evaluate(each, sizes))
+
+
+class _Run(NamedTuple):
+    plan: Plan
+    workspace: Workspace
+    threads: int
+    host: HostHandler | None
+
+    def walk(self, schedule: Schedule, addresses: Sequence[int]) -> int | None:
+        """Gives the number of the step that needs new sizes or addresses, or None at the end."""
+        stops: list[int] = []
+
+        def on_host(number: int) -> None:
+            if isinstance(step := self.plan.steps[number], HostStep):
+                self._call_host(step, schedule)
+            else:
+                stops.append(number)
+
+        if status := schedule.table.run(self.workspace, addresses, self.threads, on_host):
+            error, message = self.plan.errors[str(FIRST_CHECK_CODE - status)]
+            raise CHECK_ERRORS[error](message)
+        return stops[0] if stops else None
+
+    def address(self, schedule: Schedule, location: Location) -> int:
+        argument = schedule.argument(location)
+        return self.workspace.slot_words[argument.slot] + argument.offset
+
+    def _call_host(self, step: HostStep, schedule: Schedule) -> None:
+        assert self.host, "the graph has host ops, but no handler was given"
 
         def array(location: Location, tensor: Tensor) -> Array:
-            shape, nbytes = [self._size(each) for each in tensor.shape], self._size(tensor.nbytes)
+            shape, nbytes = list(map(schedule.size, tensor.shape)), schedule.size(tensor.nbytes)
             if not nbytes:
                 return np.empty(shape, tensor.dtype.numpy)
-            if location.space == "caller":
-                address = addresses[location.number]
-            else:
-                address = self._schedule.argument(location).offset + workspace.arena_address * (
-                    location.space == "arena"
-                )
-            return np.ndarray(shape, tensor.dtype.numpy, memoryview((ctypes.c_char * nbytes).from_address(address)))
+            memory = (ctypes.c_char * nbytes).from_address(self.address(schedule, location))
+            return np.ndarray(shape, tensor.dtype.numpy, memoryview(memory))
 
         arrays, count = list(map(array, step.locations, step.operands + step.results)), len(step.operands)
         # The handler gets copies, since it may change or keep its operands.
-        host(step.call, [each.copy() for each in arrays[:count]], list(map(self._size, step.sizes)), arrays[count:])
+        self.host(step.call, [x.copy() for x in arrays[:count]], list(map(schedule.size, step.sizes)), arrays[count:])

@@ -17,7 +17,7 @@ from graphkiln.runtime.arena import (
     Workspace,
 )
 from graphkiln.runtime.threads import team_address
-from graphkiln.runtime.walker import PHASE_BITS, Exit, Header, native_run, walk_address
+from graphkiln.runtime.walker import PAUSED, Exit, Header, native_run, walk_address
 
 __all__ = [
     "ARENA_SLOT",
@@ -33,12 +33,14 @@ __all__ = [
     "Jump",
     "Label",
     "Launch",
+    "Switch",
     "Table",
     "Task",
     "load_runtime",
 ]
 
 _ARGUMENT_LIMIT = 1 << 16  # A call's arguments are resolved on the stack.
+_PHASE_CYCLES = 100
 _STATUS, _STOPPED_AT = int(Control.STATUS), int(Control.STOPPED_AT)  # Quicker than an enum at each run.
 
 
@@ -71,6 +73,7 @@ class Launch:
     calls: tuple[Call, ...]
     tiles: int
     chunks: int
+    cycles: int = 0  # a rough total, by which a long loop knows when to let Python see a signal
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,10 +93,15 @@ class Label:
 
 @dataclass(frozen=True, slots=True)
 class Jump:
-    """Continues at the label of this name, unless the byte at the address `unless_zero` is zero."""
-
     label: Hashable
-    unless_zero: Argument | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """Ends the run if the status is nonzero. The word at `selector` picks a label, or if too large the last."""
+
+    selector: Argument
+    labels: tuple[Hashable, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +111,8 @@ class Host:
     index: int
 
 
-Task = Launch | Barrier | Commit | Label | Jump | Host
+Task = Launch | Barrier | Commit | Label | Jump | Switch | Host
+_End = Commit | Jump | Switch | Host
 
 
 def load_runtime(threads: int) -> None:
@@ -117,14 +126,16 @@ def load_runtime(threads: int) -> None:
 class Table:
     """Immutable, so runs may overlap if each has its own workspace. Keep the kernels' library alive."""
 
-    def __init__(self, tasks: Iterable[Task]) -> None:
+    def __init__(self, tasks: Iterable[Task], address_count: int | None = None) -> None:
+        """Slots past the first `address_count` free ones are the tasks' own, and keep their values between runs."""
         self.tasks = tuple(tasks)
         phases, labels = _split_into_phases(self.tasks)
         encoder = _Encoder(phases, labels)
         self._words = np.array(encoder.words, np.int64)
         self._words.flags.writeable = False
         self._address: int = self._words.ctypes.data
-        self._address_count = encoder.last_slot + 1 - FIRST_FREE_SLOT
+        self._slot_count = encoder.last_slot + 1 - FIRST_FREE_SLOT
+        self._address_count = self._slot_count if address_count is None else address_count
         self._is_parallel = any(launch.chunks > 1 for phase in phases for launch in phase.launches)
         self._hosts = {n: phase.end.index for n, phase in enumerate(phases) if isinstance(phase.end, Host)}
         self._run = native_run()
@@ -138,6 +149,8 @@ class Table:
         if not 1 <= threads <= workspace.threads:
             raise ValueError(f"The workspace serves 1 to {workspace.threads} threads, not {threads}.")
         workspace.set_addresses(addresses)
+        if self._slot_count > workspace.slots:
+            raise ValueError(f"The table needs {self._slot_count} slots, but the workspace has {workspace.slots}.")
         if not self._is_parallel:
             threads = 1
         words = workspace.words
@@ -146,10 +159,13 @@ class Table:
             team = team_address(threads) if threads > 1 else 0
             self._run(self._address, workspace.address, phase, threads, team)
             status, phase = words[_STATUS], words[_STOPPED_AT]
-            if status or phase not in self._hosts:
+            if phase >= PAUSED:
+                phase -= PAUSED
+            elif status or phase not in self._hosts:
                 return status
-            on_host(self._hosts[phase])
-            phase += 1
+            else:
+                on_host(self._hosts[phase])
+                phase += 1
 
     def __deepcopy__(self, memo: object) -> "Table":
         return self
@@ -161,7 +177,7 @@ class Table:
 @dataclass
 class _Phase:
     launches: list[Launch] = field(default_factory=list)
-    end: Commit | Jump | Host | None = None
+    end: _End | None = None
 
 
 def _split_into_phases(tasks: Sequence[Task]) -> tuple[list[_Phase], dict[Hashable, int]]:
@@ -172,7 +188,7 @@ def _split_into_phases(tasks: Sequence[Task]) -> tuple[list[_Phase], dict[Hashab
         if isinstance(task, Launch):
             if task.tiles:
                 phases[-1].launches.append(task)
-        elif isinstance(task, Commit | Jump | Host):
+        elif isinstance(task, _End):
             phases[-1].end = task
             phases.append(_Phase())
         elif phases[-1].launches:
@@ -181,8 +197,8 @@ def _split_into_phases(tasks: Sequence[Task]) -> tuple[list[_Phase], dict[Hashab
             if task.name in labels:
                 raise ValueError(f"The label {task.name!r} appears twice.")
             labels[task.name] = len(phases) - 1
-    if len(phases) > 1 << PHASE_BITS:
-        raise ValueError(f"A table holds at most {1 << PHASE_BITS} barriers.")
+    if len(phases) > PAUSED:
+        raise ValueError(f"A table holds at most {PAUSED} barriers.")
     return phases, labels
 
 
@@ -193,7 +209,7 @@ class _Encoder:
         self.words = [0] * len(Header)
         self.last_slot = 0
         self._labels, self._last_phase = labels, len(phases) - 1
-        self.words[Header.WALK] = walk_address()
+        self.words[Header.WALK], self.words[Header.LAST_PHASE] = walk_address(), self._last_phase
         self.words[Header.PHASES], _ = self._append([self._phase(*pair) for pair in enumerate(phases)])
 
     def _append(self, records: Sequence[Sequence[int]]) -> tuple[int, int]:
@@ -204,23 +220,26 @@ class _Encoder:
     def _phase(self, position: int, phase: _Phase) -> tuple[int, ...]:
         launches = self._append([self._launch(launch) for launch in phase.launches])
         chunks = sum(launch.chunks for launch in phase.launches)
-        return *launches, chunks, *self._exit(position, phase.end)
+        cycles = _PHASE_CYCLES + sum(launch.cycles for launch in phase.launches)
+        return *launches, chunks, cycles, *self._exit(position, phase.end)
 
-    def _exit(self, position: int, end: Commit | Jump | Host | None) -> tuple[Exit, int, int]:
+    def _exit(self, position: int, end: _End | None) -> tuple[Exit, int, int, int]:
         if isinstance(end, Host) or position == self._last_phase:
-            return Exit.STOP, 0, 0
-        if end is None:
-            return Exit.JUMP, position + 1, 0
+            return Exit.STOP, 0, 0, 0
+        if end is None or isinstance(end, Jump):
+            return Exit.JUMP, self._target(end.label) if end else position + 1, 0, 0
         if isinstance(end, Commit):
-            return Exit.JUMP_IF_FAILED, self._last_phase, 0
-        if end.label not in self._labels:
-            raise ValueError(f"A jump names the label {end.label!r}, which is not in the table.")
-        if end.unless_zero is None:
-            return Exit.JUMP, self._labels[end.label], 0
-        if end.unless_zero.slot == SCRATCH_SLOT:
-            raise ValueError("A jump's flag cannot lie in scratch, which each thread has to itself.")
-        flag, _ = self._arguments([end.unless_zero])
-        return Exit.JUMP_IF_FLAG, self._labels[end.label], flag
+            selector, targets = Argument(STATUS_SLOT), [position + 1]
+        else:
+            selector, targets = end.selector, list(map(self._target, end.labels))
+        if selector.slot == SCRATCH_SLOT or not targets:
+            raise ValueError("A switch needs a label, and a selector outside scratch, which each thread has to itself.")
+        return Exit.SWITCH, self._append([targets])[0], len(targets) - 1, self._arguments([selector])[0]
+
+    def _target(self, label: Hashable) -> int:
+        if label not in self._labels:
+            raise ValueError(f"A jump names the label {label!r}, which is not in the table.")
+        return self._labels[label]
 
     def _launch(self, launch: Launch) -> tuple[int, ...]:
         if not 1 <= launch.chunks <= launch.tiles or launch.chunks * launch.tiles >= 1 << 63:

@@ -23,6 +23,8 @@ from graphkiln.runtime.loader import runtime_function
 from graphkiln.runtime.threads import Words, call_address, spin, wait_until
 
 PHASE_BITS = 22  # The decision word's low bits name a phase, and the rest count chunks.
+PAUSED = 1 << PHASE_BITS - 1  # Added to a phase, it stops the walk just before it, so that Python can see a signal.
+_CYCLES_BETWEEN_PAUSES = 1 << 25
 _SPINS_BEFORE_STEALING = 32  # About a microsecond, in which a punctual owner claims its own chunks.
 
 # The records of a table. A field named for other records holds the position of the first, in words.
@@ -32,15 +34,18 @@ class Header(IntEnum):
     WALK = 0
     PHASES = 1
     MOST_ARGUMENTS = 2
+    LAST_PHASE = 3
 
 
 class PhaseField(IntEnum):
     LAUNCHES = 0
     LAUNCH_COUNT = 1
     CHUNKS = 2
-    EXIT = 3
-    TARGET = 4
-    FLAG = 5  # An argument record.
+    CYCLES = 3
+    EXIT = 4
+    TARGET = 5  # For a switch, the position of a list of targets.
+    LAST_CHOICE = 6
+    SELECTOR = 7  # An argument record.
 
 
 class LaunchField(IntEnum):
@@ -65,12 +70,11 @@ class ArgumentField(IntEnum):
 
 
 class Exit(IntEnum):
-    """How a phase ends. One that does not take its target goes on to the next phase."""
+    """How a phase ends."""
 
     STOP = 0
     JUMP = 1
-    JUMP_IF_FLAG = 2
-    JUMP_IF_FAILED = 3
+    SWITCH = 2  # After a failed check it goes to the last phase, which stops.
 
 
 @cache
@@ -140,6 +144,7 @@ class _Walker:
         self.arguments = Words(Pointer(function, arguments))
         self.issued = Variable(function.constant(0))
         self.unreported = Variable(function.constant(0))  # Finished here, and not yet in the shared count.
+        self.cycles = Variable(function.constant(0))
         self.patience = Variable(function.constant(_SPINS_BEFORE_STEALING))
 
     def walk(self, first_phase: Register) -> None:
@@ -149,10 +154,11 @@ class _Walker:
             self._finish_phase(phase)
             ending = phase[PhaseField.EXIT]
             self.function.leave_if(ending.equals(Exit.STOP), stopped)
-            following = position.get() + 1
+            self.cycles.set(self.cycles.get() + phase[PhaseField.CYCLES])
             position.set(phase[PhaseField.TARGET])
-            with self.function.when(ending.differs(Exit.JUMP)):
-                position.set(self._agree(self._is_taken(phase).select(position.get(), following)))
+            with self.function.when(ending.equals(Exit.SWITCH)):
+                position.set(self._agree(self._choice(phase)))
+                self.function.leave_if(position.get() >= PAUSED, stopped)
         with self.function.when(self.thread.equals(0)):
             self.control[Control.STOPPED_AT] = position.get()
 
@@ -223,18 +229,16 @@ class _Walker:
         private = slot.equals(SCRATCH_SLOT).select(self.scratch_offset, 0)
         return self.slots[slot] + private + argument[ArgumentField.OFFSET]
 
-    def _is_taken(self, phase: Words) -> Register:
-        taken = Variable(self.control.observe(Control.STATUS))
-        with self.function.when(phase[PhaseField.EXIT].equals(Exit.JUMP_IF_FLAG)):
-            flag = Words.at_address(self._resolve(Words(self.table.at(phase[PhaseField.FLAG])))).start
-            value = self.function.emit(f"load atomic i8, {flag} seq_cst, align 1", DType.U8)
-            taken.set(value.convert("zext", DType.I64))
-        return taken.get().differs(0)
+    def _choice(self, phase: Words) -> Register:
+        selector = Words.at_address(self._resolve(Words(self.table.at(phase[PhaseField.SELECTOR])))).observe(0)
+        target = self.table[phase[PhaseField.TARGET] + selector.intrinsic("umin", phase[PhaseField.LAST_CHOICE])]
+        target = (self.cycles.get() > _CYCLES_BETWEEN_PAUSES).select(target + PAUSED, target)
+        return self.control.observe(Control.STATUS).equals(0).select(target, self.table[Header.LAST_PHASE])
 
     def _agree(self, proposal: Register) -> Register:
         """Publishes `proposal` unless this branch is decided, then follows the newest decision.
 
-        No thread passes a branch before it is decided, so the winner read the flag before any later write.
+        No thread passes a branch before it is decided, so the winner read the selector before any later write.
         A decision counts as a chunk, which tells apart two branches with no work between them.
         """
         issued, known = self.issued.get(), self.control.observe(Control.DECISION)

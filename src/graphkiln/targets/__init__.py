@@ -19,6 +19,10 @@ class Target(ABC):
     def rewrites(self) -> list[Rewrite]:
         """The passes from an imported graph to one of primitives."""
 
+    def region_rewrites(self) -> list[Rewrite]:
+        """The same for a branch, a loop's body or a function, which the passes over its graph leave as it is."""
+        return self.rewrites()
+
     @abstractmethod
     def fuse(self, graph: Graph) -> Graph: ...
 

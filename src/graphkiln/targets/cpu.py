@@ -52,6 +52,9 @@ class CpuTarget(Target):
             share_transposes,
         ]
 
+    def region_rewrites(self) -> list[Rewrite]:
+        return CpuTarget.rewrites(self)  # A subclass may take graphs that are rewritten, but their regions are not.
+
     def fuse(self, graph: Graph) -> Graph:
         return fuse(graph, self.threads)
 

@@ -129,3 +129,7 @@ def all_nodes(graph: Graph) -> list[Node]:
 def late_symbols(graph: Graph) -> set[Symbol]:
     """The sizes that data decides, so that no caller can give them."""
     return symbols_in(tuple(node.attrs["defines"] for node in all_nodes(graph) if "defines" in node.attrs))
+
+
+def has_late_outputs(graph: Graph) -> bool:
+    return not late_symbols(graph).isdisjoint(symbols_in(types_of(graph.outputs)))

@@ -1,0 +1,26 @@
+"""Lays out buffers at symbolic offsets, for memory that is placed as a whole while a program runs."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphkiln.ir.symbolic import Size, ceil_divide
+from graphkiln.memory.buffers import Lifetime
+
+_ALIGNMENT = 64
+
+
+def lay_out_frame(buffers: Sequence[Lifetime]) -> tuple[list[Size], Size]:
+    """Each buffer's offset, and the bytes of all. Those of one size that never live together share a place."""
+    places: dict[Size, list[tuple[int, int]]] = defaultdict(list)  # heaps of (last phase, a buffer that lies there)
+    offsets: list[Size] = [0] * len(buffers)
+    total: Size = 0
+    for number in sorted(range(len(buffers)), key=lambda number: buffers[number].first):
+        nbytes, first, last = buffers[number]
+        if (taken := places[nbytes]) and taken[0][0] < first:
+            offsets[number] = offsets[heapq.heappop(taken)[1]]
+        else:
+            offsets[number] = total
+            total += ceil_divide(nbytes, _ALIGNMENT) * _ALIGNMENT
+        heapq.heappush(taken, (last, number))
+    return offsets, total
