@@ -9,10 +9,10 @@ from benchmarks.workloads import INFERENCE, TRAINING, Workload
 SUITES = {"training": TRAINING, "inference": INFERENCE, "varied": VARIED, "unseen": UNSEEN}
 
 
-def build(suite: str, name: str, dropout: bool = True) -> Workload:
+def build(suite: str, name: str, dropout: bool = True, scale: int = 1) -> Workload:
     """The same weights and inputs at every call."""
     torch.manual_seed(0)
-    workload = SUITES[suite][name]()
+    workload = TRAINING[name](scale) if suite == "training" else SUITES[suite][name]()
     for module in () if dropout else workload.model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0

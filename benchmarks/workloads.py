@@ -71,7 +71,7 @@ def bert_infer(layers: int, width: int, heads: int, batch: int, length: int) -> 
     return Workload(hidden.eval(), tokens(batch, length, BERT_VOCABULARY))
 
 
-def llama_train() -> Workload:
+def llama_train(scale: int = 1) -> Workload:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -84,7 +84,7 @@ def llama_train() -> Workload:
         use_cache=False,
     )
     loss = Call(LlamaForCausalLM(config), lambda m, ids: m(input_ids=ids, labels=ids).loss)
-    return Workload(loss, tokens(4, 256, config.vocab_size)[:1], ADAMW)
+    return Workload(loss, tokens(4 * scale, 256, config.vocab_size)[:1], ADAMW)
 
 
 def resnet(depth: int) -> nn.Module:
@@ -96,8 +96,8 @@ def resnet(depth: int) -> nn.Module:
     return Call(ResNetForImageClassification(config), lambda m, x: m(x).logits)
 
 
-def resnet_train() -> Workload:
-    inputs = torch.randn(16, 3, 112, 112), torch.randint(0, 1000, (16,))
+def resnet_train(scale: int = 1) -> Workload:
+    inputs = torch.randn(16 * scale, 3, 112, 112), torch.randint(0, 1000, (16 * scale,))
     return Workload(Call(resnet(18), classify), inputs, SGD)
 
 
@@ -107,8 +107,8 @@ def mlp() -> nn.Module:
     )
 
 
-def mlp_train() -> Workload:
-    return Workload(Call(mlp(), classify), (torch.randn(64, 64), torch.randint(0, 10, (64,))), ADAMW)
+def mlp_train(scale: int = 1) -> Workload:
+    return Workload(Call(mlp(), classify), (torch.randn(64 * scale, 64), torch.randint(0, 10, (64 * scale,))), ADAMW)
 
 
 class Recurrent(nn.Module):
@@ -129,8 +129,8 @@ class Recurrent(nn.Module):
         return logits
 
 
-def recurrent_train() -> Workload:
-    inputs = torch.randn(24, 32, 64), torch.randint(0, 10, (32,))
+def recurrent_train(scale: int = 1) -> Workload:
+    inputs = torch.randn(24, 32 * scale, 64), torch.randint(0, 10, (32 * scale,))
     return Workload(Call(Recurrent(), classify), inputs, ADAMW)
 
 
@@ -147,19 +147,20 @@ class WideAndDeep(nn.Module):
         return F.binary_cross_entropy_with_logits(logit[:, 0], clicked)
 
 
-def wide_and_deep_train() -> Workload:
-    inputs = torch.randint(0, 200_000, (512, 26)), torch.randint(0, 2, (512,)).float()
+def wide_and_deep_train(scale: int = 1) -> Workload:
+    inputs = torch.randint(0, 200_000, (512 * scale, 26)), torch.randint(0, 2, (512 * scale,)).float()
     return Workload(WideAndDeep(), inputs, ADAMW)
 
 
-TRAINING: dict[str, Callable[[], Workload]] = {
+# Each takes a factor for its batch.
+TRAINING: dict[str, Callable[..., Workload]] = {
     "mlp": mlp_train,
     "recurrent": recurrent_train,
     "wide-deep": wide_and_deep_train,
-    "bert-mini": lambda: bert_train(4, 256, 4, batch=8, length=128),
+    "bert-mini": lambda scale=1: bert_train(4, 256, 4, batch=8 * scale, length=128),
     "llama-mini": llama_train,
     "resnet18": resnet_train,
-    "bert-base": lambda: bert_train(12, 768, 12, batch=4, length=128),
+    "bert-base": lambda scale=1: bert_train(12, 768, 12, batch=4 * scale, length=128),
 }
 INFERENCE: dict[str, Callable[[], Workload]] = {
     "mlp": lambda: Workload(mlp().eval(), (torch.randn(1, 64),)),

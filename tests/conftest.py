@@ -1,6 +1,55 @@
+import contextlib
 import sys
 
 import pytest
+
+# Under `--target`, these files run on the GPU's pipeline. Their tests marked `cpu_only` are about the CPU's own.
+DIFFERENTIAL = (
+    "compiler/test_kernels.py", "compiler/test_random_graphs.py", "compiler/test_effects.py", "compiler/test_control_flow.py",
+    "frontend/test_aliasing.py", "frontend/test_convolution.py", "frontend/test_indexing_ops.py",
+    "frontend/test_layer_ops.py", "frontend/test_pointwise_ops.py", "frontend/test_reduction_ops.py",
+    "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py",
+)  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        choices=("cpu", "interpreter", "cuda"),
+        default="cpu",
+        help="run the differential tests and tests/gpu in Triton's interpreter or on a GPU",
+    )
+
+
+def _suits_triton(item):
+    names_a_cpu = getattr(item, "callspec", None) and item.callspec.params.get("cpu")
+    is_listed = item.path.parent.name == "gpu" or str(item.path).endswith(DIFFERENTIAL)
+    return is_listed and not names_a_cpu and not item.get_closest_marker("cpu_only")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.target != "cpu":
+        items[:] = filter(_suits_triton, items)
+
+
+@pytest.fixture(autouse=True)
+def chosen_target(request, monkeypatch):
+    if (target := request.config.option.target) == "cpu":
+        yield
+        return
+    import torch
+
+    from graphkiln import driver
+    from graphkiln.frontends.torch import tracing
+    from graphkiln.targets.gpu import gpu_target
+
+    if target == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no NVIDIA GPU")
+    monkeypatch.setattr(driver, "CpuTarget", lambda: gpu_target(0 if target == "cuda" else None))
+    monkeypatch.setattr(tracing, "Home", lambda device, _, budget, home=tracing.Home: home(device, True, budget))
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    with torch.device("cuda") if target == "cuda" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

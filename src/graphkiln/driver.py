@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from graphkiln.runtime.builder import Functions, build_plan, stored_objects
 from graphkiln.runtime.linker import link
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.runtime.settings import is_verifying
 from graphkiln.targets import Rewrite, Target
 from graphkiln.targets.cpu import CpuTarget
 
@@ -60,15 +60,11 @@ def plan_graph(graph: Graph, target: Target, functions: Functions, memory_budget
     return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
 
 
-def _verifying() -> bool:
-    return os.environ.get("GRAPHKILN_VERIFY", "0") != "0"
-
-
 def _stage(function: Callable[P, Result], *arguments: P.args, **options: P.kwargs) -> Result:
     start = time.perf_counter()
     result = function(*arguments, **options)
     _log.debug("%s took %.3f s", function.__qualname__, time.perf_counter() - start)
-    if isinstance(result, Graph) and _verifying():
+    if isinstance(result, Graph) and is_verifying():
         verify(result)
     return result
 
@@ -102,12 +98,12 @@ def compile_program(graph: Graph, target: Target | None = None, memory_budget: i
 
 
 def _build(graph: Graph, target: Target, memory_budget: int | None) -> Program:
-    if _verifying():
+    if is_verifying():
         verify(graph)
     functions = target.functions()
     plan = plan_graph(graph, target, functions, memory_budget)
     program = _stage(target.load, plan, _stage(functions.assemble, plan.objects))
-    if _verifying():
+    if is_verifying():
         check_placement(*program.typical_placement)
     return program
 

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from graphkiln import driver
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
@@ -57,6 +58,31 @@ class ShapedLike(Cpu):
 CPUS = [None, *(ShapedLike(*astuple(host_cpu())[:3], 1 << 20, width) for width in (64, 16))]
 
 
+def on_triton():
+    return driver.CpuTarget is not CpuTarget
+
+
+def run_on_gpu(bound, arrays, fenced, host):
+    """Launches one by one, and then as a graph. Only the last run's effects stay."""
+    import torch
+
+    def on_host(call, operands, sizes, results):
+        made = [np.empty(each.shape, str(each.dtype).removeprefix("torch.")) for each in results]
+        host(call, [each.cpu().numpy() for each in operands], sizes, made)
+        for result, array in zip(results, made, strict=True):
+            result.copy_(torch.from_numpy(array))
+
+    memories = [torch.from_numpy(each.reshape(-1).view(np.uint8)) for each in (*arrays, *fenced)]
+    copies = [each.to("cpu" if bound.program.index is None else "cuda", copy=True) for each in memories]
+    addresses = [each.data_ptr() + 256 * (number >= len(arrays)) for number, each in enumerate(copies)]
+    for _ in range(1 if host else 2):
+        for copy, memory in zip(copies, memories, strict=True):
+            copy.copy_(memory)
+        bound.run(addresses, on_host)
+    for copy, memory in zip(copies, memories, strict=True):
+        memory.copy_(copy)
+
+
 def run_natively(program, graph, arrays, sizes=None, host=None):
     """Returns the outputs. Fails if a kernel writes beside one."""
     fenced, outputs = [], []
@@ -65,7 +91,10 @@ def run_natively(program, graph, arrays, sizes=None, host=None):
         fenced.append(np.full(nbytes + 512, GUARD, np.uint8))
         shape = [evaluate(size, sizes or {}) for size in node.shape]
         outputs.append(fenced[-1][256 : 256 + nbytes].view(node.dtype.numpy).reshape(shape))
-    program.bind(sizes or {}).run([each.ctypes.data for each in (*arrays, *outputs)], host)
+    if hasattr(program, "gpu"):
+        run_on_gpu(program.bind(sizes or {}), arrays, fenced, host)
+    else:
+        program.bind(sizes or {}).run([each.ctypes.data for each in (*arrays, *outputs)], host)
     assert all((each[:256] == GUARD).all() and (each[-256:] == GUARD).all() for each in fenced)
     return outputs
 
@@ -83,7 +112,7 @@ def assert_close(actual, expected):
 def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, arrays=None):
     """Compares outputs and state for each binding of the sizes, and returns the program at the last."""
     graph = Graph(parameters, outputs, effects.tokens() if effects else ())
-    program = compile_program(graph, cpu and CpuTarget(cpu))
+    program = compile_program(graph, None if on_triton() else cpu and CpuTarget(cpu))
     rng = np.random.default_rng(0)
     for binding in sizes:
         given = arrays or [random_array(rng, tensor_of(each), binding) for each in parameters]

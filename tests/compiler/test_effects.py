@@ -39,6 +39,7 @@ def test_a_ref_is_not_overwritten_while_other_positions_are_still_read(move):
     check([ref], [], effects)
 
 
+@pytest.mark.cpu_only
 def test_an_update_is_stored_by_its_gradients_contraction_after_the_old_weights_reader():
     weight, x, dy, effects = state(24, 40), tensor(30, 40), tensor(30, 24), ops.Effects()
     old = effects.load(weight)

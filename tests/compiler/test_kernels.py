@@ -94,6 +94,7 @@ def test_bias_activation_and_statistics_are_an_epilogue():
     assert len(check([a, b, bias], [y, ops.reduce("add", y, [0])]).kernels) == 2
 
 
+@pytest.mark.cpu_only
 def test_attention_scores_never_reach_the_arena():
     q, k, v = (tensor(2, N, 3, 16) for _ in range(3))
     weights = softmax(ops.contract("bshd,bthd->bhst", q, k) * 0.25)
@@ -133,6 +134,7 @@ def test_random_bits_match_the_reference():
 
 
 @pytest.mark.skipif(not host_cpu().is_x86, reason="names an x86 CPU")
+@pytest.mark.cpu_only
 def test_the_oldest_x86_runs_the_same_kernels():
     a, b = tensor(30, N), tensor(21, N)
     plain = replace(host_cpu(), name="x86-64", features="")

@@ -41,6 +41,7 @@ def poisoned_at_every_launch(bound, workspace):
     return lambda addresses, host: Table(tasks).run(workspace, addresses, 2, poison)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("seed", range(1000, 1040))
 def test_the_bits_are_the_same_without_reuse_and_with_freed_memory_poisoned(seed, monkeypatch):
     made, sizes = RandomGraph(seed, steps=30), {"n": 19}
@@ -53,7 +54,7 @@ def test_the_bits_are_the_same_without_reuse_and_with_freed_memory_poisoned(seed
 
     program = driver.compile_program(graph)
     expected, bound = results(program), program.bind(sizes)
-    workspace = Workspace(bound.arena_bytes, bound.scratch_bytes, program.plan.addresses, 2)
+    workspace = Workspace(bound.arena_bytes, bound.scratch_bytes, len(program.plan.callers), 2)
     poisoned = SimpleNamespace(run=poisoned_at_every_launch(bound, workspace))
     np.testing.assert_equal(results(SimpleNamespace(bind=lambda _: poisoned)), expected)
     monkeypatch.setattr(driver, "_PLANS", "plans without reuse")

@@ -6,6 +6,7 @@ from graphkiln.codegen.tile import (
     Program,
     Range,
     Reduction,
+    Statement,
     Store,
     Value,
     bounded,
@@ -69,7 +70,7 @@ def _add_map(elements: Elements) -> None:
 
 
 def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
-    """Stitching: one pass over the row for each round of reductions that depend on the round before."""
+    """Stitching: reductions and their users share a kernel."""
     program = elements.program
     columns = program.range(width, tiled=True)
     elements.enter_row(row, columns)
@@ -79,6 +80,14 @@ def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
             after.append(elements.write(number, row))
         else:
             along.append(elements.write(number, row * width + columns.index, row, columns.index))
+    loops = passes_along(columns, along, after)
+    _keep_costly_values(program, loops, columns)
+    for statement in (*loops, *after):
+        program.add(statement)
+
+
+def passes_along(columns: Range, along: list[Statement], after: list[Statement]) -> list[Loop]:
+    """One pass for each round of reductions that depend on the round before. `after` holds the rows' own results."""
     everything = values_below(values_used(along + after))
     reductions = [each for each in everything if isinstance(each, Reduction) and each.over == columns]
     rounds: dict[Value, int] = {}
@@ -93,10 +102,7 @@ def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
         passes.setdefault(round_of(*values_used([statement])), Loop(columns)).body.append(statement)
     for reduction in reductions:
         passes.setdefault(round_of(reduction) - 1, Loop(columns)).reductions.append(reduction)
-    loops = [passes[number] for number in sorted(passes)]
-    _keep_costly_values(program, loops, columns)
-    for statement in (*loops, *after):
-        program.add(statement)
+    return [passes[number] for number in sorted(passes)]
 
 
 def _keep_costly_values(program: Program, loops: list[Loop], columns: Range) -> None:

@@ -59,7 +59,7 @@ def _turns_rows(node: Node, users: list[Node]) -> bool:
     return bool(moved) and moved[-1] != max(moved)
 
 
-def _free_to_clone(graph: Graph) -> set[Node]:
+def free_to_clone(graph: Graph) -> set[Node]:
     """Shape-op splitting: views, widening casts, and short arithmetic on scalars and indices."""
     costs: dict[Node, float] = {}  # for values that read no tensor
     free = set()
@@ -108,7 +108,7 @@ def _accumulates(node: Node) -> bool:
 
 def choose_roots(graph: Graph) -> set[Node]:
     roots = {without_reshapes(each) for each in graph.outputs}
-    free = _free_to_clone(graph)
+    free = free_to_clone(graph)
     contexts: dict[Node, object] = {}
     for node in reversed(graph.nodes):
         if node.op is JOIN:

@@ -5,6 +5,7 @@ as the weight's gradient, become accumulators; results that keep their rows are 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
@@ -12,9 +13,16 @@ from graphkiln.ir.ops.views import BROADCAST, RESHAPE
 from graphkiln.ir.symbolic import Size, hint_of
 from graphkiln.passes.lifetimes import typical_bytes
 
-_CHUNK_BYTES = 16 << 20
-_FEWEST_ROWS = 256  # Each chunk packs the weights again.
-_MOST_CHUNKS = 16
+
+class Chunking(NamedTuple):
+    """The defaults suit a CPU."""
+
+    nbytes: int = 16 << 20
+    fewest_rows: int = 256  # Each chunk reads the weights again.
+    most: int = 16
+
+
+_FOR_CPU = Chunking()
 
 
 def _keeps_rows(node: Node, rows: Size) -> bool:
@@ -116,23 +124,23 @@ def _chunked(graph: Graph, region: _Region, count: int) -> Graph:
     return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])
 
 
-def _chunk_count(seed: Node) -> int:
+def _chunk_count(seed: Node, chunks: Chunking) -> int:
     if seed.op is not CONTRACT or not seed.rank or not _keeps_rows(seed, seed.shape[0]):
         return 1
     is_widening = typical_bytes(seed) > sum(map(typical_bytes, seed.inputs)) and not all(
         _operands_with_rows(seed, seed.shape[0])
     )
     return (
-        min(round(typical_bytes(seed) / _CHUNK_BYTES), hint_of(seed.shape[0]) // _FEWEST_ROWS, _MOST_CHUNKS)
+        min(round(typical_bytes(seed) / chunks.nbytes), hint_of(seed.shape[0]) // chunks.fewest_rows, chunks.most)
         * is_widening
     )
 
 
-def chunk_huge_intermediates(graph: Graph) -> Graph:
+def chunk_huge_intermediates(graph: Graph, chunks: Chunking = _FOR_CPU) -> Graph:
     """Tries only the largest candidate, which sets the peak."""
-    seed = max((node for node in graph.nodes if _chunk_count(node) > 1), key=typical_bytes, default=None)
+    seed = max((node for node in graph.nodes if _chunk_count(node, chunks) > 1), key=typical_bytes, default=None)
     if not seed or not (region := _region_around(graph, seed)):
         return graph
-    count = _chunk_count(seed)
+    count = _chunk_count(seed, chunks)
     needed = typical_bytes(seed) // count + sum(map(typical_bytes, region.sums))
     return _chunked(graph, region, count) if needed < 0.8 * typical_bytes(seed) else graph

@@ -59,9 +59,9 @@ def _is_small(node: Node) -> bool:
 
 @RULES.on(*_COMPUTED)
 def fold_constants(node: Node) -> Node | None:
-    if not node.inputs or any(each.op not in (CONSTANT, LITERAL) for each in node.inputs):
+    if not node.inputs or not node.op.reference or any(each.op not in (CONSTANT, LITERAL) for each in node.inputs):
         return None
-    if node.op in (CHECK, RANDOM) or not all(map(_is_small, (node, *node.inputs))):
+    if node.op is RANDOM or not all(map(_is_small, (node, *node.inputs))):
         return None
     if any(getattr(size, "symbols", None) for name in ("index", "starts") for size in node.attrs.get(name, ())):
         return None

@@ -3,22 +3,37 @@
 Long reductions split into partial results by shape alone, so the order of summation never depends on threads.
 """
 
+import functools
 import itertools
+from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, identity_of, roles_of
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
-from graphkiln.passes.rewriter import Rules, rewrite
+from graphkiln.passes.rewriter import Rule, Rules, rewrite
 
 RULES = Rules()
-_LONGEST_ROW = 1 << 15  # A longer row is cut up, unless there are enough rows to share among threads.
-_ENOUGH_ROWS = 16
 _ROW_PIECE = 4096
-_LONGEST_COLUMN = 128
-_DEEP = 4096
-_SMALL_RESULT = 1 << 16
 _THIN = 2  # A contraction with a side this short gains nothing from register tiles.
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Where long sums split, given typical sizes. These suit a CPU."""
+
+    def splits_rows(self, rows: int, length: int) -> bool:
+        return length > 1 << 15 and rows < 16
+
+    def column_block(self, rows: int, columns: int, node: Node) -> int | None:
+        return None if rows <= 128 else 32 if rows <= 4096 else 128
+
+    def depth_parts(self, batch: int, rows: int, columns: int, depth: int) -> list[int]:
+        """Numbers of parts for a contraction, best first."""
+        return [8, 4, 2] if depth >= max(4096, 4 * rows, 4 * columns) and rows * columns <= 1 << 16 else []
+
+
+_FOR_CPU = Cuts()
 
 
 def _runs(node: Node) -> list[tuple[bool, list[int]]]:
@@ -56,12 +71,11 @@ def reduce_one_run_at_a_time(node: Node) -> Node | None:
     return _in_two_steps(node, reduced[-1]) if len(reduced) > 1 else None
 
 
-@RULES.on(REDUCE)
-def split_long_rows(node: Node) -> Node | None:
+def split_long_rows(node: Node, cuts: Cuts) -> Node | None:
     (x,) = node.inputs
     is_reduced, axes = _runs(node)[-1]
     length = _extent(x, axes)
-    if not is_reduced or hint_of(length) <= _LONGEST_ROW or hint_of(node.numel) >= _ENOUGH_ROWS:
+    if not is_reduced or not cuts.splits_rows(hint_of(node.numel), hint_of(length)):
         return None
     if len(axes) > 1 and hint_of(_extent(x, axes[1:])) >= 64:
         return _in_two_steps(node, axes[1:])
@@ -72,15 +86,16 @@ def split_long_rows(node: Node) -> Node | None:
     return ops.reshape(ops.reduce(combiner, partial, [1]), node.shape)
 
 
-@RULES.on(REDUCE)
-def split_long_columns(node: Node) -> Node | None:
-    (x,) = node.inputs
-    match _runs(node):
-        case [(True, axes), (False, _)] if hint_of(rows := _extent(x, axes)) > _LONGEST_COLUMN:
-            combiner, block = node.attrs["combiner"], 32 if hint_of(rows) <= 32 * _LONGEST_COLUMN else 128
-            partial = BLOCK_REDUCE(ops.reshape(x, (rows, node.numel)), combiner=combiner, block=block)
-            return ops.reshape(ops.reduce(combiner, partial, [0]), node.shape)
-    return None
+def split_long_columns(node: Node, cuts: Cuts) -> Node | None:
+    (x,), runs, combiner = node.inputs, _runs(node), node.attrs["combiner"]
+    if [is_reduced for is_reduced, _ in runs] != [True, False]:
+        return None
+    rows = _extent(x, runs[0][1])
+    if (block := cuts.column_block(hint_of(rows), hint_of(node.numel), node)) is None:
+        return None
+    partial = BLOCK_REDUCE(ops.reshape(x, (rows, node.numel)), combiner=combiner, block=block)
+    # For one row this adds zero, which also keeps the accumulator from being anyone's output.
+    return ops.reshape(ops.reduce(combiner, partial, [0]), node.shape)
 
 
 @RULES.on(CONTRACT)
@@ -109,15 +124,14 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     return ops.transpose(total, [kept.index(letter) for letter in result])
 
 
-@RULES.on(CONTRACT)
-def split_deep_contraction(node: Node) -> Node | None:
+def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     """A small result from a long sum, such as a convolution's weight gradient, has too few blocks for all threads."""
     roles = roles_of(node)
-    rows, columns, depth = (hint_of(roles.extent(each)) for each in (roles.rows, roles.columns, roles.summed))
-    if "+" in roles.sizes or depth < _DEEP or rows * columns > _SMALL_RESULT or depth < 4 * max(rows, columns):
+    choices = cuts.depth_parts(*(hint_of(roles.extent(each)) for each in roles[:4]))
+    if "+" in roles.sizes or not choices:
         return None
     letter = next(each for each in roles.summed if roles.sizes[each] != 1)
-    if not (parts := next((each for each in (8, 4, 2) if divides(each, roles.sizes[letter])), 0)):
+    if not (parts := next((each for each in choices if divides(each, roles.sizes[letter])), 0)):
         return None
     operands, attrs = [], {"result": "+" + node.attrs["result"]}
     for x, side in zip(node.inputs, ("left", "right"), strict=True):
@@ -127,5 +141,7 @@ def split_deep_contraction(node: Node) -> Node | None:
     return ops.reduce("add", CONTRACT(*operands, **attrs), [0])
 
 
-def shape_reductions(graph: Graph) -> Graph:
-    return rewrite(graph, [*simplify.RULES, *RULES])
+def shape_reductions(graph: Graph, cuts: Cuts = _FOR_CPU) -> Graph:
+    splits = (REDUCE, split_long_rows), (REDUCE, split_long_columns), (CONTRACT, split_deep_contraction)
+    rules = [Rule((op,), functools.wraps(split)(functools.partial(split, cuts=cuts))) for op, split in splits]
+    return rewrite(graph, [*simplify.RULES, *RULES, *rules])

@@ -1,7 +1,157 @@
-"""NVIDIA GPUs."""
+"""NVIDIA GPUs: Triton for most kernels, vendors' libraries for the rest, and CUDA graphs to launch them."""
 
-from graphkiln.targets import Target
+import functools
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from graphkiln.codegen.gpu.assembler import TRITON_VERSION, assemble_all
+from graphkiln.codegen.gpu.choices import GpuCuts, admits, prefers_library
+from graphkiln.codegen.gpu.device import Gpu
+from graphkiln.codegen.gpu.target import (
+    POINTER_ALIGNMENT,
+    Source,
+    Uses,
+    generate,
+    is_plain_map,
+    launch_name,
+    launch_text,
+)
+from graphkiln.fusion.kernels import fuse
+from graphkiln.fusion.packs import pack_kernels
+from graphkiln.fusion.roots import free_to_clone
+from graphkiln.ir import Graph, Node
+from graphkiln.ir.ops.effects import ASSIGN
+from graphkiln.ir.ops.regions import KERNEL
+from graphkiln.ir.ops.views import JOIN, without_reshapes
+from graphkiln.ir.symbolic import Symbol, divides
+from graphkiln.memory.buffers import Buffers, Overwrites
+from graphkiln.memory.gpu import gather_accumulators, with_room_for_streams
+from graphkiln.passes.chunks import Chunking, chunk_huge_intermediates
+from graphkiln.passes.effects import commit_effects
+from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.joins import merge_sums
+from graphkiln.passes.layout import choose_layouts
+from graphkiln.passes.patterns import share_softmax_with_gradient
+from graphkiln.passes.precision import widen_half_precision
+from graphkiln.passes.reductions import shape_reductions
+from graphkiln.passes.selection import put_operands_in_memory, select_layers, select_routines
+from graphkiln.passes.simplify import simplify
+from graphkiln.passes.slices import narrow_contractions
+from graphkiln.runtime import cache
+from graphkiln.runtime.builder import Functions
+from graphkiln.runtime.gpu.lanes import describe_gpu
+from graphkiln.runtime.gpu.program import GpuProgram
+from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.program import Program
+from graphkiln.targets import Rewrite, Target
+
+_CHUNKING = Chunking(32 << 20, 512, 8)
 
 
-def gpu_target(index: int | None, allows_tf32: bool, deterministic: bool) -> Target:
-    raise NotImplementedError("the GPU target is not built yet")
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    """With no `index`, kernels run on host memory in Triton's interpreter."""
+
+    gpu: Gpu
+    index: int | None
+    triton_version: str = TRITON_VERSION
+
+    def rewrites(self) -> list[Rewrite]:
+        return [
+            share_softmax_with_gradient,
+            select_layers,
+            expand_composites,
+            commit_effects,
+            widen_half_precision,
+            simplify,
+            choose_layouts,
+            simplify,
+            narrow_contractions,
+            merge_sums,
+            self._chunk_huge_intermediates,
+            self._select_routines,
+            self._shape_reductions,
+        ]
+
+    def _chunk_huge_intermediates(self, graph: Graph) -> Graph:
+        return chunk_huge_intermediates(graph, _CHUNKING)
+
+    def _select_routines(self, graph: Graph) -> Graph:
+        return select_routines(graph, functools.partial(prefers_library, gpu=self.gpu))
+
+    def _shape_reductions(self, graph: Graph) -> Graph:
+        return shape_reductions(graph, GpuCuts(self.gpu))
+
+    def fuse(self, graph: Graph) -> Graph:
+        graph = put_operands_in_memory(graph, free_to_clone(graph))
+        return pack_kernels(fuse(graph, threads=sys.maxsize, admits=admits), is_plain_map)
+
+    def functions(self) -> Functions:
+        return _TritonFunctions(self)
+
+    def fit_buffers(self, buffers: Buffers) -> Buffers:
+        gather_accumulators(buffers)
+        return with_room_for_streams(buffers)
+
+    def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
+        return GpuProgram(plan, objects, self.gpu, self.index)
+
+
+def gpu_target(index: int | None, allows_tf32: bool = False, deterministic: bool = False) -> GpuTarget:
+    return GpuTarget(replace(describe_gpu(index), allows_tf32=allows_tf32, deterministic=deterministic), index)
+
+
+def _maker_of(value: Node) -> tuple[Graph, int]:
+    result = without_reshapes(value)
+    body: Graph = result.inputs[0].attrs["body"]
+    return body, len(body.parameters) + result.attrs["position"]
+
+
+class _TritonFunctions(Functions):
+    """An object is one launch, which may hold several kernels."""
+
+    def __init__(self, target: GpuTarget) -> None:
+        is_compiled = target.index is not None
+        super().__init__(repr((target.gpu, is_compiled, target.triton_version)), threads=1)
+        self._gpu, self._is_compiled = target.gpu, is_compiled
+        self._uses: dict[Graph, Uses] = {}
+        self._kernels: dict[str, Source] = {}
+        self._launches: list[str] = []
+
+    def generate(self, graph: Graph) -> Overwrites:
+        self._note_uses(graph)
+        overwrites = super().generate(graph)
+        packs: dict[object, set[str]] = {}
+        for node in graph.nodes:
+            if node.op is KERNEL:
+                packs.setdefault(node.attrs["region"], set()).add(self.codes[node.attrs["body"]].name)
+        self._launches = list(map(launch_name, packs.values()))
+        for name, kernels in zip(self._launches, packs.values(), strict=True):
+            if name not in self._texts:
+                self._texts[name] = launch_text([self._kernels[each] for each in kernels])
+        return overwrites
+
+    def _note_uses(self, graph: Graph) -> None:
+        self._uses = {_maker_of(each.inputs[1])[0]: Uses(is_gated=True) for each in graph.effects if each.op is ASSIGN}
+        for node in graph.nodes:
+            if node.op is JOIN and not all(divides(POINTER_ALIGNMENT, each.tensor.nbytes) for each in node.inputs):
+                for body, number in map(_maker_of, node.inputs):
+                    uses = self._uses.get(body, Uses())
+                    self._uses[body] = uses._replace(unaligned=tuple(sorted({*uses.unaligned, number})))
+
+    def _name(self, body: Graph) -> str:
+        return f"kernel_{cache.cache_key(super()._name(body), repr(self._uses.get(body)))[:16]}"
+
+    def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Source:
+        self._kernels[name] = generate(name, body, symbols, self._uses.get(body, Uses()), self._gpu)
+        return self._kernels[name]
+
+    def _object_names(self) -> list[str]:
+        return self._launches
+
+    def _assemble(self, texts: Sequence[str]) -> list[bytes]:
+        if not self._is_compiled:
+            return [each.encode() for each in texts]
+        return assemble_all(texts, self._gpu, len(os.sched_getaffinity(0)))

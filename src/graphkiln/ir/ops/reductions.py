@@ -10,6 +10,7 @@ from graphkiln.ir.graph import Kind, Node, Op, require, reshape
 from graphkiln.ir.symbolic import Size, ceil_divide, product
 from graphkiln.ir.types import Tensor
 
+ALL_ROWS = 0  # as the block of a `block_reduce`: workers add their shares into one zeroed row, in any order
 _COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -35,10 +36,12 @@ def _reduce_reference(x: Any, combiner: str, axes: tuple[int, ...]) -> Any:
 
 def _infer_block_reduce(x: Tensor, combiner: str, block: int) -> Tensor:
     require(len(x.shape) == 2, "takes a matrix")
-    return Tensor(x.dtype, (ceil_divide(x.shape[0], block), x.shape[1]))
+    return Tensor(x.dtype, (1 if block == ALL_ROWS else ceil_divide(x.shape[0], block), x.shape[1]))
 
 
 def _block_reduce_reference(x: Any, combiner: str, block: int) -> Any:
+    if block == ALL_ROWS:
+        return _reduce_reference(x, combiner, (0,))[None]
     rows = [_reduce_reference(x[start : start + block], combiner, (0,)) for start in range(0, len(x), block)]
     return np.array(rows, x.dtype).reshape(len(rows), x.shape[1])
 

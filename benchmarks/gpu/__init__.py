@@ -1,0 +1,1 @@
+"""Training steps on an NVIDIA GPU, beside eager PyTorch and Inductor."""

@@ -1,0 +1,141 @@
+"""Parallel fusion for a GPU: reorders a fused graph so that independent kernels share a launch."""
+
+from collections.abc import Callable, Iterable
+
+from graphkiln.ir import Graph, Node
+from graphkiln.ir.ops.effects import UPDATE_STATE
+from graphkiln.ir.ops.regions import ITEM, KERNEL
+from graphkiln.ir.ops.selected import LIBRARY
+from graphkiln.ir.ops.views import without_reshapes
+from graphkiln.ir.symbolic import hint_of
+from graphkiln.ir.types import Tensor
+from graphkiln.passes.lifetimes import typical_bytes
+
+_TINY_BYTES = 1 << 12
+_MOST_BODIES = 16  # A launch compiles all of its kernels together.
+_LOOK_AHEAD = 64
+_LOOK_AHEAD_FOR_TWINS = 8
+_LAUNCHES_OF_UPDATES = 12  # The fewer, the more gradients wait in memory.
+_LEAST_BUDGET = 1 << 20
+
+
+def _steps_before(token: Node) -> set[Node]:
+    steps, pending, seen = set(), [token], {token}
+    for node in pending:
+        for each in node.inputs:
+            if each.op is not UPDATE_STATE:
+                steps.add(each)
+            elif each not in seen:
+                seen.add(each)
+                pending.append(each)
+    return steps
+
+
+def _made_bytes(kernel: Node) -> int:
+    assert isinstance(kernel.type, tuple)
+    return sum(hint_of(each.nbytes) for each in kernel.type if isinstance(each, Tensor))
+
+
+def _held_bytes(kernel: Node) -> int:
+    return sum(typical_bytes(each) for each in kernel.inputs[1:] if without_reshapes(each).op is ITEM)
+
+
+class _Packer:
+    """Orders one run of kernels. Plain maps mix freely; any other kernel packs only with its equals."""
+
+    def __init__(self, kernels: list[Node], needed_later: set[Node], is_plain: Callable[[Graph], bool]) -> None:
+        self.packs: list[list[Node]] = []
+        self._kernels, self._done, members = kernels, set[Node](), set(kernels)
+        plain_bodies = set(filter(is_plain, {each.attrs["body"] for each in kernels}))
+        self._plain = {each for each in kernels if each.attrs["body"] in plain_bodies}
+        self._needs = {each: _steps_before(each.inputs[0]) & members for each in kernels}
+        # Checks and an optimizer's scalars go first, since the host waits for them.
+        self._early: dict[Node, None] = {}
+        for each in kernels:
+            if each in self._plain and _made_bytes(each) <= _TINY_BYTES and self._needs[each] <= self._early.keys():
+                self._early[each] = None
+        # Nothing but maps waits for these, so they can wait for each other.
+        self._leaves, urgent = set[Node](), set(needed_later)
+        for each in reversed(kernels):
+            if each in self._plain and each not in urgent:
+                self._leaves.add(each)
+            else:
+                urgent.update(self._needs[each])
+        self._budget = max(sum(map(_held_bytes, self._leaves)) // _LAUNCHES_OF_UPDATES, _LEAST_BUDGET)
+
+    def run(self) -> None:
+        self._launch_by_levels(self._early)
+        waiting, held = [], 0
+        for number, kernel in enumerate(self._kernels):
+            if kernel in self._done:
+                continue
+            if kernel not in self._leaves:
+                self._launch([kernel, *self._mates(kernel, self._kernels[number + 1 : number + _LOOK_AHEAD])])
+                continue
+            waiting.append(kernel)
+            if (held := held + _held_bytes(kernel)) >= self._budget:
+                self._launch_by_levels(waiting)
+                waiting, held = [], 0
+        self._launch_by_levels(waiting)
+
+    def _mates(self, kernel: Node, later: list[Node]) -> list[Node]:
+        if kernel.attrs["body"].outputs[0].op is LIBRARY:
+            return []
+        ready = [each for each in later if each not in self._done and self._needs[each] <= self._done]
+        if not self._is_feeder(kernel):
+            return [each for each in ready[:_LOOK_AHEAD_FOR_TWINS] if each.attrs["body"] is kernel.attrs["body"]][:3]
+        mates, made = [], _made_bytes(kernel)
+        for each in filter(self._is_feeder, ready):
+            if (made := made + _made_bytes(each)) > self._budget:
+                break
+            mates.append(each)
+        return mates
+
+    def _is_feeder(self, kernel: Node) -> bool:
+        """It works on inputs alone, as the cast of a weight does."""
+        return kernel in self._plain and kernel not in self._leaves and self._needs[kernel] <= self._early.keys()
+
+    def _launch_by_levels(self, kernels: Iterable[Node]) -> None:
+        levels: dict[Node, int] = {}
+        packs: dict[int, list[Node]] = {}
+        for kernel in kernels:
+            levels[kernel] = 1 + max((levels.get(each, 0) for each in self._needs[kernel]), default=0)
+            packs.setdefault(levels[kernel], []).append(kernel)
+        for level in sorted(packs):
+            self._launch(packs[level])
+
+    def _launch(self, kernels: list[Node]) -> None:
+        self._done.update(kernels)
+        bodies = list(dict.fromkeys(each.attrs["body"] for each in kernels))
+        for first in range(0, len(bodies), _MOST_BODIES):
+            self.packs.append([each for each in kernels if each.attrs["body"] in bodies[first : first + _MOST_BODIES]])
+
+
+def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:
+    """Gives every kernel a region with no tiles. No kernel moves past a step of another kind."""
+    runs: list[list[Node]] = [[]]
+    others: list[Node] = []
+    for node in graph.nodes:
+        if node.op is KERNEL:
+            runs[-1].append(node)
+        elif isinstance(node.type, tuple):
+            others.append(node)
+            runs.append([])
+    new = {node: node for node in graph.parameters}
+
+    def copy(node: Node) -> Node:
+        if node not in new:
+            new[node] = node.with_inputs(list(map(copy, node.inputs)))
+        return new[node]
+
+    number = 0
+    for kernels, other in zip(runs, [*others, None], strict=True):
+        packer = _Packer(kernels, _steps_before(other.inputs[0]) if other else set(), is_plain)
+        packer.run()
+        for pack in packer.packs:
+            number += 1
+            for each in pack:
+                new[each] = KERNEL(*map(copy, each.inputs), **{**each.attrs, "region": (number, None)})
+        if other:
+            copy(other)
+    return Graph(graph.parameters, list(map(copy, graph.outputs)), list(map(copy, graph.effects)))

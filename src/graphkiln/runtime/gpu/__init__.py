@@ -1,0 +1,1 @@
+"""Runs plans on an NVIDIA GPU, or in Triton's interpreter."""
