@@ -1,14 +1,25 @@
 """Compiles a graph whose weights never change."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.driver import compile_program
-from graphkiln.ir import Graph, Node, Tensor
-from graphkiln.ir.dtypes import DType
+from graphkiln.driver import collector_paused, compile_program
+from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.symbolic import hint_of
+from graphkiln.passes.constants import Split, split_constants
+from graphkiln.passes.convolutions import freeze_convolutions
+from graphkiln.runtime import cache
+from graphkiln.runtime.plan import aligned
 from graphkiln.runtime.program import BoundProgram
+from graphkiln.targets import Rewrite
+from graphkiln.targets.cpu import CpuTarget
+
+_SPLITS = "splits"
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class FrozenProgram:
@@ -19,16 +30,26 @@ class FrozenProgram:
 
     Each array has its parameter's dtype and shape. It is never written to, so it may be a read-only memory map. The
     program may keep it and read it at any call, so nobody else may change it either.
+
+    Whatever depends only on the weights is computed here, once.
     """
 
-    def __init__(self, graph: Graph, weights: Mapping[Node, Array]) -> None:
+    @collector_paused()
+    def __init__(self, graph: Graph, weights: Mapping[Node, Array], target: CpuTarget | None = None) -> None:
+        parameters, target = set(graph.parameters), target or CpuTarget()
         for node, array in weights.items():
-            if node not in graph.parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
+            if node not in parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
                 raise TypeError(f"A {array.dtype} array of shape {array.shape} cannot be the value of {node}.")
         fixed = [each for each in graph.parameters if each in weights]
         self.parameters = tuple(each for each in graph.parameters if each not in weights)
-        self.arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
-        self.program = compile_program(Graph([*fixed, *self.parameters], graph.outputs, graph.effects))
+        arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
+        for merging in (True, False):
+            split = _split(graph, fixed, target, merging)
+            *folded, may_merge = _run_once(split.once, arrays, target)
+            if may_merge:
+                break
+        self.arrays = [*(arrays[number] for number in split.kept), *folded]
+        self.program = compile_program(split.rest, _Rewritten(target.cpu, target.threads))
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         """Its `run` takes the addresses of `parameters`, which are the graph's other ones, then of the outputs."""
@@ -42,3 +63,40 @@ class _Bound(BoundProgram):
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         return super().run([*self._weights, *addresses], host)
+
+
+@dataclass(frozen=True)
+class _Rewritten(CpuTarget):
+    """For the two halves of a graph that has been through the rewrites."""
+
+    def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
+        return []
+
+
+def _split(graph: Graph, weights: Sequence[Node], target: CpuTarget, merging: bool) -> Split:
+    """The last output of its `once` tells whether merging kept the meaning."""
+    numbers = {node: number for number, node in enumerate(graph.parameters)}
+    key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), to_json(graph))
+    if cached := cache.read(_SPLITS, key):
+        return Split(*from_json(cached.decode()))
+    graph = freeze_convolutions(graph, weights, merging)
+    for rewrite in target.rewrites(weights):
+        graph = rewrite(graph)
+    split = split_constants(Graph(graph.parameters, graph.outputs[:-1], graph.effects), weights, graph.outputs[-1:])
+    cache.write(_SPLITS, key, to_json(split).encode())
+    return split
+
+
+def _run_once(graph: Graph, arrays: Sequence[Array], target: CpuTarget) -> list[Array]:
+    """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
+    sizes = [hint_of(each.tensor.nbytes) for each in graph.outputs]
+    total = sum(map(aligned, sizes))
+    alignment = _HUGE_PAGE_BYTES if total > _HUGE_PAGE_BYTES else aligned(1)
+    block = np.empty(total + alignment, np.uint8)
+    start, results = -block.ctypes.data % alignment, []
+    for size in sizes:
+        results.append(block[start : start + size])
+        start += aligned(size)
+    program = compile_program(graph, _Rewritten(target.cpu, target.threads))
+    program.bind({}).run([each.ctypes.data for each in (*arrays, *results)])
+    return results

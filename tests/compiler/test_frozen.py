@@ -2,31 +2,18 @@
 
 import numpy as np
 import pytest
-from differential import assert_close, before_guard_page, random_array, run_natively, tensor
+from differential import CPUS, check_frozen, tensor
 
+from graphkiln import frozen
 from graphkiln.frozen import FrozenProgram
-from graphkiln.ir import Graph, ops
-from graphkiln.ir.interpreter import interpret
+from graphkiln.ir import DType, Graph, ops
+from graphkiln.ir.library.convolution import Geometry, convolution
+from graphkiln.ir.library.indexing import take
+from graphkiln.ir.library.normalization import affine, standardize
+from graphkiln.ir.library.windows import channels_first, channels_last
 from graphkiln.ir.symbolic import symbol
 
 N = symbol("n", hint=32)
-
-
-def check_frozen(inputs, weights, outputs, sizes=({},), values=()):
-    """Compares the outputs for each binding of the sizes, and returns the program at the last."""
-    graph, rng = Graph([*inputs[:1], *weights, *inputs[1:]], outputs), np.random.default_rng(0)
-    values = {each: random_array(rng, each.tensor, {}) for each in weights} | dict(values)
-    fixed = {each: before_guard_page(values[each]) for each in weights}
-    for array in fixed.values():
-        array.flags.writeable = False
-    program = FrozenProgram(graph, fixed)
-    for binding in sizes:
-        given = {each: random_array(rng, each.tensor, binding) for each in inputs} | values
-        expected = interpret(graph, [given[each] for each in graph.parameters], binding)
-        actual = run_natively(program, graph, [before_guard_page(given[each]) for each in inputs], binding)
-        for ours, reference in zip(actual, expected, strict=True):
-            assert_close(ours, np.asarray(reference))
-    return program.bind(sizes[-1])
 
 
 def test_a_layer_runs_on_its_other_parameters():
@@ -39,3 +26,92 @@ def test_a_weight_of_another_type_is_refused():
     x, weight = tensor(3), tensor(3)
     with pytest.raises(TypeError, match="float64"):
         FrozenProgram(Graph([x, weight], [x * weight]), {weight: np.zeros(3)})
+
+
+def ops_of(program):
+    return {op for kernel in program.kernels for op in kernel.ops}
+
+
+def test_what_depends_only_on_weights_runs_once():
+    x, a, b = tensor(N, 20), tensor(20, 30), tensor(30, 20)
+    table = ops.elementwise("tanh", ops.contract("mk,kn->mn", a, b))
+    scale = ops.elementwise("sin", ops.cast(ops.iota((20,)), DType.F32))
+    program = check_frozen([x], [a, b], [x * scale + ops.reduce("add", table, [0])], [{"n": 5}])
+    assert ops_of(program) == {"mul", "add"}
+
+
+def test_outputs_that_are_constants_or_weights():
+    x, weight, unused = tensor(4), tensor(3, 4), tensor(9)
+    check_frozen([x], [weight, unused], [weight, weight * 2, ops.transpose(weight, [1, 0]), x])
+
+
+def test_a_slice_of_symbolic_length_stays_in_the_graph():
+    x, positions = tensor(N, 8), tensor(40, 8)
+    last = ops.narrow(positions * 2, 0, N - 1, 1)
+    check_frozen([x], [positions], [x + ops.narrow(positions, 0, 0, N) + last], [{"n": n} for n in (1, 40)])
+
+
+def test_tied_half_precision_weights():
+    ids, table = tensor(N, dtype=DType.I64), tensor(50, 24, dtype=DType.BF16)
+    check_frozen([ids], [table], [ops.contract("mk,nk->mn", take(table, ids, 0), table)], [{"n": 3}])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_contractions_with_packed_weights(seed):
+    rng = np.random.default_rng(seed)
+    equations = (
+        "mk,nk->mn",
+        "mk,kn->mn",
+        "km,kn->mn",
+        "mk,nk->nm",
+        "bmk,bkn->bmn",
+        "bmk,nk->bmn",
+        "mbk,nkb->mn",
+        "k,nk->n",
+    )
+    equation, dtype = equations[seed % 8], DType.F64 if seed % 5 == 0 else DType.F32
+    choices = {"b": [1, 3], "m": [1, 2, 3, 16, 131, N, N], "n": [1, 5, 16, 70, 200], "k": [2, 7, 64, 801, 4100]}
+    extents = {letter: sizes[rng.integers(len(sizes))] for letter, sizes in choices.items()}
+    x, weight = (tensor(*map(extents.get, term), dtype=dtype) for term in equation.split("->")[0].split(","))
+    sizes = [{"n": n} for n in ((0, 1, 2, 3, 4, 5, 6, 50) if extents["m"] is N else (1,))]
+    check_frozen([x], [weight], [ops.contract(equation, x, weight)], sizes, cpu=CPUS[seed % 3])
+
+
+def test_a_uniform_matrix_is_not_packed():
+    x, row = tensor(9, 40), tensor(1, 50)
+    matrices = ops.constant(2, DType.F32, (40, 50)), ops.broadcast(row, (40, 50))
+    check_frozen([x], [row], [ops.contract("mk,kn->mn", x, each) for each in matrices])
+
+
+def normalized_convolution(channels, outputs, taps, stride, groups):
+    x, weight = tensor(N, 9, 9, channels), tensor(outputs, channels // groups, taps, taps)
+    bias, mean, inverse, gain, shift = vectors = [tensor(1, outputs, 1, 1) for _ in range(5)]
+    geometry, side = Geometry((stride,) * 2, (taps // 2,) * 2, (1, 1), groups), 8 // stride + 1
+    y = convolution(channels_first(x), weight, geometry, (side, side)) + bias
+    return x, [weight, *vectors], y, affine(standardize(y, mean, inverse), gain, shift)
+
+
+@pytest.mark.parametrize("layer", [(3, 20, 3, 2, 1), (48, 50, 3, 1, 1), (16, 16, 3, 1, 16), (12, 30, 1, 1, 3)])
+def test_batch_norm_merges_into_a_convolution(layer):
+    x, weights, _, y = normalized_convolution(*layer)
+    program = check_frozen([x], weights, [channels_last(y)], [{"n": 1}, {"n": 3}])
+    assert program.kernels[-1].ops[-1] == "add"
+    assert sum(kernel.ops.count("mul") for kernel in program.kernels) == (layer[4] == 16)
+
+
+def test_a_convolution_that_is_also_used_unnormalised():
+    x, weights, plain, y = normalized_convolution(5, 6, 3, 1, 1)
+    check_frozen([x], weights, [plain, y], [{"n": 2}])
+
+
+def test_an_infinite_factor_is_not_merged():
+    x, weights, _, y = normalized_convolution(5, 6, 3, 1, 1)
+    check_frozen([x], weights, [y], [{"n": 2}], {weights[3]: np.full((1, 6, 1, 1), np.inf, np.float32)})
+
+
+def test_a_second_opening_takes_the_split_from_the_cache(monkeypatch):
+    x, weight = tensor(7, 33), tensor(21, 33)
+    y = ops.contract("mk,nk->mn", x, weight * 3)
+    check_frozen([x], [weight], [y])
+    monkeypatch.delattr(frozen, "split_constants")
+    check_frozen([x], [weight], [y], values={weight: np.ones((21, 33), np.float32)})

@@ -8,6 +8,7 @@ import itertools
 from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Node, ops
+from graphkiln.ir.ops.packed import panels_of
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, identity_of, roles_of
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
@@ -106,7 +107,7 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     sizes, extents = roles.sizes, map(roles.extent, (roles.rows, roles.columns, roles.summed))
     is_thin = any(isinstance(extent, int) and extent <= _THIN for extent in extents)
     fastest = next((letter for letter in reversed(result) if sizes[letter] != 1), "")
-    if node.dtype.is_float and not is_thin and fastest not in roles.batch:
+    if panels_of(node) or (node.dtype.is_float and not is_thin and fastest not in roles.batch):
         return None
     # The larger operand is read in its own order.
     larger, smaller = (left, right) if hint_of(a.numel) >= hint_of(b.numel) else (right, left)
@@ -129,6 +130,8 @@ def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     roles = roles_of(node)
     choices = cuts.depth_parts(*(hint_of(roles.extent(each)) for each in roles[:4]))
     if "+" in roles.sizes or not choices:
+        return None
+    if panels_of(node):
         return None
     letter = next(each for each in roles.summed if roles.sizes[each] != 1)
     if not (parts := next((each for each in choices if divides(each, roles.sizes[letter])), 0)):

@@ -3,18 +3,22 @@
 import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from graphkiln.codegen.cpu.assembler import assemble_all
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
+from graphkiln.codegen.cpu.routines import tile_columns
 from graphkiln.codegen.cpu.target import Source, generate
+from graphkiln.codegen.cpu.words import left_dtype
 from graphkiln.fusion.kernels import fuse
-from graphkiln.ir import Graph
+from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts, share_transposes
+from graphkiln.passes.packing import pack_integer_products, pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.reductions import shape_reductions
@@ -36,7 +40,13 @@ class CpuTarget(Target):
     cpu: Cpu = field(default_factory=host_cpu)
     threads: int = field(default_factory=default_threads)
 
-    def rewrites(self) -> list[Rewrite]:
+    def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
+        """`weights` are the parameters that never change."""
+
+        def pack_operands(graph: Graph) -> Graph:
+            graph = pack_integer_products(graph, left_dtype(self.cpu), tile_columns(self.cpu, DType.I32))
+            return pack_weights(graph, weights, partial(tile_columns, self.cpu)) if weights else graph
+
         return [
             share_softmax_with_gradient,
             expand_composites,
@@ -48,6 +58,7 @@ class CpuTarget(Target):
             narrow_contractions,
             merge_sums,
             chunk_huge_intermediates,
+            pack_operands,
             shape_reductions,
             share_transposes,
         ]

@@ -8,6 +8,8 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.symbolic import Size, hint_of
 
 _DEEPEST = 320
+_DEEPEST_PREPACKED = 768
+_PREPACKED_BYTES_PER_ROW = 4096  # A thread waits for its first block, which must be small beside its work.
 _USUAL_DEPTH = 256
 _FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
 _TALLEST = 1536
@@ -26,6 +28,7 @@ class Problem:
     depth_multiple: int
     left_cycles: float  # to fetch, and maybe pack, one element of each operand
     right_cycles: float
+    prepacked: bool
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,11 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
         max(1, hint_of(size)) for size in (problem.batch, problem.rows, problem.columns, problem.depth)
     )
     depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH
-    block_depth = _even_block(depth_planned, _ceil(depth_planned, _DEEPEST), problem.depth_multiple)
-    widest = max(panel, min(cpu.l2_bytes, 1 << 20) // 2 // (block_depth * dtype.itemsize))
+    deepest, room = _DEEPEST, min(cpu.l2_bytes, 1 << 20) // 2
+    if problem.prepacked:  # The next block arrives in L2 beside this one.
+        deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
+    block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest), problem.depth_multiple)
+    widest = max(panel, room // (block_depth * dtype.itemsize))
     multiply_adds_per_cycle = 2 * panel // tile_vectors(cpu)
 
     def cycles(height: int, width: int) -> float:

@@ -19,8 +19,21 @@ from graphkiln.codegen.cpu.routines import (
     tile_vectors,
 )
 from graphkiln.codegen.elements import Elements
-from graphkiln.codegen.tile import Constant, Index, Intrinsic, Load, Program, Statement, Store, Value, When, bounded
+from graphkiln.codegen.tile import (
+    ALIGNMENT,
+    Constant,
+    Index,
+    Intrinsic,
+    Load,
+    Program,
+    Statement,
+    Store,
+    Value,
+    When,
+    bounded,
+)
 from graphkiln.ir import Graph, Node
+from graphkiln.ir.ops.packed import panels_of, stored_behind
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
@@ -69,14 +82,19 @@ class _Contraction:
         lanes = self._lanes = cpu.lanes(node.dtype)
         roles = self._roles = roles_of(node)
         batch, self._rows, self._columns, self._depth = map(roles.extent, roles[:4])
-        left, right = self._left, self._right = self._operand(roles.rows), self._operand(roles.columns)
+        self._panel_width = tile_columns(cpu, node.dtype)
+        panels = panels_of(node)
+        self._prepacked = bool(panels)
+        self._panel_stride = product(panels.inputs[0].shape[2:]) if panels else 0
+        self._narrow = stored.dtype if node.dtype.is_integer and (stored := stored_behind(node.inputs[0])) else None
+        left = self._left = self._operand(roles.rows)
+        right = self._right = self._operand(roles.columns)
         self._right_in_place = (
             right.stride is not None
             and not right.runs_along_depth
             and divides(lanes if isinstance(self._columns, int) else tile_columns(cpu, node.dtype), self._columns)
             and hint_of(self._rows) <= TILE_ROWS  # Packing pays as soon as a panel is read twice.
         )
-        self._panel_width = tile_columns(cpu, node.dtype)
         column_run = None if right.runs_along_depth else right.run
         self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
         self._depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
@@ -90,7 +108,10 @@ class _Contraction:
             column_multiple=column_run or self._panel_width,
             depth_multiple=self._depth_run or 32,
             left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
-            right_cycles=0.05 if self._right_in_place else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
+            right_cycles=0.05
+            if self._right_in_place or self._prepacked
+            else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
+            prepacked=self._prepacked,
         )
         self._blocks = choose_blocks(problem, cpu, threads)
         self._padded_width = ceil_divide(self._blocks.columns, self._panel_width) * self._panel_width + _PADDING
@@ -111,8 +132,11 @@ class _Contraction:
 
         def element(batch: Size, outer: Size, k: Size) -> Value:
             parts = {roles.batch: batch, own: outer, roles.summed: k}
-            return self._elements.at(node, self._index(self._node.attrs[side], parts))
+            value = self._elements.at(node, self._index(self._node.attrs[side], parts))
+            return value.operands[0] if self._narrow else value  # The routine widens what it reads.
 
+        if self._prepacked and side == "right":
+            return Operand(element, False, None, None, 0)
         batch, outer, depth = (tuple(map(roles.sizes.__getitem__, each)) for each in (roles.batch, own, roles.summed))
         return probe(element, self.program, (batch, outer, depth), self._lanes)
 
@@ -160,9 +184,9 @@ class _Contraction:
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
                 is_last = Index(number).equals(Index(passes - 1))
                 wanted, counts = self._prefetches(work, following, panel, is_last)
-                self._multiply(
-                    left, right, totals, wanted, panel.length, columns.length, [depth.length, number, *counts]
-                )
+                later, rate = self._later_weights(work, following, panel) if self._prepacked else (right, 0)
+                numbers = [depth.length, number, *counts, rate]
+                self._multiply(left, right, later, totals, wanted, panel.length, columns.length, numbers)
                 with (
                     program.inside(When(is_last)),
                     program.loop(panel.length, TILE_ROWS) as i,
@@ -202,8 +226,9 @@ class _Contraction:
             together = _PANELS_PACKED_TOGETHER
             group = _Span(work.rows.first + (number // together + 1) * together * TILE_ROWS, together * TILE_ROWS)
             add(left, work.batch, group, _Span(work.depth.first, depth), number % together, together)
-        block = _Span(following.columns.first, width), _Span(following.depth.first, depth)
-        add(right, following.batch, *block, number, max(min(blocks.rows, hint_of(self._rows)) // TILE_ROWS, 1))
+        if not self._prepacked:
+            block = _Span(following.columns.first, width), _Span(following.depth.first, depth)
+            add(right, following.batch, *block, number, max(min(blocks.rows, hint_of(self._rows)) // TILE_ROWS, 1))
         always, nothing = wanted.length, Constant(0, self._dtype)
         with program.inside(When(is_last)):
             wanted.add_block(
@@ -216,8 +241,27 @@ class _Contraction:
         count = program.indirect(is_last.select(Index(wanted.length), Index(always)), wanted.length + 1)
         return (wanted.buffer, 0), [count, always]
 
+    def _step_bytes(self) -> int:
+        """What one step of the dot routine reads from a prepacked panel."""
+        return self._panel_width * (4 // self._narrow.itemsize if self._narrow else self._dtype.itemsize)
+
+    def _later_weights(self, work: _Work, following: _Work, panel: _Span) -> tuple[_Matrix, Size]:
+        """Each panel of rows fetches its share of every panel of the next block: where it starts, and its rate."""
+        later = self._right_panels(following.batch, following.columns, following.depth)
+        shares = maximum(ceil_divide(work.rows.length - 1, TILE_ROWS), 1)
+        skipped = (panel.first - work.rows.first) // TILE_ROWS * (work.depth.length * self._panel_width // shares)
+        return _Matrix(later.shifted(skipped), later.stride), ceil_divide(self._step_bytes(), shares)
+
+    def _fetches(self) -> int:
+        """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help."""
+        rows = min(self._rows, self._blocks.rows) if isinstance(self._rows, int) else 0
+        shares = max(-((1 - rows) // TILE_ROWS), 2)
+        return -(-STEPS_PER_PREFETCH * self._step_bytes() // (ALIGNMENT * shares)) if self._prepacked else 0
+
     def _right_panels(self, batch: Size, columns: _Span, depth: _Span) -> _Matrix:
         program, blocks, right, width = self.program, self._blocks, self._right, self._panel_width
+        if self._prepacked:
+            return _Matrix(right.address(batch, columns.first, depth.first), self._panel_stride)
         if self._right_in_place and right.stride is not None:
             return _Matrix(right.address(batch, columns.first, depth.first), right.stride)
         if self._right_staged:
@@ -294,7 +338,15 @@ class _Contraction:
         return sorted({each for tall in talls for each in (min(tall, TILE_ROWS), tall % TILE_ROWS)} - {0})[::-1]
 
     def _multiply(
-        self, left: _Matrix, right: _Matrix, totals: _Matrix, wanted: Place, rows: Size, width: Size, rest: list[Size]
+        self,
+        left: _Matrix,
+        right: _Matrix,
+        later: _Matrix,
+        totals: _Matrix,
+        wanted: Place,
+        rows: Size,
+        width: Size,
+        rest: list[Size],
     ) -> None:
         """Calls the routine for this many rows, and a narrower one for a short last panel."""
         panel = self._panel_width
@@ -310,9 +362,23 @@ class _Contraction:
             with self.program.inside(When(Index(rows).equals(height))):
                 for vectors, skipped, count in parts:
                     if count != 0:
-                        routine = Dot(self._dtype, height, vectors, not self._left.runs_along_depth, row_major)
-                        right_corner = right.shifted(skipped * (panel if row_major else right.stride))
-                        addresses = [left.corner, right_corner, totals.shifted(skipped * panel), wanted]
+                        routine = Dot(
+                            self._dtype,
+                            height,
+                            vectors,
+                            not self._left.runs_along_depth,
+                            row_major,
+                            self._fetches(),
+                            self._narrow,
+                        )
+                        offset = skipped * (panel if row_major else right.stride)
+                        addresses = [
+                            left.corner,
+                            right.shifted(offset),
+                            totals.shifted(skipped * panel),
+                            wanted,
+                            later.shifted(offset),
+                        ]
                         self._call(routine, addresses, [left.stride, right.stride, totals.stride, count, *rest])
 
 

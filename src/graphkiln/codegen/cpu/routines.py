@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from graphkiln.codegen.cpu import words
 from graphkiln.codegen.cpu.access import Address
 from graphkiln.codegen.cpu.emitter import Function, Pointer, Register, Variable
 from graphkiln.codegen.cpu.host import Cpu
@@ -10,6 +11,7 @@ from graphkiln.ir.dtypes import DType
 TILE_ROWS = 6
 PANEL_SLOTS = 8  # A packed step of the left operand is padded to a power of two.
 STEPS_PER_PREFETCH = 4
+_INDEPENDENT_SUMS = 8  # Two multiply-adds start in each cycle, and take four.
 
 
 def tile_vectors(cpu: Cpu) -> int:
@@ -25,8 +27,9 @@ def tile_columns(cpu: Cpu, dtype: DType) -> int:
 class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
 
-    Arguments: a, b, c and a list of addresses to prefetch; then a's row stride, b's stride, c's row stride, panels,
-    depth, whether to add, the list's length, and how many at its start other threads read too.
+    Arguments: a, b, c, a list of addresses to prefetch and the corner of a later `b`; then a's row stride, b's stride,
+    c's row stride, panels, depth, whether to add, the list's length, how many at its start other threads read too,
+    and the bytes of the later `b` to prefetch for each step of a panel.
     `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
     """
 
@@ -35,57 +38,95 @@ class Dot:
     vectors: int
     packed: bool
     in_place: bool
+    fetches: int = 0  # of the later `b`, in every `STEPS_PER_PREFETCH` steps
+    narrow: DType | None = None  # the type of `a`, if `b` is int8. A step then takes one 32-bit word of `a`.
 
     @property
     def name(self) -> str:
-        return (
-            f"dot_{self.dtype.value}_{self.rows}x{self.vectors}{'_packed' * self.packed}{'_in_place' * self.in_place}"
-        )
+        kinds = ["_packed" * self.packed, "_in_place" * self.in_place, f"_fetching{self.fetches}" * bool(self.fetches)]
+        return f"dot_{(self.narrow or self.dtype).value}_{self.rows}x{self.vectors}{''.join(kinds)}"
 
     def text(self, cpu: Cpu) -> str:
-        function, dtype = Function(self.name, cpu), self.dtype
-        a, b, c, wanted = (function.pointer_parameter() for _ in range(4))
-        a_stride, b_stride, c_stride, panels, depth, adds, wanted_count, shared_count = (
-            function.integer_parameter() for _ in range(8)
+        return _DotWriter(self, Function(self.name, cpu)).text()
+
+
+class _DotWriter:
+    def __init__(self, dot: Dot, function: Function) -> None:
+        self._dot, self._function = dot, function
+        a, self._b, self._c, self._wanted, self._later = (function.pointer_parameter() for _ in range(5))
+        a_stride, self._b_stride, self._c_stride, self._panels, depth, self._adds, *fetching = (
+            function.integer_parameter() for _ in range(9)
         )
-        fetched = Variable(function.constant(0))
-        lanes, columns = cpu.lanes(dtype), tile_columns(cpu, dtype)
-        a_rows = [a.offset(row if self.packed else a_stride * row, dtype) for row in range(self.rows)]
-        cells = [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
-        with function.loop(0, panels) as panel:
-            b_panel, c_panel = (
-                b.offset(panel * (columns if self.in_place else b_stride), dtype),
-                c.offset(panel * columns, dtype),
-            )
-            totals = {cell: Variable(function.constant(0, dtype, lanes)) for cell in cells}
+        self._wanted_count, self._shared_count, self._later_rate = fetching
+        self._fetched = Variable(function.constant(0))
+        self._lanes, self._columns = function.cpu.lanes(dot.dtype), tile_columns(function.cpu, dot.dtype)
+        self._group = 4 // dot.narrow.itemsize if dot.narrow else 1
+        self._b_dtype = DType.I8 if dot.narrow else dot.dtype
+        self._steps = depth >> self._group.bit_length() - 1
+        starts = (row if dot.packed else a_stride * row for row in range(dot.rows))
+        self._a_rows = [a.offset(start, dot.narrow or dot.dtype) for start in starts]
 
-            def step(k: Register) -> None:
-                b_row = b_panel.offset(k * (b_stride if self.in_place else columns), dtype)
-                right = [b_row.offset(vector * lanes, dtype).load(dtype, lanes) for vector in range(self.vectors)]
-                for row, start in enumerate(a_rows):
-                    left = start.offset(k * PANEL_SLOTS if self.packed else k, dtype).load(dtype).splat(lanes)
-                    for vector, factor in enumerate(right):
-                        totals[row, vector].set(left.fma(factor, totals[row, vector].get()))
-
-            stepped = function.constant(0)
-            if self.rows == TILE_ROWS:
-                stepped, earlier = depth & -STEPS_PER_PREFETCH, fetched.get()
-                fetching = ((wanted_count - earlier) * STEPS_PER_PREFETCH).intrinsic("smin", stepped)
-                for start, stop in ((0, fetching), (fetching, stepped)):
-                    with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
-                        if stop is fetching:
-                            _prefetch_next(wanted, fetched, shared_count)
-                        for offset in range(STEPS_PER_PREFETCH):
-                            step(k + offset)
-            with function.loop(stepped, depth) as k:
-                step(k)
-            targets = {(row, v): c_panel.offset(c_stride * row + v * lanes, dtype) for row, v in cells}
-            with function.when(adds.differs(0)):
-                for cell, total in totals.items():
-                    total.set(total.get() + targets[cell].load(dtype, lanes))
-            for cell, total in totals.items():
-                targets[cell].store(total.get())
+    def text(self) -> str:
+        dot, function = self._dot, self._function
+        # Too few accumulators would wait on each other, so a low tile takes several panels at once.
+        together = _INDEPENDENT_SUMS // (dot.rows * dot.vectors) if dot.fetches else 1
+        done = function.constant(0)
+        if together > 1 and dot.vectors == tile_vectors(function.cpu):
+            done = self._panels & -together
+            with function.loop(0, done, together) as first:
+                self._tile([first + number for number in range(together)])
+        with function.loop(done, self._panels) as panel:
+            self._tile([panel])
         return function.module_text()
+
+    def _tile(self, panels: list[Register]) -> None:
+        dot, function, lanes = self._dot, self._function, self._lanes
+        starts = [panel * (self._columns if dot.in_place else self._b_stride) for panel in panels]
+        columns = [(number, vector * lanes) for number in range(len(panels)) for vector in range(dot.vectors)]
+        b_columns = [self._b.offset(starts[number] + first * self._group, self._b_dtype) for number, first in columns]
+        totals = [[Variable(function.constant(0, dot.dtype, lanes)) for _ in columns] for _ in self._a_rows]
+        stepped = function.constant(0)
+        if dot.rows == TILE_ROWS or (dot.fetches and dot.rows > 1):
+            stepped, later = self._steps & -STEPS_PER_PREFETCH, [self._later.offset(x, self._b_dtype) for x in starts]
+            listed = ((self._wanted_count - self._fetched.get()) * STEPS_PER_PREFETCH).intrinsic("smin", stepped)
+            zero = function.constant(0)
+            spans = [(zero, listed), (listed, stepped)] if dot.rows == TILE_ROWS else [(zero, stepped)]
+            for start, stop in spans:
+                with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
+                    if stop is listed:
+                        _prefetch_next(self._wanted, self._fetched, self._shared_count)
+                    self._prefetch_later(later, k)
+                    for offset in range(STEPS_PER_PREFETCH):
+                        self._step(k + offset, b_columns, totals)
+        with function.loop(stepped, self._steps) as k:
+            self._step(k, b_columns, totals)
+        cells = [
+            (total, self._c.offset(self._c_stride * row + panels[number] * self._columns + first, dot.dtype))
+            for row, sums in enumerate(totals)
+            for total, (number, first) in zip(sums, columns, strict=True)
+        ]
+        with function.when(self._adds.differs(0)):
+            for total, target in cells:
+                total.set(total.get() + target.load(dot.dtype, lanes))
+        for total, target in cells:
+            target.store(total.get())
+
+    def _prefetch_later(self, panels: list[Pointer], k: Register) -> None:
+        for panel in panels:
+            for number in range(self._dot.fetches):
+                within = (self._later_rate * (STEPS_PER_PREFETCH * number)).binary("udiv", self._dot.fetches)
+                panel.offset(k * self._later_rate + within, DType.U8).prefetch(for_writing=False)
+
+    def _step(self, k: Register, b_columns: list[Pointer], totals: list[list[Variable]]) -> None:
+        dot, lanes = self._dot, self._lanes
+        b_row = k * (self._b_stride if dot.in_place else self._columns * self._group)
+        places = [each.offset(b_row, self._b_dtype) for each in b_columns]
+        right = [words.load_right(x, dot.narrow, lanes) if dot.narrow else x.load(dot.dtype, lanes) for x in places]
+        for start, sums in zip(self._a_rows, totals, strict=True):
+            place = start.offset(k * PANEL_SLOTS if dot.packed else k, dot.dtype)
+            left = words.load_left(place, dot.narrow, lanes) if dot.narrow else place.load(dot.dtype).splat(lanes)
+            for factor, total in zip(right, sums, strict=True):
+                total.set((words.multiply_add if dot.narrow else Register.fma)(left, factor, total.get()))
 
 
 @dataclass(frozen=True)

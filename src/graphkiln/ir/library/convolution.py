@@ -46,9 +46,9 @@ def _patches(x: Node, axes: list[Window], groups: int) -> Node:
     return windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _FEW_CHANNELS))
 
 
-def _suits_winograd(x: Node, axes: list[Window], groups: int, outputs: Size) -> bool:
+def _suits_winograd(x: Node, axes: list[Window], groups: int, outputs: Size, frozen: bool = False) -> bool:
     is_dense = [(axis.taps, axis.step, abs(axis.tap_step)) for axis in axes] == [(3, 1, 1)] * 2 and groups == 1
-    return is_dense and winograd.pays(x.shape[0], tuple(axis.places for axis in axes), x.shape[1], outputs)
+    return is_dense and winograd.pays(x.shape[0], tuple(axis.places for axis in axes), x.shape[1], outputs, frozen)
 
 
 def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
@@ -57,7 +57,7 @@ def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
     return places, taps, dict(zip(f"n{places}{taps}", patches.shape, strict=False))
 
 
-def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool) -> Node:
+def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool, frozen: bool = False) -> Node:
     """Sums windows against weights, over the weights' inputs or, if `transposed`, their outputs."""
     axes, skipped = _trimmed(x, axes)
     for number, (axis, first) in enumerate(zip(axes, skipped, strict=True), 2):
@@ -72,7 +72,7 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
     patches = ops.reshape(patches, [sizes[letter] for letter in stored])
     patches = ops.remap(patches, [sizes[x] for x in wanted], lambda *at: [at[wanted.index(x)] for x in stored])
     result = _contract(patches, wanted, weight, f"gbco{taps}" if transposed else f"gobc{taps}", f"n{places}go", sizes)
-    if _suits_winograd(x, axes, groups, kept):
+    if _suits_winograd(x, axes, groups, kept, frozen):
         # Without the marker, CSE would keep parts of the forward pass's transform for the gradient.
         by_tap = ops.transpose(ops.recompute(weight, x) if transposed else weight, [2, 3, 0, 1])
         for flipped in (0, 1) if transposed else ():
@@ -90,6 +90,13 @@ def convolution(x: Node, weight: Node, geometry: Geometry, counts: Shape) -> Nod
     """`counts` is the result's spatial shape."""
     axes = geometry.windows(counts, weight.shape[2:])
     return channels_first(_correlate(x, axes, weight, geometry.groups, transposed=False))
+
+
+@ops.composite
+def frozen_convolution(x: Node, weight: Node, geometry: Geometry, counts: Shape) -> Node:
+    """`convolution`, for weights that are transformed only once."""
+    axes = geometry.windows(counts, weight.shape[2:])
+    return channels_first(_correlate(x, axes, weight, geometry.groups, transposed=False, frozen=True))
 
 
 class _Phase(NamedTuple):

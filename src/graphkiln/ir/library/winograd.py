@@ -15,13 +15,15 @@ from graphkiln.ir.symbolic import Shape, Size, ceil_divide, hint_of, product
 
 Transform = Callable[..., Sequence[Node]]
 _FEWEST_TILES = 192  # to repay transforming the weights
+_FEWEST_FROZEN_TILES = 12  # to repay reading 16 weights for every 9
 _FEWEST_CHANNELS = 48  # to repay transforming the activations
 
 
-def pays(batch: Size, counts: Shape, inputs: Size, outputs: Size) -> bool:
+def pays(batch: Size, counts: Shape, inputs: Size, outputs: Size, frozen: bool) -> bool:
     tiles = hint_of(batch * product(ceil_divide(count, 2) for count in counts))
     is_wasteful = 4 * tiles > 1.4 * hint_of(batch * product(counts))
-    return tiles >= _FEWEST_TILES and min(hint_of(inputs), hint_of(outputs)) >= _FEWEST_CHANNELS and not is_wasteful
+    has_enough = tiles >= (_FEWEST_FROZEN_TILES if frozen else _FEWEST_TILES)
+    return has_enough and min(hint_of(inputs), hint_of(outputs)) >= _FEWEST_CHANNELS and not is_wasteful
 
 
 def _transformed(element: Callable[[int, int], Node], side: int, transform: Transform) -> Node:
