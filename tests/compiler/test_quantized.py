@@ -87,6 +87,6 @@ def test_words_of_four_bytes(stored, monkeypatch):
     ids=lambda cpu: cpu.name,
 )
 def test_dot_instructions_compile(cpu):
-    text = Dot(DType.I32, 6, tile_vectors(cpu), False, False, 2, words.left_dtype(cpu)).text(cpu)
+    text = Dot(DType.I32, 6, tile_vectors(cpu), False, False, fetches=2, narrow=words.left_dtype(cpu)).text(cpu)
     assert ("vpdpbusd" if cpu.is_x86 else "sdot") in text
     assert assemble(text, cpu).startswith(b"\x7fELF")

@@ -32,7 +32,7 @@ from graphkiln.codegen.tile import (
     When,
     bounded,
 )
-from graphkiln.ir import Graph, Node
+from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.packed import panels_of, stored_behind
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
@@ -97,6 +97,8 @@ class _Contraction:
         )
         column_run = None if right.runs_along_depth else right.run
         self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
+        # With constant weights there are no gradients, and only padding is likely to be zero.
+        self._skips_zeros = not self._narrow and not (self._prepacked and left.stride is not None)
         self._depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
         problem = Problem(
             node.dtype,
@@ -116,6 +118,7 @@ class _Contraction:
         self._blocks = choose_blocks(problem, cpu, threads)
         self._padded_width = ceil_divide(self._blocks.columns, self._panel_width) * self._panel_width + _PADDING
         self._grid = batch, ceil_divide(self._rows, self._blocks.rows), ceil_divide(self._columns, self._blocks.columns)
+        self._verdicts = self.program.scratch(DType.I64, 2)  # for whole panels, and for a short last one
         self.program.cycles = batch * self._rows * self._columns * self._depth // (2 * lanes)
 
     def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
@@ -180,6 +183,8 @@ class _Contraction:
             batch, rows, columns, depth = work = self._work_of(unit, number)
             following = self._work_of(unit + (number + 1) // passes, (number + 1) % passes)
             right = self._right_panels(batch, columns, depth)
+            for part in range(2):
+                program.add(Store(self._verdicts, part, Constant(0, DType.I64)))
             with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
                 is_last = Index(number).equals(Index(passes - 1))
@@ -307,28 +312,31 @@ class _Contraction:
                 yield panel, self._rows_along_depth(left, batch, panel, TILE_ROWS, depth)
             return
         together, stride = _PANELS_PACKED_TOGETHER * TILE_ROWS, blocks.depth * PANEL_SLOTS + _PADDING
-        packed = program.scratch(self._dtype, _PANELS_PACKED_TOGETHER * stride)
+        packed = program.scratch(self._dtype, _PADDING + _PANELS_PACKED_TOGETHER * stride)
         with self._blocks_of(rows, together, blocks.rows) as (_, group):
 
-            def pack(number: Size, count: Size, k: Size) -> None:
-                with program.loop(count, PANEL_SLOTS, tiled=True) as i:
-                    value = left.element(batch, group.first + number * TILE_ROWS + i, depth.first + k)
-                    program.add(Store(packed, number * stride + k * PANEL_SLOTS + i, value, padded=True))
+            def pack(number: Size, first: Size, k: Size) -> None:
+                """Slots that start early spill into the unused ones of the step before, and so need no mask."""
+                early = group.first + number * TILE_ROWS - first
+                with program.loop(minimum(PANEL_SLOTS, self._rows), PANEL_SLOTS, tiled=True) as i:
+                    value = left.element(batch, first + i, depth.first + k)
+                    program.add(
+                        Store(packed, _PADDING + number * stride + k * PANEL_SLOTS - early + i, value, padded=True)
+                    )
 
-            # A whole group of a cheap operand needs a mask only on its last panel.
             is_whole = Index(group.length).equals(together if left.cost <= _CHEAP_OPERAND else -1)
-            if left.cost <= _CHEAP_OPERAND:
+            if left.cost <= _CHEAP_OPERAND and not at_most(self._rows, together - 1):
                 with program.inside(When(is_whole)), program.loop(depth.length, blocks.depth) as k:
-                    for whole_panel in range(_PANELS_PACKED_TOGETHER):
-                        pack(whole_panel, min(PANEL_SLOTS, together - whole_panel * TILE_ROWS), k)
+                    for whole in range(_PANELS_PACKED_TOGETHER):
+                        pack(whole, group.first + min(whole * TILE_ROWS, together - PANEL_SLOTS), k)
             with (
                 program.inside(When(is_whole.equals(False))),
-                program.loop(depth.length, blocks.depth) as k,
                 self._blocks_of(group, TILE_ROWS, together) as (number, panel),
+                program.loop(depth.length, blocks.depth) as k,
             ):
-                pack(number, panel.length, k)
+                pack(number, minimum(panel.first, maximum(self._rows - PANEL_SLOTS, 0)), k)
             with self._blocks_of(group, TILE_ROWS, together) as (number, panel):
-                yield panel, _Matrix((packed, number * stride), 1)
+                yield panel, _Matrix((packed, _PADDING + number * stride), 1)
 
     def _heights(self) -> list[int]:
         """How many rows a panel can have."""
@@ -360,7 +368,7 @@ class _Contraction:
         ]
         for height in self._heights():
             with self.program.inside(When(Index(rows).equals(height))):
-                for vectors, skipped, count in parts:
+                for part, (vectors, skipped, count) in enumerate(parts):
                     if count != 0:
                         routine = Dot(
                             self._dtype,
@@ -368,6 +376,7 @@ class _Contraction:
                             vectors,
                             not self._left.runs_along_depth,
                             row_major,
+                            self._skips_zeros and height == TILE_ROWS,
                             self._fetches(),
                             self._narrow,
                         )
@@ -378,6 +387,7 @@ class _Contraction:
                             totals.shifted(skipped * panel),
                             wanted,
                             later.shifted(offset),
+                            (self._verdicts, part),
                         ]
                         self._call(routine, addresses, [left.stride, right.stride, totals.stride, count, *rest])
 

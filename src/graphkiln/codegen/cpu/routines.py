@@ -1,11 +1,14 @@
 """The register-tile routines that every contraction shares, so that each is compiled once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from graphkiln.codegen.cpu import words
 from graphkiln.codegen.cpu.access import Address
 from graphkiln.codegen.cpu.emitter import Function, Pointer, Register, Variable
 from graphkiln.codegen.cpu.host import Cpu
+from graphkiln.codegen.cpu.zeros import STRETCH, LiveSpans
 from graphkiln.ir.dtypes import DType
 
 TILE_ROWS = 6
@@ -27,8 +30,8 @@ def tile_columns(cpu: Cpu, dtype: DType) -> int:
 class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
 
-    Arguments: a, b, c, a list of addresses to prefetch and the corner of a later `b`; then a's row stride, b's stride,
-    c's row stride, panels, depth, whether to add, the list's length, how many at its start other threads read too,
+    Arguments: a, b, c, a list of addresses to prefetch, the corner of a later `b` and the verdict of `LiveSpans`; then
+    a's row stride, b's stride, c's row stride, panels, depth, whether to add, the list's length, how many at its start other threads read too,
     and the bytes of the later `b` to prefetch for each step of a panel.
     `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
     """
@@ -38,13 +41,15 @@ class Dot:
     vectors: int
     packed: bool
     in_place: bool
+    skips_zeros: bool = False
     fetches: int = 0  # of the later `b`, in every `STEPS_PER_PREFETCH` steps
     narrow: DType | None = None  # the type of `a`, if `b` is int8. A step then takes one 32-bit word of `a`.
 
     @property
     def name(self) -> str:
-        kinds = ["_packed" * self.packed, "_in_place" * self.in_place, f"_fetching{self.fetches}" * bool(self.fetches)]
-        return f"dot_{(self.narrow or self.dtype).value}_{self.rows}x{self.vectors}{''.join(kinds)}"
+        kinds = {"packed": self.packed, "in_place": self.in_place, "skipping": self.skips_zeros}
+        suffix = "".join(f"_{kind}" for kind, is_so in kinds.items() if is_so)
+        return f"dot_{(self.narrow or self.dtype).value}_{self.rows}x{self.vectors}{suffix}_{self.fetches}"
 
     def text(self, cpu: Cpu) -> str:
         return _DotWriter(self, Function(self.name, cpu)).text()
@@ -53,7 +58,7 @@ class Dot:
 class _DotWriter:
     def __init__(self, dot: Dot, function: Function) -> None:
         self._dot, self._function = dot, function
-        a, self._b, self._c, self._wanted, self._later = (function.pointer_parameter() for _ in range(5))
+        a, self._b, self._c, self._wanted, self._later, verdict = (function.pointer_parameter() for _ in range(6))
         a_stride, self._b_stride, self._c_stride, self._panels, depth, self._adds, *fetching = (
             function.integer_parameter() for _ in range(9)
         )
@@ -65,6 +70,36 @@ class _DotWriter:
         self._steps = depth >> self._group.bit_length() - 1
         starts = (row if dot.packed else a_stride * row for row in range(dot.rows))
         self._a_rows = [a.offset(start, dot.narrow or dot.dtype) for start in starts]
+        is_unrolled = dot.rows == TILE_ROWS or (dot.fetches and dot.rows > 1)
+        self._unrolled = self._steps & -STEPS_PER_PREFETCH if is_unrolled else None
+        self._spans = None
+        if self._unrolled and dot.skips_zeros:
+            self._spans = LiveSpans(self._unrolled, self._stretch_of_a, self._rows_of_b, verdict)
+
+    def _stretch_of_a(self, k: Register) -> Iterator[Register]:
+        dot, first = self._dot, self._a_rows[0]
+        if dot.packed:
+            places = (first.offset(k * PANEL_SLOTS + part * STRETCH, dot.dtype) for part in range(PANEL_SLOTS))
+        else:
+            places = (row.offset(k, dot.dtype) for row in self._a_rows)
+        return (place.load(dot.dtype, STRETCH) for place in places)
+
+    @contextmanager
+    def _rows_of_b(self) -> Iterator[list[Register]]:
+        dot, function = self._dot, self._function
+        with function.loop(0, self._panels) as panel, function.loop(0, self._steps & -STRETCH, STRETCH // 2) as k:
+            starts = (self._panel_start(panel) + self._row_start(k + step) for step in range(STRETCH // 2))
+            yield [
+                self._b.offset(start + vector * self._lanes, dot.dtype).load(dot.dtype, self._lanes)
+                for start in starts
+                for vector in range(dot.vectors)
+            ]
+
+    def _panel_start(self, panel: Register) -> Register:
+        return panel * (self._columns if self._dot.in_place else self._b_stride)
+
+    def _row_start(self, k: Register) -> Register:
+        return k * (self._b_stride if self._dot.in_place else self._columns * self._group)
 
     def text(self) -> str:
         dot, function = self._dot, self._function
@@ -81,24 +116,27 @@ class _DotWriter:
 
     def _tile(self, panels: list[Register]) -> None:
         dot, function, lanes = self._dot, self._function, self._lanes
-        starts = [panel * (self._columns if dot.in_place else self._b_stride) for panel in panels]
+        starts = list(map(self._panel_start, panels))
         columns = [(number, vector * lanes) for number in range(len(panels)) for vector in range(dot.vectors)]
         b_columns = [self._b.offset(starts[number] + first * self._group, self._b_dtype) for number, first in columns]
         totals = [[Variable(function.constant(0, dot.dtype, lanes)) for _ in columns] for _ in self._a_rows]
-        stepped = function.constant(0)
-        if dot.rows == TILE_ROWS or (dot.fetches and dot.rows > 1):
-            stepped, later = self._steps & -STEPS_PER_PREFETCH, [self._later.offset(x, self._b_dtype) for x in starts]
-            listed = ((self._wanted_count - self._fetched.get()) * STEPS_PER_PREFETCH).intrinsic("smin", stepped)
-            zero = function.constant(0)
-            spans = [(zero, listed), (listed, stepped)] if dot.rows == TILE_ROWS else [(zero, stepped)]
-            for start, stop in spans:
-                with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
-                    if stop is listed:
-                        _prefetch_next(self._wanted, self._fetched, self._shared_count)
-                    self._prefetch_later(later, k)
-                    for offset in range(STEPS_PER_PREFETCH):
-                        self._step(k + offset, b_columns, totals)
-        with function.loop(stepped, self._steps) as k:
+        later, zero = [self._later.offset(start, self._b_dtype) for start in starts], function.constant(0)
+
+        def steps(start: Register, stop: Register, is_listed: bool) -> None:
+            with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
+                if is_listed:
+                    _prefetch_next(self._wanted, self._fetched, self._shared_count)
+                self._prefetch_later(later, k)
+                for offset in range(STEPS_PER_PREFETCH):
+                    self._step(k + offset, b_columns, totals)
+
+        if self._unrolled:
+            with self._spans.each() if self._spans else nullcontext((zero, self._unrolled)) as (start, stop):
+                if dot.rows == TILE_ROWS:
+                    unlisted = start + (self._wanted_count - self._fetched.get()) * STEPS_PER_PREFETCH
+                    steps(start, start := unlisted.intrinsic("smin", stop), is_listed=True)
+                steps(start, stop, is_listed=False)
+        with function.loop(self._unrolled or zero, self._steps) as k:
             self._step(k, b_columns, totals)
         cells = [
             (total, self._c.offset(self._c_stride * row + panels[number] * self._columns + first, dot.dtype))
@@ -119,8 +157,7 @@ class _DotWriter:
 
     def _step(self, k: Register, b_columns: list[Pointer], totals: list[list[Variable]]) -> None:
         dot, lanes = self._dot, self._lanes
-        b_row = k * (self._b_stride if dot.in_place else self._columns * self._group)
-        places = [each.offset(b_row, self._b_dtype) for each in b_columns]
+        places = [each.offset(self._row_start(k), self._b_dtype) for each in b_columns]
         right = [words.load_right(x, dot.narrow, lanes) if dot.narrow else x.load(dot.dtype, lanes) for x in places]
         for start, sums in zip(self._a_rows, totals, strict=True):
             place = start.offset(k * PANEL_SLOTS if dot.packed else k, dot.dtype)
