@@ -97,3 +97,19 @@ def test_taps_that_see_only_padding_are_skipped():
     convolve = functools.partial(F.conv2d, padding=(1, 4), dilation=(1, 4))
     parts = assert_matches_eager(convolve, lambda: (double(9, 8, 1, 3), double(8, 8, 3, 3)), backward=True)
     assert sum(kernel.flops for kernel in parts.executables[0].bound.kernels) == 3 * 2 * 9 * 3 * 8 * 8
+
+
+@pytest.mark.parametrize(
+    ("space", "taps", "options"),
+    [
+        ((4, 4), 3, {"padding": 1}),
+        ((5, 4), 3, {"padding": 1, "stride": 2}),
+        ((9,), 5, {"padding": 4, "dilation": 2, "groups": 2}),
+        ((3, 2, 3), 3, {"padding": 1}),
+    ],
+)
+def test_small_images_in_a_large_batch(space, taps, options):
+    convolve, channels = functools.partial(getattr(F, f"conv{len(space)}d"), **options), 32 * options.get("groups", 1)
+    assert_matches_eager(
+        convolve, lambda: (double(7, channels, *space), double(channels, 32, *[taps] * len(space))), backward=True
+    )

@@ -57,3 +57,15 @@ def test_hand_written_attention_keeps_no_scores():
 
     parts = assert_matches_eager(layers, lambda: (double(2, 96, 32), double(32, 32) / 8), backward=True)
     assert parts.executables[0].bound.arena_bytes < 3 * 2 * 4 * 96 * 96 * 8
+
+
+@pytest.mark.parametrize("special", [1.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
+def test_padding_hides_no_more_than_in_eager(special, operand):
+    def inputs():
+        tensors = [torch.randn(3, 2, 70, 16, dtype=torch.float64) for _ in range(3)]
+        tensors[operand][1, 0, 66, 3] = special
+        mask = torch.arange(70) < torch.tensor([70, 21, 40]).view(3, 1, 1, 1)
+        return [*(each.requires_grad_() for each in tensors), mask]
+
+    assert_matches_eager(F.scaled_dot_product_attention, inputs, backward=True)

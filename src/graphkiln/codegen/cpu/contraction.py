@@ -1,11 +1,14 @@
 """The one contraction: producers fuse into packing, and the epilogue runs on each panel while it is in cache."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from graphkiln.codegen.cpu.blocking import Problem, choose_blocks
 from graphkiln.codegen.cpu.host import Cpu
+from graphkiln.codegen.cpu.masking import Masks
 from graphkiln.codegen.cpu.operands import Operand, Place, probe
 from graphkiln.codegen.cpu.prefetch import Access, PrefetchList, accesses_in
 from graphkiln.codegen.cpu.routines import (
@@ -18,6 +21,7 @@ from graphkiln.codegen.cpu.routines import (
     tile_columns,
     tile_vectors,
 )
+from graphkiln.codegen.cpu.zeros import NOTE_WORDS
 from graphkiln.codegen.elements import Elements
 from graphkiln.codegen.tile import (
     ALIGNMENT,
@@ -26,6 +30,7 @@ from graphkiln.codegen.tile import (
     Intrinsic,
     Load,
     Program,
+    Reduction,
     Statement,
     Store,
     Value,
@@ -118,7 +123,7 @@ class _Contraction:
         self._blocks = choose_blocks(problem, cpu, threads)
         self._padded_width = ceil_divide(self._blocks.columns, self._panel_width) * self._panel_width + _PADDING
         self._grid = batch, ceil_divide(self._rows, self._blocks.rows), ceil_divide(self._columns, self._blocks.columns)
-        self._verdicts = self.program.scratch(DType.I64, 2)  # for whole panels, and for a short last one
+        self._notes = self.program.scratch(DType.I64, 2 * NOTE_WORDS)  # for whole panels, and for a short last one
         self.program.cycles = batch * self._rows * self._columns * self._depth // (2 * lanes)
 
     def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
@@ -183,10 +188,12 @@ class _Contraction:
             batch, rows, columns, depth = work = self._work_of(unit, number)
             following = self._work_of(unit + (number + 1) // passes, (number + 1) % passes)
             right = self._right_panels(batch, columns, depth)
-            for part in range(2):
-                program.add(Store(self._verdicts, part, Constant(0, DType.I64)))
+            for word, value in enumerate((0, blocks.columns) * 2):
+                program.add(Store(self._notes, word, Index(value)))
             with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
+                if passes == 1 and self._skips_zeros and self._roles.batch:
+                    self._note_masked_panels(batch, panel, columns)
                 is_last = Index(number).equals(Index(passes - 1))
                 wanted, counts = self._prefetches(work, following, panel, is_last)
                 later, rate = self._later_weights(work, following, panel) if self._prepacked else (right, 0)
@@ -201,11 +208,32 @@ class _Contraction:
                     for statement in self._epilogue(batch, panel.first + i, columns.first + j, total):
                         program.add(statement)
 
+    def _position(self, batch: Size, row: Size, column: Size) -> Size:
+        roles, node = self._roles, self._node
+        parts = {roles.batch: batch, roles.rows: row, roles.columns: column}
+        return flatten(self._index(node.attrs["result"], parts), node.shape)
+
     def _epilogue(self, batch: Size, row: Size, column: Size, total: Value) -> list[Statement]:
-        roles, node, elements = self._roles, self._node, self._elements
-        index = self._index(node.attrs["result"], {roles.batch: batch, roles.rows: row, roles.columns: column})
-        elements.give(node, total)
-        return [elements.write(n, flatten(index, node.shape), row, column) for n in range(len(elements.body.outputs))]
+        elements, position = self._elements, self._position(batch, row, column)
+        elements.give(self._node, total)
+        return [elements.write(number, position, row, column) for number in range(len(elements.body.outputs))]
+
+    def _note_masked_panels(self, batch: Size, rows: _Span, columns: _Span) -> None:
+        """Tells the dot routine where the columns begin that a mask hides from all of these rows."""
+        program, masks = self.program, Masks(self._elements.body, self._node)
+        if not masks:
+            return
+
+        def is_hidden(row: int, column: Size) -> Value:
+            last = rows.first + minimum(row, rows.length - 1)
+            return masks.hide(self._elements, self._position(batch, last, columns.first + column))
+
+        over = program.range(columns.length, self._blocks.columns, tiled=True)
+        hidden = functools.reduce(operator.and_, (is_hidden(row, over.index) for row in range(TILE_ROWS)))
+        panels = hidden.select(Constant(0, DType.I32), Index(over.index // self._panel_width + 1, DType.I32))
+        program.add(Store(self._notes, 1, Index(self._blocks.columns)))
+        with program.inside(When(is_hidden(TILE_ROWS - 1, columns.length - 1))):
+            program.add(Store(self._notes, 1, Reduction("max", panels, over).cast(DType.I64)))
 
     def _prefetches(self, work: _Work, following: _Work, panel: _Span, is_last: Value) -> tuple[Place, list[Size]]:
         """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
@@ -387,7 +415,7 @@ class _Contraction:
                             totals.shifted(skipped * panel),
                             wanted,
                             later.shifted(offset),
-                            (self._verdicts, part),
+                            (self._notes, part * NOTE_WORDS),
                         ]
                         self._call(routine, addresses, [left.stride, right.stride, totals.stride, count, *rest])
 

@@ -1,14 +1,15 @@
 """The register-tile routines that every contraction shares, so that each is compiled once."""
 
+import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from graphkiln.codegen.cpu import words
 from graphkiln.codegen.cpu.access import Address
 from graphkiln.codegen.cpu.emitter import Function, Pointer, Register, Variable
 from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.zeros import STRETCH, LiveSpans
+from graphkiln.codegen.cpu.zeros import LiveSpans
 from graphkiln.ir.dtypes import DType
 
 TILE_ROWS = 6
@@ -30,9 +31,9 @@ def tile_columns(cpu: Cpu, dtype: DType) -> int:
 class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
 
-    Arguments: a, b, c, a list of addresses to prefetch, the corner of a later `b` and the verdict of `LiveSpans`; then
-    a's row stride, b's stride, c's row stride, panels, depth, whether to add, the list's length, how many at its start other threads read too,
-    and the bytes of the later `b` to prefetch for each step of a panel.
+    Arguments: a, b, c, a list of addresses to prefetch, the corner of a later `b` and the note of `LiveSpans`. Then
+    a's row stride, b's stride, c's row stride, panels, depth, whether to add, the list's length, how many at its start
+    other threads read too, and the bytes of the later `b` to prefetch for each step of a panel.
     `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
     """
 
@@ -58,7 +59,7 @@ class Dot:
 class _DotWriter:
     def __init__(self, dot: Dot, function: Function) -> None:
         self._dot, self._function = dot, function
-        a, self._b, self._c, self._wanted, self._later, verdict = (function.pointer_parameter() for _ in range(6))
+        a, self._b, self._c, self._wanted, self._later, note = (function.pointer_parameter() for _ in range(6))
         a_stride, self._b_stride, self._c_stride, self._panels, depth, self._adds, *fetching = (
             function.integer_parameter() for _ in range(9)
         )
@@ -74,26 +75,20 @@ class _DotWriter:
         self._unrolled = self._steps & -STEPS_PER_PREFETCH if is_unrolled else None
         self._spans = None
         if self._unrolled and dot.skips_zeros:
-            self._spans = LiveSpans(self._unrolled, self._stretch_of_a, self._rows_of_b, verdict)
+            self._spans = LiveSpans(self._unrolled, self._panels, self._steps_of_a, self._steps_of_b, note)
 
-    def _stretch_of_a(self, k: Register) -> Iterator[Register]:
+    def _steps_of_a(self, k: Register, count: int) -> Iterator[Register]:
         dot, first = self._dot, self._a_rows[0]
         if dot.packed:
-            places = (first.offset(k * PANEL_SLOTS + part * STRETCH, dot.dtype) for part in range(PANEL_SLOTS))
+            places = (first.offset(k * PANEL_SLOTS + part * count, dot.dtype) for part in range(PANEL_SLOTS))
         else:
             places = (row.offset(k, dot.dtype) for row in self._a_rows)
-        return (place.load(dot.dtype, STRETCH) for place in places)
+        return (place.load(dot.dtype, count) for place in places)
 
-    @contextmanager
-    def _rows_of_b(self) -> Iterator[list[Register]]:
-        dot, function = self._dot, self._function
-        with function.loop(0, self._panels) as panel, function.loop(0, self._steps & -STRETCH, STRETCH // 2) as k:
-            starts = (self._panel_start(panel) + self._row_start(k + step) for step in range(STRETCH // 2))
-            yield [
-                self._b.offset(start + vector * self._lanes, dot.dtype).load(dot.dtype, self._lanes)
-                for start in starts
-                for vector in range(dot.vectors)
-            ]
+    def _steps_of_b(self, panel: Register, k: Register, count: int) -> Iterator[Register]:
+        for step, vector in itertools.product(range(count), range(self._dot.vectors)):
+            start = self._panel_start(panel) + self._row_start(k + step) + vector * self._lanes
+            yield self._b.offset(start, self._b_dtype).load(self._b_dtype, self._lanes)
 
     def _panel_start(self, panel: Register) -> Register:
         return panel * (self._columns if self._dot.in_place else self._b_stride)
@@ -131,7 +126,7 @@ class _DotWriter:
                     self._step(k + offset, b_columns, totals)
 
         if self._unrolled:
-            with self._spans.each() if self._spans else nullcontext((zero, self._unrolled)) as (start, stop):
+            with self._spans.each(panels[0]) if self._spans else nullcontext((zero, self._unrolled)) as (start, stop):
                 if dot.rows == TILE_ROWS:
                     unlisted = start + (self._wanted_count - self._fetched.get()) * STEPS_PER_PREFETCH
                     steps(start, start := unlisted.intrinsic("smin", stop), is_listed=True)

@@ -13,10 +13,12 @@ from graphkiln.ir.library import winograd
 from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
 from graphkiln.ir.ops.reductions import repaired
 from graphkiln.ir.ops.views import flatten
-from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, product
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, product
 
 _CHANNEL_BLOCKS = 64, 32
 _FEW_CHANNELS = 7
+_FEWEST_IMAGES = 6  # to fill a register tile
+_MOSTLY_INSIDE = 0.85
 
 
 class Geometry(NamedTuple):
@@ -42,19 +44,38 @@ def _trimmed(x: Node, axes: list[Window]) -> tuple[list[Window], list[int]]:
     return [axis for axis, _ in pairs], [first for _, first in pairs]
 
 
-def _patches(x: Node, axes: list[Window], groups: int) -> Node:
-    return windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _FEW_CHANNELS))
-
-
 def _suits_winograd(x: Node, axes: list[Window], groups: int, outputs: Size, frozen: bool = False) -> bool:
     is_dense = [(axis.taps, axis.step, abs(axis.tap_step)) for axis in axes] == [(3, 1, 1)] * 2 and groups == 1
     return is_dense and winograd.pays(x.shape[0], tuple(axis.places for axis in axes), x.shape[1], outputs, frozen)
 
 
-def _letters(patches: Node) -> tuple[str, str, dict[str, Size]]:
-    rank = patches.rank // 2 - 1
-    places, taps = "pqr"[:rank], "ijk"[:rank]
-    return places, taps, dict(zip(f"n{places}{taps}", patches.shape, strict=False))
+def _is_mostly_border(x: Node, axes: list[Window], groups: int) -> bool:
+    """Then one place's windows for the whole batch go together, and the kernel skips the padding that they share."""
+    if hint_of(x.shape[0]) < _FEWEST_IMAGES or hint_of(x.shape[1]) // groups < _CHANNEL_BLOCKS[-1]:
+        return False
+    return math.prod(map(Window.share_inside, axes, x.shape[2:])) < _MOSTLY_INSIDE
+
+
+def _in_order(x: Node, positions: str) -> Node:
+    """Channels last, and the batch before or after the places as in `positions`."""
+    return channels_last(x) if positions[0] == "n" else ops.transpose(x, [*range(2, x.rank), 0, 1])
+
+
+def _patches(x: Node, axes: list[Window], groups: int, by_place: bool) -> tuple[Node, str, str, dict[str, Size]]:
+    """`[*positions, *taps, channels]`, the letters of the first two groups, and those letters' sizes."""
+    places, taps = "pqr"[: len(axes)], "ijk"[: len(axes)]
+    sizes = {"n": x.shape[0]} | dict(zip(places + taps, [x.places for x in axes] + [x.taps for x in axes], strict=True))
+    if not by_place:
+        patches = windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _FEW_CHANNELS))
+        return patches, f"n{places}", taps, sizes
+    batch, channels, *space = x.shape
+    one_image = ops.reshape(_in_order(x, places), (1, *space, batch * channels))
+    shape = [*(sizes[letter] for letter in f"{places}n{taps}"), channels]
+
+    def index_map(*at: Size) -> list[Size]:
+        return [0, *at[: len(axes)], *at[len(axes) + 1 : -1], at[len(axes)] * channels + at[-1]]
+
+    return ops.remap(windows(one_image, axes), shape, index_map), f"{places}n", taps, sizes
 
 
 def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool, frozen: bool = False) -> Node:
@@ -62,17 +83,17 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
     axes, skipped = _trimmed(x, axes)
     for number, (axis, first) in enumerate(zip(axes, skipped, strict=True), 2):
         weight = ops.narrow(weight, number, first, axis.taps)
-    patches = _patches(x, axes, groups)
-    places, taps, sizes = _letters(patches)
-    summed, kept = patches.shape[-1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
+    summed, kept = x.shape[1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
+    is_quick = _suits_winograd(x, axes, groups, kept, frozen)
+    patches, positions, taps, sizes = _patches(x, axes, groups, not is_quick and _is_mostly_border(x, axes, groups))
     # Summing a few channels over all taps, then the next few, reads both operands nearly in order.
     block = next((each for each in _CHANNEL_BLOCKS if divides(each, summed) and product(weight.shape[2:]) != 1), summed)
     sizes |= {"g": groups, "b": summed // block if block != 0 else 1, "c": block, "o": kept}
-    stored, wanted = f"n{places}{taps}gbc", f"n{places}b{taps}gc"
+    stored, wanted = f"{positions}{taps}gbc", f"{positions}b{taps}gc"
     patches = ops.reshape(patches, [sizes[letter] for letter in stored])
     patches = ops.remap(patches, [sizes[x] for x in wanted], lambda *at: [at[wanted.index(x)] for x in stored])
-    result = _contract(patches, wanted, weight, f"gbco{taps}" if transposed else f"gobc{taps}", f"n{places}go", sizes)
-    if _suits_winograd(x, axes, groups, kept, frozen):
+    result = _contract(patches, wanted, weight, f"gbco{taps}" if transposed else f"gobc{taps}", f"{positions}go", sizes)
+    if is_quick:
         # Without the marker, CSE would keep parts of the forward pass's transform for the gradient.
         by_tap = ops.transpose(ops.recompute(weight, x) if transposed else weight, [2, 3, 0, 1])
         for flipped in (0, 1) if transposed else ():
@@ -82,7 +103,8 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
             winograd.correlate(channels_last(x), by_tap, result.shape[1:3], starts, "co" if transposed else "oc"),
             result,
         )
-    return ops.reshape(result, (*result.shape[: 1 + len(places)], groups * kept))
+    result = ops.reshape(result, (*result.shape[: len(positions)], groups * kept))
+    return result if positions[0] == "n" else ops.transpose(result, [len(axes), *range(len(axes)), len(positions)])
 
 
 @ops.composite
@@ -140,11 +162,12 @@ def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Sha
 @ops.composite
 def convolution_weight_gradient(x: Node, dy: Node, geometry: Geometry, shape: Shape) -> Node:
     axes, skipped = _trimmed(x, geometry.windows(dy.shape[2:], shape[2:]))
-    patches = _patches(x, axes, geometry.groups)
-    places, taps, sizes = _letters(patches)
+    is_quick = _suits_winograd(x, axes, geometry.groups, shape[0])
+    by_place = not is_quick and _is_mostly_border(x, axes, geometry.groups)  # as the forward pass keeps `x`
+    patches, positions, taps, sizes = _patches(x, axes, geometry.groups, by_place)
     sizes |= {"g": geometry.groups, "o": shape[0] // geometry.groups, "c": shape[1]}
-    result = _contract(channels_last(dy), f"n{places}go", patches, f"n{places}{taps}gc", f"go{taps}c", sizes)
-    if _suits_winograd(x, axes, geometry.groups, shape[0]):
+    result = _contract(_in_order(dy, positions), f"{positions}go", patches, f"{positions}{taps}gc", f"go{taps}c", sizes)
+    if is_quick:
         quick = winograd.tap_gradients(channels_last(x), channels_last(dy), [axis.start for axis in axes])
         result = repaired(quick, result)
     # Unlike a transpose, this view leaves the contraction in the order in which it reads its windows.

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from graphkiln.ir import Node, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.ops.maps import COPY
-from graphkiln.ir.symbolic import Size, at_most, maximum
+from graphkiln.ir.symbolic import Size, at_most, hint_of, maximum
 
 
 class Window(NamedTuple):
@@ -32,6 +34,12 @@ class Window(NamedTuple):
         reach = self.step * (self.places - 1)
         useful = [tap for tap, start in enumerate(starts) if at_most(-reach, start) and at_most(start, size - 1)] or [0]
         return self._replace(taps=len(useful), start=self.start + self.tap_step * useful[0]), useful[0]
+
+    def share_inside(self, size: Size) -> float:
+        """Of all taps of all windows, at typical sizes."""
+        places, taps, start = map(hint_of, (self.places, self.taps, self.start))
+        reads = start + self.step * np.arange(places)[:, None] + self.tap_step * np.arange(taps)
+        return float(np.mean((reads >= 0) & (reads < hint_of(size)))) if reads.size else 1
 
 
 def channels_last(x: Node) -> Node:
