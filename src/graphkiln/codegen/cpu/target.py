@@ -7,6 +7,7 @@ from graphkiln.codegen.cpu.contraction import contraction_program
 from graphkiln.codegen.cpu.host import Cpu
 from graphkiln.codegen.cpu.lowering import lower
 from graphkiln.codegen.cpu.routines import Routine
+from graphkiln.codegen.cpu.turning import turning_program
 from graphkiln.codegen.elements import loop_extent
 from graphkiln.codegen.overwrites import safe_overwrites
 from graphkiln.codegen.rows import rows_program
@@ -35,7 +36,8 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads:
     if contraction := next((node for node in body.nodes if node.op is CONTRACT), None):
         program, routines = contraction_program(body, contraction, cpu, threads)
     else:
-        program = {SCAN: scan_program, BUCKET: bucket_program}.get(body.outputs[0].op, rows_program)(body)
+        special = {SCAN: scan_program, BUCKET: bucket_program}.get(body.outputs[0].op, turning_program)
+        program = special(body) or rows_program(body)
     text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
     return Source(
         text,
