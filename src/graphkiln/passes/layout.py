@@ -11,15 +11,12 @@ from typing import Any
 from graphkiln.ir import Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.ops.effects import CHECK, CHECKPOINT
 from graphkiln.ir.ops.maps import COPY, RECOMPUTE
-from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.sources import RANDOM
 from graphkiln.ir.ops.views import BROADCAST, CONCAT, PLACE, REMAP, TRANSPOSE, axis_symbol, source_index
 from graphkiln.ir.symbolic import hint_of, symbols_of
 
 Order = tuple[int, ...]
-_SIDES = "left", "right"
-_MANY_USES = 6
-_LARGEST_SHARED_BYTES = 4 << 20
 _FIXED_VOTE = 4
 _CONTRACTION_VOTE = 1  # It can write any order, but was written with one in mind.
 
@@ -117,34 +114,3 @@ def choose_layouts(graph: Graph) -> Graph:
         return ops.transpose(_reordered(node, inputs, order), ops.inverse_order(order))
 
     return graph.rewritten(reorder)
-
-
-def share_transposes(graph: Graph) -> Graph:
-    """Transposes once an operand that many contractions would each transpose while packing it."""
-    copies: dict[tuple[Node, Order], Node] = {}
-
-    def wanted(node: Node) -> tuple[int, Order] | None:
-        """The operand that holds the columns, and an order that puts them last, if they are not."""
-        if node.op is not CONTRACT or not (columns := roles_of(node).columns):
-            return None
-        position = int(columns[0] in node.attrs["right"])
-        letters = node.attrs[_SIDES[position]]
-        order = tuple(sorted(range(len(letters)), key=lambda axis: letters[axis] in columns))
-        return (position, order) if letters[-1] not in columns else None
-
-    uses = Counter((node.inputs[found[0]], found[1]) for node in graph.nodes if (found := wanted(node)))
-
-    def transposed(node: Node, inputs: list[Node]) -> Node | None:
-        if not (found := wanted(node)):
-            return None
-        position, order = found
-        key = node.inputs[position], order
-        if uses[key] < _MANY_USES or hint_of(key[0].tensor.nbytes) > _LARGEST_SHARED_BYTES:
-            return None
-        if key not in copies:
-            copies[key] = COPY(ops.transpose(inputs[position], order))
-        inputs[position] = copies[key]
-        side = _SIDES[position]
-        return CONTRACT(*inputs, **{**node.attrs, side: "".join(node.attrs[side][axis] for axis in order)})
-
-    return graph.rewritten(transposed) if max(uses.values(), default=0) >= _MANY_USES else graph

@@ -1,5 +1,6 @@
 """Lays out the operands of a contraction so that the CPU's kernel reads them where they lie."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from graphkiln.ir.ops.views import BROADCAST
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.constants import constant_nodes
 
+_MANY_USES = 6
+_LARGEST_SHARED_BYTES = 4 << 20
 _NARROWEST = 3  # columns, or terms of the sum; anything less runs as a reduction
 
 
@@ -29,15 +32,35 @@ def _matrices(x: Node, term: str, roles: Roles, rows: str, columns: str) -> Node
     return ops.reshape(_ordered(x, term, "".join(groups)), list(map(roles.extent, groups)))
 
 
+def _column_side(node: Node) -> int | None:
+    """Which operand holds the columns, in a float contraction that runs on register tiles."""
+    if (
+        node.op is not CONTRACT
+        or not node.dtype.is_float
+        or not _is_wide(node, roles := roles_of(node))
+        or not roles.rows
+    ):
+        return None
+    return int(roles.columns[0] in node.attrs["right"])
+
+
 def pack_weights(graph: Graph, weights: Collection[Node], panel_width: Callable[[DType], int]) -> Graph:
-    constants = constant_nodes(graph, weights)
+    """Packs what is constant, and what many contractions would each pack, such as the weight of a recurrence."""
+    constants = constant_nodes(graph, weights) if weights else set()
+    sides = {node: side for node in graph.nodes if (side := _column_side(node)) is not None and node not in constants}
+    readings = {node: (node.inputs[side], node.attrs["left"], node.attrs["right"]) for node, side in sides.items()}
+    uses = Counter(readings.values())
+    chosen = {}
+    for node, side in sides.items():
+        if not constants.isdisjoint(node.inputs):
+            chosen[node] = int(node.inputs[1] in constants)
+        elif uses[readings[node]] >= _MANY_USES and hint_of(node.inputs[side].tensor.nbytes) <= _LARGEST_SHARED_BYTES:
+            chosen[node] = side
 
     def rewrite(node: Node, inputs: list[Node]) -> Node | None:
-        if node.op is not CONTRACT or node in constants or constants.isdisjoint(node.inputs) or not node.dtype.is_float:
+        if node not in chosen:
             return None
-        roles, side, terms = roles_of(node), int(node.inputs[1] in constants), (node.attrs["left"], node.attrs["right"])
-        if not roles.rows or not _is_wide(node, roles):
-            return None
+        roles, side, terms = roles_of(node), chosen[node], (node.attrs["left"], node.attrs["right"])
         x, weight, other, own = inputs[1 - side], inputs[side], terms[1 - side], terms[side]
         summed = "".join(letter for letter in other if letter in roles.summed)
         if roles.columns[0] in own:
@@ -49,7 +72,7 @@ def pack_weights(graph: Graph, weights: Collection[Node], panel_width: Callable[
             weight = COPY(_ordered(weight, own, order))
         return CONTRACT(x, weight, left=other, right=order, result=node.attrs["result"])
 
-    return graph.rewritten(rewrite)
+    return graph.rewritten(rewrite) if chosen else graph
 
 
 class _Quantized(NamedTuple):

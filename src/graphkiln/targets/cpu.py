@@ -17,7 +17,7 @@ from graphkiln.passes.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.joins import merge_sums
-from graphkiln.passes.layout import choose_layouts, share_transposes
+from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.packing import pack_integer_products, pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
@@ -45,7 +45,7 @@ class CpuTarget(Target):
 
         def pack_operands(graph: Graph) -> Graph:
             graph = pack_integer_products(graph, left_dtype(self.cpu), tile_columns(self.cpu, DType.I32))
-            return pack_weights(graph, weights, partial(tile_columns, self.cpu)) if weights else graph
+            return pack_weights(graph, weights, partial(tile_columns, self.cpu))
 
         return [
             share_softmax_with_gradient,
@@ -60,7 +60,6 @@ class CpuTarget(Target):
             chunk_huge_intermediates,
             pack_operands,
             shape_reductions,
-            share_transposes,
         ]
 
     def region_rewrites(self) -> list[Rewrite]:

@@ -58,11 +58,12 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
         deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
     block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest), problem.depth_multiple)
     widest = max(panel, room // (block_depth * dtype.itemsize))
+    stays_in_cache = problem.prepacked and batch == 1 and columns <= widest and depth <= block_depth
     multiply_adds_per_cycle = 2 * panel // tile_vectors(cpu)
 
     def cycles(height: int, width: int) -> float:
         tall, wide = min(height, rows), min(width, columns)
-        packing = tall * problem.left_cycles + wide * problem.right_cycles
+        packing = tall * problem.left_cycles + wide * problem.right_cycles * (not stays_in_cache)
         unit = depth * (tall * wide / multiply_adds_per_cycle + packing) + _UNIT_CYCLES
         share = rows * columns / (tall * wide) * batch / threads
         rounds = _ceil(batch * _ceil(rows, height) * _ceil(columns, width), threads)

@@ -116,10 +116,22 @@ class _Lowering:
                 self._loop(Loop(value.over, reductions=[value]))
                 return self._indices.scope[value]
         assert isinstance(value, Apply)
+        if value.op == "lt" and (for_all_lanes := self._uniform_comparison(*value.operands)):
+            return for_all_lanes
         operands = [self.value(each) for each in value.operands]
         if value.op == "cast":
             return casts.cast(operands[0], value.dtype)
         return operands[0].bitcast(value.dtype) if value.op == "bitcast" else elementwise.apply(value.op, operands)
+
+    def _uniform_comparison(self, left: Value, right: Value) -> Register | None:
+        """A bound that falls between vectors, as those of a concatenation's parts often do, needs no lane masks."""
+        lanes = self._indices.lanes
+        if not (lanes and isinstance(left, Index) and isinstance(right, Index) and left.dtype.bits == 64):
+            return None
+        (first, offsets), (bound, varying) = (self._indices.separate(each.positions[0]) for each in (left, right))
+        if (offsets, varying) != (of_atom(lanes.lane), 0) or not all(is_multiple(x, lanes.count) for x in (first, bound)):
+            return None
+        return casts.cast(self._indices.scalar(first), left.dtype) < casts.cast(self._indices.scalar(bound), left.dtype)
 
     def _rarely(self, condition: Value, rare: Value, usual: Value) -> Register:
         needed, lanes = self.value(condition), self._indices.lanes
