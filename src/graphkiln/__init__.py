@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     from graphkiln.diagnostics.report import Report
     from graphkiln.frontends.explain import explain
     from graphkiln.frontends.torch.fallbacks import Unsupported
+    from graphkiln.frontends.torch.single_ops import op_by_op
     from graphkiln.frontends.torch.training.lamb import Lamb
     from graphkiln.frontends.torch.training.step import train_step
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.profiler import profile
 
 __version__ = "0.1.0"
-__all__ = ["BudgetError", "Lamb", "Report", "Unsupported", "explain", "profile", "train_step"]
+__all__ = ["BudgetError", "Lamb", "Report", "Unsupported", "explain", "op_by_op", "profile", "train_step"]
 
 # Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Report": "graphkiln.diagnostics.report",
     "Unsupported": "graphkiln.frontends.torch.fallbacks",
     "explain": "graphkiln.frontends.explain",
+    "op_by_op": "graphkiln.frontends.torch.single_ops",
     "profile": "graphkiln.runtime.profiler",
     "train_step": "graphkiln.frontends.torch.training.step",
 }

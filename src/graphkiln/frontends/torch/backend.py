@@ -12,9 +12,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.executable import Binding
-from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.fx_graphs import body_of, example_of
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
@@ -23,6 +24,7 @@ from graphkiln.frontends.torch.usage import CompiledParts, compiled_parts, note_
 __all__ = ["CompiledParts", "compile_graph", "compiled_parts"]
 
 _MAX_SPECIALISATIONS = 16
+_STATEMENTS = PRINT, torch._check, torch.ops.aten._assert_scalar.default
 
 
 def compile_graph(
@@ -89,6 +91,7 @@ def compile_graph(
 def _needs_no_autograd(module: fx.GraphModule) -> bool:
     """Nothing takes a gradient, and every call gives a value: one that does not may change PyTorch's global state."""
     computed = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    computed = [node for node in computed if node.target not in _STATEMENTS and body_of(node) is None]
     leaves = [leaf for node in computed for leaf in tree_leaves([example_of(node)])]
     is_plain = all(type(leaf) in (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool) for leaf in leaves)
     return is_plain and not any(getattr(leaf, "requires_grad", False) for leaf in leaves)

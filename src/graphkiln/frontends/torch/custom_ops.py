@@ -18,22 +18,12 @@ _ATTENTION_ARGUMENTS = (
 
 def _run_alone(name: str, *args: Any) -> Any:
     """Compiles one op. It serves a graph that runs eagerly, whose random bits must match a compiled graph's."""
-    from graphkiln.frontends.torch.tracing import trace
+    from graphkiln.frontends.torch.single_ops import run_alone
 
-    op = getattr(torch.ops.graphkiln, name).default
-    tensors = [each.detach() for each in args if isinstance(each, torch.Tensor)]
-
-    def function(*fakes: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(fakes)
-        result = op(*(next(given) if isinstance(each, torch.Tensor) else each for each in args))
-        return list(result) if isinstance(result, tuple) else [result]
-
-    key = repr((name, [... if isinstance(each, torch.Tensor) else each for each in args]))
-    results = trace(function, tensors, [None] * len(tensors), key=key).finish()(tensors)
-    return results[0] if len(results) == 1 else tuple(results)
+    return run_alone(getattr(torch.ops.graphkiln, name).default, args, {})
 
 
-def _define(schema: str, fake: Any) -> Overload:
+def define(schema: str, fake: Any) -> Overload:
     name = _library.define(schema)
     for device_type in DEVICE_TYPES:
         _library.impl(name, functools.partial(_run_alone, name), device_type.upper())
@@ -63,11 +53,11 @@ _library.define("mark_checkpoint(Tensor x, bool is_output) -> ()")
 _library.impl("mark_checkpoint", lambda x, is_output: None, "CompositeExplicitAutograd")
 torch.library.register_fake("graphkiln::mark_checkpoint", lambda x, is_output: None, lib=_library)
 MARK_CHECKPOINT = torch.ops.graphkiln.mark_checkpoint.default
-DROPOUT = _define("dropout(Tensor x, float rate, Tensor seed, int stream) -> Tensor", _fake_dropout)
-DROPOUT_BACKWARD = _define("dropout_backward(Tensor x, float rate, Tensor seed, int stream) -> Tensor", _fake_dropout)
+DROPOUT = define("dropout(Tensor x, float rate, Tensor seed, int stream) -> Tensor", _fake_dropout)
+DROPOUT_BACKWARD = define("dropout_backward(Tensor x, float rate, Tensor seed, int stream) -> Tensor", _fake_dropout)
 # `order` lists the output's axes from outermost to innermost. The other results are the rows' statistics.
-ATTENTION = _define(f"attention({_ATTENTION_ARGUMENTS}, int[] order) -> (Tensor, Tensor, Tensor)", _fake_attention)
-ATTENTION_BACKWARD = _define(
+ATTENTION = define(f"attention({_ATTENTION_ARGUMENTS}, int[] order) -> (Tensor, Tensor, Tensor)", _fake_attention)
+ATTENTION_BACKWARD = define(
     f"attention_backward(Tensor grad, Tensor output, Tensor shift, Tensor factor, {_ATTENTION_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor)",
     _fake_attention_backward,

@@ -11,11 +11,12 @@ import torch
 from graphkiln.driver import BudgetedProgram, compile_program
 from graphkiln.frontends.torch.devices import Settings, current_settings, draw_seed, target_for
 from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
-from graphkiln.frontends.torch.host import run_host_op
+from graphkiln.frontends.torch.host import SECOND_HALF, run_host_op
 from graphkiln.frontends.torch.importer import Result
 from graphkiln.frontends.torch.layouts import TORCH_DTYPES, Layout
 from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import Graph
+from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.ir.symbolic import Expr, evaluate
 from graphkiln.runtime.program import BoundProgram, Program
@@ -89,11 +90,10 @@ class Home(NamedTuple):
     memory_budget: int | None
 
 
-class Binding:
-    """An executable at one set of sizes."""
+class _Outputs:
+    """How to allocate the graph's outputs at one set of sizes, and to make the results from them."""
 
     def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
-        self.bound: BoundProgram = executable.program().bind(sizes)
         self.allocations = [
             (*each.evaluated(sizes)[:2], TORCH_DTYPES[each.dtype], torch.device(each.device))
             for each in executable.outputs
@@ -101,6 +101,17 @@ class Binding:
         results = executable.results
         plain = [Result("tensor", number) for number in range(len(self.allocations))]
         self.makers = None if results == plain else [_maker(each, sizes) for each in results]
+
+    def allocate(self) -> list[torch.Tensor]:
+        return [_empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype, device in self.allocations]
+
+
+class Binding:
+    """An executable at one set of sizes."""
+
+    def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
+        self.bound: BoundProgram = executable.program().bind(sizes)
+        self.outputs = None if self.bound.program.has_late_outputs else _Outputs(executable, sizes)
         layouts = [(i, layout) for i, layout in enumerate(executable.signature.layouts) if layout]
         lengths = [evaluate(layout.physical.nbytes, sizes) for _, layout in layouts]
         written = {number for number, (i, _) in enumerate(layouts) if i in executable.written}
@@ -133,7 +144,8 @@ class Executable:
         if not self._uses_triton:
             del self._graph  # Only a GPU has settings that ask for another program.
         self.bound: BoundProgram | None = None  # the latest call's
-        self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in graph.nodes if n.op is HOST)
+        host_ops = (each for each in all_nodes(graph) if each.op is HOST and each.attrs["call"] != SECOND_HALF)
+        self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in host_ops if n.attrs["name"] != "print")
         self.tensors_of = picker([position for position, layout in enumerate(signature.layouts) if layout])
         self._written_of = picker(written)
         self._needs_seed = needs_seed
@@ -184,10 +196,23 @@ class Executable:
             seed = draw_seed(self._home.device)
             addresses.append(seed.data_ptr())
         addresses += extra_addresses
-        outputs = [_empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype, device in binding.allocations]
-        addresses += map(_address_of, outputs)
         self.bound = binding.bound
-        binding.bound.run(addresses, run_host_op)
+        if binding.outputs:
+            makers, outputs = binding.outputs.makers, binding.outputs.allocate()
+            binding.bound.run([*addresses, *map(_address_of, outputs)], run_host_op)
+        else:
+            makers, outputs = self._run_with_late_outputs(binding.bound, addresses)
         if binding.check_overlap:
             torch.autograd.graph.increment_version(self._written_of(inputs))
-        return outputs if binding.makers is None else [make(inputs, outputs) for make in binding.makers]
+        return outputs if makers is None else [make(inputs, outputs) for make in makers]
+
+    def _run_with_late_outputs(self, bound: BoundProgram, addresses: list[int]) -> tuple[list[Maker] | None, list[Any]]:
+        made = []
+
+        def allocate(sizes: Mapping[str, int]) -> list[int]:
+            outputs = _Outputs(self, sizes)
+            made.append((outputs.makers, outputs.allocate()))
+            return list(map(_address_of, made[0][1]))
+
+        bound.allocating(allocate).run(addresses, run_host_op)
+        return made[0]

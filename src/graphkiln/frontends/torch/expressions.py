@@ -44,13 +44,13 @@ def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
 
 class Translator:
     def __init__(self, symbols: Mapping[Any, Size]) -> None:
-        self._sizes: dict[object, Size] = dict(symbols)
+        self.sizes: dict[object, Size] = dict(symbols)
         self.items: dict[Any, Node] = {}  # the symbols that stand for numbers read out of tensors
 
     def size(self, expression: object) -> Size:
-        if expression not in self._sizes:
-            self._sizes[expression] = self._size(expression)
-        return self._sizes[expression]
+        if expression not in self.sizes:
+            self.sizes[expression] = self._size(expression)
+        return self.sizes[expression]
 
     def _size(self, expression: Any) -> Size:
         if expression.is_Integer:

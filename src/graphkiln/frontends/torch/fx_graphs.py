@@ -35,6 +35,12 @@ def examples_of(module: fx.GraphModule) -> list[Any]:
     return [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
 
 
+def body_of(node: fx.Node) -> fx.GraphModule | None:
+    """The branch or loop body that a node names."""
+    found = operator.attrgetter(str(node.target))(node.graph.owning_module) if node.op == "get_attr" else None
+    return found if isinstance(found, fx.GraphModule) else None
+
+
 def run_graph(module: fx.GraphModule, *inputs: Any) -> Any:
     """The same as `module(*inputs)`. Use it inside a traced function, so that each op gets its source line."""
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from graphkiln.frontends.torch.schemas import Overload, leaves, map_leaves, over
 from graphkiln.ir import DType
 from graphkiln.ir.interpreter import Array
 
+SECOND_HALF = "results"
+_first_half = threading.local()
+
 
 class Given(NamedTuple):
     """An argument known only at run time: a "tensor", "written" tensor or "number" operand, or a "size"."""
@@ -22,8 +26,13 @@ class Given(NamedTuple):
     device: str = "cpu"
 
 
-def describe_call(op: Overload, args: Sequence[Any], kwargs: dict[str, Any], kept: Sequence[int]) -> str:
-    """The host op gives the flattened results numbered in `kept`, then each written operand."""
+def describe_call(
+    op: str, args: Sequence[Any], kwargs: dict[str, Any], kept: Sequence[int], late: Sequence[int]
+) -> str:
+    """The host op gives the flattened results numbered in `kept`, then each written operand.
+
+    If data decides the shapes of those in `late`, it gives their sizes, and `SECOND_HALF` then gives the rest.
+    """
 
     def encode(value: Any) -> Any:
         if isinstance(value, Given):
@@ -36,7 +45,7 @@ def describe_call(op: Overload, args: Sequence[Any], kwargs: dict[str, Any], kep
             return value
         raise Unsupported(f"{op} takes a {type(value).__name__}, which a compiled program cannot hold")
 
-    return json.dumps([str(op), map_leaves(encode, list(args)), map_leaves(encode, kwargs), list(kept)])
+    return json.dumps([op, map_leaves(encode, list(args)), map_leaves(encode, kwargs), list(kept), list(late)])
 
 
 def _as_tensor(array: Array | torch.Tensor) -> torch.Tensor:
@@ -50,14 +59,31 @@ def _as_tensor(array: Array | torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(array.view("int16") if dtype is torch.bfloat16 else array).view(dtype)
 
 
+def _print(text: str, /, *args: Any, **kwargs: Any) -> None:
+    print(text.format(*args, **kwargs))
+
+
 @functools.lru_cache(maxsize=4096)
 def _parsed(call: str) -> Any:
     name, *rest = json.loads(call)
-    return overload_named(name), *rest
+    return _print if name == "print" else overload_named(name), *rest
 
 
 def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], results: Sequence[Array]) -> None:
-    op, args, kwargs, kept = _parsed(call)
+    # The trace holds autocast's casts already.
+    with torch.no_grad(), torch._C._DisableAutocast():
+        op, values = vars(_first_half).pop("results") if call == SECOND_HALF else _results_of(call, operands, sizes)
+        for array, value in zip(results, values, strict=True):
+            if value is None:  # A backward op leaves out the gradients that nobody asked for.
+                _as_tensor(array).zero_()
+            elif tuple(value.shape) != tuple(array.shape):
+                raise Unsupported(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
+            else:
+                _as_tensor(array).copy_(value)
+
+
+def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> tuple[Overload, list[Any]]:
+    op, args, kwargs, kept, late = _parsed(call)
     written = []
 
     def decode(value: Any) -> Any:
@@ -71,13 +97,9 @@ def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], resu
             written.append(tensor := tensor.clone())
         return tensor.item() if kind == "number" else tensor
 
-    # The trace holds autocast's casts already.
-    with torch.no_grad(), torch._C._DisableAutocast():
-        flat = list(leaves(op(*decode(args), **{name: decode(each) for name, each in kwargs.items()})))
-        for array, value in zip(results, [*(flat[each] for each in kept), *written], strict=True):
-            if value is None:  # A backward op leaves out the gradients that nobody asked for.
-                _as_tensor(array).zero_()
-            elif tuple(value.shape) != tuple(array.shape):
-                raise Unsupported(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
-            else:
-                _as_tensor(array).copy_(value)
+    flat = list(leaves(op(*decode(args), **{name: decode(each) for name, each in kwargs.items()})))
+    values = [*(flat[each] for each in kept), *written]
+    if not late:
+        return op, values
+    _first_half.results = op, values
+    return op, [torch.tensor(size, device="cpu") for each in late for size in flat[each].shape]

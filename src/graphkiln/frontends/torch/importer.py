@@ -1,26 +1,39 @@
 """The second phase of a trace: turns recorded ATen ops into a pure IR graph."""
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphkiln.frontends.torch.aliases import Alias
+from graphkiln.frontends.torch.calls import Assumption, Call, Recording, Snapshot
+from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.host import Given, describe_call
+from graphkiln.frontends.torch.host import SECOND_HALF, Given, describe_call
+from graphkiln.frontends.torch.late_numbers import SYMBOLIC, LateNumbers
 from graphkiln.frontends.torch.layouts import Layout, dtype_of
 from graphkiln.frontends.torch.lowerings import LOWERINGS, VIEWS, is_view
-from graphkiln.frontends.torch.lowerings.registry import Context, Live, fit
-from graphkiln.frontends.torch.recording import Call, Recording, Snapshot
-from graphkiln.frontends.torch.schemas import by_name, leaves, map_leaves, positional_defaults, written_names
+from graphkiln.frontends.torch.lowerings.indexing import checked_index
+from graphkiln.frontends.torch.lowerings.registry import Body, Context, Live, fit, node_of
+from graphkiln.frontends.torch.lowerings.views import picked, resolved_start, slice_length
+from graphkiln.frontends.torch.schemas import (
+    by_name,
+    integer_names,
+    leaves,
+    map_leaves,
+    positional_defaults,
+    written_names,
+)
 from graphkiln.frontends.torch.signature import Signature
-from graphkiln.ir import Graph, Node, located, ops
+from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.serial import from_json, to_json
-from graphkiln.ir.symbolic import Expr, Size, at_most, product
+from graphkiln.ir.symbolic import Expr, Size, at_most, product, symbol
 
 aten = torch.ops.aten
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNKNOWN_OFFSET = symbol("@offset")  # of a view at a position that data decides
 # What these say is already in a result's layout.
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 
@@ -58,11 +71,20 @@ def import_recording(recording: Recording, fakes: FakeInputs) -> Imported:
     return _Importer(recording, fakes).imported()
 
 
+def _placed(layout: Layout) -> Layout:
+    if layout.offset == _UNKNOWN_OFFSET:
+        raise Unsupported("a view by strides starts at a position that data decides")
+    return layout
+
+
 class _Importer:
     def __init__(self, recording: Recording, fakes: FakeInputs) -> None:
         self._recording, self._fakes = recording, fakes
         self._translator = fakes.translator()
-        self._aliases: dict[Snapshot, Alias] = {}
+        self._context = Context()
+        self._late = LateNumbers(fakes.shape_env, self._translator, self._context.effects)
+        self._aliases: MutableMapping[Snapshot, Alias] = {}
+        self._outer_roots: set[Alias] = set()
         self._input_roots: dict[Alias, int] = {}
         self._parameters: list[Node] = []
         self._outputs: list[Node] = []
@@ -73,76 +95,139 @@ class _Importer:
                 self._parameters.append(ops.parameter(f"input{position}", layout.physical))
                 self._aliases[given] = Alias.over(self._parameters[-1], layout)
                 self._input_roots[self._aliases[given].root] = position
-        self._context = Context()
 
     def imported(self) -> Imported:
-        for call in self._recording.calls:
-            with located(call.source):
-                self._import(call)
+        self._import_all(self._recording)
         effects = self._context.effects
-        for assertions in self._fakes.shape_env.deferred_runtime_asserts.values():
-            for each in assertions:
-                effects.check(self._translator.scalar(each.expr), RuntimeError, f"expected {each.expr}")
         results = self._results()
         mutations = tuple((i, self._output(root.read())) for root, i in self._input_roots.items() if root.writes)
         graph = Graph([*self._parameters, self._context.seed], self._outputs, effects.tokens())
         return Imported(graph, self._fakes.signature(self._translator), results, mutations, self._device)
 
+    def _import_all(self, recording: Recording) -> None:
+        for call in recording.calls:
+            if isinstance(call, Assumption):
+                self._late.assume(call.condition)
+            else:
+                with located(call.source):
+                    self._import(call)
+
+    def _body(self, recording: Recording) -> Body:
+        calls = recording.all_calls()
+        used = {each for call in calls for each in leaves(call.args) if isinstance(each, Snapshot)}
+
+        def run(*values: Node) -> list[Node]:
+            outer = self._aliases, self._outer_roots
+            self._outer_roots = {self._aliases[each].root for each in used if each in self._aliases}
+            self._aliases = ChainMap({}, self._aliases)
+            with self._late.inside_body():
+                self._bind(recording.inputs, values)
+                self._import_all(recording)
+                results = [node_of(self._argument(each)) for each in recording.results if each is not None]
+            self._aliases, self._outer_roots = outer
+            return results
+
+        draws = any(torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ()) for call in calls)
+        return Body(run, [each is None for each in recording.results], draws)
+
     def _size(self, number: Any) -> Size:
-        return number if type(number) is int else self._translator.size(number.node.expr)
+        return number if type(number) is int else self._late.size(number.node.expr)
+
+    def _stride(self, number: Any) -> Size:
+        """PyTorch steps over an empty axis as if it held one element, which only an empty tensor could show."""
+        if type(number) is int or not free_unbacked_symbols(expression := number.node.expr):
+            return self._size(number)
+        is_at_least_one = lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1  # noqa: E731
+        return self._late.size(expression.replace(is_at_least_one, lambda x: x.args[1]))
+
+    def _offset(self, number: Any) -> Size:
+        try:
+            return number if type(number) is int else self._translator.size(number.node.expr)
+        except Unsupported:
+            return _UNKNOWN_OFFSET
 
     def _layout(self, tensor: Snapshot) -> Layout:
-        shape, strides = tuple(map(self._size, tensor.shape)), tuple(map(self._size, tensor.strides))
+        shape, strides = tuple(map(self._size, tensor.shape)), tuple(map(self._stride, tensor.strides))
         if tensor.device not in ("cpu", self._device):
             if self._device != "cpu":
                 raise Unsupported(f"one graph has tensors on {self._device} and on {tensor.device}")
             self._device = tensor.device
-        return Layout(dtype_of(tensor.dtype), shape, strides, self._size(tensor.offset), tensor.device)
+        return Layout(dtype_of(tensor.dtype), shape, strides, self._offset(tensor.offset), tensor.device)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
             return self._aliases[value].read()
-        if not isinstance(value, _SYMBOLIC):
+        if isinstance(value, Recording):
+            return self._body(value)
+        if not isinstance(value, SYMBOLIC):
             return value
         try:
-            return self._size(value)
+            return self._translator.size(value.node.expr)
         except Unsupported:
             return Live(self._translator.scalar(value.node.expr))
 
     def _import(self, call: Call) -> None:
+        if call.op is not aten.select.int:
+            named = by_name(call.op, call.args, call.kwargs)
+            for number in leaves([named.get(name) for name in sorted(integer_names(call.op))]):
+                if isinstance(number, torch.SymInt) and free_unbacked_symbols(number):
+                    self._size(number)
         args = map_leaves(self._argument, call.args)
         args += positional_defaults(call.op)[len(args) :]
-        layouts = [self._layout(each) if isinstance(each, Snapshot) else None for each in call.results]
         if is_view(call.op):
-            self._import_view(call, args, layouts)
+            self._import_view(call, args)
             return
         context, values = self._context, NotImplemented
-        context.begin([each and each.tensor for each in layouts])
+        context.begin([self._known_type(each) for each in call.results])
         if call.op in LOWERINGS:
             options = {name: each for name, each in call.kwargs.items() if name not in _PLACEMENT}
             values = LOWERINGS[call.op](context, *args, **map_leaves(self._argument, options))
         if values is NotImplemented:
-            self._import_host_op(call, layouts)
+            self._import_host_op(call)
             return
         for position, value in context.writes.items():
             self._write(call.args[position], value)
-        for result, layout, value in zip(call.results, layouts, leaves(values), strict=False):
-            if isinstance(result, _SYMBOLIC):
-                self._translator.items[result.node._expr] = value
-            elif layout and result not in self._aliases:
+        context.begin([])  # A branch or loop must not take the writes of its last op for its own.
+        self._bind(call.results, list(leaves(values)))
+
+    def _known_type(self, result: Any) -> Tensor | None:
+        if not isinstance(result, Snapshot) or self._late.waits_for_data(result):
+            return None
+        return Tensor(dtype_of(result.dtype), tuple(map(self._size, result.shape)))
+
+    def _bind(self, results: Sequence[Any], values: Sequence[Any]) -> None:
+        for result, value in zip(results, values, strict=False):
+            if isinstance(result, SYMBOLIC):
+                self._late.define(result, value)
+            elif isinstance(result, Snapshot) and result not in self._aliases:
+                if self._late.waits_for_data(result):
+                    self._late.define_shape(result, value.shape)
+                layout = self._layout(result)
                 value = ops.constant(0, layout.dtype) if value is None else ops.cast(value, layout.dtype)
                 self._aliases[result] = Alias.holding(fit(value, layout.shape), layout)
 
     def _write(self, target: Snapshot, value: Node) -> None:
         alias = self._aliases[target]
+        if alias.root in self._outer_roots:
+            raise Unsupported("a branch or loop changes a tensor from outside it in place")
         shape, strides = alias.layout.shape, alias.layout.strides
         if 0 not in shape and any(n != 1 and step == 0 for n, step in zip(shape, strides, strict=True)):
             raise Unsupported("an expanded tensor is written to")  # Eager raises, for most ops.
         alias.write(fit(ops.cast(value, alias.layout.dtype), alias.layout.shape))
 
-    def _import_view(self, call: Call, args: list[Any], layouts: list[Any]) -> None:
-        base = self._aliases[call.args[0]]
-        if call.op in VIEWS:
+    def _import_view(self, call: Call, args: list[Any]) -> None:
+        base, x = self._aliases[call.args[0]], args[0]
+        if call.op is aten.slice.Tensor and free_unbacked_symbols([call.results[0].offset, call.results[0].shape]):
+            axis = args[1] % x.rank
+            length = slice_length(args[2], args[3], args[4], x.shape[axis])
+            self._late.define_shape(call.results[0], (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+            self._define_offset(call, ops.size_value(resolved_start(args[2], x.shape[axis])))
+        layouts = list(map(self._layout, call.results))
+        if call.op is aten.select.int and free_unbacked_symbols([call.args[2], call.args[0].shape[args[1]]]):
+            index = checked_index(self._context, node_of(args[2]), x.shape[args[1]], IndexError, wraps=True)
+            self._define_offset(call, index)
+            aliases = [base.viewed(picked(args[1] % x.rank, index), layouts[0])]
+        elif call.op in VIEWS:
             views = VIEWS[call.op](layouts, *args)
             aliases = [base.viewed(view, layout) for view, layout in zip(views, layouts, strict=True)]
         else:
@@ -150,8 +235,15 @@ class _Importer:
                 raise Unsupported(f"{call.op} of a reinterpreted tensor is not supported")
             if call.op is aten.as_strided.default:
                 self._require_inside(base, layouts[0], absolute=args[3] is not None)
-            aliases = [base.restrided(layout) for layout in layouts]
+            aliases = [base.restrided(_placed(layout)) for layout in layouts]
         self._aliases.update(zip(call.results, aliases, strict=True))
+
+    def _define_offset(self, call: Call, start: Node) -> None:
+        """For a view that starts at this index along the axis in its second argument."""
+        (base, axis, *_), (view,) = (*call.args, 0), call.results
+        if isinstance(view.offset, torch.SymInt):
+            offset, stride = (node_of(self._argument(each)) for each in (base.offset, base.strides[axis]))
+            self._late.define(view.offset, offset + start * stride)
 
     def _require_inside(self, base: Alias, layout: Layout, absolute: bool) -> None:
         if absolute and base.root in self._input_roots:
@@ -159,7 +251,7 @@ class _Importer:
         if not at_most(layout.offset + layout.span, product(base.root.layout.shape)):
             raise Unsupported("as_strided may reach outside its tensor")
 
-    def _import_host_op(self, call: Call, layouts: list[Any]) -> None:
+    def _import_host_op(self, call: Call) -> None:
         operands: list[Node] = []
         sizes: list[Size] = []
         written: list[Snapshot] = []
@@ -187,17 +279,34 @@ class _Importer:
             return Given("tensor", len(operands) - 1, original.device)
 
         kept = [i for i, each in enumerate(call.results) if each and each not in self._aliases]
-        text = describe_call(call.op, map_leaves(given, call.args), map_leaves(given, call.kwargs), kept)
-        types = [layouts[i].tensor for i in kept] + [self._aliases[each].layout.tensor for each in written]
-        values = self._context.effects.host(str(call.op), text, operands, types, sizes)
-        for position, value in zip(kept, values, strict=False):
-            self._aliases[call.results[position]] = Alias.holding(value, layouts[position])
+        late = [position for position in kept if self._late.waits_for_data(call.results[position])]
+        name, effects = "print" if call.op is PRINT else str(call.op), self._context.effects
+        text = describe_call(name, map_leaves(given, call.args), map_leaves(given, call.kwargs), kept, late)
+        if late:
+            self._learn_shapes([call.results[position] for position in late], name, text, operands, sizes)
+            text, operands, sizes = SECOND_HALF, [], []
+        types = [self._layout(each).tensor for each in (*(call.results[position] for position in kept), *written)]
+        values = effects.host(name, text, operands, types, sizes)
+        self._bind([call.results[position] for position in kept], values)
         for target, value in zip(written, values[len(kept) :], strict=True):
             self._write(target, value)
+
+    def _learn_shapes(
+        self, late: list[Snapshot], name: str, text: str, operands: list[Node], sizes: list[Size]
+    ) -> None:
+        numbers = [number for each in late for number in each.shape]
+        found = self._context.effects.host(name, text, operands, [Tensor(DType.I64, ())] * len(numbers), sizes)
+        for number, value in zip(numbers, found, strict=True):
+            if isinstance(number, torch.SymInt):
+                self._late.define(number, value)
 
     def _output(self, value: Node) -> int:
         self._outputs.append(value)
         return len(self._outputs) - 1
+
+    def _final_layout(self, result: Snapshot) -> Layout:
+        layout = self._aliases[result].layout
+        return layout._replace(offset=self._size(result.offset)) if layout.offset == _UNKNOWN_OFFSET else layout
 
     def _results(self) -> tuple[Result, ...]:
         results: list[Result] = []
@@ -206,18 +315,20 @@ class _Importer:
         inputs: Sequence[Any] = self._recording.inputs
         for result in self._recording.results:
             value = self._argument(result)
-            if isinstance(value, Live):
-                results.append(Result("number", self._output(value.node)))
+            if isinstance(value, Live) or (isinstance(value, Expr) and free_unbacked_symbols(result)):
+                results.append(Result("number", self._output(node_of(value))))
             elif not isinstance(value, Node):
                 if not isinstance(value, int | float | Expr | None):
                     raise Unsupported(f"a result of type {type(value).__name__} is not supported")
                 results.append(Result("constant", value))
             elif (position := self._input_roots.get((alias := self._aliases[result]).root)) is not None:
                 kind = "input" if result is inputs[position] else "view"
-                results.append(Result(kind, self._output(value), alias.layout, position=position))
+                results.append(Result(kind, self._output(value), self._final_layout(result), position=position))
             else:
                 if alias.root not in memories:
                     memories[alias.root] = self._output(alias.memory().read())
                 first = firsts.setdefault(result, len(results))
-                results.append(Result("tensor", self._output(value), alias.layout, memories[alias.root], first))
+                results.append(
+                    Result("tensor", self._output(value), self._final_layout(result), memories[alias.root], first)
+                )
         return tuple(results)

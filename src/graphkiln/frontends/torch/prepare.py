@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from graphkiln.frontends.torch import custom_ops
+from graphkiln.frontends.torch import custom_ops, masks, recurrent
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.layouts import is_addressable
 from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
@@ -33,7 +33,9 @@ def prepare(module: fx.GraphModule, marks_checkpoints: bool = False) -> fx.Graph
         node.meta = copy.copy(original.meta)
     rewriter = _Rewriter(graph)
     for node in list(graph.nodes):
-        if node.op == "call_function":
+        if node.target in (torch.masked_select, "masked_select") and node.op.startswith("call") and not node.kwargs:
+            node.op, node.target = "call_function", masks.masked_select  # PyTorch cannot trace its own gradient.
+        elif node.op == "call_function":
             rewriter.rewrite(node)
     prepared = fx.GraphModule(module, graph)
     prepared.meta.update(module.meta)
@@ -100,6 +102,10 @@ class _Rewriter:
         )
 
     def rewrite(self, node: fx.Node) -> None:
+        if node.target in recurrent.KINDS and _plain_example(node.args[0]) is not None:
+            if isinstance(node.args[3], bool) and not node.kwargs:  # A packed sequence has other arguments.
+                node.args, node.target = (recurrent.KINDS[node.target], *node.args), recurrent.run_network
+            return
         if node.target in (functional.dropout, torch.dropout):
             replace: Any = self._dropout
         elif node.target is functional.scaled_dot_product_attention and self._may_replace_attention:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,12 +10,15 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from graphkiln.frontends.torch.calls import Assumption, Call, Recording, Snapshot
+from graphkiln.frontends.torch.control_ops import record_control
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import current_source
 from graphkiln.frontends.torch.layouts import DEVICE_TYPES, require_supported
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.lowerings.registry import is_composite
+from graphkiln.frontends.torch.masks import WITHOUT_MASKS
 from graphkiln.frontends.torch.schemas import (
     Overload,
     by_name,
@@ -25,39 +27,11 @@ from graphkiln.frontends.torch.schemas import (
     leaves,
     map_leaves,
     positional_defaults,
+    view_behind_copy,
     written_names,
 )
 
 aten = torch.ops.aten
-
-
-class Snapshot:
-    """A fake tensor's metadata at one moment. In-place views can change the tensor's own later."""
-
-    __slots__ = ("device", "dtype", "fake", "offset", "shape", "strides")
-
-    def __init__(self, fake: torch.Tensor) -> None:
-        self.fake = fake  # Holding it keeps its id from being reused.
-        self.dtype, self.shape, self.device = fake.dtype, tuple(fake.shape), str(fake.device)
-        self.strides, self.offset = fake.stride(), fake.storage_offset()
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """One use of an op, with snapshots in place of fake tensors."""
-
-    op: Overload
-    args: list[Any]
-    kwargs: dict[str, Any]
-    results: list[Any]  # flattened
-    source: str | None
-
-
-@dataclass(frozen=True)
-class Recording:
-    inputs: list[Any]
-    calls: list[Call]
-    results: list[Any]
 
 
 def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recording:
@@ -66,6 +40,7 @@ def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recordi
     # Many C++ ops fix symbolic sizes to constants, and have Python versions that do not.
     with enable_python_dispatcher() if fakes.is_symbolic else nullcontext(), fakes.mode, recorder, _modes_kept():
         results = list(function(*fakes.values))
+    recorder.note_assumptions()
     return Recording(inputs, recorder.calls, recorder.snapshots(results))
 
 
@@ -89,9 +64,13 @@ def _modes_kept() -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, fakes: FakeInputs) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[Call] = []
+        self.calls: list[Call | Assumption] = []
+        self._assumed: set[Any] = set()
+        self._assumption_count = 0
         self._fakes = fakes
         self._input_positions = {id(each): position for position, each in enumerate(fakes.values)}
         self._snapshots: dict[int, Snapshot] = {}
@@ -120,6 +99,41 @@ class _Recorder(TorchDispatchMode):
                 self._snapshots[id(each)] = Snapshot(each)
         return [self._snapshot(each) for each in flat]
 
+    def note_assumptions(self) -> None:
+        shape_env = self._fakes.shape_env
+        shape_env.pending_fresh_unbacked_symbols.clear()  # PyTorch's own tracing of a body would look for them.
+        if shape_env.num_deferred_runtime_asserts > self._assumption_count:
+            self._assumption_count = shape_env.num_deferred_runtime_asserts
+            conditions = [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group]
+            self.calls += [Assumption(each) for each in conditions if each not in self._assumed]
+            self._assumed.update(conditions)
+
+    def new_number(self) -> Any:
+        return self._fakes.shape_env.create_unbacked_symint()
+
+    def body(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Recording:
+        self.note_assumptions()
+        outer, self.calls = self.calls, []
+        try:
+            given = self.new_snapshots(inputs)
+            with self:
+                results = function(*inputs)
+            self.note_assumptions()
+            return Recording(given, self.calls, self.snapshots(results))
+        finally:
+            self.calls = outer
+
+    def add(self, op: Any, args: Sequence[Any], result: Any, kwargs: dict[str, Any] | None = None) -> Any:
+        given, options = self.snapshots(list(args)), self.snapshots(kwargs or {})
+        self.note_assumptions()
+        self.calls.append(Call(op, given, options, self.new_snapshots(result), self._source()))
+        return result
+
+    def _is_foreign(self, op: Overload, args: Any, kwargs: Any) -> bool:
+        """PyTorch makes examples of its own while it differentiates a body. Nothing of ours comes from them."""
+        fakes = (each for each in leaves((args, kwargs)) if type(each) is FakeTensor)
+        return any(id(each) not in self._snapshots for each in fakes) and not written_names(op)
+
     def _source(self) -> str | None:
         if source := current_source.get():
             self._forward_sources.setdefault(torch._C._autograd._get_sequence_nr() - 1, source)
@@ -129,6 +143,16 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return record_control(self, op, args, kwargs)
+        if self._is_foreign(op, args, kwargs):
+            return op(*args, **kwargs)
+        if op is aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
+            return torch._check(args[0])  # Later ops may need to know it.
+        if op in WITHOUT_MASKS:
+            with self:
+                if (result := WITHOUT_MASKS[op](*args, **kwargs)) is not NotImplemented:
+                    return result
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not FakeTensor:
             return self._literal(args[0])
         if op is aten._local_scalar_dense.default and (number := self._constant_item(args[0])) is not None:
@@ -151,6 +175,7 @@ class _Recorder(TorchDispatchMode):
     def _record(self, op: Overload, args: Any, kwargs: Any) -> Any:
         given, options = self.snapshots(args), self.snapshots(kwargs)
         result = op(*args, **kwargs)
+        self.note_assumptions()
         if written_names(op):
             written = [by_name(op, given, options).get(name) for name in written_names(op)]
             if any(each and tuple(each.fake.shape) != each.shape for each in leaves(written)):
@@ -194,8 +219,9 @@ class _Recorder(TorchDispatchMode):
             result = rewrite(op, args, kwargs)
         finally:
             self._decomposing.remove(op)
-        if result is NotImplemented or not all(c.op in LOWERINGS or is_view(c.op) for c in self.calls[start:]):
-            del self.calls[start:]
+        calls = [each for each in self.calls[start:] if isinstance(each, Call)]
+        if result is NotImplemented or not all(each.op in LOWERINGS or is_view(each.op) for each in calls):
+            self.calls[start:] = [each for each in self.calls[start:] if isinstance(each, Assumption)]
             return NotImplemented
         return result
 
@@ -213,14 +239,15 @@ class _Recorder(TorchDispatchMode):
             return aten.copy_.default(target, value)
 
     def _decomposed(self, op: Overload, args: Any, kwargs: Any) -> Any:
-        if op not in decomposition_table:
+        if not (decomposition := decomposition_table.get(op) or view_behind_copy(op)):
             return NotImplemented
         with self:
-            parts = decomposition_table[op](*args, **kwargs)
+            parts = decomposition(*args, **kwargs)
         if parts is NotImplemented or written_names(op):
             return parts
         # The op's own results have eager's strides and alias nothing. A decomposition promises neither.
         result = op(*args, **kwargs)
+        self.note_assumptions()
         for part, whole in zip(leaves(parts), self.new_snapshots(result), strict=True):
             if isinstance(whole, Snapshot):
                 self.calls.append(Call(aten.clone.default, [self._snapshot(part)], {}, [whole], self._source()))

@@ -14,22 +14,32 @@ def overload_named(name: str) -> Overload:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
+def _arguments(op: Overload) -> list[Any]:
+    return [] if isinstance(op, torch._ops.HigherOrderOperator) else op._schema.arguments
+
+
 def _is_written(argument: Any) -> bool:
     return bool(argument.alias_info and argument.alias_info.is_write)
 
 
 @functools.cache
 def written_names(op: Overload) -> tuple[str, ...]:
-    return tuple(each.name for each in op._schema.arguments if _is_written(each))
+    return tuple(each.name for each in _arguments(op) if _is_written(each))
 
 
 def by_name(op: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
+    return {**dict(zip((each.name for each in _arguments(op)), args, strict=False)), **kwargs}
 
 
 @functools.cache
 def positional_defaults(op: Overload) -> tuple[Any, ...]:
-    return tuple(each.default_value for each in op._schema.arguments if not each.kwarg_only)
+    return tuple(each.default_value for each in _arguments(op) if not each.kwarg_only)
+
+
+@functools.cache
+def integer_names(op: Overload) -> frozenset[str]:
+    """The arguments that are integers or lists of them, such as sizes and offsets."""
+    return frozenset(each.name for each in _arguments(op) if "int" in str(each.type))
 
 
 @functools.cache
@@ -54,6 +64,15 @@ def functional_variant(op: Overload) -> Overload | None:
     packet = getattr(torch.ops.aten, name, None)
     variants = [getattr(packet, each) for each in packet.overloads()] if packet else []
     return next((each for each in variants if not written_names(each) and inputs(each) == inputs(op)), None)
+
+
+def view_behind_copy(op: Overload) -> Overload | None:
+    """For an op such as `select_copy`, the view whose values it gives."""
+    if torch.Tag.view_copy not in op.tags:
+        return None
+    if op is torch.ops.aten.view_copy.default:
+        return torch.reshape
+    return getattr(getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_copy")), op._overloadname, None)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

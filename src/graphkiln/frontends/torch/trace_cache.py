@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphkiln.frontends.torch.control_ops import CONTROL_OPS
 from graphkiln.frontends.torch.fake_inputs import size_hint, varying_slots
-from graphkiln.frontends.torch.fx_graphs import source_of
+from graphkiln.frontends.torch.fx_graphs import body_of, source_of
 from graphkiln.frontends.torch.importer import Imported
 from graphkiln.frontends.torch.layouts import DEVICE_TYPES
 from graphkiln.frontends.torch.signature import Slot
@@ -29,6 +30,8 @@ _in_memory: dict[str, Imported] = {}
 
 
 def _is_built_in(node: fx.Node) -> bool:
+    if body := body_of(node):
+        return all(map(_is_built_in, body.graph.nodes))
     arguments: list[Any] = []
     fx.node.map_aggregate((node.args, node.kwargs), arguments.append)
     if node.op in ("get_attr", "call_module") or not all(isinstance(x, _PLAIN_ARGUMENTS) for x in arguments):
@@ -36,6 +39,8 @@ def _is_built_in(node: fx.Node) -> bool:
     target = node.target
     if isinstance(target, str):
         return node.op != "call_method" or hasattr(torch._C.TensorBase, target) or target in _PYTHON_METHODS
+    if target in CONTROL_OPS:
+        return True
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES
     if inspect.isfunction(target) and getattr(inspect.getmodule(target), target.__name__, None) is not target:
@@ -57,6 +62,8 @@ def graph_key(module: fx.GraphModule, *also: object) -> str | None:
     def describe(node: fx.Node) -> object:
         if node.op == "placeholder":
             return None
+        if body := body_of(node):
+            return graph_key(body)
         arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: {"node": numbers[each]})
         return node.op, node._pretty_print_target(node.target), arguments, source_of(node)
 

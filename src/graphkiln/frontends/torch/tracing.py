@@ -24,7 +24,10 @@ from graphkiln.frontends.torch.importer import Imported, Result, import_recordin
 from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.recording import record
 from graphkiln.frontends.torch.trace_cache import graph_key
-from graphkiln.ir import Graph, Node, Ref, ops
+from graphkiln.ir import DType, Graph, Node, Ref, ops
+from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.ops.control import late_symbols
+from graphkiln.ir.symbolic import maximum, of_atom
 
 __all__ = ["Executable", "Fallback", "Trace", "Unsupported", "examples_of", "graph_key", "run_graph", "trace"]
 
@@ -137,6 +140,11 @@ class Trace:
         for node in extra_outputs:
             results.append(Result("tensor", len(outputs)))
             outputs.append((node, Layout.row_major(node.tensor)._replace(device=self.imported.device)))
+        views = symbols_in(tuple(tuple(each.layout) for each in results if each.layout))
+        if late := views and views & late_symbols(Graph([], [], self._tokens)):
+            # A run tells of late sizes only when it asks for an output that has one.
+            empty = ops.constant(0, DType.U8, (0, maximum(of_atom(min(late, key=str)), 0)))
+            outputs.append((empty, Layout.row_major(empty.tensor)._replace(device=self.imported.device)))
         ends = [node for node, _ in outputs], [*self._tokens, *self.effects.tokens()]
         needs_seed = self._seed in Graph([], *ends).nodes
         graph = Graph([*self.parameters.values(), *[self._seed] * needs_seed, *extra_parameters], *ends)

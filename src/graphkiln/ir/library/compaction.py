@@ -24,9 +24,9 @@ def coordinates(positions: Node, shape: tuple[Size, ...]) -> list[Node]:
     return [outer[0], *inner][: len(shape)]
 
 
-def nonzero(builder: Builder, x: Node) -> Node:
+def nonzero(builder: Builder, x: Node, count: Size | None = None) -> Node:
     """One row for each element that is not zero, which holds its index along each axis."""
-    positions = true_positions(builder, ops.cast(x, DType.BOOL))
+    positions = true_positions(builder, ops.cast(x, DType.BOOL), count)
     columns = [ops.reshape(each, (positions.numel, 1)) for each in coordinates(positions, x.shape)]
     return ops.concat(columns, 1) if columns else ops.constant(0, DType.I64, (positions.numel, 0))
 

@@ -2,6 +2,8 @@
 
 from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     attention,
+    compaction,
+    control,
     convolution,
     creation,
     indexing,
@@ -9,6 +11,7 @@ from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     movement,
     networks,
     pointwise,
+    recurrent,
     reductions,
     sampling,
 )

@@ -24,7 +24,7 @@ _COMBINERS = {
 }  # fmt: skip
 
 
-def _checked(context: Context, index: Node, size: Size, error: type[Exception], wraps: bool = False) -> Node:
+def checked_index(context: Context, index: Node, size: Size, error: type[Exception], wraps: bool = False) -> Node:
     index = ops.cast(index, DType.I64)
     index = indexing.from_the_end(index, size) if wraps else index
     bound = f" with size {size}" if isinstance(size, int) else ""
@@ -38,7 +38,7 @@ def _flat(x: Node) -> Node:
 
 @lowers("embedding")
 def _embedding(context: Context, table: Node, ids: Node, *_: Any) -> Node:
-    return indexing.take(table, _checked(context, ids, table.shape[0], IndexError), 0)
+    return indexing.take(table, checked_index(context, ids, table.shape[0], IndexError), 0)
 
 
 @lowers("embedding_dense_backward")
@@ -56,18 +56,18 @@ def _embedding_backward(context: Context, grad: Node, ids: Node, rows: Size, pad
 def _index_select(context: Context, x: Node, dim: int, index: Node) -> Node:
     x = at_least_1d(x)
     error = RuntimeError if dim % x.rank == 1 else IndexError  # Eager has a separate kernel for this axis.
-    taken = indexing.take(x, _checked(context, _flat(index), x.shape[dim], error), dim % x.rank)
+    taken = indexing.take(x, checked_index(context, _flat(index), x.shape[dim], error), dim % x.rank)
     return ops.reshape(taken, context.shape)
 
 
 @lowers("take")
 def _take(context: Context, x: Node, index: Node) -> Node:
-    return indexing.take(_flat(x), _checked(context, index, x.numel, IndexError, wraps=True), 0)
+    return indexing.take(_flat(x), checked_index(context, index, x.numel, IndexError, wraps=True), 0)
 
 
 @lowers("put.default")
 def _put(context: Context, x: Node, index: Node, source: Node, accumulate: bool) -> Node:
-    targets = _checked(context, _flat(index), x.numel, IndexError, wraps=True)
+    targets = checked_index(context, _flat(index), x.numel, IndexError, wraps=True)
     rows = ops.reshape(source, targets.shape)
     return ops.reshape(_scatter_rows(_flat(x), targets, rows, "add" if accumulate else None), x.shape)
 
@@ -78,7 +78,7 @@ def _gather(context: Context, x: Node, dim: int, index: Node, **_: Any) -> Node 
         return None
     x, index = at_least_1d(x), at_least_1d(index)
     picks: list[Node | int] = list(range(x.rank))
-    picks[dim] = _checked(context, index, x.shape[dim], RuntimeError)
+    picks[dim] = checked_index(context, index, x.shape[dim], RuntimeError)
     return ops.reshape(ops.gather(x, picks, index.shape), context.shape)
 
 
@@ -90,7 +90,7 @@ class _Selection:
         self.axes, self.other_axes = list(given), [axis for axis in range(x.rank) if axis not in given]
         self.index_shape = ops.broadcast_shapes(*(each.shape for each in given.values()))
         self.indices = [
-            fit(_checked(context, each, x.shape[axis], error, wraps=True), self.index_shape)
+            fit(checked_index(context, each, x.shape[axis], error, wraps=True), self.index_shape)
             for axis, each in given.items()
         ]
         # The indices' axes take the place of adjacent indexed axes, and otherwise come first.
@@ -159,7 +159,7 @@ def _index_fill(context: Context, x: Node, dim: int, index: Node, value: Operand
 
 @lowers("index_copy.default")
 def _index_copy(context: Context, x: Node, dim: int, index: Node, source: Node) -> Node:
-    index = _checked(context, index, at_least_1d(x).shape[dim], IndexError)
+    index = checked_index(context, index, at_least_1d(x).shape[dim], IndexError)
     return _write_slices(context, x, dim, index, source, None, IndexError)
 
 
@@ -168,7 +168,7 @@ def _index_add(context: Context, x: Node, dim: int, index: Node, source: Node, a
     # Eager turns these cases into scatter_add, whose error differs.
     scatters = x.rank > 1 and dim % x.rank in (0, x.rank - 1) and index.dtype is DType.I64 and alpha == 1
     error = RuntimeError if scatters else IndexError
-    index = _checked(context, index, at_least_1d(x).shape[dim], error)
+    index = checked_index(context, index, at_least_1d(x).shape[dim], error)
     values = source if alpha == 1 else wide(source) * context.coefficient(alpha)
     return _write_slices(context, x, dim, index, values, "add", error)
 
@@ -183,7 +183,7 @@ def _scatter(
         return x
     shape, index = at_least_1d(x).shape, at_least_1d(index)
     indices = [ops.iota(index.shape, axis) for axis in range(index.rank)]
-    indices[dim] = _checked(context, index, shape[dim], RuntimeError)
+    indices[dim] = checked_index(context, index, shape[dim], RuntimeError)
     base, targets = _flat(x), _flat(indexing.flat_positions(indices, shape))
     values = as_node(source, x.dtype)
     values = _flat(ops.remap(values, index.shape, lambda *at: at[: values.rank]))

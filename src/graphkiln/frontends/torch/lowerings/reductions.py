@@ -1,11 +1,13 @@
 """Reductions and scans."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from graphkiln.frontends.torch.lowerings.registry import Context, at_least_1d, axes_of, is_static, lowers, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import statistics
+from graphkiln.ir.symbolic import at_most
 
 Dims = int | list[int] | None
 
@@ -23,9 +25,16 @@ def _quantify(combiner: str, context: Context, x: Node, dims: Dims = None, *_: A
     return ops.reshape(ops.reduce(combiner, ops.cast(x, DType.BOOL), axes), context.shape)
 
 
+def _require_elements(context: Context, x: Node, axes: Sequence[int], error: type[Exception]) -> None:
+    """A size that data decides may be zero."""
+    for size in (x.shape[axis] for axis in axes if not at_most(1, x.shape[axis])):
+        context.effects.check(ops.size_value(size) > 0, error, "an empty axis has no largest or smallest element")
+
+
 def _extreme(combiner: str, context: Context, x: Node, dims: Dims = None, *_: Any, **__: Any) -> Any:
     if any(x.shape[axis] == 0 for axis in axes_of(x, dims)):
         return NotImplemented  # Eager raises.
+    _require_elements(context, x, axes_of(x, dims), RuntimeError if dims is None else IndexError)
     return _reduce(combiner, context, x, dims)
 
 
@@ -34,6 +43,7 @@ def _extreme_and_position(combiner: str, context: Context, x: Node, dim: int | N
     axis = (dim or 0) % x.rank
     if x.shape[axis] == 0:
         return NotImplemented
+    _require_elements(context, x, [axis], IndexError)
     results = statistics.arg_extreme(wide(x), combiner, axis)[-len(context.results) :]
     return [ops.reshape(each, context.shape) for each in results]
 

@@ -15,7 +15,7 @@ import torch
 
 from graphkiln.frontends.torch.layouts import TORCH_DTYPES
 from graphkiln.frontends.torch.schemas import Overload, overload_named, written_names
-from graphkiln.ir import DType, Node, Tensor, ops
+from graphkiln.ir import Builder, DType, Node, Tensor, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.library.sampling import STREAMS_PER_DRAW
@@ -31,6 +31,15 @@ class Live:
     """A Python number whose value is known only at run time."""
 
     node: Node
+
+
+@dataclass(frozen=True)
+class Body:
+    """A branch, or a loop's body."""
+
+    run: Callable[..., list[Node]]
+    gaps: list[bool]  # which of its results are None, and so left out by `run`
+    draws: bool  # random numbers
 
 
 Number = Scalar | Expr | Live
@@ -81,6 +90,15 @@ def as_node(value: Operand, dtype: DType) -> Node:
     return size_as(value, dtype) if isinstance(value, Expr) else ops.constant(value, dtype)
 
 
+def node_of(value: Operand) -> Node:
+    """A Python number keeps its own type."""
+    if isinstance(value, Node | Live):
+        return value.node if isinstance(value, Live) else value
+    return as_node(
+        value, DType.BOOL if isinstance(value, bool) else DType.F64 if isinstance(value, float) else DType.I64
+    )
+
+
 def wide(x: Node) -> Node:
     return ops.cast(x, x.dtype.widened)
 
@@ -112,7 +130,7 @@ class Context:
     """The graph being built, and the op being lowered."""
 
     def __init__(self) -> None:
-        self.effects = ops.Effects()
+        self.effects = Builder()
         self.seed = ops.parameter("seed", Tensor(DType.I64, ()))
         self._streams = iter(range(0, FIRST_GRAPH_STREAM, STREAMS_PER_DRAW))
         self.begin([])

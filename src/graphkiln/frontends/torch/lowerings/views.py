@@ -1,6 +1,7 @@
 """Ops whose results share their operand's storage. Any view that is not listed is read through its strides."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.lowerings.registry import Function, fit, overloads_named
 from graphkiln.frontends.torch.schemas import Overload
 from graphkiln.ir import Node, ops
-from graphkiln.ir.symbolic import Size, at_most, maximum, minimum
+from graphkiln.ir.library import indexing
+from graphkiln.ir.symbolic import Size, at_most, ceil_divide, maximum, minimum
 
 # Each takes the results' layouts and the op's arguments, and gives one view for each result.
 VIEWS: dict[Overload, Callable[..., Sequence[View]]] = {}
@@ -18,7 +20,7 @@ VIEWS: dict[Overload, Callable[..., Sequence[View]]] = {}
 
 @functools.cache
 def is_view(op: Overload) -> bool:
-    return op in VIEWS or bool(op.is_view)
+    return op in VIEWS or bool(getattr(op, "is_view", False))
 
 
 def _views(names: str) -> Callable[[Function], Function]:
@@ -38,6 +40,11 @@ def resolved_start(start: Size | None, size: Size) -> Size:
     if at_most(start, -1):
         return maximum(start + size, 0)
     return minimum(maximum(start + size * minimum(maximum(-start, 0), 1), 0), size)
+
+
+def slice_length(start: Size | None, end: Size | None, step: Size, size: Size) -> Size:
+    stop = size if end is None or end == sys.maxsize else resolved_start(end, size)
+    return ceil_divide(maximum(stop - resolved_start(start, size), 0), step)
 
 
 def sliced(axis: int, start: Size, count: Size, step: Size = 1) -> View:
@@ -63,6 +70,16 @@ def selected(x: Node, dim: int, index: Size) -> View:
         lambda whole: ops.remap(whole, before + after, lambda *at: (*at[:axis], start, *at[axis:])),
         lambda whole, part: sliced(axis, start, 1).write(whole, ops.reshape(part, (*before, 1, *after))),
     )
+
+
+def picked(axis: int, index: Node) -> View:
+    """Selects by a scalar in the graph."""
+
+    def write(whole: Node, part: Node) -> Node:
+        row = ops.reshape(part, (*whole.shape[:axis], 1, *whole.shape[axis + 1 :]))
+        return ops.select(ops.iota(whole.shape, axis).equals(index), row, whole)
+
+    return View(lambda whole: indexing.take(whole, index, axis), write)
 
 
 @_views("view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach.default lift_fresh")

@@ -15,6 +15,7 @@ from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.frontends.torch.fx_graphs import innermost_user_line
+from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
 from graphkiln.frontends.torch.training.loss_graph import LossGraph, mark_loss
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake
 from graphkiln.frontends.torch.training.results import loss_of
@@ -55,6 +56,7 @@ def _whole_step_settings() -> dict[str, Any]:
     return {
         **guarded_settings(),
         "trace_autograd_ops": True,
+        "allow_rnn": True,
         "record_runtime_overhead": False,
         "ignore_logging_functions": config.ignore_logging_functions | loggers,
         # Varying sizes alone can take five compilations.
@@ -95,7 +97,7 @@ class Capture:
         if self._misses < self._retry_at and not self._always_retry:
             raise Obstacle(*self._latest_break)
         try:
-            with config.patch(_whole_step_settings()):
+            with config.patch(_whole_step_settings()), lengths_kept_symbolic():
                 return self._compiled(self._loss_fn, args, kwargs)
         except _NotCaptured:
             raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None
