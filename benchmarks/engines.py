@@ -47,7 +47,7 @@ def load(engine: str, name: str, workload: Workload) -> Runner:
         step = partial(graphkiln.train_step(model, optimizer, clip_grad_norm=limit, strict=True), *workload.inputs)
     else:
         forward = partial(_compiled(engine, model), *workload.inputs)
-        step = partial(_train, forward, optimizer) if optimizer else torch.no_grad()(forward)
+        step = partial(eager_step, forward, optimizer) if optimizer else torch.no_grad()(forward)
     return Runner(
         step,
         weights=lambda: [each.detach().numpy().copy() for each in model.parameters()],
@@ -65,7 +65,7 @@ def _compiled(engine: str, model: torch.nn.Module) -> Callable[..., torch.Tensor
     return model
 
 
-def _train(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> torch.Tensor:
+def eager_step(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> torch.Tensor:
     loss = forward()
     loss.backward()
     optimizer.step()
