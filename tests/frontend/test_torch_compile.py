@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from against_eager import assert_matches_eager, both_routes, kilned, randn
 from torch import nn
-from torch._higher_order_ops.associative_scan import associative_scan
+from torch._higher_order_ops.hints_wrap import hints_wrapper
 
 from graphkiln.frontends.torch.backend import compiled_parts
 from graphkiln.frontends.torch.tracing import Unsupported
@@ -126,7 +126,7 @@ def test_a_fallback_is_listed_with_its_line_or_refused():
     ("function", "reason"),
     [
         (lambda x: torch.fft.fft(F.relu(x)).abs(), "complex64"),
-        (lambda x: associative_scan(torch.add, x, 0, combine_mode="pointwise"), "associative_scan"),
+        (lambda x: hints_wrapper(lambda y: y.sin(), (x,), {}, hints={"outer": True}), "hints_wrapper"),
     ],
 )
 def test_a_graph_that_cannot_be_imported_runs_eagerly(function, reason):
