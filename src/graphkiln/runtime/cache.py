@@ -1,16 +1,22 @@
 """A disk cache that parallel jobs share. Whatever goes wrong with it costs only speed."""
 
 import hashlib
+import itertools
 import os
 import stat
-import tempfile
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 
+from graphkiln.runtime.files import replacing
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_DEFAULT_LIMIT = 2 << 30
+_TRIMS_PER_FILL = 64
 _unwritable_folders: set[Path] = set()
 
 
@@ -46,17 +52,23 @@ def read(kind: str, key: str) -> bytes | None:
             if not _is_private(os.fstat(entry.fileno())):
                 return None
             checksum, data = entry.read(_CHECKSUM_BYTES), entry.read()
+            with suppress(OSError):  # A cache that is read-only still serves.
+                os.utime(entry.fileno())
     except OSError:
         return None
     return data if checksum == _checksum(kind, key, data) else None
 
 
 def write(kind: str, key: str, data: bytes) -> None:
-    folder = cache_folder()
+    folder, limit, checksum = cache_folder(), size_limit(), _checksum(kind, key, data)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / kind).mkdir(mode=0o700, exist_ok=True)
-        _replace(folder / kind / key, _checksum(kind, key, data) + data)
+        with replacing(folder / kind / key, mode=0o600) as file:
+            file.write(checksum + data)
+        # Listing the folder is slow, so a write does it by chance, in proportion to its size.
+        if int.from_bytes(checksum) % (limit // _TRIMS_PER_FILL + 1) < len(data):
+            _trim(limit)
     except OSError as error:
         if folder not in _unwritable_folders:
             _unwritable_folders.add(folder)
@@ -76,12 +88,39 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _replace(path: Path, contents: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(contents)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+class Entry(NamedTuple):
+    last_used: float
+    nbytes: int
+    path: Path
+
+    @property
+    def kind(self) -> str:
+        return self.path.parent.name
+
+
+def entries() -> list[Entry]:
+    """From the least recently used. Other files in the folder are not the cache's."""
+    found = []
+    for path in cache_folder().glob("*/" + "[0-9a-f]" * 2 * _CHECKSUM_BYTES):
+        with suppress(OSError):  # Another process may be removing it.
+            if stat.S_ISREG((status := path.lstat()).st_mode) and not path.parent.is_symlink():
+                found.append(Entry(status.st_mtime, status.st_size, path))
+    return sorted(found)
+
+
+def remove(unwanted: Iterable[Entry]) -> None:
+    for each in unwanted:
+        each.path.unlink(missing_ok=True)
+
+
+def size_limit() -> int:
+    given = os.environ.get("GRAPHKILN_CACHE_BYTES") or str(_DEFAULT_LIMIT)
+    if not given.isdecimal():
+        raise ValueError(f"GRAPHKILN_CACHE_BYTES must be a whole number of bytes, not {given!r}.")
+    return int(given)
+
+
+def _trim(limit: int) -> None:
+    newest_first = entries()[::-1]
+    totals = itertools.accumulate(each.nbytes for each in newest_first)
+    remove(each for each, total in zip(newest_first, totals, strict=True) if total > limit)
