@@ -1,0 +1,13 @@
+"""What a session raises."""
+
+
+class ModelError(ValueError):
+    """A model is damaged, breaks its format's rules, is past a limit, or uses something that graphkiln lacks."""
+
+
+class InputError(ValueError):
+    """A call's inputs are not what the model takes."""
+
+
+# What a value of the wrong type or length in a file leads to, wherever it is first used.
+MALFORMED = ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError

@@ -1,0 +1,79 @@
+"""A graph with its weights and its interface."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from graphkiln.ir import DType, Graph, Node
+from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.symbolic import Size
+
+_ONNX_NAMES = {DType.F32: "float", DType.F64: "double"}
+
+
+class Port(NamedTuple):
+    """An input or output as its model declares it. A size is a number, a name, or None if it has neither."""
+
+    name: str
+    dtype: DType
+    shape: list[int | str | None] | None  # None if not even the rank is declared
+
+    @property
+    def type(self) -> str:
+        """As ONNX Runtime writes it."""
+        return f"tensor({_ONNX_NAMES.get(self.dtype, self.dtype.value)})"
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
+        return f"{self.dtype.value}[{', '.join(sizes)}]"
+
+
+class Interface(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    metadata: dict[str, str]
+
+
+class Condition(NamedTuple):
+    """The graph holds only for sizes at which `slack` is not negative."""
+
+    slack: Size
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The graph's parameters are the inputs, then a random seed if it draws numbers, then the weights."""
+
+    graph: Graph
+    interface: Interface
+    weights: tuple[Array, ...]
+    conditions: tuple[Condition, ...]
+    pinned: Mapping[int, Array] = field(default_factory=dict)  # inputs whose values are built in, by position
+    host: HostHandler | None = None
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.graph.parameters[: len(self.interface.inputs)]
+
+    @property
+    def weight_nodes(self) -> tuple[Node, ...]:
+        return self.graph.parameters[len(self.graph.parameters) - len(self.weights) :]
+
+    @property
+    def takes_seed(self) -> bool:
+        return len(self.inputs) + len(self.weights) < len(self.graph.parameters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (to_json((self.graph, self.conditions)), self.interface, self.weights, self.pinned, self.host)
+
+
+def _restored(text: str, interface: Interface, weights: tuple[Array, ...], *rest: Any) -> Model:
+    graph, conditions = from_json(text)
+    return Model(graph, interface, weights, tuple(map(Condition._make, conditions)), *rest)
+
+
+def typical_size(axis: int) -> int:
+    """The hint for a free size of which no example is known. The first axis is usually a batch."""
+    return 128 if axis else 4
