@@ -1,0 +1,92 @@
+"""Decisions about the inputs' sizes. Each becomes a condition, which is checked whenever a call brings new sizes.
+
+A symbol's hint is its size in the example call, if there is one, and otherwise a typical size.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from graphkiln.ir.graph import require
+from graphkiln.ir.symbolic import (
+    Size,
+    Symbol,
+    at_most,
+    ceil_divide,
+    hint_of,
+    maximum,
+    of_atom,
+    substitute,
+    symbols_of,
+    terms_of,
+)
+from graphkiln.saved.model import Condition
+
+
+class Assumptions:
+    def __init__(self, symbols: Collection[Symbol], has_example: bool) -> None:
+        self._symbols, self._has_example = frozenset(symbols), has_example
+        self._reasons: dict[Size, str] = {}
+        self.learned: dict[Symbol, Size] = {}  # tighter symbols or equal sizes, with which a second import is simpler
+        self.place = ""  # what is being imported
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        return tuple(map(Condition._make, self._reasons.items()))
+
+    @contextmanager
+    def trial(self, may_not_run: bool = False) -> Iterator[None]:
+        """An error takes back what was assumed inside. What may not run cannot ask for other sizes than the hints."""
+        before, has_example = (dict(self._reasons), dict(self.learned)), self._has_example
+        self._has_example |= may_not_run
+        try:
+            yield
+        except Exception:
+            self._reasons, self.learned = before
+            raise
+        finally:
+            self._has_example = has_example
+
+    def covers(self, *sizes: Size) -> bool:
+        """Whether the inputs' shapes give these sizes, so that no kernel has to run first."""
+        return all(symbols_of(size) <= self._symbols for size in sizes)
+
+    def require(self, slack: Size, problem: str) -> None:
+        """`slack` must not be negative."""
+        if at_most(0, slack):
+            return
+        require(hint_of(slack) >= 0 or not (self._has_example or isinstance(slack, int)), problem)
+        self._reasons.setdefault(slack, f"at {self.place}, {problem}")
+        match terms_of(slack):
+            case (((Symbol() as atom,), factor), ((), offset)) if factor > 0 and atom not in self.learned:
+                low = ceil_divide(-offset, factor)
+                assert isinstance(low, int)
+                self._learn(atom, of_atom(Symbol(atom.name, low, None, max(atom.hint, low))))
+
+    def require_equal(self, left: Size, right: Size, problem: str) -> None:
+        difference = substitute(left - right, self.learned)
+        for monomial, factor in reversed(terms_of(difference)):
+            if len(monomial) == 1 and isinstance(atom := monomial[0], Symbol) and abs(factor) == 1:
+                value = of_atom(atom) - difference * factor
+                if atom not in symbols_of(value) and at_most(0, value):
+                    self._learn(atom, value)
+                    break
+        self.require(-maximum(left - right, right - left), problem)
+
+    def _learn(self, atom: Symbol, value: Size) -> None:
+        self.learned = {each: substitute(size, {atom: value}) for each, size in self.learned.items()}
+        if atom in self._symbols:
+            self.learned[atom] = value
+
+    def is_at_most(self, left: Size, right: Size) -> bool:
+        holds = hint_of(left) <= hint_of(right)
+        self.require(right - left if holds else left - right - 1, "sizes compare otherwise than was assumed")
+        return holds
+
+    def is_equal(self, left: Size, right: Size) -> bool:
+        difference = left - right
+        if hint_of(difference) == 0:
+            self.require_equal(left, right, "sizes differ that were assumed to be equal")
+            return True
+        if not at_most(1, difference) and not at_most(difference, -1):
+            self.require(maximum(difference, -difference) - 1, "sizes are equal that were assumed to differ")
+        return False

@@ -1,0 +1,204 @@
+"""What a lowering can ask: the values of small tensors, sizes that fit each other, and checks."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from graphkiln.frontends.onnx.assumptions import Assumptions
+from graphkiln.frontends.onnx.folding import LARGEST_FOLDED, Folder, Unknown, is_small
+from graphkiln.frontends.onnx.source import Block
+from graphkiln.ir import Builder, DType, Node, Tensor, ops
+from graphkiln.ir.graph import require
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.library.sampling import STREAMS_PER_DRAW
+from graphkiln.ir.symbolic import Expr, Shape, Size, at_most, hint_of, maximum, minimum, product
+from graphkiln.saved.limits import length_of
+
+# A tensor, a sequence of tensors, or an optional that holds nothing.
+Value = Node | tuple[Node, ...] | None
+# An operand that older opsets give as an attribute.
+Given = Node | int | float | Sequence[Any]
+
+
+class NeedsValue(Exception):
+    """The graph's structure depends on the elements of a tensor that are not known."""
+
+    def __init__(self, node: Node, what: str) -> None:
+        super().__init__(what)
+        self.node = node
+
+
+class Context:
+    run_block: Callable[[Block, Sequence[Value]], list[Value]]  # imports a subgraph of the op being lowered
+
+    def __init__(self, assumptions: Assumptions, weights: Mapping[Node, Array]) -> None:
+        self.assumptions, self.builder = assumptions, Builder()
+        self.seed = ops.parameter("seed", Tensor(DType.I64, ()))
+        self.size_sources: list[Node] = []
+        self._draws = itertools.count(step=STREAMS_PER_DRAW)
+        self.version = 0  # the opset that last changed the op being lowered
+        self.outputs: tuple[str, ...] = ()
+        self._proved, self._decided = Folder(weights), Folder(weights, assumptions)
+        self._late: dict[Any, Any] = {}  # what has been read or computed in this region and those around it
+        self._members: dict[Size, frozenset[Size]] = {}  # the sizes that each broadcast size was made from
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """Sizes that a branch or a loop's body reads from data are unknown outside it."""
+        outer, self._late = self._late, dict(self._late)
+        try:
+            yield
+        finally:
+            self._late = outer
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Equal work shares its sizes from data."""
+        if key not in self._late:
+            self._late[key] = make()
+        return self._late[key]
+
+    def new_stream(self) -> int:
+        return next(self._draws)
+
+    def known(self, x: Node) -> Array | None:
+        """The tensor, if it is small and the same at every call."""
+        return self._proved.array(x)
+
+    def number(self, x: Node) -> Any:
+        """The one element of a constant, or None."""
+        return None if x.numel != 1 or (array := self.known(x)) is None else array.item()
+
+    def numbers(self, x: Given, what: str) -> list[Any]:
+        """Elements that must be known now."""
+        if not isinstance(x, Node):
+            return list(x) if isinstance(x, Sequence) else [x]
+        if (array := self._decided.array(x)) is None:
+            raise NeedsValue(x, what)
+        return list(array.astype(x.dtype.widened.numpy).ravel().tolist())
+
+    def elements(self, x: Given, what: str) -> list[Size | Unknown]:
+        if not isinstance(x, Node):
+            return self.numbers(x, what)
+        if isinstance(x.numel, Expr):
+            raise NeedsValue(ops.size_value(x.numel), f"the length of {what}")
+        require(is_small(x) and x.dtype.is_integer, f"{what} must be at most {LARGEST_FOLDED} integers")
+        return self._decided.elements(x)
+
+    def sizes(self, x: Given, what: str, signed: bool = False) -> list[Size]:
+        """Elements as symbolic sizes. The program reads those that data decides."""
+        sizes = [self.size(each, signed) for each in self.elements(x, what)]
+        for size in () if signed else sizes:
+            self.require(size, f"{what} cannot be negative")
+        return sizes
+
+    def size(self, element: Size | Unknown, signed: bool = False) -> Size:
+        if not isinstance(element, Unknown):
+            return element
+
+        def read() -> Size:
+            value = element_of(element)
+            if not signed:
+                return self.read_size(value)
+            above, below = (ops.elementwise("max", each, 0) for each in (value, -ops.elementwise("max", value, -_FAR)))
+            return self.read_size(ops.elementwise("min", above, _FAR)) - self.read_size(below, hint=0)
+
+        size: Size = (
+            self._late[element, False] if (element, False) in self._late else self.once((element, signed), read)
+        )
+        return size
+
+    def read_size(self, value: Node, hint: int = 64) -> Size:
+        self.size_sources.append(value)
+        return self.builder.read_size(value, hint=hint)
+
+    def require(self, slack: Size, problem: str) -> None:
+        """`slack` must not be negative."""
+        if self.assumptions.covers(slack):
+            self.assumptions.require(slack, problem)
+        elif not at_most(0, slack):
+            self.check(ops.size_value(slack) >= 0, ValueError, f"at {self.assumptions.place}, {problem}")
+
+    def require_equal(self, left: Size, right: Size, problem: str) -> None:
+        if self.assumptions.covers(left - right):
+            self.assumptions.require_equal(left, right, problem)
+        else:
+            self.require(-maximum(left - right, right - left), problem)
+
+    def check(self, condition: Node, error: type[Exception], message: str) -> None:
+        if (known := self.known(condition)) is None or not known.all():
+            self.builder.check(condition, error, message)
+
+    def is_below(self, left: Size, right: Size) -> Size:
+        """One if `left < right`, and otherwise zero."""
+        if self.assumptions.covers(left - right):
+            return int(self.assumptions.is_at_most(left + 1, right))
+        return minimum(maximum(right - left, 0), 1)
+
+    def is_one(self, size: Size) -> bool:
+        if not self.assumptions.covers(size):
+            raise NeedsValue(ops.size_value(size), "whether a size is one")
+        return self.assumptions.is_equal(size, 1)
+
+    def fit(self, x: Node, shape: Sequence[Size]) -> Node:
+        """`x`, whose sizes must equal these, with them in its type."""
+        problem = f"a tensor of shape {list(x.shape)} stands where {list(shape)} is expected"
+        require(x.rank == len(shape), problem)
+        for old, new in zip(x.shape, shape, strict=True):
+            self.require_equal(old, new, problem)
+        return x if x.shape == tuple(shape) else ops.remap(x, shape, lambda *at: at)
+
+    def broadcast_shapes(self, *shapes: Shape) -> Shape:
+        if len(set(shapes)) == 1:
+            return shapes[0]
+        columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        return tuple(self._common(list(dict.fromkeys(column))) for column in columns)[::-1]
+
+    def _common(self, sizes: list[Size]) -> Size:
+        if len(sizes := [each for each in sizes if each != 1]) < 2:
+            return sizes[0] if sizes else 1
+        sizes.sort(key=lambda size: (hint_of(size) == 1, isinstance(size, Expr), length_of(size)))
+        if isinstance(sizes[0], int) or self.assumptions.covers(*sizes):
+            return sizes[0]
+        members = frozenset().union(*(self._members.get(each, {each}) for each in sizes))
+        largest: Size = 0
+        least: Size = 1
+        for each in sorted(members, key=repr):
+            largest, least = maximum(largest, each), minimum(least, each)
+        self._members[largest * least] = members
+        return largest * least
+
+    def broadcast_to(self, x: Node, shape: Sequence[Size]) -> Node:
+        if x.shape == tuple(shape):
+            return x
+        problem = f"a tensor of shape {list(x.shape)} cannot broadcast to {list(shape)}"
+        require(x.rank <= len(shape), problem)
+        kept: list[Size] = []
+        stretched = set()
+        for axis, (old, new) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
+            if old in (1, new):
+                kept.append(old)
+            elif self.assumptions.covers(old, new):
+                kept.append(1 if hint_of(old) == 1 != hint_of(new) else new)
+                self.require_equal(old, kept[-1], problem)
+            else:
+                self.require(-product(maximum(old - each, each - old) for each in (1, new)), problem)
+                kept.append(new)
+                stretched.add(axis)
+        if tuple(kept) != x.shape:
+            last = [size - 1 for size in x.shape]
+            x = ops.remap(x, kept, lambda *at: [minimum(i, last[n]) if n in stretched else i for n, i in enumerate(at)])
+        return ops.broadcast(x, shape)
+
+    def broadcast(self, *operands: Node) -> list[Node]:
+        """Operands for an elementwise op. A scalar stays one."""
+        shape = self.broadcast_shapes(*(each.shape for each in operands))
+        return [self.broadcast_to(each, shape) if each.rank else each for each in operands]
+
+
+_FAR = 1 << 48  # past any size, yet safe to add to
+
+
+def element_of(element: Unknown) -> Node:
+    flat = ops.reshape(element.node, [element.node.numel])
+    return ops.cast(ops.reshape(ops.narrow(flat, 0, element.position, 1), ()), DType.I64)

@@ -1,0 +1,231 @@
+"""Turns an ONNX model into a graph with symbolic sizes."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections import ChainMap, Counter
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.frontends.onnx.assumptions import Assumptions
+from graphkiln.frontends.onnx.context import Context, NeedsValue, Value
+from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
+from graphkiln.frontends.onnx.lowerings import LOWERINGS
+from graphkiln.frontends.onnx.lowerings.registry import constant_node
+from graphkiln.frontends.onnx.schemas import function_of, has_body, schema_of
+from graphkiln.frontends.onnx.source import Block, Function, Operation, Reference, Source
+from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
+from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.graph import require
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.symbolic import Shape, Size, Symbol, substitute, symbol
+from graphkiln.saved.errors import MALFORMED, ModelError
+from graphkiln.saved.limits import MOST_NODES, require_tame
+from graphkiln.saved.model import Condition, Model, Port, typical_size
+
+_BUILT_IN_SCALARS = 16  # Each distinct one makes distinct kernels, and a quantised model has hundreds.
+
+
+class NeedsExample(Exception):
+    """The graph's structure depends on what a call brings. The message says on what."""
+
+
+def import_model(source: Source, examples: Sequence[Array] | None = None) -> Model:
+    """With `examples`, the graph holds for those inputs, and for as many others as its structure allows."""
+    shapes, pinned = _input_shapes(source, examples), dict[int, Array]()
+    labelled, has_learned = functools.partial(_with_labels, source.interface.inputs, shapes), False
+    while True:
+        importer = _Importer(source, shapes, pinned, has_example=examples is not None)
+        try:
+            model = importer.imported()
+        except ModelError as error:
+            raise ModelError(labelled(str(error))) from error.__cause__
+        except NeedsValue as need:
+            reason = f"{importer.context.assumptions.place} needs to know {need}"
+            inputs, free = importer.causes_of(need.node)
+            if not inputs and not free:
+                raise ModelError(f"{reason}, which only running the model gives") from None
+            if examples is None:
+                raise NeedsExample(reason) from None
+            if any(examples[position].size > LARGEST_FOLDED for position in inputs):
+                raise ModelError(f"{reason}, which depends on a large input") from None
+            pinned |= {position: examples[position].copy() for position in inputs}
+            shapes = _substituted(shapes, {each: each.hint for each in free})
+            continue
+        if has_learned or not (learned := importer.context.assumptions.learned):
+            conditions = tuple(Condition(slack, labelled(reason)) for slack, reason in model.conditions)
+            return dataclasses.replace(model, conditions=conditions)
+        shapes, has_learned = _substituted(shapes, learned), True
+
+
+def _with_labels(ports: Sequence[Port], shapes: Sequence[Shape], message: str) -> str:
+    """Calls the symbols in a message what the model calls them."""
+    labels = {
+        str(size): str(port.shape[axis] if port.shape and port.shape[axis] else f"{port.name}[{axis}]")
+        for port, shape in zip(ports, shapes, strict=True)
+        for axis, size in enumerate(shape)
+    }
+    return re.sub(r"\bsize\d+\b", lambda found: labels.get(found[0], found[0]), message)
+
+
+def _substituted(shapes: Sequence[Shape], values: Mapping[Symbol, Size]) -> list[Shape]:
+    return [tuple(substitute(size, values) for size in shape) for shape in shapes]
+
+
+def _input_shapes(source: Source, examples: Sequence[Array] | None) -> list[Shape]:
+    symbols: dict[Any, Size] = {}
+
+    def size_of(position: int, axis: int, declared: int | str | None) -> Size:
+        hint = typical_size(axis) if examples is None else examples[position].shape[axis]
+        if isinstance(declared, int) or hint == 0:
+            return declared if isinstance(declared, int) else 0
+        key = declared or (position, axis), None if examples is None else hint
+        return symbols.setdefault(key, symbol(f"size{len(symbols)}", hint=hint))
+
+    shapes = []
+    for position, port in enumerate(source.interface.inputs):
+        if (shape := port.shape) is None:
+            if examples is None:
+                raise NeedsExample(f"input {port.name!r} has no declared rank")
+            shape = [None] * examples[position].ndim
+        shapes.append(tuple(size_of(position, axis, size) for axis, size in enumerate(shape)))
+    return shapes
+
+
+def _weights_of(source: Source) -> list[Array]:
+    """Every tensor but small indices and the commonest scalars, which are built into the code."""
+    blocks, arrays = [source.main, *(each.body for each in source.functions.values())], list[Array]()
+    uses: Counter[bytes] = Counter()
+    for block in blocks:
+        tensors = dict(block.initializers)
+        for operation in block.operations:
+            blocks += [each for each in operation.attributes.values() if isinstance(each, Block)]
+            if operation.kind == "Constant" and isinstance(value := operation.attributes.get("value"), np.ndarray):
+                tensors.update(dict.fromkeys(operation.outputs, value))
+        tensors = {name: x for name, x in tensors.items() if x.size > LARGEST_FOLDED * (x.dtype == np.int64)}
+        scalars = {name: x.tobytes() for name, x in tensors.items() if x.size == 1}
+        uses.update(scalars[name] for each in block.operations for name in each.inputs if name in scalars)
+        arrays += tensors.values()
+    common = dict(uses.most_common(_BUILT_IN_SCALARS))
+    return [each for each in arrays if each.size > 1 or each.tobytes() not in common]
+
+
+class _Frame(NamedTuple):
+    """What a block's nodes can refer to."""
+
+    values: MutableMapping[str, Value]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, Any]
+    caller: str = ""  # the op that an ONNX-defined function stands for
+
+
+class _Importer:
+    def __init__(self, source: Source, shapes: Sequence[Shape], pinned: Mapping[int, Array], has_example: bool) -> None:
+        self._source, self._pinned = source, pinned
+        self._weights = {
+            ops.parameter(f"weight{number}", Tensor(DType(array.dtype.name), array.shape)): array
+            for number, array in enumerate(_weights_of(source))
+        }
+        self._nodes = {id(array): node for node, array in self._weights.items()}
+        self._operations = itertools.count()
+        self.context = Context(Assumptions(symbols_in(tuple(shapes)), has_example), self._weights)
+        self.inputs = [
+            ops.parameter(f"input{position}", Tensor(port.dtype, shape))
+            for position, (port, shape) in enumerate(zip(source.interface.inputs, shapes, strict=True))
+        ]
+
+    def imported(self) -> Model:
+        source, context = self._source, self.context
+        given = [constant_node(self._pinned[n]) if n in self._pinned else x for n, x in enumerate(self.inputs)]
+        values = self._block(source.main, given, _Frame({}, source.opsets, {}))
+        outputs = []
+        for port, value in zip(source.interface.outputs, values, strict=True):
+            if not isinstance(value, Node) or value.dtype is not port.dtype:
+                found = value.type if isinstance(value, Node) else "no tensor"
+                raise ModelError(f"output {port.name!r:.80} is declared as {port}, but the graph gives {found}")
+            outputs.append(value)
+        effects = context.builder.tokens()
+        used = set(Graph([], outputs, effects).nodes)
+        weights = {node: array for node, array in self._weights.items() if node in used}
+        graph = Graph([*self.inputs, *[context.seed] * (context.seed in used), *weights], outputs, effects)
+        return Model(graph, source.interface, tuple(weights.values()), context.assumptions.conditions, self._pinned)
+
+    def causes_of(self, value: Node) -> tuple[list[int], set[Symbol]]:
+        """The inputs and the free sizes that would make a value known."""
+        upstream = set(Graph([], [value]).nodes)
+        used = symbols_in(tuple(each for node in upstream for each in node.attrs.values()))
+        if not used <= (free := symbols_in(tuple(each.type for each in self.inputs))):
+            upstream |= set(Graph([], self.context.size_sources).nodes)
+            used = free
+        return [position for position, each in enumerate(self.inputs) if each in upstream], used
+
+    def _tensor(self, array: Array) -> Node:
+        return self._nodes.get(id(array)) or constant_node(array)
+
+    def _block(self, block: Block, arguments: Sequence[Value], frame: _Frame) -> list[Value]:
+        values = frame.values
+        values.update((name, self._tensor(array)) for name, array in block.initializers.items())
+        require(len(arguments) <= len(block.inputs), f"a graph takes {len(block.inputs)} inputs, not {len(arguments)}")
+        values.update(itertools.zip_longest(block.inputs, arguments))
+        for operation in block.operations:
+            if next(self._operations) > MOST_NODES:
+                raise ModelError(f"with its loops unrolled, the model has more nodes than the limit of {MOST_NODES:,}")
+            place = frame.caller or str(operation)
+            try:
+                with located(place):
+                    results = self._operation(operation, frame, place)
+                require(not any(operation.outputs[len(results) :]), f"it gives only {len(results)} outputs")
+                for each in results:
+                    if isinstance(each, Node):
+                        require_tame(each.shape)
+            except ModelError:
+                raise
+            except MALFORMED as error:
+                problem = error if isinstance(error, ValueError) else f"its operands do not suit it ({error})"
+                raise ModelError(f"{place}: {problem}") from error
+            values.update(zip(operation.outputs, results, strict=False))
+        return [values.get(name) for name in block.outputs]
+
+    def _operation(self, operation: Operation, frame: _Frame, place: str) -> Sequence[Value]:
+        for name in filter(None, operation.inputs):
+            require(name in frame.values, f"no earlier node gives its input {name!r:.80}")
+        inputs: list[Any] = [frame.values[name] if name else None for name in operation.inputs]
+        attributes = {
+            name: frame.attributes[value.name] if isinstance(value, Reference) else value
+            for name, value in operation.attributes.items()
+            if not isinstance(value, Reference) or value.name in frame.attributes
+        }
+        if function := self._source.functions.get(operation.function_name):
+            return self._call(function, inputs, attributes, "")
+        opset = frame.opsets[operation.domain]
+        if not (schema := schema_of(operation.domain, operation.kind, opset)):
+            raise ValueError(f"it needs the op {operation.kind}, which is not in opset {opset}")
+        if operation.kind == "Constant" and isinstance(value := attributes.get("value"), np.ndarray):
+            return [self._tensor(value)]
+        results: Any = NotImplemented
+        if lowering := LOWERINGS.get(operation.kind):
+            context = self.context
+            context.version, context.outputs, context.assumptions.place = schema.since_version, operation.outputs, place
+            context.run_block = lambda block, arguments: self._subgraph(block, arguments, frame)
+            results = lowering.function(context, *inputs, **attributes)
+        if results is not NotImplemented:
+            return results if isinstance(results, list) else [results]
+        called = operation._replace(attributes=attributes)
+        if not has_body(schema) or not (function := function_of(schema, called, inputs, opset)):
+            raise ValueError(f"this use of {operation.kind} is not supported")
+        return self._call(function, inputs, attributes, place)
+
+    def _subgraph(self, block: Block, arguments: Sequence[Value], frame: _Frame) -> list[Value]:
+        require(len(arguments) == len(block.inputs), f"a graph takes {len(block.inputs)} inputs, not {len(arguments)}")
+        context = self.context
+        outer = context.version, context.outputs, context.assumptions.place, context.run_block
+        try:
+            return self._block(block, arguments, frame._replace(values=ChainMap({}, frame.values)))
+        finally:
+            context.version, context.outputs, context.assumptions.place, context.run_block = outer
+
+    def _call(self, function: Function, inputs: list[Value], attributes: dict[str, Any], caller: str) -> list[Value]:
+        return self._block(function.body, inputs, _Frame({}, function.opsets, function.defaults | attributes, caller))

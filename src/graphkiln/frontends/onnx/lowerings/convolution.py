@@ -1,0 +1,177 @@
+"""Convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graphkiln.frontends.onnx.context import Context
+from graphkiln.frontends.onnx.lowerings.movement import reshaped
+from graphkiln.frontends.onnx.lowerings.networks import per_channel
+from graphkiln.frontends.onnx.lowerings.reductions import norm
+from graphkiln.frontends.onnx.lowerings.registry import chosen, flat, lowers, moved
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.graph import require
+from graphkiln.ir.library import indexing, pooling
+from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed
+from graphkiln.ir.symbolic import Shape, Size, ceil_divide, maximum, minimum, product
+from graphkiln.saved.limits import require_tame_windows
+
+_IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
+
+
+class _Axis(NamedTuple):
+    size: Size
+    taps: Size
+    stride: int
+    dilation: int
+    low: Size
+    high: Size
+
+    @property
+    def span(self) -> Size:
+        return self.dilation * (self.taps - 1) + 1
+
+    def sharing(self, total: Size, auto_pad: str) -> "_Axis":
+        low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return self._replace(low=low, high=total - low)
+
+
+def _axes(
+    sizes: Shape,
+    kernel_shape: Sequence[Size],
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+) -> list[_Axis]:
+    rank = len(sizes)
+    columns = kernel_shape, strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    require(list(map(len, columns)) == [rank, rank, rank, 2 * rank], f"its attributes are not for {rank} spatial axes")
+    require_tame_windows(*columns[:3])
+    return list(map(_Axis, sizes, *columns[:3], columns[3][:rank], columns[3][rank:]))
+
+
+def _sliding(
+    context: Context, sizes: Shape, auto_pad: str = "NOTSET", ceil_mode: int = 0, **attributes: Any
+) -> tuple[list[_Axis], Shape]:
+    """The axes with their padding, and how many windows each has."""
+    axes, counts = _axes(sizes, **attributes), []
+    if chosen(auto_pad, _IS_SAME):
+        totals = ((ceil_divide(each.size, each.stride) - 1) * each.stride + each.span - each.size for each in axes)
+        axes = [axis.sharing(maximum(total, 0), auto_pad) for axis, total in zip(axes, totals, strict=True)]
+    for axis in axes:
+        room = axis.low + axis.size + axis.high - axis.span
+        counts.append(room // axis.stride + 1)
+        if ceil_mode and auto_pad == "NOTSET":  # No window starts in the padding at the end.
+            counts[-1] = minimum(ceil_divide(room, axis.stride) + 1, ceil_divide(axis.low + axis.size, axis.stride))
+        context.require(counts[-1] - 1, f"a size of {axis.size} is too small for a window of {axis.span}")
+    return axes, tuple(counts)
+
+
+def _geometry(axes: Sequence[_Axis], groups: int = 1) -> Geometry:
+    _, _, strides, dilations, padding, _ = zip(*axes, strict=True)
+    return Geometry(strides, padding, dilations, groups)
+
+
+def _taps(weight: Node, kernel_shape: Sequence[int] | None) -> Shape:
+    require(tuple(kernel_shape or weight.shape[2:]) == weight.shape[2:], "kernel_shape is not that of the weight")
+    return weight.shape[2:]
+
+
+def _grouped(context: Context, x: Node, channels: Size, weight: Node, groups: int) -> Node:
+    require(groups > 0, "group must be positive")
+    context.require_equal(weight.shape[0] % groups, 0, f"{weight.shape[0]} filters do not form {groups} groups")
+    return context.fit(x, (x.shape[0], channels, *x.shape[2:]))
+
+
+@lowers("Conv", widens=True)
+def convolve(
+    context: Context, x: Node, weight: Node, bias: Any = None, group: int = 1, kernel_shape: Any = None, **rest: Any
+) -> Node:
+    x = _grouped(context, x, weight.shape[1] * group, weight, group)
+    axes, counts = _sliding(context, x.shape[2:], kernel_shape=_taps(weight, kernel_shape), **rest)
+    result = convolution(x, weight, _geometry(axes, group), counts)
+    return result + per_channel(context, result, bias) if bias else result
+
+
+@lowers("ConvTranspose", widens=True)
+def _convolve_transposed(
+    context: Context,
+    x: Node,
+    weight: Node,
+    bias: Node | None = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[Size] = (),
+    **rest: Any,
+) -> Node:
+    x, axes = (
+        _grouped(context, x, weight.shape[0], weight, group),
+        _axes(x.shape[2:], _taps(weight, kernel_shape), **rest),
+    )
+    extras = zip(axes, output_padding or [0] * len(axes), strict=True)
+    full = [axis.stride * (axis.size - 1) + extra + axis.span for axis, extra in extras]
+    if sizes := tuple(
+        output_shape[-len(axes) :] or [axis.size * axis.stride for axis in axes] * chosen(auto_pad, _IS_SAME)
+    ):
+        axes = [axis.sharing(maximum(a - b, 0), auto_pad) for axis, a, b in zip(axes, full, sizes, strict=True)]
+    else:
+        sizes = tuple(size - axis.low - axis.high for axis, size in zip(axes, full, strict=True))
+    for size in sizes:
+        context.require(size - 1, "its pads leave nothing")
+    result = convolution_transposed(x, weight, _geometry(axes, group), sizes)
+    return result + per_channel(context, result, bias) if bias else result
+
+
+def _windows(axes: Sequence[_Axis], counts: Shape) -> pooling.Windows:
+    return tuple(_geometry(axes).windows(counts, tuple(axis.taps for axis in axes)))
+
+
+@lowers("MaxPool", widens=True)
+def _max_pool(context: Context, x: Node, storage_order: int = 0, **attributes: Any) -> list[Node]:
+    peaks, pixels = pooling.max_pool(x, _windows(*_sliding(context, x.shape[2:], **attributes)))
+    space = x.shape[2:]
+    if storage_order:
+        column_major = ops.transpose(ops.reshape(ops.iota([product(space)]), space[::-1]), range(len(space))[::-1])
+        pixels = indexing.take(flat(column_major), pixels, 0)
+    planes = indexing.along(ops.reshape(ops.iota([product(x.shape[:2])]), x.shape[:2]), 0, x.rank)
+    return [peaks, pixels + planes * ops.size_value(product(space))]
+
+
+@lowers("AveragePool", widens=True)
+def _average_pool(context: Context, x: Node, count_include_pad: int = 0, **attributes: Any) -> Node:
+    axes, counts = _sliding(context, x.shape[2:], **attributes)
+    if count_include_pad and "pads" not in attributes:  # ONNX then counts even what `ceil_mode` reaches past the end.
+        return pooling.average_pool(x, _windows(axes, counts), False, math.prod(attributes["kernel_shape"]))
+    if count_include_pad:
+        x = ops.pad(x, (0, 0, *(axis.low for axis in axes)), (0, 0, *(axis.high for axis in axes)))
+        axes = [axis._replace(low=0) for axis in axes]
+    return pooling.average_pool(x, _windows(axes, counts), False, None)
+
+
+@lowers("LpPool", since=2, widens=True)
+def _lp_pool(context: Context, x: Node, p: int = 2, **attributes: Any) -> Node:
+    windows = _windows(*_sliding(context, x.shape[2:], **attributes))
+    return norm(x, p, lambda each: pooling.average_pool(each, windows, False, 1))
+
+
+@lowers("Col2Im", widens=True)
+def _columns_to_image(context: Context, x: Node, image_shape: Node, block_shape: Node, **attributes: Any) -> Node:
+    image, block = (tuple(context.numbers(each, "its shapes")) for each in (image_shape, block_shape))
+    pixels, rank = ops.reshape(ops.iota([product(image)]), image), len(image)
+    pads, strides, dilations = (attributes.pop(name, ()) for name in ("pads", "strides", "dilations"))
+    require(not attributes, f"it has no attribute {next(iter(attributes), '')!r:.40}")
+    pads, strides, dilations = pads or [0] * 2 * rank, strides or [1] * rank, dilations or [1] * rank
+    padded = ops.pad(pixels, pads[:rank], pads[rank:], -1)
+    counts = [
+        (n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(padded.shape, block, strides, dilations, strict=True)
+    ]
+
+    def source(*at: Size) -> list[Size]:
+        return [tap * d + place * s for tap, place, s, d in zip(at, at[rank:], strides, dilations, strict=False)]
+
+    targets, channels = flat(ops.remap(padded, (*block, *counts), source)), x.shape[1] // product(block)
+    rows = moved(reshaped(context, x, (x.shape[0], channels, targets.numel)), 2, 0)
+    summed = ops.scatter_reduce("add", rows, ops.cast(targets, DType.I64), product(image))
+    return ops.reshape(moved(summed, 0, 2), (x.shape[0], channels, *image))

@@ -1,0 +1,133 @@
+"""Ops on 8-bit and 16-bit integers with scales and zero points."""
+
+from typing import Any
+
+from graphkiln.frontends.onnx.context import Context
+from graphkiln.frontends.onnx.lowerings.convolution import convolve
+from graphkiln.frontends.onnx.lowerings.matmul import as_matrices
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, replaced, scalar, wide
+from graphkiln.frontends.onnx.reader import dtype_of
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.graph import require
+from graphkiln.ir.library import indexing
+from graphkiln.ir.library.quantized import integer_matmul
+from graphkiln.ir.symbolic import ceil_divide
+
+
+def _spread(context: Context, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
+    """A scale or zero point for the whole of `x`, for each position of an axis, or for each block of one."""
+    if parameter.numel == 1 and not block_size:
+        return scalar(parameter)
+    size = x.shape[axis := axis_in(x.rank, axis)]
+    if not block_size:
+        return indexing.along(context.fit(parameter, [size]), axis, x.rank)
+    require(block_size > 0, "block_size cannot be negative")
+    blocks = context.fit(parameter, replaced(x.shape, axis, ceil_divide(size, block_size)))
+    return ops.remap(blocks, x.shape, lambda *at: replaced(at, axis, at[axis] // block_size))
+
+
+def _clamped(x: Node, dtype: DType) -> Node:
+    """NaN becomes the lowest value."""
+    above = ops.select(x > dtype.lowest, x, dtype.lowest)
+    return ops.select(above < dtype.highest, above, dtype.highest)
+
+
+def _quantized(scaled: Node, zero: Node | None, dtype: DType) -> Node:
+    require(dtype.is_integer and dtype.bits <= 16, f"it cannot give {dtype.value}")
+    whole = ops.elementwise("round", wide(scaled))
+    return ops.cast(_clamped(whole + ops.cast(zero, whole.dtype) if zero else whole, dtype), dtype)
+
+
+def _centred(x: Node, zero: Node | None) -> Node:
+    require(x.dtype.is_integer, "it takes integers")
+    return ops.cast(x, DType.I32) - ops.cast(zero, DType.I32) if zero else ops.cast(x, DType.I32)
+
+
+@lowers("QuantizeLinear")
+def _quantize(
+    context: Context,
+    x: Node,
+    scale: Node,
+    zero: Node | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Node:
+    working = dtype_of(precision) if precision else scale.dtype if scale.dtype.is_float else DType.F32
+    scaled = ops.cast(x, working) / ops.cast(_spread(context, scale, x, axis, block_size), working)
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else DType.U8
+    return _quantized(scaled, zero and _spread(context, zero, x, axis, block_size), dtype)
+
+
+@lowers("DequantizeLinear")
+def _dequantize(
+    context: Context, x: Node, scale: Node, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Node:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    scale, zero = (each and _spread(context, each, x, axis, block_size) for each in (scale, zero))
+    return ops.cast(ops.cast(_centred(x, zero), dtype.widened) * ops.cast(scale, dtype.widened), dtype)
+
+
+@lowers("DynamicQuantizeLinear")
+def _quantize_dynamically(context: Context, x: Node) -> list[Node]:
+    low, high = (ops.elementwise(name, ops.reduce(name, x, range(x.rank)), 0) for name in ("min", "max"))
+    scale = ops.select(high.equals(low), 1, (high - low) / DType.U8.highest)
+    zero = _quantized(-low / scale, None, DType.U8)
+    return [_quantized(x / scale, zero, DType.U8), scale, zero]
+
+
+def _per_line(context: Context, parameter: Node, matrices: Node, axis: int) -> Node:
+    """A scale or zero point for each row (axis -2) or column (axis -1) of a product's operand."""
+    if parameter.rank < 2 or parameter.numel == 1:
+        return _spread(context, parameter, matrices, axis)
+    shape = replaced(matrices.shape, matrices.rank - 3 - axis, 1)
+    return context.broadcast_to(ops.reshape(parameter, parameter.shape[-matrices.rank :]), shape)
+
+
+@lowers("MatMulInteger")
+def _integer_matmul(context: Context, a: Node, b: Node, a_zero: Any = None, b_zero: Any = None) -> Node:
+    a, b, shape = as_matrices(context, a, b)
+    zeros = a_zero and _per_line(context, a_zero, a, -2), b_zero and _per_line(context, b_zero, b, -1)
+    return ops.reshape(integer_matmul(a, b, *zeros), shape)
+
+
+@lowers("QLinearMatMul")
+def _quantized_matmul(
+    context: Context,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    a, b, shape = as_matrices(context, a, b)
+    totals = ops.cast(_integer_matmul(context, a, b, a_zero, b_zero), DType.F32)
+    factor = _per_line(context, wide(a_scale), a, -2) * _per_line(context, wide(b_scale), b, -1) / scalar(wide(scale))
+    return ops.reshape(_quantized(totals * factor, scalar(zero), zero.dtype), shape)
+
+
+@lowers("ConvInteger")
+def _integer_convolution(
+    context: Context, x: Node, weight: Node, x_zero: Any = None, weight_zero: Any = None, **attributes: Any
+) -> Node:
+    """The sums are exact in floats, whose contraction is quicker than that of 32-bit integers."""
+    x, weight = (
+        _centred(x, x_zero and scalar(x_zero)),
+        _centred(weight, weight_zero and _spread(context, weight_zero, weight, 0)),
+    )
+    totals = convolve(context, ops.cast(x, DType.F64), ops.cast(weight, DType.F64), **attributes)
+    return ops.cast(ops.cast(totals, DType.I64), DType.I32)
+
+
+@lowers("QLinearConv")
+def _quantized_convolution(context: Context, *inputs: Any, **attributes: Any) -> Node:
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
+    totals = _integer_convolution(context, x, weight, x_zero, weight_zero, **attributes)
+    totals = totals + _spread(context, bias[0], totals, 1) if any(bias) else totals
+    factor = scalar(x_scale) * _spread(context, weight_scale, totals, 1) / scalar(scale)
+    return _quantized(ops.cast(totals, DType.F32) * factor, scalar(zero), zero.dtype)

@@ -1,0 +1,165 @@
+"""`RNN`, `GRU` and `LSTM`, each as one loop over time."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from graphkiln.frontends.onnx.context import Context
+from graphkiln.frontends.onnx.lowerings.activations import ACTIVATIONS
+from graphkiln.frontends.onnx.lowerings.indexing import reverse_sequence
+from graphkiln.frontends.onnx.lowerings.reductions import flipped
+from graphkiln.frontends.onnx.lowerings.registry import chosen, clamp, lowers, moved
+from graphkiln.frontends.onnx.lowerings.sequences import stacked
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.library import indexing
+
+Activation = Callable[[Node], Node]
+_ACTIVATIONS: dict[str, Callable[..., Node]] = {
+    **{name.lower(): function for name, function in ACTIVATIONS.items()},
+    "affine": lambda x, alpha=1, beta=0: alpha * x + beta,
+    "scaledtanh": lambda x, alpha=1, beta=1: alpha * ops.elementwise("tanh", beta * x),
+}
+
+
+class _Cell(NamedTuple):
+    """One direction's recurrent weights `[gates, hidden, hidden]`, their biases, and its peepholes."""
+
+    weights: Node
+    biases: Node
+    peepholes: Node | None
+    functions: Sequence[Activation]
+    clipped: Activation
+
+    def recur(self, state: Node, first: int, count: int) -> list[Node]:
+        weights, biases = (ops.narrow(each, 0, first, count) for each in (self.weights, self.biases))
+        return _parts(ops.contract("bk,ghk->bgh", state, weights) + biases, 1)
+
+    def activate(self, number: int, x: Node) -> Node:
+        return self.functions[number](self.clipped(x))
+
+
+def _parts(x: Node, axis: int) -> list[Node]:
+    count: Any = x.shape[axis]
+    return [ops.reshape(ops.narrow(x, axis, n, 1), (*x.shape[:axis], *x.shape[axis + 1 :])) for n in range(count)]
+
+
+def _plain_step(cell: _Cell, gates: list[Node], hidden: Node) -> list[Node]:
+    return [cell.activate(0, gates[0] + cell.recur(hidden, 0, 1)[0])]
+
+
+def _gru_step(cell: _Cell, gates: list[Node], hidden: Node, linear_before_reset: int = 0) -> list[Node]:
+    recurrent = cell.recur(hidden, 0, 3 if linear_before_reset else 2)
+    update, reset = (cell.activate(0, gates[number] + recurrent[number]) for number in (0, 1))
+    carried = reset * recurrent[2] if linear_before_reset else cell.recur(reset * hidden, 2, 1)[0]
+    return [(1 - update) * cell.activate(1, gates[2] + carried) + update * hidden]
+
+
+def _lstm_step(cell: _Cell, gates: list[Node], hidden: Node, memory: Node, input_forget: int = 0) -> list[Node]:
+    sums = [given + recurrent for given, recurrent in zip(gates, cell.recur(hidden, 0, 4), strict=True)]
+
+    def gate(number: int, seen: Node) -> Node:
+        return cell.activate(
+            0, sums[number] + _parts(cell.peepholes, 0)[number] * seen if cell.peepholes else sums[number]
+        )
+
+    admitted = gate(0, memory)
+    memory = (1 - admitted if input_forget else gate(2, memory)) * memory + admitted * cell.activate(1, sums[3])
+    return [gate(1, memory) * cell.functions[2](memory), memory]
+
+
+class _Kind(NamedTuple):
+    step: Callable[..., list[Node]]
+    gates: int
+    states: int
+    activations: list[str]
+
+
+def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+    """Each function that takes an alpha or a beta uses up the next one."""
+    left = {"alpha": list(alphas), "beta": list(betas)}
+    for name in names:
+        taken = inspect.signature(function := chosen(name.lower(), _ACTIVATIONS)).parameters
+        yield functools.partial(function, **{key: each.pop(0) for key, each in left.items() if key in taken and each})
+
+
+def _recurrent(
+    kind: _Kind,
+    context: Context,
+    x: Node,
+    weights: Node,
+    recurrence: Node,
+    *optional: Node | None,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    **options: int,
+) -> list[Node]:
+    backwards = chosen(direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
+    biases, lengths, *given, peepholes = (*optional, *[None] * 5)[: 3 + kind.states]
+    x, *given = (moved(each, 1, 0) if each and layout else each for each in (x, *given))  # type: ignore[assignment]
+    width, sides, each_side = hidden_size or recurrence.shape[2], len(backwards), len(kind.activations)
+    x = context.fit(x, (*x.shape[:2], weights.shape[2]))
+
+    def by_side(tensor: Node | None, split: tuple[int, ...], *sizes: Any) -> list[Node]:
+        """One part for each direction, whose first axis is split by gate."""
+        whole = (sides, *split, *sizes)
+        stored = (sides, math.prod(split) * sizes[0], *sizes[1:])
+        return _parts(ops.reshape(context.fit(tensor, stored), whole) if tensor else ops.constant(0, x.dtype, whole), 0)
+
+    def clipped(value: Node) -> Node:
+        return value if clip is None else clamp(value, -clip, clip)
+
+    def turned(sequence: Node) -> Node:
+        return reverse_sequence(context, sequence, lengths) if lengths else flipped(sequence, 0)
+
+    functions = list(_functions(activations or kind.activations * sides, activation_alpha, activation_beta))
+    results = []
+    for side, is_backward in enumerate(backwards):
+        input_bias, recurrent_bias = _parts(by_side(biases, (2, kind.gates), width)[side], 0)
+        cell = _Cell(
+            by_side(recurrence, (kind.gates,), width, width)[side],
+            recurrent_bias,
+            peepholes and by_side(peepholes, (3,), width)[side],
+            functions[side * each_side :],
+            clipped,
+        )
+        own = by_side(weights, (kind.gates,), width, x.shape[2])[side]
+        gates = ops.contract("tbk,ghk->tbgh", turned(x) if is_backward else x, own) + input_bias
+        states = [by_side(each, (), x.shape[1], width)[side] for each in given]
+        outputs, *last = _over_time(context, functools.partial(kind.step, cell, **options), gates, states, lengths)
+        results.append([turned(outputs) if is_backward else outputs, *last])
+    outputs, *last = (stacked(context, each, -3) for each in zip(*results, strict=True))
+    return [moved(outputs, 2, 0), *(moved(each, 1, 0) for each in last)] if layout else [outputs, *last]
+
+
+def _over_time(
+    context: Context, step: Callable[..., list[Node]], gates: Node, states: list[Node], lengths: Node | None
+) -> list[Node]:
+    """The outputs, which are zero past a sequence's length, and then the last states."""
+    lengths = lengths and indexing.along(ops.cast(context.fit(lengths, gates.shape[1:2]), DType.I64), 0, 2)
+
+    def trip(*values: Node) -> tuple[list[Node], list[Node]]:
+        *old, row, time = values
+        new = step(_parts(row, 1), *old)
+        if not lengths:
+            return new, new[:1]
+        return [ops.select(time < lengths, *pair) for pair in zip(new, old, strict=True)], [
+            ops.select(time < lengths, new[0], 0)
+        ]
+
+    last, (outputs,) = context.builder.scan(trip, states, [gates, ops.iota(gates.shape[:1])])
+    return [outputs, *last]
+
+
+for _name, _kind in (
+    ("RNN", _Kind(_plain_step, 1, 1, ["tanh"])),
+    ("GRU", _Kind(_gru_step, 3, 1, ["sigmoid", "tanh"])),
+    ("LSTM", _Kind(_lstm_step, 4, 2, ["sigmoid", "tanh", "tanh"])),
+):
+    lowers(_name, since=7, widens=True)(functools.partial(_recurrent, _kind))

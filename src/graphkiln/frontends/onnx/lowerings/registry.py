@@ -1,0 +1,97 @@
+"""The table of lowerings, and what they share.
+
+A lowering takes a `Context`, the op's inputs with None for any that is left out, and its attributes by name, so an
+attribute that it does not know is an error. It returns a value, or a list with one for each output. It may return
+`NotImplemented` to leave the op to the function that ONNX defines it by.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from graphkiln.frontends.onnx.context import Context, Given
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.graph import require
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.symbolic import Size
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Choice = TypeVar("Choice")
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    since: int  # the oldest version of the op that it reads
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(names: str, since: int = 1, widens: bool = False) -> Callable[[Function], Function]:
+    """With `widens`, half-precision inputs arrive as float32, and results are rounded to the first input's dtype."""
+
+    def register(function: Function) -> Function:
+        lowering = Lowering(functools.partial(_widened, function) if widens else function, since)
+        LOWERINGS.update(dict.fromkeys(names.split(), lowering))
+        return function
+
+    return register
+
+
+def _widened(function: Callable[..., Any], context: Context, *inputs: Node | None, **attributes: Any) -> Any:
+    results = function(context, *(each and wide(each) for each in inputs), **attributes)
+    if results is NotImplemented or not inputs[0] or not (dtype := inputs[0].dtype).is_half:
+        return results
+    listed = results if isinstance(results, list) else [results]
+    return [ops.cast(each, dtype) if each.dtype.is_float else each for each in listed]
+
+
+def wide(x: Node) -> Node:
+    return ops.cast(x, x.dtype.widened)
+
+
+def constant_node(array: Array) -> Node:
+    dtype = DType(array.dtype.name)
+    if array.size == 1 and (value := array.astype(dtype.widened.numpy).item()) == value:
+        return ops.constant(value, dtype, array.shape)
+    return ops.literal(array)
+
+
+def scalar(x: Node) -> Node:
+    require(x.numel == 1, f"a tensor of shape {list(x.shape)} stands where one number is expected")
+    return ops.reshape(x, ())
+
+
+def clamp(x: Node, low: Node | float, high: Node | float) -> Node:
+    return ops.elementwise("min", ops.elementwise("max", x, low), high)
+
+
+def flat(x: Node) -> Node:
+    return ops.reshape(x, [x.numel])
+
+
+def axis_in(rank: int, axis: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
+def axes_in(context: Context, rank: int, axes: Given | None) -> list[int]:
+    """None means all of them."""
+    listed = range(rank) if axes is None else [axis_in(rank, each) for each in context.numbers(axes, "its axes")]
+    require(len(set(listed)) == len(listed), "an axis is listed twice")
+    return list(listed)
+
+
+def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> tuple[Size, ...]:
+    return *shape[:axis], *sizes, *shape[axis + 1 :]
+
+
+def moved(x: Node, axis: int, to: int) -> Node:
+    order = [each for each in range(x.rank) if each != axis]
+    order.insert(to, axis)
+    return ops.transpose(x, order)
+
+
+def chosen(name: str, choices: dict[str, Choice]) -> Choice:
+    require(name in choices, f"{name!r:.40} is none of {', '.join(choices)}")
+    return choices[name]

@@ -1,0 +1,47 @@
+"""An ONNX model that has been read, and can be imported for any inputs."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from graphkiln.frontends.onnx.importer import NeedsExample, import_model
+from graphkiln.frontends.onnx.reader import read_source
+from graphkiln.frontends.onnx.source import Source
+from graphkiln.frontends.onnx.support import require_supported
+from graphkiln.ir.interpreter import Array
+from graphkiln.saved.model import Interface, Model, Port
+
+
+class OnnxModel(NamedTuple):
+    source: Source
+
+    @staticmethod
+    def read(file: Path | bytes, sizes: Mapping[str, int]) -> "OnnxModel":
+        """`sizes` fixes free sizes by name."""
+        require_supported(source := read_source(file))
+        inputs, outputs, metadata = source.interface
+        free = list(dict.fromkeys(size for port in inputs for size in port.shape or () if isinstance(size, str)))
+        for name, value in sizes.items():
+            if name not in free:
+                raise ValueError(f"The model has no size named {name!r}. Its free sizes are {free}.")
+            if not isinstance(value, numbers.Integral) or value < 0:
+                raise ValueError(f"The size {name!r} must be a whole number, not {value!r}.")
+
+        def fixed(port: Port) -> Port:
+            shape = port.shape and [int(sizes[n]) if isinstance(n, str) and n in sizes else n for n in port.shape]
+            return port._replace(shape=shape)
+
+        return OnnxModel(
+            source._replace(interface=Interface(tuple(map(fixed, inputs)), tuple(map(fixed, outputs)), metadata))
+        )
+
+    @property
+    def interface(self) -> Interface:
+        return self.source.interface
+
+    def imported(self, examples: Sequence[Array] | None) -> Model | str:
+        try:
+            return import_model(self.source, examples)
+        except NeedsExample as need:
+            return str(need)

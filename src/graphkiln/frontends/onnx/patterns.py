@@ -1,0 +1,169 @@
+"""Recognises layers that an export has written in pieces, in the IR that their last piece has just made.
+
+Each gives an equal value, but for rounding, or None. The pieces stay for as long as anything else uses them.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from graphkiln.frontends.onnx.context import Context
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.library import activations, arithmetic, statistics
+from graphkiln.ir.library import attention as library
+from graphkiln.ir.library.masks import hides_later_keys
+from graphkiln.ir.ops.maps import ADD, CAST, DIV, ERF, EXP, MUL, NE, SELECT, SQRT, SUB, TANH
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
+from graphkiln.ir.ops.regions import COMPOSITE, ITEM
+from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE
+
+_MOST_FACTORS = 8
+
+
+def swapped(x: Node) -> Node:
+    return ops.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def _number(context: Context, x: Node) -> float | None:
+    while x.op in (BROADCAST, RESHAPE):
+        x = x.inputs[0]
+    number: float | None = context.number(x)
+    return number
+
+
+def _factors(context: Context, x: Node) -> tuple[float, list[Node]]:
+    """A product, as its constant factor and the others."""
+    constant, others, pending = 1.0, list[Node](), [x]
+    for node in pending:
+        if (number := _number(context, node)) is not None:
+            constant *= number
+        elif len(pending) < _MOST_FACTORS and node.op is MUL:
+            pending += node.inputs
+        elif len(pending) < _MOST_FACTORS and node.op is DIV and (divisor := _number(context, node.inputs[1])):
+            constant /= divisor
+            pending.append(node.inputs[0])
+        else:
+            others.append(node)
+    return constant, others
+
+
+def _is_close(number: float, wanted: float) -> bool:
+    return math.isclose(number, wanted, rel_tol=2e-7)
+
+
+def _other_term(total: Node, is_term: Callable[[Node], bool]) -> Node | None:
+    if total.op is not ADD:
+        return None
+    return next((other for term, other in (total.inputs, total.inputs[::-1]) if is_term(term)), None)
+
+
+def gelu(context: Context, product: Node) -> Node | None:
+    """`x * 0.5 * (1 + gate)` in any order, where the gate is GELU's `erf` or `tanh`."""
+    half, factors = _factors(context, product) if product.dtype is DType.F32 else (0, [])
+    if half != 0.5 or len(factors) != 2:
+        return None
+    for x, rest in (factors, factors[::-1]):
+        if not (gate := _other_term(rest, lambda term: _number(context, term) == 1)) or gate.op not in (ERF, TANH):
+            continue
+        slope, inside = _factors(context, gate.inputs[0])
+        if gate.op is ERF:
+            fits = inside == [x] and _is_close(slope, math.sqrt(0.5))
+        else:
+            term = _other_term(inside[0], functools.partial(operator.is_, x)) if len(inside) == 1 else None
+            weight, cube = _factors(context, term) if term else (0, [])
+            fits = cube == [x] * 3 and _is_close(weight, 0.044715) and _is_close(slope, math.sqrt(2 / math.pi))
+        if fits and x.shape == product.shape:
+            return activations.gelu(x, gate.op is TANH)
+    return None
+
+
+def normalization(quotient: Node) -> Node | None:
+    """Division by one root for each row, as in layer, group and RMS norm. A root's reciprocal cannot overflow."""
+    x, divisor = quotient.inputs
+    if quotient.dtype.is_half or divisor.op is not BROADCAST or divisor.inputs[0].op is not SQRT:
+        return None
+    return x * (1 / divisor.inputs[0])
+
+
+def log_of_exponentials(shifted: Node, axes: Sequence[int]) -> Node:
+    """`log(sum(exp(shifted)))` for a largest element of zero. Its one stays apart, or small terms would vanish."""
+    is_largest = shifted.equals(0)
+    others = statistics.total(ops.select(is_largest, 0, ops.elementwise("exp", shifted)), axes)
+    return ops.elementwise("log1p", others + (statistics.total(ops.cast(is_largest, shifted.dtype), axes) - 1))
+
+
+def _reduced(x: Node, combiner: str) -> Node | None:
+    """The reduction behind a value that has kept its axes, and may be broadcast along them."""
+    x = x.inputs[0] if x.op is BROADCAST else x
+    x = x.inputs[0] if x.op is CAST and x.dtype.is_half else x
+    if x.op is not RESHAPE or (reduction := x.inputs[0]).op is not REDUCE or reduction.attrs["combiner"] != combiner:
+        return None
+    kept = tuple(1 if axis in reduction.attrs["axes"] else n for axis, n in enumerate(reduction.inputs[0].shape))
+    return reduction if x.shape == kept else None
+
+
+def _uncast(x: Node) -> Node:
+    return x.inputs[0] if x.op is CAST and x.inputs[0].dtype.is_half and x.dtype is DType.F32 else x
+
+
+def log_softmax(total: Node) -> Node | None:
+    """The logarithm of a softmax's denominator."""
+    if not (summed := _reduced(total, "add")) or (weights := _uncast(summed.inputs[0])).op is not EXP:
+        return None
+    if (shifted := weights.inputs[0]).op is not SUB or not (largest := _reduced(shifted.inputs[1], "max")):
+        return None
+    if _uncast(largest.inputs[0]) is not shifted.inputs[0] or largest.attrs["axes"] != summed.attrs["axes"]:
+        return None
+    return ops.cast(log_of_exponentials(ops.cast(shifted, shifted.dtype.widened), summed.attrs["axes"]), total.dtype)
+
+
+def _scaled(context: Context, x: Node) -> tuple[float, Node]:
+    constant, others = _factors(context, x)
+    return (constant, others[0]) if len(others) == 1 and others[0].shape == x.shape else (1, x)
+
+
+def _matrix_operands(x: Node) -> tuple[Node, ...]:
+    """Those of `MatMul`, if this is one of four axes."""
+    is_product = x.op is CONTRACT and (x.attrs["left"], x.attrs["right"], x.attrs["result"]) == ("abmk", "abkn", "abmn")
+    return x.inputs if is_product else ()
+
+
+def _keys(turned: Node) -> Node:
+    """PyTorch joins the batch and the heads just to transpose the keys."""
+    if turned.op is RESHAPE and (middle := turned.inputs[0]).op is TRANSPOSE and middle.attrs["order"] == (0, 2, 1):
+        (joined,) = middle.inputs
+        if joined.shape[1:] == turned.shape[:1:-1]:
+            return ops.reshape(joined, swapped(turned).shape)
+    return swapped(turned)
+
+
+def _softmax_operand(x: Node) -> Node | None:
+    is_softmax = x.op is ITEM and (call := x.inputs[0]).op is COMPOSITE and call.attrs["name"] == "softmax"
+    return call.inputs[0] if is_softmax and call.attrs["settings"][1] == x.rank - 1 else None
+
+
+def attention(context: Context, result: Node) -> Node | None:
+    """`softmax(query @ key * scale + mask) @ value`. The softmax's NaNs may be replaced by zeros."""
+    if not (operands := _matrix_operands(result)):
+        return None
+    weights, value = operands
+    if drops_nan := weights.op is SELECT:
+        is_nan, zero, weights = weights.inputs
+        if is_nan.op is not NE or is_nan.inputs != (weights, weights) or _number(context, zero) != 0:
+            return None
+    if not (scores := _softmax_operand(weights)):
+        return None
+    mask = _other_term(scores, lambda term: bool(_matrix_operands(_scaled(context, term)[1])))
+    scale, product = _scaled(context, scores.inputs[scores.inputs[0] is mask] if mask else scores)
+    if not (operands := _matrix_operands(product)):
+        return None
+    (query_scale, query), (key_scale, turned) = (_scaled(context, each) for each in operands)
+    mask = mask and ops.broadcast(mask, scores.shape)
+    options = library.Options(mask_is_causal=bool(mask and hides_later_keys(mask)))
+    factor = ops.constant(scale * query_scale * key_scale, result.dtype)
+    output, _, reciprocal = library.attention(query, _keys(turned), value, mask, factor, None, options)
+    # The library gives zeros for a row that sees no key, and NaN for a row with a NaN.
+    if drops_nan:
+        return ops.select(arithmetic.is_nan(reciprocal), statistics.total(value * 0, [2]), output)
+    return ops.select(reciprocal.equals(0), math.nan, output)

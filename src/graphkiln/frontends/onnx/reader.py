@@ -1,0 +1,168 @@
+"""Reads ONNX's protocol buffers, and the external data that they name."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from graphkiln.frontends.onnx.source import Block, Function, Operation, Reference, Source
+from graphkiln.ir import DType, GraphError
+from graphkiln.ir.interpreter import Array
+from graphkiln.saved.errors import ModelError
+from graphkiln.saved.limits import DEEPEST_NESTING, MOST_NODES, require_tame
+from graphkiln.saved.model import Interface, Port
+
+LARGEST_FILE = (1 << 31) - 1  # protobuf's own limit
+ELEMENT_TYPES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
+_DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
+
+
+def dtype_of(element_type: int) -> DType:
+    if element_type not in _DTYPES:
+        is_defined = element_type in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(element_type) if is_defined else element_type
+        raise GraphError(f"the element type {name} is not supported")
+    return _DTYPES[element_type]
+
+
+def read_source(model: Path | bytes) -> Source:
+    if (len(model) if isinstance(model, bytes) else model.stat().st_size) > LARGEST_FILE:
+        raise ModelError("an ONNX file holds at most 2 GiB; larger weights belong in external data")
+    try:
+        proto = onnx.ModelProto.FromString(model if isinstance(model, bytes) else model.read_bytes())
+    except DecodeError:
+        raise ModelError("this is neither a .kiln file nor an ONNX model, or it is damaged or cut short") from None
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError("this is not a whole ONNX model: it has no outputs, or names no opset")
+    reader = Reader(None if isinstance(model, bytes) else model)
+    main = reader.block(proto.graph, 0)
+    inputs = tuple(_port(each, "input") for each in proto.graph.input if each.name not in main.initializers)
+    outputs = tuple(_port(each, "output") for each in proto.graph.output)
+    if len({each.name for each in inputs}) < len(inputs):
+        raise ModelError("two inputs have one name")
+    metadata = {_text(each.key): _text(each.value) for each in proto.metadata_props}
+    return Source(
+        main._replace(inputs=tuple(each.name for each in inputs)),
+        Interface(inputs, outputs, metadata),
+        _opsets(proto.opset_import),
+        {(_domain(each.domain), each.name, each.overload): reader.function(each) for each in proto.functions},
+    )
+
+
+def _text(text: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return text if isinstance(text, str) else text.decode(errors="backslashreplace")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else _text(name)
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in imports}
+
+
+def _port(value: onnx.ValueInfoProto, role: str) -> Port:
+    try:
+        if not value.type.HasField("tensor_type"):
+            raise GraphError("it is not declared as a tensor, and a session takes and gives only tensors")
+        tensor = value.type.tensor_type
+        shape = [
+            each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else _text(each.dim_param) or None
+            for each in tensor.shape.dim
+        ]
+        require_tame(tuple(size if isinstance(size, int) else 1 for size in shape))
+        return Port(_text(value.name), dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
+    except GraphError as error:
+        raise ModelError(f"{role} {value.name!r:.80}: {error}") from None
+
+
+class Reader:
+    """`path` is the model's own. Without one there can be no external data."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._operations = 0
+
+    def block(self, graph: onnx.GraphProto, depth: int) -> Block:
+        if depth > DEEPEST_NESTING:
+            raise ModelError(f"graphs are nested deeper than the limit of {DEEPEST_NESTING}")
+        if graph.sparse_initializer:
+            raise ModelError("sparse initializers are not supported")
+        return Block(
+            tuple(each.name for each in graph.input),
+            tuple(each.name for each in graph.output),
+            self._operations_of(graph, depth),
+            {each.name: self._array(each) for each in graph.initializer},
+        )
+
+    def function(self, function: onnx.FunctionProto) -> Function:
+        body = Block(tuple(function.input), tuple(function.output), self._operations_of(function, 0), {})
+        defaults = {each.name: self.attribute(each) for each in function.attribute_proto}
+        return Function(body, defaults, _opsets(function.opset_import))
+
+    def _operations_of(self, owner: onnx.GraphProto | onnx.FunctionProto, depth: int) -> tuple[Operation, ...]:
+        self._operations += len(owner.node)
+        if self._operations > MOST_NODES:
+            raise ModelError(f"the model has more nodes than the limit of {MOST_NODES:,}")
+        return tuple(
+            Operation(
+                _domain(node.domain),
+                _text(node.op_type),
+                node.overload,
+                _text(node.name),
+                tuple(node.input),
+                tuple(node.output),
+                {_text(each.name): self.attribute(each, depth) for each in node.attribute},
+            )
+            for node in owner.node
+        )
+
+    def attribute(self, attribute: AttributeProto, depth: int = 0) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
+        match attribute.type:
+            case AttributeProto.INT | AttributeProto.FLOAT | AttributeProto.INTS | AttributeProto.FLOATS:
+                return helper.get_attribute_value(attribute)
+            case AttributeProto.STRING:
+                return _text(attribute.s)
+            case AttributeProto.STRINGS:
+                return list(map(_text, attribute.strings))
+            case AttributeProto.TENSOR:
+                return self._array(attribute.t)
+            case AttributeProto.GRAPH:
+                return self.block(attribute.g, depth + 1)
+        return NotImplemented  # No supported op takes one, and the op is the better thing to name.
+
+    def _array(self, tensor: TensorProto) -> Array:
+        try:
+            dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+            require_tame(shape)
+            if tensor.data_location == TensorProto.EXTERNAL:
+                array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype.numpy).reshape(shape)
+            else:
+                array = numpy_helper.to_array(tensor)
+        except (ValueError, OSError, RuntimeError) as error:
+            raise ModelError(f"tensor {tensor.name!r:.80}: {error}") from None
+        return np.asarray(array.view(np.uint8) != 0) if dtype is DType.BOOL else array
+
+    def _external(self, tensor: TensorProto, nbytes: int) -> Array:
+        if self._path is None:
+            raise ValueError("it lies in external data, so the model must be opened by its path")
+        entries = {each.key: _text(each.value) for each in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        target, real_model = (self._path.parent / location).resolve(), self._path.resolve()
+        # A model hub's cache links both the model and its data into one other folder.
+        is_inside = target.is_relative_to(self._path.parent.resolve()) or target.parent == real_model.parent
+        if not is_inside or Path(location).is_absolute() or ".." in Path(location).parts:
+            raise ValueError(f"its external data {location!r:.80} lies outside the model's folder")
+        if not target.is_file():
+            raise ValueError(f"its external data {location!r:.80} is not a file in the model's folder")
+        if int(entries.get("length", nbytes)) != nbytes or not 0 <= offset <= target.stat().st_size - nbytes:
+            raise ValueError(f"its external data {location!r:.80} does not hold {nbytes:,} bytes at offset {offset:,}")
+        return np.fromfile(target, np.uint8, nbytes, offset=offset)

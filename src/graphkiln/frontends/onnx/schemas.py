@@ -1,0 +1,55 @@
+"""What the `onnx` package knows of each op: its versions, and the function body that defines it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import defs, helper, numpy_helper
+
+from graphkiln.frontends.onnx.reader import ELEMENT_TYPES, Reader
+from graphkiln.frontends.onnx.source import Function, Operation
+from graphkiln.ir import Node
+
+NEWEST_OPSET = 29  # A later version of an op may mean something else.
+Schema = Any
+
+
+@functools.lru_cache(maxsize=1024)
+def schema_of(domain: str, kind: str, opset: int) -> Schema | None:
+    is_known = 0 < opset <= max(NEWEST_OPSET, defs.onnx_opset_version()) and defs.has(kind, opset, domain)
+    return defs.get_schema(kind, opset, domain) if is_known else None
+
+
+def has_body(schema: Schema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def function_of(schema: Schema, operation: Operation, inputs: Sequence[Node | None], opset: int) -> Function | None:
+    """The body may depend on the operation's attributes and on the types of its inputs."""
+    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    if schema.has_context_dependent_function:
+        attributes = {
+            name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+            for name, value in operation.attributes.items()
+        }
+        node = helper.make_node(operation.kind, operation.inputs, operation.outputs, **attributes)
+        types = [_type_of(each).SerializeToString() for each in inputs]
+        body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    else:
+        body = schema.get_function_with_opset_version(version)
+    if not body:
+        return None
+    reader = Reader()
+    given = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    function = reader.function(onnx.FunctionProto.FromString(body))
+    return function._replace(defaults={name: reader.attribute(each) for name, each in given.items()})
+
+
+def _type_of(value: Node | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], shape)

@@ -1,0 +1,55 @@
+"""An ONNX model as plain data."""
+
+from typing import Any, NamedTuple
+
+from graphkiln.ir.interpreter import Array
+from graphkiln.saved.model import Interface
+
+FunctionName = tuple[str, str, str]  # domain, name and overload
+
+
+class Reference(NamedTuple):
+    """An attribute that takes its value from the call of the enclosing function."""
+
+    name: str
+
+
+class Operation(NamedTuple):
+    """A node. An input or output that is left out has an empty name."""
+
+    domain: str
+    kind: str
+    overload: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+    @property
+    def function_name(self) -> FunctionName:
+        return self.domain, self.kind, self.overload
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name or next(iter(self.outputs), '')!r:.80}"
+
+
+class Block(NamedTuple):
+    """A graph or a function's body."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    operations: tuple[Operation, ...]
+    initializers: dict[str, Array]
+
+
+class Function(NamedTuple):
+    body: Block
+    defaults: dict[str, Any]
+    opsets: dict[str, int]
+
+
+class Source(NamedTuple):
+    main: Block
+    interface: Interface
+    opsets: dict[str, int]
+    functions: dict[FunctionName, Function]
