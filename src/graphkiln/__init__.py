@@ -6,23 +6,43 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphkiln.diagnostics.report import Report
     from graphkiln.frontends.explain import explain
+    from graphkiln.frontends.sessions.export import export
+    from graphkiln.frontends.sessions.session import Session
     from graphkiln.frontends.torch.fallbacks import Unsupported
     from graphkiln.frontends.torch.single_ops import op_by_op
     from graphkiln.frontends.torch.training.lamb import Lamb
     from graphkiln.frontends.torch.training.step import train_step
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.profiler import profile
+    from graphkiln.saved.errors import InputError, ModelError
 
 __version__ = "0.1.0"
-__all__ = ["BudgetError", "Lamb", "Report", "Unsupported", "explain", "op_by_op", "profile", "train_step"]
+__all__ = [
+    "BudgetError",
+    "InputError",
+    "Lamb",
+    "ModelError",
+    "Report",
+    "Session",
+    "Unsupported",
+    "explain",
+    "export",
+    "op_by_op",
+    "profile",
+    "train_step",
+]
 
 # Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
 _HOMES = {
     "BudgetError": "graphkiln.memory.budget",
+    "InputError": "graphkiln.saved.errors",
     "Lamb": "graphkiln.frontends.torch.training.lamb",
+    "ModelError": "graphkiln.saved.errors",
     "Report": "graphkiln.diagnostics.report",
+    "Session": "graphkiln.frontends.sessions.session",
     "Unsupported": "graphkiln.frontends.torch.fallbacks",
     "explain": "graphkiln.frontends.explain",
+    "export": "graphkiln.frontends.sessions.export",
     "op_by_op": "graphkiln.frontends.torch.single_ops",
     "profile": "graphkiln.runtime.profiler",
     "train_step": "graphkiln.frontends.torch.training.step",

@@ -1,10 +1,11 @@
 """What `graphkiln.explain` gives."""
 
 import textwrap
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from graphkiln.diagnostics.limits import machine_limits
-from graphkiln.runtime.program import Kernel
+from graphkiln.runtime.program import BoundProgram, Kernel
 
 KERNELS_SHOWN = 12
 LINE_WIDTH = 70
@@ -17,6 +18,10 @@ class Fallback:
     what: str
     why: str
     source: str | None = None  # "file:line"
+
+    @staticmethod
+    def for_host_op(name: str, source: str | None) -> "Fallback":
+        return Fallback(f"{name} runs through PyTorch", "the op has no generated code", source)
 
     def __str__(self) -> str:
         return f"{self.what}: {self.why}" + (f" (at {self.source})" if self.source else "")
@@ -100,6 +105,18 @@ class Report:
             rows = [f"{len(same):5}  {_summary(same[0])}" for same in groups]
         more = [f"       and {len(rows) - KERNELS_SHOWN} more"] if len(rows) > KERNELS_SHOWN else []
         return ["", header, *rows[:KERNELS_SHOWN], *more] if rows else []
+
+
+def report_of(bound: Sequence[BoundProgram], fallbacks: Iterable[Fallback], compilations: int) -> Report:
+    """For programs that run one at a time."""
+    return Report(
+        kernels=[kernel for each in bound for kernel in each.kernels],
+        fallbacks=list(dict.fromkeys(fallbacks)),
+        arena_bytes=max((each.arena_bytes for each in bound), default=0),
+        lower_bound_bytes=max((each.lower_bound_bytes for each in bound), default=0),
+        workspace_bytes=max((each.workspace_bytes for each in bound), default=0),
+        compilations=compilations,
+    )
 
 
 def _summary(kernel: Kernel) -> str:

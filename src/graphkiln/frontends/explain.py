@@ -1,10 +1,17 @@
 """`graphkiln.explain`."""
 
+import sys
+
 from graphkiln.diagnostics.report import Report
+from graphkiln.frontends.sessions.session import Session
 
 
 def explain(compiled: object) -> Report:
-    """Tells what a `train_step`, or a result of `torch.compile(backend="graphkiln")`, has compiled so far."""
+    """Tells what a session, a `train_step` or a result of `torch.compile(backend="graphkiln")` has compiled so far."""
+    if isinstance(compiled, Session):
+        return compiled.report()
+    if not sys.modules.get("torch"):
+        raise TypeError(f"explain takes a session or what PyTorch has compiled, not this {type(compiled).__name__}")
     from graphkiln.frontends.torch.reporting import report_on_callable
     from graphkiln.frontends.torch.training.step import TrainStep
 

@@ -1,0 +1,1 @@
+"""Inference on fixed weights, from an ONNX file, a `.kiln` file or an exported module."""

@@ -1,0 +1,50 @@
+"""Turns what a caller passes into arrays that a program can read."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir.interpreter import Array
+from graphkiln.saved.errors import InputError
+from graphkiln.saved.model import Port
+
+
+def in_order(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    names = [each.name for each in ports]
+    if not isinstance(named, Mapping):
+        problem = f"The inputs must be a dict from names to arrays, not a {type(named).__name__}"
+    elif len(positional) > len(names):
+        problem = f"The call has {len(positional)} inputs"
+    elif unknown := [name for name in named if name not in names]:
+        problem = f"There is no input {unknown[0]!r}"
+    elif twice := [name for name in names[: len(positional)] if name in named]:
+        problem = f"Input {twice[0]!r} is given twice"
+    elif missing := [name for name in names[len(positional) :] if name not in named]:
+        problem = f"Input {missing[0]!r} is missing"
+    else:
+        return [*positional, *map(named.__getitem__, names[len(positional) :])]
+    raise InputError(f"{problem}. The model takes {', '.join(f'{x.name!r}: {x}' for x in ports) or 'no inputs'}.")
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_array(port: Port, value: Any) -> Array:
+    """Python's numbers and lists take the input's dtype if that keeps their values. An array keeps its own."""
+    try:
+        if is_tensor(value):
+            from graphkiln.frontends.torch.arrays import to_array
+
+            value = to_array(value)
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"Input {port.name!r} is not an array ({error}), and the model expects {port}.") from None
+    wanted = port.dtype.numpy
+    if type(value) in (list, tuple, int, float) and array.dtype.kind in "iuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(wanted)
+        array = converted if port.dtype.is_float or np.array_equal(converted, array) else array
+    return np.require(array, wanted if array.dtype.name == wanted.name else None, ["C", "A"])

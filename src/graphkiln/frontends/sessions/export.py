@@ -1,0 +1,24 @@
+"""`graphkiln.export`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln.frontends.sessions.session import Session
+from graphkiln.frontends.torch.export import exported_model
+
+
+def export(model: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any = None) -> Session:
+    """Compiles a model for inference, on a snapshot of its weights. Once saved, the session needs no PyTorch.
+
+    Args:
+        model: A module, usually in `eval` mode, or a function.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Each tensor among them becomes
+            an input of the session, and anything else is fixed.
+        dynamic_shapes: The sizes that may differ between calls, as for `torch.export.export`.
+    """
+    exported, doubts = exported_model(model, example_inputs, dynamic_shapes)
+    session = Session.of(exported)
+    if needed := doubts.upheld(exported, session):
+        return Session.of(dataclasses.replace(exported, conditions=(*exported.conditions, *needed)))
+    return session

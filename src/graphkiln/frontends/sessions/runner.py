@@ -1,0 +1,90 @@
+"""One compiled graph of a model, run on arrays."""
+
+import os
+import random
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphkiln.frozen import FrozenProgram
+from graphkiln.ir import Graph, GraphError, Tensor, ops
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.symbolic import evaluate
+from graphkiln.runtime.program import BoundProgram
+from graphkiln.saved.errors import InputError, ModelError
+from graphkiln.saved.model import Model
+from graphkiln.saved.safety import secured
+from graphkiln.saved.signature import Signature
+
+_MOST_BINDINGS = 1024
+MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def allocate(types: Sequence[Tensor], sizes: Mapping[str, int]) -> list[Array]:
+    return [np.empty([evaluate(size, sizes) for size in each.shape], each.dtype.numpy) for each in types]
+
+
+class Binding:
+    """A runner at one set of input shapes."""
+
+    def __init__(self, model: Model, program: FrozenProgram, sizes: Mapping[str, int]) -> None:
+        self.bound: BoundProgram = program.bind(sizes)
+        self._host, self._takes_seed = model.host, model.takes_seed
+        self._types = [each.tensor for each in model.graph.outputs]
+        self._is_late = program.program.has_late_outputs
+        self._outputs = (
+            [] if self._is_late else [(tuple(evaluate(n, sizes) for n in x.shape), x.dtype.numpy) for x in self._types]
+        )
+        needed = self.bound.workspace_bytes + sum(evaluate(x.nbytes, sizes) for x in self._types if not self._is_late)
+        if needed > MEMORY_BYTES:
+            raise MemoryError(f"These sizes need {needed:,} bytes, and the machine has {MEMORY_BYTES:,}.")
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        """The arrays are dense, aligned, and of the shapes that it was made for."""
+        if self._takes_seed:
+            arrays = [*arrays, np.array(random.getrandbits(63), np.int64)]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+
+        def allocate_late(sizes: Mapping[str, int]) -> list[int]:
+            outputs.extend(allocate(self._types, sizes))
+            return list(map(address_of, outputs))
+
+        bound = self.bound.allocating(allocate_late) if self._is_late else self.bound
+        bound.run([*map(address_of, arrays), *map(address_of, outputs)], self._host)
+        return outputs
+
+
+class Runner:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        try:
+            graph, conditions = secured(model.graph)
+            self.signature = Signature(model, conditions)
+        except GraphError as error:
+            raise ModelError(f"the graph is not sound: {error}") from None
+        # No kernel can index an output that is always empty.
+        outputs = [ops.constant(0, each.dtype, [0]) if each.numel == 0 else each for each in graph.outputs]
+        graph = Graph(graph.parameters, outputs, graph.effects)
+        self.program = FrozenProgram(graph, dict(zip(model.weight_nodes, model.weights, strict=True)))
+        self._bindings: dict[tuple[tuple[int, ...], ...], Binding | str] = {}
+
+    def binding_for(self, arrays: Sequence[Array]) -> Binding | str:
+        """Gives the reason, if the graph does not hold for these inputs."""
+        for position, value in self.model.pinned.items():
+            if value.tobytes() != arrays[position].tobytes():
+                return f"Input {self.model.interface.inputs[position].name!r} has another value than was compiled for."
+        shapes = tuple([each.shape for each in arrays])
+        if (found := self._bindings.get(shapes)) is None:
+            try:
+                found = Binding(self.model, self.program, self.signature.sizes_for(shapes))
+            except InputError as error:
+                found = str(error)
+            if len(self._bindings) >= _MOST_BINDINGS:
+                self._bindings = {}
+            self._bindings[shapes] = found
+        return found

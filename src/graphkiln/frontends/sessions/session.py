@@ -1,0 +1,189 @@
+"""`graphkiln.Session`."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphkiln import __version__
+from graphkiln.diagnostics.report import Fallback, Report, report_of
+from graphkiln.driver import collector_paused
+from graphkiln.frontends.sessions.arrays import as_array, in_order, is_tensor
+from graphkiln.frontends.sessions.runner import Binding, Runner
+from graphkiln.frontends.sessions.sources import Given, Importable, opened
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.control import all_nodes
+from graphkiln.ir.ops.effects import HOST
+from graphkiln.saved.errors import InputError, ModelError
+from graphkiln.saved.model import Model, Port
+from graphkiln.saved.signature import require_declared
+from graphkiln.saved.writer import save_model
+
+_MOST_SPECIAL_RUNNERS = 8
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Metadata(NamedTuple):
+    custom_metadata_map: dict[str, str]
+
+
+class Session:
+    """A compiled model with fixed weights. It takes the place of ONNX Runtime's `InferenceSession`.
+
+    Many threads may call it at once. It can be pickled, and works after a fork.
+
+    Args:
+        model: The path or the bytes of an ONNX model or a `.kiln` file.
+        sess_options, providers, provider_options: ONNX Runtime's, which have no effect here.
+        sizes: Fixes free sizes of an ONNX model by name, such as `{"batch": 1}`, for code that is made for them.
+    """
+
+    def __init__(
+        self,
+        model: Given,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        try:
+            with collector_paused():
+                self.__setstate__(opened(model, sizes or {}))
+        except ModelError as error:
+            name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+            raise ModelError(f"Cannot open {name}: {error}.") from error.__cause__
+
+    @classmethod
+    def of(cls, source: Model | Importable) -> "Session":
+        session = cls.__new__(cls)
+        session.__setstate__(source)
+        return session
+
+    def __getstate__(self) -> Model | Importable:
+        return self._source
+
+    def __setstate__(self, source: Model | Importable) -> None:
+        self._source = source
+        self._inputs, self._outputs, self._metadata = source.interface
+        self._positions = {port.name: position for position, port in enumerate(self._outputs)}
+        self._general = source if isinstance(source, Model) else source.imported(None)
+        self._runners = [Runner(self._general)] if isinstance(self._general, Model) else []
+        self._compilations = len(self._runners)
+        self._latest: Binding | None = None
+        self._forget_threads()
+        _sessions.add(self)
+
+    def _forget_threads(self) -> None:
+        self._compiling = threading.Lock()
+        self._queue = ThreadPoolExecutor(1, "graphkiln")  # It starts its thread on first use.
+
+    def get_inputs(self) -> list[Port]:
+        """Each has a `name`, a `shape`, a `type` such as "tensor(float)", and a `dtype`."""
+        return [each._replace(shape=each.shape and list(each.shape)) for each in self._inputs]
+
+    def get_outputs(self) -> list[Port]:
+        return [each._replace(shape=each.shape and list(each.shape)) for each in self._outputs]
+
+    def get_modelmeta(self) -> Metadata:
+        return Metadata(dict(self._metadata))
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Gives a lone output bare, and several as a tuple."""
+        outputs = self._run(None, in_order(self._inputs, inputs, named))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """Gives the named outputs, or all of them for None. They are tensors if any input is, and otherwise arrays."""
+        return self._run(output_names, in_order(self._inputs, (), input_feed))
+
+    def run_async(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> "Future[list[Any]]":
+        """`run` on a copy of the inputs. Runs finish in the order of their calls, and an error goes to the future."""
+        try:
+            given = in_order(self._inputs, (), input_feed)
+            arrays = [each.copy() for each in map(as_array, self._inputs, given)]
+        except InputError as error:
+            return self._queue.submit(_raise, error)
+        return self._queue.submit(
+            self._run_arrays, output_names and list(output_names), arrays, any(map(is_tensor, given))
+        )
+
+    def _run(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
+        return self._run_arrays(names, list(map(as_array, self._inputs, given)), any(map(is_tensor, given)))
+
+    def _run_arrays(self, names: Sequence[str] | None, arrays: list[Array], gives_tensors: bool) -> list[Any]:
+        if isinstance(names, str) or not self._positions.keys() >= set(names or ()):
+            raise InputError(f"The outputs {names!r} are not a list of the model's, which are {list(self._positions)}.")
+        require_declared(self._inputs, arrays)
+        binding = self._latest = self._binding_for(arrays)
+        outputs = binding.run(arrays)
+        if gives_tensors:
+            from graphkiln.frontends.torch.arrays import to_tensor
+
+            outputs = list(map(to_tensor, outputs))  # type: ignore[arg-type]
+        return [outputs[self._positions[name]] for name in names] if names else outputs
+
+    def _known_binding(self, arrays: Sequence[Array]) -> Binding | None:
+        return next((x for each in self._runners if isinstance(x := each.binding_for(arrays), Binding)), None)
+
+    def _binding_for(self, arrays: Sequence[Array]) -> Binding:
+        if binding := self._known_binding(arrays):
+            return binding
+        general = self._runners[:1] if isinstance(self._general, Model) else []
+        complaint = str(general[0].binding_for(arrays)) if general else None
+        if isinstance(self._source, Model):
+            raise InputError(complaint)
+        with self._compiling, collector_paused():
+            if binding := self._known_binding(arrays):
+                return binding
+            try:
+                model = self._source.imported(arrays)
+                assert isinstance(model, Model)
+                runner = Runner(model)
+            except ModelError as error:
+                given = ", ".join(
+                    f"{port.name!r} of shape {list(x.shape)}" for port, x in zip(self._inputs, arrays, strict=True)
+                )
+                raise InputError(complaint or f"The model cannot run on the inputs {given}: {error}.") from error
+            if isinstance(found := runner.binding_for(arrays), str):
+                raise InputError(found)
+            self._runners = [*general, runner, *self._runners[len(general) :][: _MOST_SPECIAL_RUNNERS - 1]]
+            self._compilations += 1
+            return found
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.kiln` file, atomically."""
+        if isinstance(self._general, str):
+            raise ModelError(f"The model cannot be saved, since its graph differs between calls: {self._general}.")
+        save_model(self._general, Path(path), f"graphkiln {__version__}")
+
+    def report(self) -> Report:
+        """For the latest call's sizes or, before any, for typical ones."""
+        typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._latest]]
+        nodes = (node for each in self._runners for node in all_nodes(each.model.graph) if node.op is HOST)
+        fallbacks = [Fallback.for_host_op(each.attrs["name"], each.source) for each in nodes]
+        return report_of([self._latest.bound] if self._latest else typical, fallbacks, self._compilations)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{x.name}: {x}" for x in ports) for ports in (self._inputs, self._outputs))
+        return f"<Session ({inputs}) -> ({outputs})>"
+
+
+def _raise(error: Exception) -> Any:
+    raise error
+
+
+def _forget_parents_threads() -> None:
+    for session in _sessions:
+        session._forget_threads()
+
+
+os.register_at_fork(after_in_child=_forget_parents_threads)
