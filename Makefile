@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep lint bench check-install
+.PHONY: demo test sweep onnx-cases lint bench bench-deploy check-install
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -11,6 +11,10 @@ test: .venv/dev.installed
 
 sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
+	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/deploy -k "random_views or mutant"
+
+onnx-cases: .venv/dev.installed
+	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/deploy/test_node_cases.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -21,6 +25,10 @@ lint: .venv/dev.installed
 # For example: make bench ARGS="--workloads mlp --engines graphkiln eager"
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For example: make bench-deploy ARGS="--workloads mlp --engines graphkiln-onnx onnxruntime"
+bench-deploy: .venv/bench.installed
+	$(BIN)/python -m benchmarks.deploy $(ARGS)
 
 check-install: .venv/dev.installed
 	.ci/check-install

@@ -1,0 +1,1 @@
+"""The commands that work on models and on the cache. Each takes its parsed options."""

@@ -1,0 +1,119 @@
+"""`graphkiln.export`, against eager PyTorch."""
+
+import pickle
+
+import pytest
+import torch
+import transformers
+from onnx_models import reopened
+from torch import nn
+from torch.export import Dim
+
+import graphkiln
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def convolutional():
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(),
+        nn.ConvTranspose2d(8, 4, 2, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5),
+    )  # fmt: skip
+    model(torch.randn(4, 3, 8, 8))
+    return model.eval()
+
+
+def test_the_weights_are_a_snapshot():
+    model, x = convolutional().to(memory_format=torch.channels_last), torch.randn(2, 3, 8, 8)
+    session, expected = graphkiln.export(model, (x,)), model(x)
+    for each in model.state_dict().values():
+        each.zero_()
+    assert_close(session(x), expected)
+    assert_close(torch.tensor(pickle.loads(pickle.dumps(session)).run(None, {"input": x.numpy()})[0]), expected)
+    with pytest.raises(graphkiln.InputError, match=r"'input' has shape \[3, 3, 8, 8\], but .* float32\[2, 3, 8, 8\]"):
+        session(torch.randn(3, 3, 8, 8))
+
+
+def test_a_dynamic_batch_from_an_example_of_one(tmp_path):
+    model = convolutional()
+    session = graphkiln.export(model, torch.randn(1, 3, 8, 8), ({0: Dim("batch", max=40)},))
+    assert [each.shape for each in (*session.get_inputs(), *session.get_outputs())] == [
+        ["batch", 3, 8, 8],
+        ["batch", 5],
+    ]
+    for each in (session, reopened(session, tmp_path)):
+        for x in (torch.randn(batch, 3, 8, 8) for batch in (1, 2, 17, 40)):
+            assert_close(each(x), model(x))
+        with pytest.raises(graphkiln.InputError, match=r"'input' has size 41 on axis 0 \(batch\), .* at most 40"):
+            each(torch.randn(41, 3, 8, 8))
+
+
+def test_a_language_model_by_keyword(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, vocab_size=99, **sizes)).eval()
+    example = {"input_ids": torch.randint(0, 99, (2, 9)), "use_cache": False}
+    session = graphkiln.export(model, example, {"input_ids": {0: Dim("batch"), 1: Dim.AUTO}, "use_cache": None})
+    assert [each.name for each in (*session.get_inputs(), *session.get_outputs())] == ["input_ids", "logits"]
+    for each in (session, reopened(session, tmp_path)):
+        for ids in (torch.randint(0, 99, shape) for shape in [(1, 1), (1, 20), (3, 5)]):
+            assert_close(each(input_ids=ids), model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x + 1 if x.shape[0] == 1 else x * 2, lambda x: x.squeeze(0) * 2, lambda x: x[:2] * 2]
+)
+def test_a_size_of_one_is_refused_where_the_graph_would_be_wrong(function):
+    session = graphkiln.export(function, torch.zeros(3, 4), [{0: Dim.AUTO}])
+    assert_close(session(x := torch.randn(5, 4)), function(x))
+    with pytest.raises(graphkiln.InputError, match=r"'x' has size 1 on axis 0 .* at least 2"):
+        session(torch.randn(1, 4))
+
+
+def test_derived_sizes_nested_results_and_half_precision(tmp_path):
+    def function(x, y):
+        x.add_(1)
+        return {
+            "sum": y.view(-1, 2).sum(1) + x,
+            "nothing": None,
+            "more": (x.mT if x.ndim > 1 else x, len(x.shape), y.shape[0]),
+        }
+
+    half = Dim("half")
+    x, y = torch.randn(5).bfloat16(), torch.randn(10).bfloat16()
+    session = reopened(graphkiln.export(function, (x.clone(), y), ({0: half}, {0: 2 * half})), tmp_path)
+    assert [each.name for each in session.get_outputs()] == ["sum", "more_0", "more_1", "more_2"]
+    before = x[:3].clone()
+    total, added, rank, length = session(x[:3], y[:6])
+    assert torch.equal(x[:3], before) and (rank, length) == (1, 6)
+    assert torch.equal(total, function(before, y[:6])["sum"]) and torch.equal(added, before)
+    with pytest.raises(graphkiln.InputError, match=r"'y' has size 7 .* expects 6, to match input 'x'"):
+        session(x[:3], y[:7])
+
+
+def test_an_op_that_pytorch_runs_is_reported_and_cannot_be_saved(tmp_path):
+    session = graphkiln.export(lambda x: torch.lgamma(x) + 1, x := torch.rand(7))
+    assert_close(session(x), torch.lgamma(x) + 1)
+    assert "lgamma" in str(graphkiln.explain(session).fallbacks[0])
+    with pytest.raises(graphkiln.ModelError, match=r"run through PyTorch: aten\.lgamma"):
+        session.save(tmp_path / "model.kiln")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_changes_its_buffers_is_refused():
+    with pytest.raises(graphkiln.Unsupported, match=r"changes its .*Call eval"):
+        graphkiln.export(convolutional().train(), torch.randn(2, 3, 8, 8))
+
+
+def test_a_bad_index_raises():
+    session = graphkiln.export(nn.Embedding(10, 4), torch.tensor([1, 2]))
+    with pytest.raises(IndexError):
+        session(torch.tensor([1, 10]))
