@@ -30,14 +30,15 @@ def without_reuse(buffers):
 def poisoned_at_every_launch(bound, workspace):
     """Runs each launch alone, after filling all of the arena that holds no live buffer with NaNs."""
     plan, placement = bound.program.plan, bound.program.placement(bound._nbytes)
+    pieces = bound._tasks(bound._size).pieces
 
     def poison(number):
-        phase, dead = bound._schedule.pieces[number][1][0].phase, np.ones(len(workspace.arena), bool)
+        phase, dead = pieces[number][1][0].phase, np.ones(len(workspace.arena), bool)
         for offset, size, lifetime in zip(placement.offsets, bound._nbytes, plan.arena, strict=True):
             dead[offset : offset + size] &= not lifetime.first <= phase <= lifetime.last
         workspace.arena[dead] = 0xFF
 
-    tasks = [task for number, (launch, _) in enumerate(bound._schedule.pieces) for task in (Host(number), launch)]
+    tasks = [task for number, (launch, _) in enumerate(pieces) for task in (Host(number), launch)]
     return lambda addresses, host: Table(tasks).run(workspace, addresses, 2, poison)
 
 

@@ -185,9 +185,9 @@ def at_most(left: Size, right: Size) -> bool:
 
 CALLS: dict[str, Callable[[Size, Size], Size]] = {"//": lambda a, b: a // b, "min": minimum, "max": maximum}
 _NUMERIC_CALLS: dict[str, Callable[[Any, Any], Any]] = {
-    "//": lambda a, b: a // b if np.all(b) else 0 * a,  # A zero divisor means an empty tensor.
-    "min": lambda a, b: np.minimum(a, b) if np.ndim(a) or np.ndim(b) else min(a, b),
-    "max": lambda a, b: np.maximum(a, b) if np.ndim(a) or np.ndim(b) else max(a, b),
+    "//": lambda a, b: a // b if (b if type(b) is int else np.all(b)) else 0 * a,  # Zero means an empty tensor.
+    "min": lambda a, b: np.minimum(a, b) if np.ndarray in (type(a), type(b)) else min(a, b),
+    "max": lambda a, b: np.maximum(a, b) if np.ndarray in (type(a), type(b)) else max(a, b),
 }
 
 
@@ -215,7 +215,7 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
     """The value for integers, or NumPy arrays of them, given by symbol name."""
-    return _fold(size, lambda atom: values[atom.name], _NUMERIC_CALLS)
+    return _fold(size, lambda atom: values[atom.name], _NUMERIC_CALLS) if isinstance(size, Expr) else size
 
 
 @lru_cache(maxsize=4096)

@@ -156,6 +156,17 @@ class Plan(NamedTuple):
             most = max(most, sum(map(aligned, self.slices(steps, size).values())) + own)
         return most
 
+    def without_repeats(self) -> "Plan":
+        """Only the kernels that decide `scratch_bytes`."""
+        distinct = {}
+        for _, members in itertools.groupby(self.steps, lambda step: step.phase):
+            steps = [step for step in members if isinstance(step, KernelStep)]
+            numbers = dict.fromkeys(each.number for step in steps for each in step.locations if each.space == "tile")
+            tiles = tuple(map(self.tiles.__getitem__, numbers))
+            steps = [step for step in steps if tiles or self.codes[step.code].scratch_bytes != 0]
+            distinct[tiles, *((step.code, step.sizes, step.tiles) for step in steps)] = steps
+        return self._replace(steps=tuple(step for steps in distinct.values() for step in steps))
+
     def sizes_of(self, step: KernelStep, size: Callable[[Size], int]) -> dict[str, int]:
         return dict(zip(self.codes[step.code].symbols, map(size, step.sizes), strict=True))
 

@@ -16,14 +16,14 @@ from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
-from graphkiln.memory.buffers import Location
 from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
-from graphkiln.runtime.binding import FIRST_CHECK_CODE, Addresses, Schedule, launched_together
+from graphkiln.runtime.binding import FIRST_CHECK_CODE, Schedule, Tasks
 from graphkiln.runtime.loader import Library
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned
 from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.resizing import LateSizes, segment_from
+from graphkiln.runtime.template import Addresses, Template, launched_together
 from graphkiln.runtime.threads import default_threads
 
 Allocate = Callable[[Mapping[str, int]], Sequence[int]]
@@ -68,6 +68,17 @@ class Program:
         return BoundProgram(self, sizes)
 
     @functools.cached_property
+    def template(self) -> Template:
+        return Template(self.plan, self.addresses)
+
+    @functools.cached_property
+    def _without_repeats(self) -> Plan:
+        return self.plan.without_repeats()
+
+    def scratch_bytes(self, size: Callable[[Size], int]) -> int:
+        return self._without_repeats.scratch_bytes(size)
+
+    @functools.cached_property
     def typical_placement(self) -> tuple[list[Buffer], Placement]:
         buffers = [Buffer(hint_of(each.nbytes), each.first, each.last) for each in self.plan.arena]
         ends = (offset + each.size for offset, each in zip(self.plan.offsets, buffers, strict=True))
@@ -88,7 +99,7 @@ class BoundProgram:
         self._size = _evaluator(self._sizes)
         self._nbytes = [self._size(each.nbytes) for each in program.plan.arena]
         placement = program.placement(self._nbytes)
-        self.arena_bytes, self.scratch_bytes = placement.height, program.plan.scratch_bytes(self._size)
+        self.arena_bytes, self.scratch_bytes = placement.height, program.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
         self._allocate: Allocate | None = None
@@ -96,18 +107,14 @@ class BoundProgram:
 
     def _prepare(self, offsets: Sequence[int]) -> None:
         self._offsets = offsets
-        self._schedule = self._new_schedule(self._size, 0)
+        self._schedule = Schedule(self._tasks(self._size))
 
-    def _new_schedule(self, size: Callable[[Size], int], entry: int, stopwatch: Stopwatch | None = None) -> Schedule:
-        program = self.program
-        return Schedule(program.plan, program.addresses, self._offsets, size, program.segment(entry), stopwatch)
-
-    def _launches(self) -> dict[int, list[KernelStep]]:
-        return launched_together(self.program.plan, range(len(self.program.plan.steps)))
+    def _tasks(self, size: Callable[[Size], int], entry: int = 0, stopwatch: Stopwatch | None = None) -> Tasks:
+        return Tasks(self.program.template, self._offsets, size, self.program.segment(entry), stopwatch)
 
     def _timed_steps(self) -> list[list[KernelStep]]:
         """The kernels behind each figure of a profile."""
-        return list(self._launches().values())
+        return list(launched_together(self.program.plan).values())
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -150,8 +157,8 @@ class BoundProgram:
         if len(addresses) != len(plan.callers) and not program.has_late_outputs:
             raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
         stopwatch = Stopwatch(len(plan.steps)) if is_profiling() else None
-        schedule = self._new_schedule(self._size, 0, stopwatch) if stopwatch else self._schedule
-        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, schedule.registers.slots, threads)
+        schedule = Schedule(self._tasks(self._size, 0, stopwatch)) if stopwatch else self._schedule
+        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, program.template.registers.slots, threads)
         try:
             run = _Run(plan, workspace, threads, host)
             if program.late_sizes:
@@ -161,16 +168,21 @@ class BoundProgram:
         finally:
             _workspaces.release(workspace)
         if stopwatch:
-            self._profiles.append(list(map(stopwatch.seconds, self._launches())))
+            self._profiles.append(list(map(stopwatch.seconds, launched_together(plan))))
 
     def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
-        plan, workspace, registers, late = run.plan, run.workspace, schedule.registers, LateSizes(self._sizes)
+        plan, workspace, registers, late = (
+            run.plan,
+            run.workspace,
+            self.program.template.registers,
+            LateSizes(self._sizes),
+        )
         addresses, roomier = given + [0] * (len(plan.callers) - len(given)), workspace
         try:
             while (number := run.walk(schedule, addresses)) is not None:
                 if isinstance(step := plan.steps[number], ResizeStep):
                     depth = workspace.slot_words[registers.stack] if plan.call_depth else 0
-                    frame = late.resize(step, depth, [run.address(schedule, each) for each in step.locations])
+                    frame = late.resize(step, depth, schedule.addresses(number, workspace.slot_words))
                     if frame is not None and step.frame is not None:
                         workspace.slot_words[registers.first + step.frame] = frame
                 else:
@@ -184,11 +196,11 @@ class BoundProgram:
             workspace.use_scratch_of(workspace)
 
     def _late_schedule(self, entry: int, sizes: Mapping[str, int], stopwatch: Stopwatch | None) -> tuple[Schedule, int]:
-        plan, segment, known = self.program.plan, self.program.segment(entry), self.program.late_schedules
+        segment, known = self.program.segment(entry), self.program.late_schedules
         key = *self._sizes.items(), entry, *map(sizes.__getitem__, segment.late_sizes)
         if stopwatch or not (found := known.get(key)):
-            size, steps = _evaluator(dict(sizes)), tuple(plan.steps[number] for number in segment.steps)
-            found = self._new_schedule(size, entry, stopwatch), plan._replace(steps=steps).scratch_bytes(size)
+            size = _evaluator(dict(sizes))
+            found = Schedule(self._tasks(size, entry, stopwatch)), self.program.scratch_bytes(size)
             if len(known) >= _MAX_LATE_SCHEDULES:
                 known.clear()
             if not stopwatch:
@@ -212,7 +224,7 @@ class _Run(NamedTuple):
 
         def on_host(number: int) -> None:
             if isinstance(step := self.plan.steps[number], HostStep):
-                self._call_host(step, schedule)
+                self._call_host(step, schedule.size, schedule.addresses(number, self.workspace.slot_words))
             else:
                 stops.append(number)
 
@@ -221,20 +233,15 @@ class _Run(NamedTuple):
             raise CHECK_ERRORS[error](message)
         return stops[0] if stops else None
 
-    def address(self, schedule: Schedule, location: Location) -> int:
-        argument = schedule.argument(location)
-        return self.workspace.slot_words[argument.slot] + argument.offset
-
-    def _call_host(self, step: HostStep, schedule: Schedule) -> None:
+    def _call_host(self, step: HostStep, size: Callable[[Size], int], addresses: list[int]) -> None:
         assert self.host, "the graph has host ops, but no handler was given"
 
-        def array(location: Location, tensor: Tensor) -> Array:
-            shape, nbytes = list(map(schedule.size, tensor.shape)), schedule.size(tensor.nbytes)
+        def array(address: int, tensor: Tensor) -> Array:
+            shape, nbytes = list(map(size, tensor.shape)), size(tensor.nbytes)
             if not nbytes:
                 return np.empty(shape, tensor.dtype.numpy)
-            memory = (ctypes.c_char * nbytes).from_address(self.address(schedule, location))
-            return np.ndarray(shape, tensor.dtype.numpy, memoryview(memory))
+            return np.ndarray(shape, tensor.dtype.numpy, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
-        arrays, count = list(map(array, step.locations, step.operands + step.results)), len(step.operands)
+        arrays, count = list(map(array, addresses, step.operands + step.results)), len(step.operands)
         # The handler gets copies, since it may change or keep its operands.
-        self.host(step.call, [x.copy() for x in arrays[:count]], list(map(schedule.size, step.sizes)), arrays[count:])
+        self.host(step.call, [each.copy() for each in arrays[:count]], list(map(size, step.sizes)), arrays[count:])

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphkiln.runtime.arena import (
     ARENA_SLOT,
@@ -44,8 +45,7 @@ _PHASE_CYCLES = 100
 _STATUS, _STOPPED_AT = int(Control.STATUS), int(Control.STOPPED_AT)  # Quicker than an enum at each run.
 
 
-@dataclass(frozen=True, slots=True)
-class Argument:
+class Argument(NamedTuple):
     """The word `slots[slot] + offset + per_tile * tile`."""
 
     slot: int
@@ -53,17 +53,18 @@ class Argument:
     per_tile: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+ArgumentRows = NDArray[np.int64]  # one argument to a row
+
+
+class Call(NamedTuple):
     """A call of `void kernel(ptr arguments, i64 first_unit, i64 stop_unit)`, with `units` to a tile."""
 
     address: int
-    arguments: tuple[Argument, ...]
+    arguments: tuple[Argument, ...] | ArgumentRows
     units: int
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(NamedTuple):
     """For each tile, runs the calls in order on one thread. Launches between two barriers may overlap.
 
     Threads take the tiles in `chunks` even ranges. A lone call with no `per_tile` argument gets a whole
@@ -128,10 +129,9 @@ class Table:
 
     def __init__(self, tasks: Iterable[Task], address_count: int | None = None) -> None:
         """Slots past the first `address_count` free ones are the tasks' own, and keep their values between runs."""
-        self.tasks = tuple(tasks)
-        phases, labels = _split_into_phases(self.tasks)
+        phases, labels = _split_into_phases(tasks)
         encoder = _Encoder(phases, labels)
-        self._words = np.array(encoder.words, np.int64)
+        self._words = encoder.encoded
         self._words.flags.writeable = False
         self._address: int = self._words.ctypes.data
         self._slot_count = encoder.last_slot + 1 - FIRST_FREE_SLOT
@@ -180,7 +180,7 @@ class _Phase:
     end: _End | None = None
 
 
-def _split_into_phases(tasks: Sequence[Task]) -> tuple[list[_Phase], dict[Hashable, int]]:
+def _split_into_phases(tasks: Iterable[Task]) -> tuple[list[_Phase], dict[Hashable, int]]:
     """Also returns the phase that each label starts. The last phase is empty, and stops the run."""
     phases = [_Phase()]
     labels: dict[Hashable, int] = {}
@@ -207,10 +207,19 @@ class _Encoder:
 
     def __init__(self, phases: Sequence[_Phase], labels: dict[Hashable, int]) -> None:
         self.words = [0] * len(Header)
-        self.last_slot = 0
+        self._rows: list[ArgumentRows] = [np.zeros((1, 3), np.int64)]  # all the arguments, which come last
+        self._row_count = 1
         self._labels, self._last_phase = labels, len(phases) - 1
         self.words[Header.WALK], self.words[Header.LAST_PHASE] = walk_address(), self._last_phase
         self.words[Header.PHASES], _ = self._append([self._phase(*pair) for pair in enumerate(phases)])
+        rows, most = np.concatenate(self._rows), max(map(len, self._rows))
+        if most > _ARGUMENT_LIMIT:
+            raise ValueError(f"A call takes at most {_ARGUMENT_LIMIT} arguments, not {most}.")
+        if rows[:, 0].min() < 0:
+            raise ValueError(f"An argument names slot {rows[:, 0].min()}, but slots count from zero.")
+        self.words[Header.MOST_ARGUMENTS], self.words[Header.ARGUMENTS] = most, len(self.words)
+        self.last_slot = int(rows[:, 0].max())
+        self.encoded = np.concatenate([np.array(self.words, np.int64), rows.ravel()])
 
     def _append(self, records: Sequence[Sequence[int]]) -> tuple[int, int]:
         start = len(self.words)
@@ -234,7 +243,7 @@ class _Encoder:
             selector, targets = end.selector, list(map(self._target, end.labels))
         if selector.slot == SCRATCH_SLOT or not targets:
             raise ValueError("A switch needs a label, and a selector outside scratch, which each thread has to itself.")
-        return Exit.SWITCH, self._append([targets])[0], len(targets) - 1, self._arguments([selector])[0]
+        return Exit.SWITCH, self._append([targets])[0], len(targets) - 1, self._arguments((selector,))[0]
 
     def _target(self, label: Hashable) -> int:
         if label not in self._labels:
@@ -245,15 +254,10 @@ class _Encoder:
         if not 1 <= launch.chunks <= launch.tiles or launch.chunks * launch.tiles >= 1 << 63:
             raise ValueError(f"A launch cannot cut {launch.tiles} tiles into {launch.chunks} chunks.")
         calls = [(*self._arguments(call.arguments), call.address, call.units) for call in launch.calls]
-        merges_tiles = len(calls) == 1 and not any(item.per_tile for item in launch.calls[0].arguments)
+        merges_tiles = len(calls) == 1 and not np.count_nonzero(self._rows[-1][:, 2])
         return *self._append(calls), launch.tiles, launch.chunks, merges_tiles
 
-    def _arguments(self, arguments: Sequence[Argument]) -> tuple[int, int]:
-        if len(arguments) > _ARGUMENT_LIMIT:
-            raise ValueError(f"A call takes at most {_ARGUMENT_LIMIT} arguments, not {len(arguments)}.")
-        slots = [ZERO_SLOT, *(argument.slot for argument in arguments)]
-        if min(slots) < 0:
-            raise ValueError(f"An argument names slot {min(slots)}, but slots count from zero.")
-        self.last_slot = max(self.last_slot, *slots)
-        self.words[Header.MOST_ARGUMENTS] = max(self.words[Header.MOST_ARGUMENTS], len(arguments))
-        return self._append([(argument.slot, argument.offset, argument.per_tile) for argument in arguments])
+    def _arguments(self, arguments: tuple[Argument, ...] | ArgumentRows) -> tuple[int, int]:
+        self._rows.append(np.array(arguments, np.int64).reshape(-1, 3) if isinstance(arguments, tuple) else arguments)
+        self._row_count += len(arguments)
+        return 3 * (self._row_count - len(arguments)), len(arguments)

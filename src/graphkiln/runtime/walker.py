@@ -35,6 +35,7 @@ class Header(IntEnum):
     PHASES = 1
     MOST_ARGUMENTS = 2
     LAST_PHASE = 3
+    ARGUMENTS = 4  # Positions of argument records count from here.
 
 
 class PhaseField(IntEnum):
@@ -138,6 +139,7 @@ class _Walker:
     def __init__(self, table: Words, control: Words, thread: Register, threads: Register) -> None:
         self.function = function = thread.function
         self.table, self.control, self.thread, self.threads = table, control, thread, threads
+        self.records = Words(table.at(table[Header.ARGUMENTS]))
         self.slots = Words.at_address(control[Control.SLOTS])
         self.scratch_offset = thread * control[Control.SCRATCH_STRIDE]
         arguments = function.instruction(f"alloca i64, {table[Header.MOST_ARGUMENTS]}, align 64")
@@ -220,7 +222,7 @@ class _Walker:
 
     def _resolve_arguments(self, call: Words, tile: Register) -> None:
         count = Variable(self.function.constant(0))
-        with self._each(call, len(ArgumentField)) as argument:
+        with self._each(call, len(ArgumentField), self.records) as argument:
             self.arguments[count.get()] = self._resolve(argument) + argument[ArgumentField.PER_TILE] * tile
             count.set(count.get() + 1)
 
@@ -230,7 +232,7 @@ class _Walker:
         return self.slots[slot] + private + argument[ArgumentField.OFFSET]
 
     def _choice(self, phase: Words) -> Register:
-        selector = Words.at_address(self._resolve(Words(self.table.at(phase[PhaseField.SELECTOR])))).observe(0)
+        selector = Words.at_address(self._resolve(Words(self.records.at(phase[PhaseField.SELECTOR])))).observe(0)
         target = self.table[phase[PhaseField.TARGET] + selector.intrinsic("umin", phase[PhaseField.LAST_CHOICE])]
         target = (self.cycles.get() > _CYCLES_BETWEEN_PAUSES).select(target + PAUSED, target)
         return self.control.observe(Control.STATUS).equals(0).select(target, self.table[Header.LAST_PHASE])
@@ -253,8 +255,8 @@ class _Walker:
         return newest & ((1 << PHASE_BITS) - 1)
 
     @contextmanager
-    def _each(self, parent: Words, record_words: int) -> Iterator[Words]:
+    def _each(self, parent: Words, record_words: int, base: Words | None = None) -> Iterator[Words]:
         """Loops over a record's children, whose position and count are its first two fields."""
         start = parent[0]
         with self.function.loop(start, start + parent[1] * record_words, record_words) as position:
-            yield Words(self.table.at(position))
+            yield Words((base or self.table).at(position))
