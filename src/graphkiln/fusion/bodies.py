@@ -12,6 +12,8 @@ from graphkiln.ir.ops.views import REMAP, without_reshapes
 from graphkiln.ir.symbolic import Expr, Size, Symbol, atoms_of, constant_term, of_atom, substitute, symbol
 from graphkiln.passes.lifetimes import data_inputs
 
+_VECTOR = 8
+
 
 class Instance(NamedTuple):
     body: Graph
@@ -31,6 +33,10 @@ class _Symbols:
         self.bindings.append((inner, value))
         return inner
 
+    def promote_offset(self, offset: int) -> Size:
+        """Keeps it visible that a slice starts at a whole vector."""
+        return self.promote(offset) if offset % _VECTOR else _VECTOR * self.promote(offset // _VECTOR)
+
     def rename(self, size: Expr) -> Size:
         for atom in atoms_of(size):
             if isinstance(atom, Symbol) and atom not in self._renamed and not atom.name.startswith("@"):
@@ -46,7 +52,7 @@ def _canonical_attrs(node: Node, symbols: _Symbols, inside: set[Node]) -> dict[s
     elif node.op is REMAP and without_reshapes(node.inputs[0]) not in inside:
         offsets = map(constant_term, attrs["index"])
         attrs["index"] = tuple(
-            index - offset + symbols.promote(offset) if offset > 0 else index
+            index - offset + symbols.promote_offset(offset) if offset > 0 else index
             for index, offset in zip(attrs["index"], offsets, strict=True)
         )
     return attrs

@@ -1,10 +1,9 @@
 """Gathers units into clusters, each of which one loop nest can compute."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from graphkiln.fusion.order import Order, Ordered
-from graphkiln.fusion.roots import choose_roots, is_whole
+from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
 from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
@@ -78,7 +77,14 @@ class Cluster(Ordered):
         self.closed |= narrow or root.op is HOST or is_whole(root) or root.op.kind is Kind.SCAN
 
 
-Admits = Callable[[Cluster, Unit], bool]  # a target's say in whether a unit that fits a cluster should join it
+class Preferences:
+    """A target's say in fusion, beyond what is legal."""
+
+    def roots(self, graph: Graph) -> set[Node]:
+        return choose_roots(graph, (), free_to_clone(graph))
+
+    def admits(self, cluster: Cluster, unit: Unit) -> bool:
+        return True
 
 
 def _starts_cluster(root: Node) -> bool:
@@ -91,9 +97,9 @@ def _plain_matrix_width(contraction: Node) -> Size | None:
 
 
 class _Clustering:
-    def __init__(self, graph: Graph, admits: Admits) -> None:
-        self._admits = admits
-        roots = choose_roots(graph)
+    def __init__(self, graph: Graph, preferences: Preferences) -> None:
+        self._admits = preferences.admits
+        roots = preferences.roots(graph)
         self.units = [make_unit(node, roots) for node in graph.nodes if node in roots]
         self.clusters: list[Cluster] = []
         self._order = Order()
@@ -204,9 +210,9 @@ class _Clustering:
         return all(accesses == {1} for reader, accesses in overwritten if self._homes[reader.root] is cluster)
 
 
-def form_clusters(graph: Graph, admits: Admits) -> list[Cluster]:
+def form_clusters(graph: Graph, preferences: Preferences) -> list[Cluster]:
     """The clusters in an order that can run. One with no units only passes on its needs."""
-    clustering = _Clustering(graph, admits)
+    clustering = _Clustering(graph, preferences)
     for unit in clustering.units:
         clustering.place(unit)
     return sorted(clustering.clusters, key=lambda cluster: cluster.position)

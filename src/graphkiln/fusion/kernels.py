@@ -1,7 +1,7 @@
 """Rewrites a graph of primitives as a graph of kernels, in the order in which they run."""
 
 from graphkiln.fusion.bodies import Bodies
-from graphkiln.fusion.clusters import Admits, Cluster, form_clusters
+from graphkiln.fusion.clusters import Cluster, Preferences, form_clusters
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import form_regions
 from graphkiln.fusion.roots import with_own_buffers
@@ -14,14 +14,14 @@ from graphkiln.ir.symbolic import Size
 from graphkiln.passes.lifetimes import data_inputs
 
 
-def fuse(graph: Graph, threads: int, admits: Admits = lambda cluster, unit: True) -> Graph:
+def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> Graph:
     """Besides kernels, the result holds only host ops, sources, reshapes and state ops.
 
     A kernel's token names everything that it must follow. An assign takes a kernel output that nothing else
     uses, and the kernel may store it straight into the ref.
     """
     graph = with_own_buffers(graph)
-    clusters = form_clusters(graph, admits)
+    clusters = form_clusters(graph, preferences or Preferences())
     builder = _Builder(graph, clusters)
     for number, region in enumerate(schedule(form_regions(clusters, threads))):
         for cluster in region.clusters:

@@ -40,6 +40,11 @@ def _held_bytes(kernel: Node) -> int:
     return sum(typical_bytes(each) for each in kernel.inputs[1:] if without_reshapes(each).op is ITEM)
 
 
+def _routine_of(kernel: Node) -> str | None:
+    output = kernel.attrs["body"].outputs[0]
+    return output.attrs["routine"] if output.op is LIBRARY else None
+
+
 class _Packer:
     """Orders one run of kernels. Plain maps mix freely; any other kernel packs only with its equals."""
 
@@ -65,6 +70,9 @@ class _Packer:
 
     def run(self) -> None:
         self._launch_by_levels(self._early)
+        for kernel in self._kernels:
+            if _routine_of(kernel) == "bucket" and self._needs[kernel] <= self._early.keys():
+                self._launch([kernel])  # It takes long, holds little, and fills none of the GPU.
         waiting, held = [], 0
         for number, kernel in enumerate(self._kernels):
             if kernel in self._done:
@@ -79,7 +87,7 @@ class _Packer:
         self._launch_by_levels(waiting)
 
     def _mates(self, kernel: Node, later: list[Node]) -> list[Node]:
-        if kernel.attrs["body"].outputs[0].op is LIBRARY:
+        if _routine_of(kernel):
             return []
         ready = [each for each in later if each not in self._done and self._needs[each] <= self._done]
         if not self._is_feeder(kernel):

@@ -3,6 +3,7 @@
 A root is computed once, by one kernel. Everything between it and the roots and inputs that it reads is its tree.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Kind, Node, Tensor
@@ -101,14 +102,14 @@ def _context_below(node: Node, operand: Node, context: object) -> object:
     return context if node.op.kind is Kind.MAP or node.op is RESHAPE else node
 
 
-def _accumulates(node: Node) -> bool:
+def accumulates(node: Node) -> bool:
     """Each contraction adds to a running sum as it goes, so that the terms are never all in memory."""
     return node.op is ADD and any(without_reshapes(each).op.kind is Kind.CONTRACT for each in node.inputs)
 
 
-def choose_roots(graph: Graph) -> set[Node]:
+def choose_roots(graph: Graph, preferred: Collection[Node], free: Collection[Node]) -> set[Node]:
+    """Those in `free` are cloned into each user, unless they are `preferred` as roots."""
     roots = {without_reshapes(each) for each in graph.outputs}
-    free = free_to_clone(graph)
     contexts: dict[Node, object] = {}
     for node in reversed(graph.nodes):
         if node.op is JOIN:
@@ -118,7 +119,7 @@ def choose_roots(graph: Graph) -> set[Node]:
             roots.update([node], (each for each in operands if not is_in_memory(each)))
         elif node.op is CHECK or is_whole(node) or ((node in contexts or node in roots) and not is_in_memory(node)):
             repeated = contexts.get(node) == _Many() and node not in free
-            if repeated or _accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
+            if repeated or node in preferred or accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
                 roots.add(node)
             context = node if node in roots else contexts[node]
             for operand in data_inputs(node):

@@ -1,6 +1,7 @@
 """Composes views, and folds transposes into the reductions and contractions that read them."""
 
 from graphkiln.ir import Node, ops
+from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.views import (
     BROADCAST,
@@ -23,6 +24,14 @@ RULES = Rules()
 def merge_reshapes(node: Node) -> Node | None:
     (source,) = node.inputs
     return ops.reshape(source.inputs[0], node.shape) if source.op is RESHAPE else None
+
+
+@RULES.on(RESHAPE)
+def cast_between_reshapes(node: Node) -> Node | None:
+    (cast,) = node.inputs
+    if cast.op is not CAST or cast.inputs[0].op is not RESHAPE or cast.inputs[0].inputs[0].shape != node.shape:
+        return None
+    return ops.cast(cast.inputs[0].inputs[0], node.dtype)
 
 
 @RULES.on(BROADCAST)

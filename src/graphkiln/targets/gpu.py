@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphkiln.codegen.gpu.assembler import TRITON_VERSION, assemble_all
-from graphkiln.codegen.gpu.choices import GpuCuts, admits, prefers_library
+from graphkiln.codegen.gpu.choices import GpuCuts, GpuPreferences, prefers_library
 from graphkiln.codegen.gpu.device import Gpu
 from graphkiln.codegen.gpu.target import (
     POINTER_ALIGNMENT,
@@ -86,7 +86,7 @@ class GpuTarget(Target):
 
     def fuse(self, graph: Graph) -> Graph:
         graph = put_operands_in_memory(graph, free_to_clone(graph))
-        return pack_kernels(fuse(graph, threads=sys.maxsize, admits=admits), is_plain_map)
+        return pack_kernels(fuse(graph, threads=sys.maxsize, preferences=GpuPreferences()), is_plain_map)
 
     def functions(self) -> Functions:
         return _TritonFunctions(self)

@@ -129,7 +129,9 @@ class _Lowering:
         if not (lanes and isinstance(left, Index) and isinstance(right, Index) and left.dtype.bits == 64):
             return None
         (first, offsets), (bound, varying) = (self._indices.separate(each.positions[0]) for each in (left, right))
-        if (offsets, varying) != (of_atom(lanes.lane), 0) or not all(is_multiple(x, lanes.count) for x in (first, bound)):
+        if (offsets, varying) != (of_atom(lanes.lane), 0) or not all(
+            is_multiple(x, lanes.count) for x in (first, bound)
+        ):
             return None
         return casts.cast(self._indices.scalar(first), left.dtype) < casts.cast(self._indices.scalar(bound), left.dtype)
 

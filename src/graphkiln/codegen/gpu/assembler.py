@@ -4,9 +4,6 @@ import base64
 import hashlib
 import json
 import linecache
-import re
-import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -45,8 +42,7 @@ def interpreted(launch: Launch) -> Callable[..., None]:
     return lambda blocks, table, numbers, wide: function[blocks,](table, *numbers, tl.int64 if wide else tl.int32)
 
 
-def compiled(launch: Launch, gpu: Gpu) -> Launch:
-    """Adds the machine code, and how much shared memory it takes."""
+def triton_kernel(launch: Launch, gpu: Gpu) -> Any:
     function = _entry(launch, JITFunction, intrinsics)
     signature = {**dict.fromkeys(function.arg_names, "i32"), "table": "*i64", "INDEX": "constexpr"}
     source = ASTSource(function, signature, {"INDEX": tl.int64 if launch["wide"] else tl.int32})
@@ -56,6 +52,12 @@ def compiled(launch: Launch, gpu: Gpu) -> Launch:
         kernel = triton.compile(source, GPUTarget("cuda", gpu.capability, 32), {**options, "num_stages": stages})
         if kernel.metadata.shared <= gpu.shared_bytes:
             break
+    return kernel
+
+
+def compiled(launch: Launch, gpu: Gpu) -> Launch:
+    """Adds the machine code, and how much shared memory it takes."""
+    kernel = triton_kernel(launch, gpu)
     return {**launch, "code": base64.b64encode(kernel.asm["cubin"]).decode(), "shared": kernel.metadata.shared}
 
 
@@ -68,12 +70,3 @@ def assemble_all(texts: Sequence[str], gpu: Gpu, threads: int) -> list[bytes]:
 
     with ThreadPoolExecutor(threads, "graphkiln-assembler") as executor:
         return list(executor.map(assemble, texts))
-
-
-def spilled_bytes(launch: Launch) -> int:
-    """What each thread of a compiled launch keeps on its stack."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(base64.b64decode(launch["code"]))
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return max(map(int, re.findall(r"STACK:(\d+)", usage)))

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 from graphkiln.codegen.gpu.device import Gpu
 from graphkiln.codegen.gpu.streaming import rows_per_block
-from graphkiln.fusion.clusters import Cluster
+from graphkiln.fusion.cloning import cheaper_to_clone
+from graphkiln.fusion.clusters import Cluster, Preferences
+from graphkiln.fusion.roots import choose_roots
 from graphkiln.fusion.units import Unit
-from graphkiln.ir import DType, Node
-from graphkiln.ir.ops.effects import ASSIGN
-from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, roles_of
+from graphkiln.ir import DType, Graph, Node
+from graphkiln.ir.ops.effects import ASSIGN, LOAD
+from graphkiln.ir.ops.maps import ADD, CAST
+from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, CONTRACT, roles_of
 from graphkiln.ir.ops.sources import PARAMETER
+from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.reductions import Cuts
 
@@ -17,20 +21,31 @@ _LARGEST_EPILOGUE = 64  # nodes
 _MOST_EPILOGUE_STREAMS = 4
 
 
-def admits(cluster: Cluster, unit: Unit) -> bool:
-    if not cluster.contraction:
-        return True
-    if unit.root.op is BLOCK_REDUCE:
-        return bool(unit.root.attrs["block"] == ALL_ROWS)
-    # A tile of a product leaves few registers, and few blocks to hide the wait for memory.
-    streams = {x for each in (*cluster.units[1:], unit) for x in each.reads if x.numel == cluster.extent}
-    is_light = len(streams - cluster.held.keys()) <= _MOST_EPILOGUE_STREAMS
-    return unit.root.op is not ASSIGN and is_light and not _feeds_only_state(unit) and cluster.size <= _LARGEST_EPILOGUE
+def _narrows_early(node: Node) -> bool:
+    """A product is stored as narrow as it ends up, and float64 arithmetic on scalars is not left to every thread."""
+    if node.op is not CAST or node.dtype.itemsize >= node.inputs[0].dtype.itemsize:
+        return False
+    source = without_reshapes(node.inputs[0])
+    terms = source.inputs if source.op is ADD else [source]
+    is_scalar = not node.rank and source.dtype is DType.F64 and source.op is not PARAMETER
+    return is_scalar or any(without_reshapes(each).op is CONTRACT for each in terms)
 
 
-def _feeds_only_state(unit: Unit) -> bool:
-    """Whether it is part of an optimizer's update, which reads the hyperparameters."""
-    return any(x.op is PARAMETER and x.dtype is DType.F64 and not x.rank for x in unit.reads)
+class GpuPreferences(Preferences):
+    def roots(self, graph: Graph) -> set[Node]:
+        preferred = set(filter(_narrows_early, graph.nodes))
+        return choose_roots(graph, preferred, cheaper_to_clone(graph, preferred))
+
+    def admits(self, cluster: Cluster, unit: Unit) -> bool:
+        if not cluster.contraction:
+            return True
+        if unit.root.op is BLOCK_REDUCE and unit.root.attrs["block"] != ALL_ROWS:
+            return False
+        # A tile of a product leaves few registers, and few blocks to hide the wait for memory.
+        streams = {x for each in (*cluster.units[1:], unit) for x in each.reads if x.numel == cluster.extent}
+        updates = unit.root.op is ASSIGN or any(each.op is LOAD for each in streams)
+        is_light = len(streams - cluster.held.keys()) <= _MOST_EPILOGUE_STREAMS and cluster.size <= _LARGEST_EPILOGUE
+        return is_light and not updates
 
 
 def prefers_library(contraction: Node, dtype: DType, gpu: Gpu) -> bool:

@@ -44,14 +44,14 @@ def dot_operand(emitter: Emitter, value: Value, extents: Extents, *summed: Range
     return emitter.spread(value, extents, () if isinstance(value, Load) and value.free.issuperset(symbols) else symbols)
 
 
-def choose_tiling(sizes: Sequence[int], dtype: DType, streams: int, gpu: Gpu) -> Tiling:
-    """The largest tile that still fills the GPU. `streams` counts the epilogue's reads and writes."""
+def choose_tiling(sizes: Sequence[int], dtype: DType, is_crowded: bool, gpu: Gpu) -> Tiling:
+    """The largest tile that still fills the GPU. A crowded epilogue needs more registers for each element."""
     batch, rows, columns, depth = sizes
     candidates = [(128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32, 4), (32, 32, 4), (16, 32, 4), (16, 16, 2)]
     for down, across, warps in candidates:
         fits = down <= power_of_two(rows, 16) and across <= power_of_two(columns, 16)
         fills = batch * -(-rows // down) * -(-columns // across) >= 0.7 * gpu.multiprocessors
-        if fits and fills and (streams <= 3 or down * across <= 32 * 32 * warps):
+        if fits and fills and (not is_crowded or down * across <= 32 * 32 * warps):
             break
     step = power_of_two(depth, 16, 64 if dtype.is_half else 32)
     return Tiling(down, across, step, warps, min(4, gpu.shared_bytes // (2 * (down + across) * step * dtype.itemsize)))
@@ -74,12 +74,13 @@ class _Dot(Computed):
         return total
 
 
-def contraction_kernel(body: Graph, contraction: Node, gpu: Gpu, tiling: Tiling | None = None) -> Body:
+def contraction_kernel(body: Graph, contraction: Node, gpu: Gpu) -> Body:
     roles, program = roles_of(contraction), Program()
     elements, dtype = Elements(body, program), narrowest_type(contraction.inputs)
     batch, height, width, depth = map(roles.extent, roles[:4])
     streams = len(body.outputs) + sum(each.numel == contraction.numel for each in body.parameters)
-    tiling = tiling or choose_tiling([*map(hint_of, (batch, height, width, depth))], dtype, streams, gpu)
+    is_crowded = streams > 3 or sum(each.op.cost for each in body.nodes) > 64
+    tiling = choose_tiling([*map(hint_of, (batch, height, width, depth))], dtype, is_crowded, gpu)
     down, across = ceil_divide(height, tiling.rows), ceil_divide(width, tiling.columns)
     # Blocks that run together share both operands in cache.
     group = next((n for n in range(_GROUPED_ROW_BLOCKS, 0, -1) if down % n == 0), 1)

@@ -107,7 +107,7 @@ def map_kernel(body: Graph, gpu: Gpu) -> Body:
     def writes(position: Size) -> list[Statement]:
         return [elements.write(number, position) for number in range(len(body.outputs))]
 
-    if not trips and (width := _turning_width(trial, values)) is not None:
+    if not trips and streams <= 2 and (width := _turning_width(trial, values)) is not None:
         across = power_of_two(hint_of(width), 1, 32)
         down = max(size, 512) // across
         counts = ceil_divide(extent // width, down), ceil_divide(width, across)

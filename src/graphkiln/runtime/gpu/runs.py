@@ -179,6 +179,7 @@ class Run:
         self._lane, self._expects_reply, self._steps = lane, builder.add_reply(), builder.steps
         self._arguments, self._baked = Arguments(lane, builder.rows, scalars, builder.written), sorted(builder.baked)
         self._upload, self._actions = Action(self._arguments.upload), [x.make(self._arguments) for x in self._steps]
+        self.works = [each.work for each in self._steps]
         self._addresses: Sequence[int] = ()
         self._replays: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
@@ -211,10 +212,9 @@ class Run:
 
     @functools.cached_property
     def tasks(self) -> list[Task]:
-        works = [each.work for each in self._steps]
-        tasks = assign_streams(works, STREAMS)
+        tasks = assign_streams(self.works, STREAMS)
         if is_verifying():
-            check_races(works, tasks)
+            check_races(self.works, tasks)
         return tasks
 
     def _new_replay(self) -> Callable[[], None]:
