@@ -21,6 +21,7 @@ class Address:
         return DType.U8 if self.dtype is DType.BOOL else self.dtype
 
     def load(self, mask: Register | None = None) -> Register:
+        """Gives zero where the mask is false."""
         function, dtype = self.start.function, self._stored_dtype
         if self.stride and not (mask and mask.lanes > 1):
             loaded = self._load_each(self.stride, mask)
@@ -30,21 +31,21 @@ class Address:
             arguments = [pointers, self._mask(mask, lanes), function.constant(0, dtype, lanes)]
             loaded = function.call(name, arguments, dtype, lanes)
         elif mask:
-            loaded = self._start_or_harmless(mask).load(dtype, self.lanes)
+            loaded = self._start_or_zeros(mask).load(dtype, self.lanes)
         else:
             loaded = self.start.load(dtype, self.lanes)
         return loaded.differs(0) if self.dtype is DType.BOOL else loaded
 
-    def _start_or_harmless(self, condition: Register) -> Pointer:
-        """With one condition for all lanes, reading a harmless place is cheaper than a masked load or a branch."""
+    def _start_or_zeros(self, condition: Register) -> Pointer:
+        """With one condition for all lanes, reading zeros elsewhere is cheaper than a masked load or a branch."""
         function = self.start.function
-        harmless = function.allocate(f"[{self.lanes * self.dtype.itemsize} x i8]")
-        return Pointer(function, function.instruction(f"select {condition}, {self.start}, {harmless}"))
+        zeros = function.zeros(self.lanes * self.dtype.itemsize)
+        return Pointer(function, function.instruction(f"select {condition}, {self.start}, {zeros}"))
 
     def _load_each(self, stride: Register, condition: Register | None) -> Register:
         """Scalar loads at known distances beat a gather, which needs a vector of addresses."""
         function, dtype = self.start.function, self._stored_dtype
-        start = self._start_or_harmless(condition) if condition else self.start
+        start = self._start_or_zeros(condition) if condition else self.start
         stride = condition.select(stride, 0) if condition else stride
         vector = Register(function, "poison", dtype, self.lanes)
         for lane in range(self.lanes):

@@ -12,6 +12,7 @@ _DEEPEST_PREPACKED = 768
 _PREPACKED_BYTES_PER_ROW = 4096  # A thread waits for its first block, which must be small beside its work.
 _USUAL_DEPTH = 256
 _FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
+_FEWEST_PLANNED_ROWS = 48  # Blocks cut for fewer would be slow if a call brought many.
 _TALLEST = 1536
 _UNIT_CYCLES = 600  # to claim and start a unit
 
@@ -52,6 +53,8 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     batch, rows, columns, depth = (
         max(1, hint_of(size)) for size in (problem.batch, problem.rows, problem.columns, problem.depth)
     )
+    if is_open := not isinstance(problem.rows, int):
+        rows = max(rows, _FEWEST_PLANNED_ROWS)
     depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH
     deepest, room = _DEEPEST, min(cpu.l2_bytes, 1 << 20) // 2
     if problem.prepacked:  # The next block arrives in L2 beside this one.
@@ -76,7 +79,7 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
             dict.fromkeys(_even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads))
         )
 
-    heights = choices(rows, _TALLEST, problem.row_multiple or (TILE_ROWS if rows > _FEW_ROWS else 2))
+    heights = choices(rows, _TALLEST, problem.row_multiple or (TILE_ROWS if rows > _FEW_ROWS or is_open else 2))
     height, width = min(
         ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple)),
         key=lambda each: cycles(*each),

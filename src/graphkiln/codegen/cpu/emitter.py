@@ -285,6 +285,11 @@ class Function:
         self._allocations.append(f"{name} = alloca {type_text}, align 64")
         return Pointer(self, name)
 
+    def zeros(self, nbytes: int) -> Pointer:
+        name = f"@zeros{nbytes}"
+        self._declarations[name] = f"{name} = private global [{nbytes} x i8] zeroinitializer, align 64"
+        return Pointer(self, name)
+
     @cached_property
     def opaque_false(self) -> Register:
         """False, in a way that LLVM cannot see through."""

@@ -1,5 +1,6 @@
 """Lowers a tile program to `void kernel(ptr arguments, i64 first_unit, i64 stop_unit)` in LLVM IR."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -61,6 +62,12 @@ def _positions(statement: Statement) -> list[Size]:
     )
 
 
+def _is_zero_outside_mask(condition: Value, inside: Value, outside: Value) -> bool:
+    """Such a selection is padding with zeros, which a masked load does by itself."""
+    is_zero = isinstance(outside, Constant) and outside.number == 0 and math.copysign(1, outside.number) > 0
+    return is_zero and isinstance(inside, Load) and inside.mask is condition
+
+
 class _Lowering:
     def __init__(self, function: Function, buffer_count: int, sizes: Sequence[Symbol]) -> None:
         self.function = function
@@ -118,6 +125,8 @@ class _Lowering:
         assert isinstance(value, Apply)
         if value.op == "lt" and (for_all_lanes := self._uniform_comparison(*value.operands)):
             return for_all_lanes
+        if value.op == "select" and _is_zero_outside_mask(*value.operands):
+            return self.value(value.operands[1])
         operands = [self.value(each) for each in value.operands]
         if value.op == "cast":
             return casts.cast(operands[0], value.dtype)
