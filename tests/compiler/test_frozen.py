@@ -115,3 +115,14 @@ def test_a_second_opening_takes_the_split_from_the_cache(monkeypatch):
     check_frozen([x], [weight], [y])
     monkeypatch.delattr(frozen, "split_constants")
     check_frozen([x], [weight], [y], values={weight: np.ones((21, 33), np.float32)})
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_projections_of_one_input_merge_unless_they_have_an_activation(biased):
+    x, widths = tensor(2 * N, 24), (16, 16, 5, 9)
+    weights, biases = [tensor(width, 24) for width in widths], [tensor(width) for width in widths]
+    products = [ops.reshape(ops.contract("mk,nk->mn", x, each), (2, N, each.shape[0])) for each in weights]
+    q, k, v, gate = (y + bias if biased else y for y, bias in zip(products, biases, strict=True))
+    outputs = [ops.contract("bqd,bkd->bqk", q, k), v, ops.elementwise("tanh", gate)]
+    program = check_frozen([x], weights + biases, outputs, [{"n": 1}, {"n": 7}])
+    assert sum(kernel.ops.count("contract") for kernel in program.kernels) == 3

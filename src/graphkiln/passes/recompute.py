@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from graphkiln.ir import Graph, Kind, Node, located, ops
 from graphkiln.ir.ops.effects import CHECKPOINT
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
+from graphkiln.ir.ops.views import view_chain
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.lifetimes import LONG_GAP, Clock, data_inputs, is_large, typical_bytes
 
@@ -17,12 +18,6 @@ _MOST_VISITS = 3  # What every layer reads, such as a mask, is kept.
 
 def _is_given(node: Node) -> bool:
     return node.op.kind is Kind.SOURCE or node.op.kind is Kind.STATE
-
-
-def _behind_views(node: Node) -> Node:
-    while node.op.source_index:
-        node = node.inputs[0]
-    return node
 
 
 def _is_scores(node: Node) -> bool:
@@ -47,8 +42,8 @@ class Recomputation:
         marks = [each for each in graph.effects if each.op is CHECKPOINT]
         self._graph = Graph(graph.parameters, graph.outputs, [each for each in graph.effects if each not in marks])
         self._clock, self._outputs = Clock(self._graph), set(graph.outputs)
-        edges = {_behind_views(each.inputs[0]) for each in marks}
-        ends = {_behind_views(each.inputs[0]) for each in marks if each.attrs["is_output"]}
+        edges = {view_chain(each.inputs[0])[-1] for each in marks}
+        ends = {view_chain(each.inputs[0])[-1] for each in marks if each.attrs["is_output"]}
         self._checkpointed = self._sources_of(ends, edges) - edges
         self._cheap = self._nearly_free() - edges
         self._kept = {
@@ -140,6 +135,6 @@ class Recomputation:
                 asks = not node.op.source_index
                 inputs = [current(x, times[node]) if asks and x in rebuildable else new[x] for x in node.inputs]
                 if not asks and node in rebuildable:
-                    used[node] = times[_behind_views(node)]
+                    used[node] = times[view_chain(node)[-1]]
                 new[node] = node.with_inputs(inputs)
         return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])

@@ -21,6 +21,7 @@ from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.packing import pack_integer_products, pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
+from graphkiln.passes.projections import merge_projections
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
@@ -44,6 +45,7 @@ class CpuTarget(Target):
         """`weights` are the parameters that never change."""
 
         def pack_operands(graph: Graph) -> Graph:
+            graph = merge_projections(graph, weights)
             graph = pack_integer_products(graph, left_dtype(self.cpu), tile_columns(self.cpu, DType.I32))
             return pack_weights(graph, weights, partial(tile_columns, self.cpu))
 

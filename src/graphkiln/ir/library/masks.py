@@ -1,11 +1,12 @@
 """Recognises a causal mask from the arithmetic that builds it, however that is written."""
 
+import functools
 import math
 
 from graphkiln.ir import DType, Node
 from graphkiln.ir.ops.maps import ADD, AND, CAST, LE, LT, NOT, OR, SELECT, SUB
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, SIZE
-from graphkiln.ir.ops.views import GATHER, source_index
+from graphkiln.ir.ops.views import GATHER, source_index, view_chain
 from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, of_atom, substitute, symbol
 
 _DEEPEST = 32
@@ -17,7 +18,7 @@ def hides_later_keys(mask: Node) -> bool:
     later = {axes[-1]: of_atom(axes[-2]) + 1 + symbol("distance")}
 
     def number(node: Node, at: Shape, depth: int) -> Size | None:
-        node, at = _behind_views(node, at)
+        node, at = _element_shown(node, at)
         if node.dtype is not DType.I64 or depth > _DEEPEST:
             return None
         if node.op is SELECT:
@@ -42,7 +43,7 @@ def hides_later_keys(mask: Node) -> bool:
         return node.attrs["value"] if node.op is CONSTANT else node.attrs["size"] if node.op is SIZE else found
 
     def is_always(wanted: float, node: Node, at: Shape, depth: int) -> bool:
-        node, at = _behind_views(node, at)
+        node, at = _element_shown(node, at)
         if node.op is CONSTANT or depth > _DEEPEST:
             return node.op is CONSTANT and node.attrs["value"] == wanted
         if node.op in (LE, LT):
@@ -73,8 +74,6 @@ def hides_later_keys(mask: Node) -> bool:
     return is_always(False if mask.dtype is DType.BOOL else -math.inf, mask, index, 0)
 
 
-def _behind_views(node: Node, at: Shape) -> tuple[Node, Shape]:
-    at = at if node.rank else ()
-    while node.op.source_index:
-        node, at = node.inputs[0], source_index(node, at)
-    return node, at
+def _element_shown(node: Node, at: Shape) -> tuple[Node, Shape]:
+    *views, source = view_chain(node)
+    return source, functools.reduce(lambda index, view: source_index(view, index), views, at if node.rank else ())

@@ -215,6 +215,14 @@ def source_index(view: Node, at: Shape) -> Shape:
     return view.op.source_index(at, view.inputs[0].shape, **view.attrs)
 
 
+def view_chain(node: Node) -> list[Node]:
+    """The node, then what each plain view shows, down to the first that is no such view."""
+    chain = [node]
+    while chain[-1].op.source_index:
+        chain.append(chain[-1].inputs[0])
+    return chain
+
+
 def without_reshapes(node: Node) -> Node:
     while node.op is RESHAPE:
         node = node.inputs[0]
