@@ -6,7 +6,7 @@ from differential import CPUS, check_frozen, tensor
 
 from graphkiln import frozen
 from graphkiln.frozen import FrozenProgram
-from graphkiln.ir import DType, Graph, ops
+from graphkiln.ir import Builder, DType, Graph, ops
 from graphkiln.ir.library.convolution import Geometry, convolution
 from graphkiln.ir.library.indexing import take
 from graphkiln.ir.library.normalization import affine, standardize
@@ -126,3 +126,20 @@ def test_projections_of_one_input_merge_unless_they_have_an_activation(biased):
     outputs = [ops.contract("bqd,bkd->bqk", q, k), v, ops.elementwise("tanh", gate)]
     program = check_frozen([x], weights + biases, outputs, [{"n": 1}, {"n": 7}])
     assert sum(kernel.ops.count("contract") for kernel in program.kernels) == 3
+
+
+@pytest.mark.parametrize("batch", [1, 7, N])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_loop_gets_its_weight_packed(batch, is_frozen):
+    builder, xs, h, weight, bias = Builder(), tensor(5, batch, 20), tensor(batch, 20), tensor(20, 20), tensor(20)
+
+    def trip(state, x):
+        product = ops.contract("bi,io->bo", state, ops.transpose(weight, [1, 0]))
+        following = ops.elementwise("tanh", product * 0.2 + x + bias * 2)
+        return [following], [following]
+
+    (last,), (states,) = builder.scan(trip, [h], [xs])
+    inputs, weights = ([xs, h], [weight, bias]) if is_frozen else ([xs, h, weight, bias], [])
+    program = check_frozen(inputs, weights, [last, states], [{"n": 3}])
+    assert "contract" in ops_of(program)
+    assert not any(name.startswith("transpose") for name in program.program.plan.objects)

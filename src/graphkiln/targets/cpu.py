@@ -16,6 +16,7 @@ from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.invariants import pack_before_loops
 from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.packing import pack_integer_products, pack_weights
@@ -44,10 +45,12 @@ class CpuTarget(Target):
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         """`weights` are the parameters that never change."""
 
+        panel_width = partial(tile_columns, self.cpu)
+
         def pack_operands(graph: Graph) -> Graph:
-            graph = merge_projections(graph, weights)
-            graph = pack_integer_products(graph, left_dtype(self.cpu), tile_columns(self.cpu, DType.I32))
-            return pack_weights(graph, weights, partial(tile_columns, self.cpu))
+            graph = merge_projections(pack_before_loops(graph, panel_width), weights)
+            graph = pack_integer_products(graph, left_dtype(self.cpu), panel_width(DType.I32))
+            return pack_weights(graph, weights, panel_width)
 
         return [
             share_softmax_with_gradient,

@@ -5,6 +5,7 @@ from typing import Any
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Kind, Node, Op, require, reshape
 from graphkiln.ir.ops.maps import CAST, COPY, cast
+from graphkiln.ir.ops.reductions import roles_of
 from graphkiln.ir.ops.views import pad, transpose, without_reshapes
 from graphkiln.ir.symbolic import Shape, Size, ceil_divide
 from graphkiln.ir.types import Tensor
@@ -52,7 +53,11 @@ def stored_behind(operand: Node) -> Node | None:
 
 
 def panels_of(contraction: Node) -> Node | None:
-    """The `PANELS` that is its second operand, unless simplification has taken the packed copies apart."""
+    """The `PANELS` that is its second operand, unless later passes have taken the arrangement apart."""
     left, right = contraction.inputs[0], without_reshapes(contraction.inputs[1])
-    is_packed = right.op is PANELS and stored_behind(right.inputs[0]) and (left.dtype.is_float or stored_behind(left))
-    return right if is_packed else None
+    if right.op is not PANELS or not stored_behind(right.inputs[0]) or not (left.dtype.is_float or stored_behind(left)):
+        return None
+    roles = roles_of(contraction)
+    groups = roles.batch, roles.summed, roles.columns
+    is_in_order = contraction.attrs["right"] == "".join(groups) and right.shape == tuple(map(roles.extent, groups))
+    return right if is_in_order else None

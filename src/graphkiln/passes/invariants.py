@@ -1,0 +1,40 @@
+"""Packs the weights that a loop multiplies by before the loop, so that no trip has to."""
+
+from collections.abc import Callable
+
+from graphkiln.ir import DType, Graph, Node
+from graphkiln.ir.ops.control import LOOP
+from graphkiln.ir.ops.packed import PANELS
+from graphkiln.ir.symbolic import hint_of
+from graphkiln.passes.constants import split_constants
+from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.packing import pack_weights
+from graphkiln.passes.simplify import simplify
+
+_FEWEST_TRIPS = 4
+_MOST_BYTES = 16 << 20  # of copies, which live as long as the loop
+
+
+def pack_before_loops(graph: Graph, panel_width: Callable[[DType], int]) -> Graph:
+    def hoist(loop: Node, inputs: list[Node]) -> Node | None:
+        if loop.op is not LOOP or ((trips := loop.attrs["trips"]) is not None and hint_of(trips) < _FEWEST_TRIPS):
+            return None
+        body, varying = (
+            simplify(expand_composites(loop.attrs["regions"][0])),
+            loop.attrs["carries"] + loop.attrs["sequences"],
+        )
+        given = dict(zip(body.parameters, inputs[1:], strict=True))
+        weights = [each for each in body.parameters[varying:] if isinstance(each.numel, int)]
+        body = pack_weights(body, weights, panel_width)
+        once, kept, rest = split_constants(body, weights)
+        if (
+            all(x.op is not PANELS for x in rest.nodes)
+            or sum(hint_of(x.tensor.nbytes) for x in once.outputs) > _MOST_BYTES
+        ):
+            return None
+        fixed = len(kept) + len(once.outputs)
+        given |= zip(rest.parameters[len(kept) : fixed], once.inlined([given[x] for x in weights]), strict=True)
+        body = Graph([*rest.parameters[fixed:], *rest.parameters[:fixed]], rest.outputs, rest.effects)
+        return LOOP(inputs[0], *map(given.__getitem__, body.parameters), **{**loop.attrs, "regions": (body,)})
+
+    return graph.rewritten(hoist) if any(node.op is LOOP for node in graph.nodes) else graph
