@@ -152,3 +152,11 @@ def test_convolutions_in_each_cpus_tile_shapes(channels, outputs, stride, cpu):
         convolution_weight_gradient(channels_first(x), channels_first(dy), geometry, weight.shape),
     ]
     check([x, weight, dy], results, cpu=cpu)
+
+
+@pytest.mark.parametrize("widths", [(32, 64), (16, 8, 40), (32, 5, 32)])
+@pytest.mark.parametrize("fill", [0.0, -0.0, 3.0])
+def test_parts_and_padding_that_end_between_vectors(widths, fill):
+    parts = [tensor(N, width) for width in widths]
+    padded = ops.pad(parts[0], (1, 32), (0, 64), fill)
+    check(parts, [ops.concat(parts, 1) * 2, 1 / padded], sizes=LENGTHS[:3])

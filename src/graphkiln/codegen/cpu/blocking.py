@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.routines import TILE_ROWS, tile_columns, tile_vectors
+from graphkiln.codegen.cpu.routines import TILE_ROWS, panels_together, tile_columns, tile_vectors
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.symbolic import Size, hint_of
 
@@ -56,11 +56,12 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     if is_open := not isinstance(problem.rows, int):
         rows = max(rows, _FEWEST_PLANNED_ROWS)
     depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH
-    deepest, room = _DEEPEST, min(cpu.l2_bytes, 1 << 20) // 2
+    deepest, room, together = _DEEPEST, min(cpu.l2_bytes, 1 << 20) // 2, 1
     if problem.prepacked:  # The next block arrives in L2 beside this one.
         deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
+        together = panels_together(cpu, rows)
     block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest), problem.depth_multiple)
-    widest = max(panel, room // (block_depth * dtype.itemsize))
+    widest = max(panel * together, room // (block_depth * dtype.itemsize))
     stays_in_cache = problem.prepacked and batch == 1 and columns <= widest and depth <= block_depth
     multiply_adds_per_cycle = 2 * panel // tile_vectors(cpu)
 
@@ -81,7 +82,7 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
 
     heights = choices(rows, _TALLEST, problem.row_multiple or (TILE_ROWS if rows > _FEW_ROWS or is_open else 2))
     height, width = min(
-        ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple)),
+        ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple * together)),
         key=lambda each: cycles(*each),
     )
     return Blocks(height, width, block_depth)

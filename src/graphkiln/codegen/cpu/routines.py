@@ -27,6 +27,11 @@ def tile_columns(cpu: Cpu, dtype: DType) -> int:
     return tile_vectors(cpu) * cpu.lanes(dtype)
 
 
+def panels_together(cpu: Cpu, rows: int) -> int:
+    """Too few accumulators would wait on each other, so a low tile takes several prepacked panels at once."""
+    return max(_INDEPENDENT_SUMS // (rows * tile_vectors(cpu)), 1)
+
+
 @dataclass(frozen=True)
 class Dot:
     """`c[rows, panels * columns] (+)= a @ b`, for `b` packed as panels of `[depth, columns]`.
@@ -98,8 +103,7 @@ class _DotWriter:
 
     def text(self) -> str:
         dot, function = self._dot, self._function
-        # Too few accumulators would wait on each other, so a low tile takes several panels at once.
-        together = _INDEPENDENT_SUMS // (dot.rows * dot.vectors) if dot.fetches else 1
+        together = panels_together(function.cpu, dot.rows) if dot.fetches else 1
         done = function.constant(0)
         if together > 1 and dot.vectors == tile_vectors(function.cpu):
             done = self._panels & -together
