@@ -1,0 +1,1 @@
+"""Sessions beside ONNX Runtime, OpenVINO and Inductor."""

@@ -1,0 +1,117 @@
+"""Checks and times sessions beside their peers. Each engine has a process of its own, and they take turns."""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.deploy import engines
+from benchmarks.deploy.engines import OURS, PEERS
+from benchmarks.deploy.pretrained import CALLS
+
+SUITES = {
+    "yardstick": ["mlp", "minilm-1x16", "minilm-8x128", "bert-base-1x128", "resnet50"],
+    "untuned": ["vit-tiny", "efficientnet-b0", "llama-prompt", "whisper-encoder", "unet"],
+    "pretrained": list(CALLS),
+    "opening": ["bert-base-1x128"],
+}
+ROUNDS = 5
+TOLERANCE = 1e-3
+# A quantised value that rounds the other way changes every later layer, between any two runtimes.
+QUANTISED_TOLERANCE = 0.1
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.deploy", description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, default="yardstick")
+    parser.add_argument("--workloads", nargs="+", metavar="NAME", help="default: the whole suite")
+    parser.add_argument("--engines", nargs="+", choices=OURS + PEERS, default=OURS + PEERS)
+    parser.add_argument("--seconds", type=float, default=2, help="how long to time each engine")
+    parser.add_argument("--folder", type=Path, help="keeps the models' files and the compilers' caches")
+    parser.add_argument("--reuse", action="store_true", help="take the files in the folder as they are")
+    options = parser.parse_args()
+    if unknown := set(options.workloads or ()) - set(SUITES[options.suite]):
+        parser.error(f"no workload named {min(unknown)}: choose from {', '.join(SUITES[options.suite])}")
+    if options.suite == "pretrained":
+        options.engines = [each for each in options.engines if each not in ("graphkiln-export", "inductor")]
+    return options
+
+
+def process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+    """Prints a row, and gives each of graphkiln's speed-ups over the best peer."""
+    with ExitStack() as stack:
+        workers = {engine: stack.enter_context(process()) for engine in options.engines}
+        loading = {engine: worker.submit(engines.load, engine, name, folder) for engine, worker in workers.items()}
+        errors = {engine: each.result() for engine, each in loading.items() if engine in OURS or not each.exception()}
+        if not all(errors.get(each, 0) <= (QUANTISED_TOLERANCE if "int8" in name else TOLERANCE) for each in OURS):
+            sys.exit(f"{name}: the results differ: {errors}")
+        rounds: dict[str, list[float]] = {engine: [] for engine in errors}
+        for _ in range(ROUNDS):
+            for engine, times in rounds.items():
+                time.sleep(0.05)  # The last engine's threads may still spin.
+                times.append(workers[engine].submit(engines.seconds_per_call, options.seconds / ROUNDS).result())
+    medians = {engine: statistics.median(times) for engine, times in rounds.items()}
+    best = min((medians[each] for each in PEERS if each in medians), default=None)
+    gains = {each: best / medians[each] for each in OURS if best and each in medians}
+    cells = (f"{medians[each] * 1e3:.4g}" if each in medians else "fails" for each in options.engines)
+    remarks = [*(f"{each:.2f}x" for each in gains.values()), *(f"{each:.0e}" for each in errors.values())]
+    print(f"{name:20}{''.join(f'{each:>18}' for each in cells)}  {' '.join(remarks)}", flush=True)
+    return gains
+
+
+def compare_opening(folder: Path) -> None:
+    def seconds(engine: str, cache: str) -> float:
+        with process() as worker:
+            return worker.submit(engines.seconds_to_open, engine, folder, cache).result()
+
+    rows: dict[str, list[float]] = {}
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            rows.setdefault("ONNX, empty cache", []).append(seconds("graphkiln-onnx", cache))
+            rows.setdefault("ONNX, warm cache", []).append(seconds("graphkiln-onnx", cache))
+            seconds("graphkiln-export", cache)
+            rows.setdefault(".kiln, warm cache", []).append(seconds("graphkiln-export", cache))
+            rows.setdefault("ONNX Runtime", []).append(seconds("onnxruntime", cache))
+    print(*(f"{title:20}{statistics.median(times):.2f} s" for title, times in rows.items()), sep="\n")
+
+
+def main() -> None:
+    options, gains = parse_options(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        root = options.folder or Path(scratch)
+        os.environ |= {
+            "GRAPHKILN_CACHE_DIR": str(root / "graphkiln"),
+            "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"),
+        }
+        if options.suite != "opening":
+            print(f"{'ms':20}{''.join(f'{each:>18}' for each in options.engines)}  speed-ups, then errors")
+        for name in options.workloads or SUITES[options.suite]:
+            (folder := root / options.suite.replace("opening", "yardstick") / name).mkdir(parents=True, exist_ok=True)
+            if not options.reuse:
+                maker = importlib.import_module(
+                    f"benchmarks.deploy.{'pretrained' if options.suite == 'pretrained' else 'models'}"
+                )
+                with process() as worker:
+                    worker.submit(maker.write_files, name, folder).result()
+            if options.suite == "opening":
+                compare_opening(folder)
+            else:
+                gains.append(compare(options, name, folder))
+    for engine in gains[0] if gains else ():
+        ratios = [each[engine] for each in gains]
+        print(f"{engine}: geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

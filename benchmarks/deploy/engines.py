@@ -1,0 +1,82 @@
+"""What runs in an engine's own process. Only Inductor's imports PyTorch."""
+
+import functools
+import importlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.timing import median_seconds
+
+OURS = "graphkiln-onnx", "graphkiln-export"
+PEERS = "onnxruntime", "openvino", "inductor"
+THREADS = len(os.sched_getaffinity(0))
+_run: Callable[[], Any]
+
+
+def _session(engine: str, folder: Path) -> Callable[[], Any]:
+    """Imports the engine, and gives the function that opens the model."""
+    if engine == "onnxruntime":
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = THREADS
+        return functools.partial(onnxruntime.InferenceSession, folder / "model.onnx", options)
+    import graphkiln
+
+    if engine == "graphkiln-onnx":
+        importlib.import_module("graphkiln.frontends.onnx.model")
+    return functools.partial(graphkiln.Session, folder / ("model.onnx" if engine == "graphkiln-onnx" else "model.kiln"))
+
+
+def _runner(engine: str, name: str, folder: Path, inputs: list[Any]) -> Callable[[], Any]:
+    if engine == "openvino":
+        import openvino
+
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
+        settings |= {"ENABLE_HYPER_THREADING": True, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        request = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings).create_infer_request()
+        return functools.partial(request.infer, inputs, share_inputs=True)
+    if engine == "inductor":
+        import torch
+
+        from benchmarks.deploy.models import build
+
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(THREADS)
+        torch._inductor.config.freezing = True
+        workload = build(name)
+        compiled = torch.compile(workload.model)
+        return lambda: [compiled(*workload.inputs)]
+    session = _session(engine, folder)()
+    feed = {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)}
+    return functools.partial(session.run, None, feed)
+
+
+def load(engine: str, name: str, folder: Path) -> float:
+    """Gives the error of the first output, as a share of the expected one's norm."""
+    global _run
+    call = dict(np.load(folder / "call.npz"))
+    expected = call.pop("expected")
+    _run = _runner(engine, name, folder, list(call.values()))
+    actual = np.asarray(_run()[0])
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)) if actual.shape == expected.shape else 1
+
+
+def seconds_per_call(duration: float) -> float:
+    _run()
+    return median_seconds(_run, duration)
+
+
+def seconds_to_open(engine: str, folder: Path, cache: str) -> float:
+    """From the file to the first result, less a later call. Importing the engine is not counted."""
+    os.environ["GRAPHKILN_CACHE_DIR"] = cache
+    call, opener = np.load(folder / "call.npz"), _session(engine, folder)
+    start = time.perf_counter()
+    session = opener()
+    session.run(None, feed := {each.name: call[f"arr_{n}"] for n, each in enumerate(session.get_inputs())})
+    return time.perf_counter() - start - median_seconds(lambda: session.run(None, feed), 0)
