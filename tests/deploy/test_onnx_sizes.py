@@ -124,6 +124,24 @@ def test_a_size_past_a_table_names_the_input_and_the_most(tmp_path):
             each(floats(21, 4))
 
 
+def test_a_model_that_cannot_take_typical_sizes_still_compiles_once(tmp_path):
+    model = model_of(
+        """(float[batch, 1, samples] x, float[batch, 1, height, width] image) => (float y, float z) {
+            frames = Conv<strides = [160]>(x, first)
+            y = Conv<strides = [2]>(frames, second)
+            patches = Conv<strides = [7, 7]>(image, third)
+            tokens = Flatten(patches)
+            z = MatMul(tokens, table)
+        }""",
+        first=floats(2, 1, 400) / 20, second=floats(2, 2, 9), third=floats(1, 1, 7, 7) / 7, table=floats(9, 2),
+    )  # fmt: skip
+    calls = [[floats(1, 1, 1680), floats(1, 1, 21, 21)], [floats(2, 1, 3000), floats(2, 1, 7, 65)]]
+    session = check(model, calls, tmp_path)
+    assert compilations(session) == 1
+    with pytest.raises(graphkiln.InputError, match=r"'x' has size 1000 on axis 2 \(samples\), .* at least 1680"):
+        session(floats(1, 1, 1000), floats(1, 1, 21, 21))
+
+
 def test_sizes_in_an_input_need_no_new_code(tmp_path):
     model = model_of(
         """(float[n, 6] x, int64[1] start, int64[2] shape) => (float[?, 6] tail, float[?, ?] turned) {

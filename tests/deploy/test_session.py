@@ -128,6 +128,24 @@ def test_results_belong_to_the_caller():
         assert_same([x], [floats(3, seed=1)])
 
 
+def test_repeated_calls_keep_every_promise(session):
+    """After a few calls with one set of shapes, a small model takes a shortcut."""
+    kept = [session.run(None, feed_of(2) | {"bias": floats(2, 200, seed=seed)}) for seed in range(9)]
+    ids, bias = feed_of(2).values()
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            session(ids + 50, bias)
+        assert_same(session(np.asfortranarray(ids), bias[::-1]), expected(ids, bias[::-1]))
+    for wrong in ({"ids": ids}, {"ids": ids, "bais": bias}, {"ids": ids.astype("f"), "bias": bias}):
+        with pytest.raises(graphkiln.InputError):
+            session.run(None, wrong)
+    with ThreadPoolExecutor(4) as pool:
+        kept += pool.map(lambda seed: session(ids, floats(2, 200, seed=seed)), range(9, 400))
+    assert session._by_position((ids, bias))
+    for seed, results in enumerate(kept):
+        assert_same(results, expected(ids, floats(2, 200, seed=seed)))
+
+
 def test_many_threads_at_once(session):
     def call(batch):
         assert_same(session.run(None, feed_of(batch)), expected(**feed_of(batch)))

@@ -24,6 +24,7 @@ from graphkiln.ir.symbolic import (
     Symbol,
     at_most,
     atoms_of,
+    hint_of,
     maximum,
     minimum,
     of_atom,
@@ -37,6 +38,7 @@ from graphkiln.saved.model import Condition
 from graphkiln.saved.ranges import extremes, is_affine
 
 _LARGEST_INDEX = 1 << 62
+_NEGATIVE = "a tensor has a negative size"
 
 
 class _Need(NamedTuple):
@@ -133,7 +135,7 @@ def _needs(node: Node) -> Iterator[_Need]:
     if not isinstance(node.type, Tensor):
         return
     require_tame(node.shape, 2 * MOST_AXES)
-    yield from (_Need(size, "a tensor has a negative size") for size in node.shape)
+    yield from (_Need(size, _NEGATIVE) for size in node.shape)
     if isinstance(node.numel, Expr):
         yield _Need(MOST_ELEMENTS - node.numel, "a tensor has more elements than the limit of 2**40")
         yield _Need(node.numel, "a size is too large", is_ceiling=True)
@@ -148,6 +150,7 @@ def _is_proved(need: _Need) -> bool:
     if isinstance(need.size, int):
         require(abs(need.size) <= _LARGEST_INDEX if need.is_ceiling else need.size >= 0, need.reason)
         return True
+    require(hint_of(need.size) >= 0 or need.reason != _NEGATIVE, f"at its typical sizes, {need.reason}")
     return not need.is_ceiling and at_most(0, need.size)
 
 

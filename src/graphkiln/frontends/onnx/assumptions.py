@@ -6,12 +6,15 @@ A symbol's hint is its size in the example call, if there is one, and otherwise 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from graphkiln.ir.graph import require
 from graphkiln.ir.symbolic import (
     Size,
     Symbol,
     at_most,
     ceil_divide,
+    evaluate,
     hint_of,
     maximum,
     of_atom,
@@ -20,6 +23,31 @@ from graphkiln.ir.symbolic import (
     terms_of,
 )
 from graphkiln.saved.model import Condition
+
+_SEARCHED_HINTS = 1 << 16
+
+
+class NeedsHints(Exception):
+    """The model cannot take the typical sizes. `hints` holds some that suit it better, if there are any."""
+
+    def __init__(self, reason: str, hints: dict[Symbol, int]) -> None:
+        super().__init__(reason)
+        self.hints = hints
+
+
+def _suitable_hints(slack: Size) -> dict[Symbol, int]:
+    """The nearest one value for the sizes that are largest now, such as an image's height and width."""
+    hints = {each.name: each.hint for each in symbols_of(slack)}
+    for chosen in (
+        [each for each in symbols_of(slack) if each.hint >= least] for least in sorted(hints.values())[::-1]
+    ):
+        trials = np.arange(max(2, *(each.low for each in chosen)), _SEARCHED_HINTS, dtype=float)
+        allowed = trials[evaluate(slack, hints | {each.name: trials for each in chosen}) >= 0]
+        if allowed.size:
+            # A least size is seldom typical, and later layers would ask for more.
+            wanted = 4 * allowed[0] if allowed[0] > chosen[0].hint else chosen[0].hint
+            return dict.fromkeys(chosen, int(allowed[abs(allowed - wanted).argmin()]))
+    return {}
 
 
 class Assumptions:
@@ -46,6 +74,9 @@ class Assumptions:
         finally:
             self._has_example = has_example
 
+    def hint(self, size: Size) -> int:
+        return hint_of(substitute(size, self.learned))
+
     def covers(self, *sizes: Size) -> bool:
         """Whether the inputs' shapes give these sizes, so that no kernel has to run first."""
         return all(symbols_of(size) <= self._symbols for size in sizes)
@@ -55,12 +86,14 @@ class Assumptions:
         if at_most(0, slack):
             return
         require(hint_of(slack) >= 0 or not (self._has_example or isinstance(slack, int)), problem)
-        self._reasons.setdefault(slack, f"at {self.place}, {problem}")
+        reason = self._reasons.setdefault(slack, f"at {self.place}, {problem}")
+        if self.hint(slack) < 0:
+            raise NeedsHints(reason, _suitable_hints(slack))
         match terms_of(slack):
             case (((Symbol() as atom,), factor), ((), offset)) if factor > 0 and atom not in self.learned:
                 low = ceil_divide(-offset, factor)
                 assert isinstance(low, int)
-                self._learn(atom, of_atom(Symbol(atom.name, low, None, max(atom.hint, low))))
+                self._learn(atom, of_atom(Symbol(atom.name, low, None, atom.hint)))
 
     def require_equal(self, left: Size, right: Size, problem: str) -> None:
         difference = substitute(left - right, self.learned)
@@ -78,13 +111,13 @@ class Assumptions:
             self.learned[atom] = value
 
     def is_at_most(self, left: Size, right: Size) -> bool:
-        holds = hint_of(left) <= hint_of(right)
+        holds = self.hint(right - left) >= 0
         self.require(right - left if holds else left - right - 1, "sizes compare otherwise than was assumed")
         return holds
 
     def is_equal(self, left: Size, right: Size) -> bool:
         difference = left - right
-        if hint_of(difference) == 0:
+        if self.hint(difference) == 0:
             self.require_equal(left, right, "sizes differ that were assumed to be equal")
             return True
         if not at_most(1, difference) and not at_most(difference, -1):

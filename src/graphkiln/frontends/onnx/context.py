@@ -88,9 +88,12 @@ class Context:
     def sizes(self, x: Given, what: str, signed: bool = False) -> list[Size]:
         """Elements as symbolic sizes. The program reads those that data decides."""
         sizes = [self.size(each, signed) for each in self.elements(x, what)]
-        for size in () if signed else sizes:
-            self.require(size, f"{what} cannot be negative")
-        return sizes
+        return sizes if signed else [self.at_least(0, each, f"{what} cannot be negative") for each in sizes]
+
+    def at_least(self, low: int, size: Size, problem: str) -> Size:
+        """A size from data is planned for before its check has run, so it is kept from being negative."""
+        self.require(size - low, problem)
+        return size if self.assumptions.covers(size) else maximum(size, 0)
 
     def size(self, element: Size | Unknown, signed: bool = False) -> Size:
         if not isinstance(element, Unknown):

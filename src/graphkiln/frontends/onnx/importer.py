@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.frontends.onnx.assumptions import Assumptions
+from graphkiln.frontends.onnx.assumptions import Assumptions, NeedsHints
 from graphkiln.frontends.onnx.context import Context, NeedsValue, Value
 from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
 from graphkiln.frontends.onnx.lowerings import LOWERINGS
@@ -26,6 +26,7 @@ from graphkiln.saved.errors import MALFORMED, ModelError
 from graphkiln.saved.limits import MOST_NODES, require_tame
 from graphkiln.saved.model import Condition, Model, Port, typical_size
 
+_MOST_ATTEMPTS = 16
 _BUILT_IN_SCALARS = 16  # Each distinct one makes distinct kernels, and a quantised model has hundreds.
 
 
@@ -37,12 +38,19 @@ def import_model(source: Source, examples: Sequence[Array] | None = None) -> Mod
     """With `examples`, the graph holds for those inputs, and for as many others as its structure allows."""
     shapes, pinned = _input_shapes(source, examples), dict[int, Array]()
     labelled, has_learned = functools.partial(_with_labels, source.interface.inputs, shapes), False
+    attempts = itertools.count()
     while True:
         importer = _Importer(source, shapes, pinned, has_example=examples is not None)
         try:
             model = importer.imported()
         except ModelError as error:
             raise ModelError(labelled(str(error))) from error.__cause__
+        except NeedsHints as need:
+            if not need.hints or next(attempts) > _MOST_ATTEMPTS:
+                raise NeedsExample(labelled(str(need))) from None
+            hinted = {each: symbol(each.name, each.low, hint) for each, hint in need.hints.items()}
+            shapes = _substituted(shapes, hinted)
+            continue
         except NeedsValue as need:
             reason = f"{importer.context.assumptions.place} needs to know {need}"
             inputs, free = importer.causes_of(need.node)

@@ -34,6 +34,9 @@ def is_tensor(value: Any) -> bool:
 
 def as_array(port: Port, value: Any) -> Array:
     """Python's numbers and lists take the input's dtype if that keeps their values. An array keeps its own."""
+    wanted = port.dtype.numpy
+    if type(value) is np.ndarray and value.dtype == wanted and value.flags.c_contiguous and value.flags.aligned:
+        return value
     try:
         if is_tensor(value):
             from graphkiln.frontends.torch.arrays import to_array
@@ -42,9 +45,8 @@ def as_array(port: Port, value: Any) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Input {port.name!r} is not an array ({error}), and the model expects {port}.") from None
-    wanted = port.dtype.numpy
     if type(value) in (list, tuple, int, float) and array.dtype.kind in "iuf":
         with np.errstate(all="ignore"):
             converted = array.astype(wanted)
         array = converted if port.dtype.is_float or np.array_equal(converted, array) else array
-    return np.require(array, wanted if array.dtype.name == wanted.name else None, ["C", "A"])
+    return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])

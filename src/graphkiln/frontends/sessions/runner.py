@@ -3,20 +3,21 @@
 import os
 import random
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphkiln.frozen import FrozenProgram
-from graphkiln.ir import Graph, GraphError, Tensor, ops
+from graphkiln.ir import Graph, GraphError, Node, ops
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import evaluate
-from graphkiln.runtime.program import BoundProgram
 from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Model
 from graphkiln.saved.safety import secured
 from graphkiln.saved.signature import Signature
 
-_MOST_BINDINGS = 1024
+Layout = tuple[tuple[int, ...], np.dtype[Any]]
+_MOST_BINDINGS = 512
 MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -25,37 +26,39 @@ def address_of(array: Array) -> int:
     return address
 
 
-def allocate(types: Sequence[Tensor], sizes: Mapping[str, int]) -> list[Array]:
-    return [np.empty([evaluate(size, sizes) for size in each.shape], each.dtype.numpy) for each in types]
+def layouts(nodes: Sequence[Node], sizes: Mapping[str, int]) -> list[Layout]:
+    return [(tuple(evaluate(size, sizes) for size in each.shape), each.dtype.numpy) for each in nodes]
+
+
+def allocate(wanted: Sequence[Layout]) -> list[Array]:
+    return [np.empty(shape, dtype) for shape, dtype in wanted]
 
 
 class Binding:
     """A runner at one set of input shapes."""
 
     def __init__(self, model: Model, program: FrozenProgram, sizes: Mapping[str, int]) -> None:
-        self.bound: BoundProgram = program.bind(sizes)
-        self._host, self._takes_seed = model.host, model.takes_seed
-        self._types = [each.tensor for each in model.graph.outputs]
-        self._is_late = program.program.has_late_outputs
-        self._outputs = (
-            [] if self._is_late else [(tuple(evaluate(n, sizes) for n in x.shape), x.dtype.numpy) for x in self._types]
-        )
-        needed = self.bound.workspace_bytes + sum(evaluate(x.nbytes, sizes) for x in self._types if not self._is_late)
-        if needed > MEMORY_BYTES:
+        self.model, self.program, self.sizes = model, program, sizes
+        self.bound = program.bind(sizes)
+        self._takes_seed, self._is_late = model.takes_seed, program.program.has_late_outputs
+        early = () if self._is_late else model.graph.outputs
+        self._outputs = layouts(early, sizes)
+        self.passed_bytes = sum(evaluate(each.tensor.nbytes, sizes) for each in (*model.inputs, *early))
+        if (needed := self.bound.workspace_bytes + self.passed_bytes) > MEMORY_BYTES:
             raise MemoryError(f"These sizes need {needed:,} bytes, and the machine has {MEMORY_BYTES:,}.")
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """The arrays are dense, aligned, and of the shapes that it was made for."""
         if self._takes_seed:
             arrays = [*arrays, np.array(random.getrandbits(63), np.int64)]
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        outputs = allocate(self._outputs)
 
         def allocate_late(sizes: Mapping[str, int]) -> list[int]:
-            outputs.extend(allocate(self._types, sizes))
+            outputs.extend(allocate(layouts(self.model.graph.outputs, sizes)))
             return list(map(address_of, outputs))
 
         bound = self.bound.allocating(allocate_late) if self._is_late else self.bound
-        bound.run([*map(address_of, arrays), *map(address_of, outputs)], self._host)
+        bound.run([*map(address_of, arrays), *map(address_of, outputs)], self.model.host)
         return outputs
 
 

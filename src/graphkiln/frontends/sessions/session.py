@@ -13,6 +13,7 @@ from graphkiln.diagnostics.report import Fallback, Report, report_of
 from graphkiln.driver import collector_paused
 from graphkiln.frontends.sessions.arrays import as_array, in_order, is_tensor
 from graphkiln.frontends.sessions.runner import Binding, Runner
+from graphkiln.frontends.sessions.shortcut import Shortcut, no_shortcut, shortcuts
 from graphkiln.frontends.sessions.sources import Given, Importable, opened
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
@@ -23,6 +24,7 @@ from graphkiln.saved.signature import require_declared
 from graphkiln.saved.writer import save_model
 
 _MOST_SPECIAL_RUNNERS = 8
+_REPEATS_FOR_A_SHORTCUT = 4
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -74,6 +76,9 @@ class Session:
         self._runners = [Runner(self._general)] if isinstance(self._general, Model) else []
         self._compilations = len(self._runners)
         self._latest: Binding | None = None
+        self._repeats = 0
+        self._by_name: Shortcut = no_shortcut
+        self._by_position: Shortcut = no_shortcut
         self._forget_threads()
         _sessions.add(self)
 
@@ -96,13 +101,15 @@ class Session:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Gives a lone output bare, and several as a tuple."""
-        outputs = self._run(None, in_order(self._inputs, inputs, named))
+        outputs = (not named and self._by_position(inputs)) or self._run(None, in_order(self._inputs, inputs, named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
         """Gives the named outputs, or all of them for None. They are tensors if any input is, and otherwise arrays."""
+        if output_names is None and (outputs := self._by_name(input_feed)):
+            return outputs
         return self._run(output_names, in_order(self._inputs, (), input_feed))
 
     def run_async(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> "Future[list[Any]]":
@@ -122,14 +129,22 @@ class Session:
     def _run_arrays(self, names: Sequence[str] | None, arrays: list[Array], gives_tensors: bool) -> list[Any]:
         if isinstance(names, str) or not self._positions.keys() >= set(names or ()):
             raise InputError(f"The outputs {names!r} are not a list of the model's, which are {list(self._positions)}.")
-        require_declared(self._inputs, arrays)
-        binding = self._latest = self._binding_for(arrays)
-        outputs = binding.run(arrays)
+        outputs: list[Any] = self._by_position(tuple(arrays)) or self._execute(arrays)
         if gives_tensors:
             from graphkiln.frontends.torch.arrays import to_tensor
 
-            outputs = list(map(to_tensor, outputs))  # type: ignore[arg-type]
+            outputs = list(map(to_tensor, outputs))
         return [outputs[self._positions[name]] for name in names] if names else outputs
+
+    def _execute(self, arrays: list[Array]) -> list[Array]:
+        require_declared(self._inputs, arrays)
+        if (binding := self._binding_for(arrays)) is not self._latest:
+            self._latest, self._repeats = binding, 0
+            self._by_name = self._by_position = no_shortcut
+        self._repeats += 1
+        if self._repeats == _REPEATS_FOR_A_SHORTCUT:
+            self._by_name, self._by_position = shortcuts(binding)
+        return binding.run(arrays)
 
     def _known_binding(self, arrays: Sequence[Array]) -> Binding | None:
         return next((x for each in self._runners if isinstance(x := each.binding_for(arrays), Binding)), None)

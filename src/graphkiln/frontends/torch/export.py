@@ -21,7 +21,7 @@ from graphkiln.driver import collector_paused
 from graphkiln.frontends.torch import size_one
 from graphkiln.frontends.torch.arrays import to_array
 from graphkiln.frontends.torch.expressions import Guard, Translator
-from graphkiln.frontends.torch.fake_inputs import FakeInputs, size_hint
+from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
 from graphkiln.frontends.torch.host import run_host_op
@@ -33,7 +33,7 @@ from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import Size, at_most, hint_of, maximum, minimum, symbol
-from graphkiln.saved.model import Condition, Interface, Model, Port, typical_size
+from graphkiln.saved.model import Condition, Interface, Model, Port
 
 
 class _Function(nn.Module):
@@ -115,27 +115,27 @@ class _Fakes(FakeInputs):
 
     def _like(self, example: torch.Tensor) -> torch.Tensor:
         require_supported(example)
-        shape = [self._number(size, axis) for axis, size in enumerate(example.shape)]
+        shape = list(map(self._number, example.shape))
         if any(isinstance(size, torch.SymInt) for size in shape):
             return torch.empty(shape, dtype=example.dtype, device=example.device)
         return torch.empty_strided(shape, list(map(int, example.stride())), dtype=example.dtype, device=example.device)
 
-    def _number(self, size: Any, axis: int) -> Any:
+    def _number(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt) or size.node.expr.is_Integer:
             return int(size)
         self._exported = size.node.shape_env
         for each in sorted(size.node.expr.free_symbols - self._ours.keys(), key=str):
-            self._add_symbol(each, axis)
+            self._add_symbol(each)
         return self.shape_env.create_symintnode(size.node.expr.xreplace(self._ours), hint=size.node.hint)
 
-    def _add_symbol(self, theirs: Any, axis: int) -> None:
+    def _add_symbol(self, theirs: Any) -> None:
         exported, name = self._exported, f"s{len(self._ours)}"
         bounds, value = exported.var_to_range[theirs], int(exported.backed_var_to_val[theirs])
         ours = self._ours[theirs] = self.shape_env.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
         self.shape_env.constrain_symbol_range(ours, bounds.lower, bounds.upper)
         self._limits += [theirs <= bounds.upper] if bounds.upper.is_Integer else []
         self.example_sizes[name], low = value, int(bounds.lower) if bounds.lower > 2 else 1
-        self._sizes[ours] = symbol(name, low, size_hint(value) if value > 2 else typical_size(axis))
+        self._sizes[ours] = symbol(name, low, value)
         labels = (exported.source_name_to_debug_name.get(each.name) for each in exported.var_to_sources[theirs])
         if label := next(filter(None, labels), None):
             self.labels[self._sizes[ours]] = label

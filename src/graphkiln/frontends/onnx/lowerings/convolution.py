@@ -63,7 +63,7 @@ def _sliding(
         counts.append(room // axis.stride + 1)
         if ceil_mode and auto_pad == "NOTSET":  # No window starts in the padding at the end.
             counts[-1] = minimum(ceil_divide(room, axis.stride) + 1, ceil_divide(axis.low + axis.size, axis.stride))
-        context.require(counts[-1] - 1, f"a size of {axis.size} is too small for a window of {axis.span}")
+        counts[-1] = context.at_least(1, counts[-1], f"a size of {axis.size} is too small for a window of {axis.span}")
     return axes, tuple(counts)
 
 
@@ -118,8 +118,7 @@ def _convolve_transposed(
         axes = [axis.sharing(maximum(a - b, 0), auto_pad) for axis, a, b in zip(axes, full, sizes, strict=True)]
     else:
         sizes = tuple(size - axis.low - axis.high for axis, size in zip(axes, full, strict=True))
-    for size in sizes:
-        context.require(size - 1, "its pads leave nothing")
+    sizes = tuple(context.at_least(1, size, "its pads leave nothing") for size in sizes)
     result = convolution_transposed(x, weight, _geometry(axes, group), sizes)
     return result + per_channel(context, result, bias) if bias else result
 

@@ -116,7 +116,7 @@ def _split(context: Context, x: Node, split: Given | None = None, axis: int = 0,
     size = x.shape[axis]
     length = ceil_divide(size, count) if num_outputs else size // count
     last = size - length * (count - 1) if num_outputs else length
-    context.require(last, f"a size of {size} cannot be split in {count}")
+    last = context.at_least(0, last, f"a size of {size} cannot be split in {count}")
     return pieces(context, x, axis, [*[length] * (count - 1), last])
 
 
@@ -170,13 +170,17 @@ def _pad(
         [dict(zip(listed, side, strict=True)).get(axis, 0) for axis in range(x.rank)]
         for side in (amounts[: len(listed)], amounts[len(listed) :])
     )
-    shape = [low + size + high for low, size, high in zip(before, x.shape, after, strict=True)]
-    for size in shape:
-        context.require(size, "its pads crop more than there is")
+    padded = map(sum, zip(before, x.shape, after, strict=True))
+    shape = [context.at_least(0, size, "its pads crop more than there is") for size in padded]
     if mode == "constant":
-        if not isinstance(value, Node) or repr(context.number(value)) in ("0", "0.0"):
-            return ops.pad(x, before, after, 0 if isinstance(value, Node) else value or 0)
-        return ops.place(ops.broadcast(scalar(value), shape), x, before)
+        if isinstance(value, Node) and context.number(value) is None:
+            return ops.place(ops.broadcast(scalar(value), shape), x, before)
+        fill = context.number(value) if isinstance(value, Node) else value
+        return (
+            x
+            if set(amounts) <= {0}
+            else ops.place(ops.constant(0 if fill is None else fill, x.dtype, shape), x, before)
+        )
     border = chosen(mode, _BORDERS)
     for axis, (low, high) in enumerate(zip(before, after, strict=True)):
         if (low, high) != (0, 0):
