@@ -92,3 +92,67 @@ def test_printing_keeps_program_order_inside_a_loop(capsys):
     kilned(counting, fullgraph=True)(torch.ones(1))
     trips = [f"trip {i} gives tensor([{2**i}.])" for i in range(3)]
     assert capsys.readouterr().out.splitlines() == ["before", *trips, "after 8.0"]
+
+
+def test_printing_survives_autograd(capsys):
+    def loss(x):
+        torch._higher_order_ops.print("mean {}", x.mean())
+        return (x * weight).sum()
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    kilned(loss, fullgraph=True)(torch.ones(2)).backward()
+    graphkiln.train_step(loss, torch.optim.SGD([weight], lr=1), strict=True)(torch.zeros(2))
+    assert capsys.readouterr().out.splitlines() == ["mean 1.0", "mean 0.0"]
+
+
+def test_a_loop_that_runs_zero_times_gives_a_value_of_its_own():
+    def function(x, trips):
+        start = x + 1
+        _, result = torch.while_loop(lambda i, y: i < trips, lambda i, y: (i + 1, y * 2), (torch.tensor(0), start))
+        result.add_(1)
+        return result, start, x
+
+    assert_matches_eager(function, lambda: [torch.randn(9), torch.tensor(0)], "compiled")
+
+
+def test_a_host_op_runs_in_each_trip():
+    def function(x):
+        return scan(lambda state, row: ((state + row).lgamma(), state.clone()), x[0] * 1, x)
+
+    assert_matches_eager(function, lambda: [torch.rand(4, 3) + 3], "compiled", fallbacks=["aten.lgamma.default"])
+
+
+def test_a_bad_index_raises_only_in_the_branch_that_runs():
+    compiled = kilned(lambda x, i: torch.cond(i.sum() < 9, lambda: x[i] * 1, lambda: x[:1] * 1), fullgraph=True)
+    x = torch.arange(4.0)
+    assert (compiled(x, torch.tensor([3])), compiled(x, torch.tensor([9]))) == (3, 0)
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor([4]))
+
+
+def test_each_trip_draws_its_own_random_numbers():
+    compiled = kilned(lambda x: map_rows(lambda row: map_rows(torch.rand_like, row), x), fullgraph=True)
+    draws = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        draws.append(compiled(torch.zeros(4, 5, 3, dtype=torch.float64)))
+    assert torch.equal(draws[0], draws[1])
+    assert torch.cat(draws[1:]).unique().numel() == 120
+
+
+def test_bodies_change_outer_tensors_in_place():
+    def function(x, counts, total):
+        def count():
+            counts[1:].add_(1)
+            return x * counts
+
+        def trip(i):
+            total.add_(counts * i)
+            return (i + 1,)
+
+        y = torch.cond(x.sum() > 0, count, lambda: x - counts)
+        torch.while_loop(lambda i: i < 3, trip, (torch.tensor(0),))
+        return y, counts + total
+
+    with torch.no_grad():
+        assert_matches_eager(function, lambda: [torch.randn(5) for _ in range(3)], "compiled")

@@ -55,25 +55,30 @@ class Builder(Effects):
         super().__init__()
         self._numbers = itertools.count()
         self._state: dict[Node, Node] | None = None  # Inside a region, refs are values that go in and come out.
+        self._variables: dict[Node, Node] = {}
         self._touched: dict[Node, None] = {}
         self._written: set[Node] = set()
         self._functions: dict[Hashable, _Function] = {}
         self._callers: list[_Function] = []
 
+    def variable(self, type: Tensor) -> Node:
+        """A ref that is no parameter, for `load` and `assign` in and around bodies. It starts as zeros."""
+        ref = ops.parameter("variable", Ref(type))
+        self._variables[ref] = _zeros(ref)
+        return ref
+
     def load(self, ref: Node) -> Node:
         if self._state is None:
-            return super().load(ref)
-        require(isinstance(ref.type, Ref), f"{ref} is not a ref")
-        assert isinstance(ref.type, Ref)
+            return self._variables.get(ref) or super().load(ref)
         self._touched[ref] = None
-        return self._state.setdefault(ref, ops.constant(0, ref.type.tensor.dtype, ref.type.tensor.shape))
+        return self._state.setdefault(ref, _zeros(ref))  # A placeholder, until the body is built again.
 
     def assign(self, ref: Node, value: Node) -> None:
-        if self._state is None:
+        if self._state is None and ref not in self._variables:
             super().assign(ref, value)
             return
         require(self.load(ref).type == value.type, f"{value} does not fit {ref}")
-        self._state[ref] = value
+        (self._variables if self._state is None else self._state)[ref] = value
         self._written.add(ref)
 
     def read_size(self, value: Node, low: int = 0, hint: int = 64) -> Size:
@@ -324,7 +329,7 @@ class Builder(Effects):
         outer = self._start, self._host_chain, self._chains, self._unordered, self._state
         super().__init__()
         arguments = [ops.parameter(f"x{number}", each) for number, each in enumerate(types)]
-        state = [ops.parameter("state", each.type.tensor) for each in refs if isinstance(each.type, Ref)]
+        state = [ops.parameter("state", _zeros(each).type) for each in refs]
         self._state = dict(zip(refs, state, strict=True))
         at = len(arguments) if state_at is None else state_at
         try:
@@ -344,6 +349,12 @@ class Builder(Effects):
         if is_ordered:
             self._host_chain = token
         return results
+
+
+def _zeros(ref: Node) -> Node:
+    if not isinstance(ref.type, Ref):
+        raise GraphError(f"{ref} is not a ref")
+    return ops.constant(0, ref.type.tensor.dtype, ref.type.tensor.shape)
 
 
 def _flag(predicate: Node) -> Node:

@@ -31,7 +31,7 @@ class Assembly:
     def __init__(self, parameter_count: int) -> None:
         self._parameter_count = parameter_count
         self._steps: list[Step] = []
-        self._phase = self._registers = self._labels = 0
+        self.phase = self._registers = self._labels = 0
         self._buffers: list[Lifetime] = []
         self._in_arena: list[int] = []
         self._homes: dict[int, Location] = {}  # of the buffers in frames that are laid out
@@ -63,7 +63,7 @@ class Assembly:
         return Location("arena", len(self._buffers) - 1)
 
     def keep_alive(self, locations: Sequence[Location], phase: int | None = None) -> None:
-        phase = self._phase if phase is None else phase
+        phase = self.phase if phase is None else phase
         for each in locations:
             if each.space == "arena":
                 nbytes, first, last = self._buffers[each.number]
@@ -74,8 +74,8 @@ class Assembly:
     def add(self, kind: Any, locations: Sequence[Location], *fields: Any) -> None:
         """One step that runs no kernel, in a phase of its own."""
         self.keep_alive(locations)
-        self._steps.append(kind(self._phase, tuple(locations), *fields))
-        self._phase += 1
+        self._steps.append(kind(self.phase, tuple(locations), *fields))
+        self.phase += 1
 
     def expect(self, region: Graph) -> None:
         """Opens a frame for each node of a region that defines sizes. Call it before any buffer needs them."""
@@ -98,7 +98,7 @@ class Assembly:
 
     def add_block(self, plan: Plan, callers: Sequence[Location]) -> None:
         """`callers` says where the block's parameters and outputs lie."""
-        base, tiles, checks = self._phase, len(self._tiles), len(self._errors)
+        base, tiles, checks = self.phase, len(self._tiles), len(self._errors)
         arena = [self.buffer(each.nbytes) for each in plan.arena]
         for location, each in zip(arena, plan.arena, strict=True):
             self._buffers[location.number] = Lifetime(each.nbytes, base + each.first, base + each.last)
@@ -122,7 +122,7 @@ class Assembly:
                 step = step._replace(code=code, writes_state=step.writes_state and is_callers)
             self.keep_alive(step.locations, step.phase)
             self._steps.append(step)
-            self._phase = step.phase + 1
+            self.phase = step.phase + 1
         self._tiles += plan.tiles
         self._objects |= plan.objects
         self._errors |= {str(ranks[int(rank)]): error for rank, error in plan.errors.items()}

@@ -158,13 +158,17 @@ class Plan(NamedTuple):
 
     def without_repeats(self) -> "Plan":
         """Only the kernels that decide `scratch_bytes`."""
+
+        def need(step: KernelStep) -> object:
+            own = self.codes[step.code].scratch_bytes
+            return step.tiles, own if isinstance(own, int) else (step.code, step.sizes)
+
         distinct = {}
         for _, members in itertools.groupby(self.steps, lambda step: step.phase):
             steps = [step for step in members if isinstance(step, KernelStep)]
             numbers = dict.fromkeys(each.number for step in steps for each in step.locations if each.space == "tile")
-            tiles = tuple(map(self.tiles.__getitem__, numbers))
-            steps = [step for step in steps if tiles or self.codes[step.code].scratch_bytes != 0]
-            distinct[tiles, *((step.code, step.sizes, step.tiles) for step in steps)] = steps
+            steps = steps if numbers else list({need(step): step for step in steps}.values())
+            distinct[tuple(map(self.tiles.__getitem__, numbers)), frozenset(map(need, steps))] = steps
         return self._replace(steps=tuple(step for steps in distinct.values() for step in steps))
 
     def sizes_of(self, step: KernelStep, size: Callable[[Size], int]) -> dict[str, int]:

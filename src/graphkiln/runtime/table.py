@@ -227,9 +227,10 @@ class _Encoder:
         return start, len(records)
 
     def _phase(self, position: int, phase: _Phase) -> tuple[int, ...]:
-        launches = self._append([self._launch(launch) for launch in phase.launches])
-        chunks = sum(launch.chunks for launch in phase.launches)
-        cycles = _PHASE_CYCLES + sum(launch.cycles for launch in phase.launches)
+        launches = self._append(list(map(self._launch, phase.launches)))
+        chunks, cycles = 0, _PHASE_CYCLES
+        for launch in phase.launches:
+            chunks, cycles = chunks + launch.chunks, cycles + launch.cycles
         return *launches, chunks, cycles, *self._exit(position, phase.end)
 
     def _exit(self, position: int, end: _End | None) -> tuple[Exit, int, int, int]:

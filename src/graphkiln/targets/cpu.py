@@ -67,8 +67,9 @@ class CpuTarget(Target):
             shape_reductions,
         ]
 
-    def region_rewrites(self) -> list[Rewrite]:
-        return CpuTarget.rewrites(self)  # A subclass may take graphs that are rewritten, but their regions are not.
+    def region_rewrites(self, invariants: Sequence[Node]) -> list[Rewrite]:
+        # A subclass may take graphs that are rewritten, but their regions are not.
+        return CpuTarget.rewrites(self, invariants)
 
     def fuse(self, graph: Graph) -> Graph:
         return fuse(graph, self.threads)

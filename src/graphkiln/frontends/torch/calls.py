@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.frontends.torch.schemas import Overload, leaves
+from graphkiln.frontends.torch.schemas import Overload, by_name, leaves, written_names
 
 
 class Snapshot:
@@ -18,6 +18,11 @@ class Snapshot:
         self.shape: tuple[Any, ...] = tuple(fake.shape)
         self.dtype, self.device = fake.dtype, str(fake.device)
         self.strides, self.offset = fake.stride(), fake.storage_offset()
+
+    @property
+    def storage(self) -> int:
+        """Equal for views of one tensor."""
+        return int(self.fake.untyped_storage()._cdata)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +48,10 @@ class Recording:
     inputs: list[Any]
     calls: list[Call | Assumption]
     results: list[Any]
+
+    def written_storages(self) -> set[int]:
+        named = ((by_name(each.op, each.args, each.kwargs), written_names(each.op)) for each in self.all_calls())
+        return {x.storage for given, names in named for name in names for x in leaves(given.get(name)) if x}
 
     def all_calls(self) -> list[Call]:
         """Those of its bodies too."""

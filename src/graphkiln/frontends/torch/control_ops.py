@@ -99,11 +99,11 @@ def _map(recorder: Recorder, op: Any, body: Any, sequences: Sequence[torch.Tenso
     return _scan(recorder, op, body, [], sequences, fixed)
 
 
-def _with_effects(recorder: Recorder, op: Any, token: torch.Tensor, inner: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_effects(recorder: Recorder, op: Any, token: Any, inner: Any, *args: Any, **kwargs: Any) -> Any:
     """Host ops keep their order anyway."""
     with recorder:
         result = inner(*args, **kwargs)
-        return token.new_empty(token.shape), *(result if isinstance(result, tuple) else [result])
+        return token, *(result if isinstance(result, tuple) else [result])
 
 
 _RECORDERS: dict[Any, Callable[..., Any]] = {

@@ -112,9 +112,7 @@ class Binding:
     def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
         self.bound: BoundProgram = executable.program().bind(sizes)
         self.outputs = None if self.bound.program.has_late_outputs else _Outputs(executable, sizes)
-        layouts = [(i, layout) for i, layout in enumerate(executable.signature.layouts) if layout]
-        lengths = [evaluate(layout.physical.nbytes, sizes) for _, layout in layouts]
-        written = {number for number, (i, _) in enumerate(layouts) if i in executable.written}
+        lengths, written = [evaluate(each, sizes) for each in executable.input_bytes], executable.written_tensors
         self.check_overlap = _OverlapCheck(lengths, written) if written else None
 
 
@@ -146,7 +144,10 @@ class Executable:
         self.bound: BoundProgram | None = None  # the latest call's
         host_ops = (each for each in all_nodes(graph) if each.op is HOST and each.attrs["call"] != SECOND_HALF)
         self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in host_ops if n.attrs["name"] != "print")
-        self.tensors_of = picker([position for position, layout in enumerate(signature.layouts) if layout])
+        layouts = {position: layout for position, layout in enumerate(signature.layouts) if layout}
+        self.tensors_of = picker(list(layouts))
+        self.input_bytes = [each.physical.nbytes for each in layouts.values()]
+        self.written_tensors = {number for number, position in enumerate(layouts) if position in self.written}
         self._written_of = picker(written)
         self._needs_seed = needs_seed
         self._readers = [slot.read for slot in signature.slots]

@@ -1,7 +1,7 @@
 """The second phase of a trace: turns recorded ATen ops into a pure IR graph."""
 
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +84,8 @@ class _Importer:
         self._context = Context()
         self._late = LateNumbers(fakes.shape_env, self._translator, self._context.effects)
         self._aliases: MutableMapping[Snapshot, Alias] = {}
-        self._outer_roots: set[Alias] = set()
+        self._fixed_roots: set[Alias] = set()  # those that the current body may not change
+        self._variables: dict[int, Node] = {}  # by storage
         self._input_roots: dict[Alias, int] = {}
         self._parameters: list[Node] = []
         self._outputs: list[Node] = []
@@ -112,23 +113,55 @@ class _Importer:
                 with located(call.source):
                     self._import(call)
 
-    def _body(self, recording: Recording) -> Body:
-        calls = recording.all_calls()
-        used = {each for call in calls for each in leaves(call.args) if isinstance(each, Snapshot)}
+    def _outer_roots_of(self, recordings: Sequence[Recording]) -> dict[int, Alias]:
+        """The storages from outside that these bodies use."""
+        used = (x for each in recordings for call in each.all_calls() for x in leaves([call.args, call.kwargs]))
+        return {x.storage: self._aliases[x].root for x in used if isinstance(x, Snapshot) and x in self._aliases}
+
+    def _variables_for(self, recordings: Sequence[Recording]) -> dict[Alias, Node]:
+        """Those that they change in place go in and out of them as the builder's variables."""
+        written = set().union(*(each.written_storages() for each in recordings))
+        roots = {storage: root for storage, root in self._outer_roots_of(recordings).items() if storage in written}
+        for storage, root in roots.items():
+            if storage not in self._variables:
+                self._variables[storage] = self._context.effects.variable(root.read().tensor)
+        return {root: self._variables[storage] for storage, root in roots.items()}
+
+    def _store(self, variables: Mapping[Alias, Node]) -> None:
+        for root, variable in variables.items():
+            self._context.effects.assign(variable, root.read())
+
+    def _fetch(self, variables: Mapping[Alias, Node]) -> None:
+        for root, variable in variables.items():
+            root.write(self._context.effects.load(variable))
+
+    def _body(self, recording: Recording, variables: Mapping[Alias, Node]) -> Body:
+        fixed = set(self._outer_roots_of([recording]).values()).difference(variables)
 
         def run(*values: Node) -> list[Node]:
-            outer = self._aliases, self._outer_roots
-            self._outer_roots = {self._aliases[each].root for each in used if each in self._aliases}
-            self._aliases = ChainMap({}, self._aliases)
+            outer = self._aliases, self._fixed_roots
+            self._aliases, self._fixed_roots = ChainMap({}, self._aliases), fixed
             with self._late.inside_body():
+                self._fetch(variables)
                 self._bind(recording.inputs, values)
                 self._import_all(recording)
+                self._store(variables)
                 results = [node_of(self._argument(each)) for each in recording.results if each is not None]
-            self._aliases, self._outer_roots = outer
+            self._aliases, self._fixed_roots = outer
             return results
 
-        draws = any(torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ()) for call in calls)
+        draws = any(torch.Tag.nondeterministic_seeded in getattr(x.op, "tags", ()) for x in recording.all_calls())
         return Body(run, [each is None for each in recording.results], draws)
+
+    def _import_control(self, call: Call) -> None:
+        variables = self._variables_for([each for each in call.args if isinstance(each, Recording)])
+        args = [
+            self._body(x, variables) if isinstance(x, Recording) else map_leaves(self._argument, x) for x in call.args
+        ]
+        self._store(variables)
+        values = LOWERINGS[call.op](self._context, *args)
+        self._fetch(variables)
+        self._bind(call.results, values)
 
     def _size(self, number: Any) -> Size:
         return number if type(number) is int else self._late.size(number.node.expr)
@@ -157,8 +190,6 @@ class _Importer:
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
             return self._aliases[value].read()
-        if isinstance(value, Recording):
-            return self._body(value)
         if not isinstance(value, SYMBOLIC):
             return value
         try:
@@ -167,6 +198,9 @@ class _Importer:
             return Live(self._translator.scalar(value.node.expr))
 
     def _import(self, call: Call) -> None:
+        if any(isinstance(each, Recording) for each in call.args):
+            self._import_control(call)
+            return
         if call.op is not aten.select.int:
             named = by_name(call.op, call.args, call.kwargs)
             for number in leaves([named.get(name) for name in sorted(integer_names(call.op))]):
@@ -187,7 +221,6 @@ class _Importer:
             return
         for position, value in context.writes.items():
             self._write(call.args[position], value)
-        context.begin([])  # A branch or loop must not take the writes of its last op for its own.
         self._bind(call.results, list(leaves(values)))
 
     def _known_type(self, result: Any) -> Tensor | None:
@@ -208,8 +241,8 @@ class _Importer:
 
     def _write(self, target: Snapshot, value: Node) -> None:
         alias = self._aliases[target]
-        if alias.root in self._outer_roots:
-            raise Unsupported("a branch or loop changes a tensor from outside it in place")
+        if alias.root in self._fixed_roots:
+            raise Unsupported("an op in a branch or loop changes a tensor that its schema calls read-only")
         shape, strides = alias.layout.shape, alias.layout.strides
         if 0 not in shape and any(n != 1 and step == 0 for n, step in zip(shape, strides, strict=True)):
             raise Unsupported("an expanded tensor is written to")  # Eager raises, for most ops.
