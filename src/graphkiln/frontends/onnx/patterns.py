@@ -163,7 +163,8 @@ def attention(context: Context, result: Node) -> Node | None:
     options = library.Options(mask_is_causal=bool(mask and hides_later_keys(mask)))
     factor = ops.constant(scale * query_scale * key_scale, result.dtype)
     output, _, reciprocal = library.attention(query, _keys(turned), value, mask, factor, None, options)
-    # The library gives zeros for a row that sees no key, and NaN for a row with a NaN.
+    # The library gives NaN for a row with a NaN score, and zeros for one that sees no key. Both conditions read the
+    # output, so that they stay in its kernel.
     if drops_nan:
-        return ops.select(arithmetic.is_nan(reciprocal), statistics.total(value * 0, [2]), output)
-    return ops.select(reciprocal.equals(0), math.nan, output)
+        return ops.select(arithmetic.is_nan(output), statistics.total(value * 0, [2]), output)
+    return ops.select((ops.elementwise("abs", output) + reciprocal).equals(0), math.nan, output)

@@ -37,7 +37,7 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
     idle, walk, words = [program], program.walk, program.words
     ndarray, copy, is_profiling = np.ndarray, np.ndarray.copy, profiler.is_profiling
 
-    def by(kind: type, keys: Sequence[Any]) -> Shortcut:
+    def by(kind: Any, keys: Sequence[Any]) -> Shortcut:
         count, places = len(keys), [(key, each.shape, each.dtype, each) for key, each in zip(keys, inputs, strict=True)]
 
         def shortcut(given: Any) -> list[Array] | None:
