@@ -5,7 +5,8 @@ import pytest
 
 # Under `--target`, these files run on the GPU's pipeline. Their tests marked `cpu_only` are about the CPU's own.
 DIFFERENTIAL = (
-    "compiler/test_kernels.py", "compiler/test_random_graphs.py", "compiler/test_effects.py", "compiler/test_control_flow.py",
+    "compiler/test_kernels.py", "compiler/test_random_graphs.py", "compiler/test_effects.py",
+    "compiler/test_control_flow.py", "frontend/test_control_flow_ops.py", "frontend/test_data_dependent_sizes.py",
     "frontend/test_aliasing.py", "frontend/test_convolution.py", "frontend/test_indexing_ops.py",
     "frontend/test_layer_ops.py", "frontend/test_pointwise_ops.py", "frontend/test_reduction_ops.py",
     "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py",
@@ -47,7 +48,7 @@ def chosen_target(request, monkeypatch):
         pytest.skip("there is no NVIDIA GPU")
     monkeypatch.setattr(driver, "CpuTarget", lambda: gpu_target(0 if target == "cuda" else None))
     monkeypatch.setattr(tracing, "Home", lambda device, _, budget, home=tracing.Home: home(device, True, budget))
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with torch.device("cuda") if target == "cuda" else contextlib.nullcontext():
         yield
 

@@ -88,8 +88,8 @@ def print_table(found: dict[Case, Results], engines: list[str]) -> None:
     if pairs := list(filter(None, map(_ratios, found.values()))):
         speeds, memories = zip(*pairs, strict=True)
         print(
-            f"geometric mean of {len(pairs)}: speed {statistics.geometric_mean(speeds):.2f}x (lowest {min(speeds):.2f}x), "
-            f"memory {statistics.geometric_mean(memories):.2f} (highest {max(memories):.2f})"
+            f"geometric mean of {len(pairs)}: speed {statistics.geometric_mean(speeds):.2f}x "
+            f"(lowest {min(speeds):.2f}x), memory {statistics.geometric_mean(memories):.2f} (highest {max(memories):.2f})"
         )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from graphkiln.fusion.roots import accumulates, free_to_clone, is_in_memory, is_whole
+from graphkiln.fusion.roots import accumulates, free_to_clone
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.effects import ASSIGN
 from graphkiln.ir.ops.maps import COPY
@@ -35,9 +35,6 @@ def cheaper_to_clone(graph: Graph, roots: Collection[Node]) -> set[Node]:
     stored, evaluations = {*roots, *map(without_reshapes, ends)}, _evaluations(graph, free)
     recipes: dict[Node, frozenset[Node]] = {}
 
-    def is_stored_anyway(node: Node) -> bool:
-        return node in stored or is_in_memory(node) or is_whole(node) or len(graph.users[node]) > 1
-
     def is_worth_cloning(node: Node, recipe: frozenset[Node]) -> bool:
         cost, count = sum(each.op.cost for each in recipe), hint_of(node.numel)
         if cost > _DEAREST or len(recipe) > _LONGEST_RECIPE or (uses := evaluations.get(node, 0)) == math.inf:
@@ -45,9 +42,7 @@ def cheaper_to_clone(graph: Graph, roots: Collection[Node]) -> set[Node]:
         if uses > 2 * count:
             return cost * uses <= _LAUNCH_INSTRUCTIONS
         leaves = {x for each in recipe for x in data_inputs(each) if x not in recipe and 2 * hint_of(x.numel) >= count}
-        # Storing it would take a write and a read, in place of a second read of its leaves.
-        allowed = node.dtype.itemsize * (2 if all(map(is_stored_anyway, leaves)) else 1)
-        return sum(each.dtype.itemsize for each in leaves) <= allowed
+        return sum(each.dtype.itemsize for each in leaves) <= node.dtype.itemsize
 
     for node in graph.nodes:
         is_plain = (

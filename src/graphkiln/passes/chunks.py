@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
+from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE
 from graphkiln.ir.symbolic import Size, hint_of
@@ -69,9 +70,19 @@ def _huge_family(graph: Graph, seed: Node) -> set[Node]:
     return family
 
 
+def _only_rounded(users: list[Node], rows: Size) -> bool:
+    return len(users) == 1 and users[0].op is CAST and users[0].dtype.is_half and _keeps_rows(users[0], rows)
+
+
 def _region_around(graph: Graph, seed: Node) -> _Region | None:
     rows, family = seed.shape[0], _huge_family(graph, seed)
     members = family.union(*(graph.users[node] for node in family))
+    # A result that is only rounded next is rounded chunk by chunk.
+    members.update(
+        users[0]
+        for each in list(members)
+        if _keeps_rows(each, rows) and _only_rounded(users := graph.users[each], rows)
+    )
     below, above = set(members), set(members)
     for node in graph.nodes:
         if not below.isdisjoint(node.inputs):

@@ -2,6 +2,7 @@
 
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.library.activations import softmax
+from graphkiln.ir.library.losses import label_gradients
 from graphkiln.ir.ops.reductions import REDUCE
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 
@@ -14,6 +15,14 @@ def _reduced_axis(node: Node, name: str) -> int | None:
     return axis
 
 
+def _total(grad: Node, axis: int) -> Node:
+    """The gradient of a negative log-likelihood has one term in each row, so its sum takes no pass over the classes."""
+    if grad.op is not ITEM or grad.inputs[0].attrs.get("name") != "negative_log_likelihood_backward" or axis != 1:
+        return ops.reduce("add", grad, [axis], keep_axes=True)
+    each, labels, weights = grad.inputs[0].inputs
+    return label_gradients(each, labels, weights, grad.inputs[0].attrs["settings"][-1])
+
+
 def share_softmax_with_gradient(graph: Graph) -> Graph:
     """The gradient of a log-softmax reuses its exponentials, so a cross-entropy takes only one for each score."""
 
@@ -23,6 +32,6 @@ def share_softmax_with_gradient(graph: Graph) -> Graph:
         grad, result = inputs[0].inputs
         if result.op is not ITEM or _reduced_axis(result.inputs[0], "log_softmax") != axis:
             return None
-        return grad - softmax(result.inputs[0].inputs[0], axis) * ops.reduce("add", grad, [axis], keep_axes=True)
+        return grad - softmax(result.inputs[0].inputs[0], axis) * _total(grad, axis)
 
     return graph.rewritten(rewrite)

@@ -99,8 +99,17 @@ class GpuTarget(Target):
         return GpuProgram(plan, objects, self.gpu, self.index)
 
 
+class UnusableGpu(RuntimeError):
+    pass
+
+
 def gpu_target(index: int | None, allows_tf32: bool = False, deterministic: bool = False) -> GpuTarget:
-    return GpuTarget(replace(describe_gpu(index), allows_tf32=allows_tf32, deterministic=deterministic), index)
+    gpu, needed = describe_gpu(index), (3, 7) if index is None else (3, 6)
+    if tuple(map(int, TRITON_VERSION.split(".")[:2])) < needed:
+        raise UnusableGpu(f"Triton {TRITON_VERSION} is too old: this target needs {needed[0]}.{needed[1]} or newer")
+    if gpu.capability < 80:
+        raise UnusableGpu(f"the GPU's compute capability is {gpu.capability / 10}, and 8.0 or more is needed")
+    return GpuTarget(replace(gpu, allows_tf32=allows_tf32, deterministic=deterministic), index)
 
 
 def _maker_of(value: Node) -> tuple[Graph, int]:

@@ -4,7 +4,7 @@ import math
 
 from graphkiln.codegen.elements import Elements
 from graphkiln.codegen.gpu.arithmetic import cast, constant
-from graphkiln.codegen.gpu.contraction import dot_operand, narrowed, precision_of
+from graphkiln.codegen.gpu.contraction import dot_operand, dot_text, narrowed
 from graphkiln.codegen.gpu.device import Gpu, power_of_two
 from graphkiln.codegen.gpu.emitter import Emitter, Tile
 from graphkiln.codegen.gpu.kernel import Body
@@ -12,7 +12,7 @@ from graphkiln.codegen.tile import Program, Range, Value
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.selected import ATTEND, ATTEND_QUERY_GRADIENT
 from graphkiln.ir.ops.views import flatten, unflatten
-from graphkiln.ir.symbolic import Shape, Size, ceil_divide, hint_of, product
+from graphkiln.ir.symbolic import Shape, Size, Symbol, ceil_divide, hint_of, product
 
 _MINUS_INFINITY = constant(-math.inf, DType.F32)
 
@@ -28,7 +28,7 @@ class _Attention:
         self.elements = Elements(body, self.program)
         self.query, self.key, self.value, self.mask, self.kept, self.scale, *self.saved = node.inputs
         self.dtype, self.owns_queries = node.attrs["dtype"], node.op in (ATTEND, ATTEND_QUERY_GRADIENT)
-        self.precision = precision_of(self.dtype, gpu)
+        self.gpu = gpu
         owner, other = (self.query, self.key) if self.owns_queries else (self.key, self.query)
         widest = power_of_two(max(hint_of(each.shape[3]) for each in (self.query, self.value)), 16)
         is_roomy = self.dtype.is_half and widest <= 64
@@ -61,7 +61,7 @@ class _Attention:
     def zeros_like(self, x: Node) -> str:
         return self.emitter.variable(constant(0, DType.F32, self.emitter.extents(self._free(x, self.owned))))
 
-    def _free(self, x: Node, positions: Range) -> frozenset:  # type: ignore[type-arg]
+    def _free(self, x: Node, positions: Range) -> frozenset[Symbol]:
         return frozenset([positions.symbol, self.features(x).symbol])
 
     def tile(self, x: Node, head: Size, positions: Range) -> str:
@@ -72,7 +72,7 @@ class _Attention:
 
     def dot(self, left: str, right: str, total: str | None = None) -> str:
         total = total or constant(0, DType.F32, (self.down, self.across))
-        return f"lib.dot({left}, {right}, {total}, input_precision={self.precision!r})"
+        return dot_text(left, right, total, self.dtype, self.gpu)
 
     def rounded(self, name: str) -> str:
         return cast(self.emitter.let(name), DType.F32, self.dtype)

@@ -10,7 +10,7 @@ from graphkiln.fusion.roots import choose_roots
 from graphkiln.fusion.units import Unit
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.effects import ASSIGN, LOAD
-from graphkiln.ir.ops.maps import ADD, CAST
+from graphkiln.ir.ops.maps import ADD, CAST, COPY
 from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, CONTRACT, roles_of
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.ops.views import without_reshapes
@@ -37,6 +37,8 @@ class GpuPreferences(Preferences):
         return choose_roots(graph, preferred, cheaper_to_clone(graph, preferred))
 
     def admits(self, cluster: Cluster, unit: Unit) -> bool:
+        if unit.root.op is COPY and all(each.op in (LOAD, PARAMETER) for each in unit.reads):
+            return False  # A weight is rearranged just before each use, or it would be in memory twice.
         if not cluster.contraction:
             return True
         if unit.root.op is BLOCK_REDUCE and unit.root.attrs["block"] != ALL_ROWS:
@@ -53,7 +55,7 @@ def prefers_library(contraction: Node, dtype: DType, gpu: Gpu) -> bool:
     rows, columns, depth = (hint_of(roles.extent(each)) for each in roles[1:4])
     if min(rows, columns, depth) <= 2:
         return False
-    return dtype is DType.F64 or ((dtype.is_half or gpu.allows_tf32) and rows * columns * depth >= 1 << 31)
+    return dtype is DType.F64 or rows * columns * depth >= (1 << 31 if dtype.is_half else 1 << 28)
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def precision_of(dtype: DType, gpu: Gpu) -> str | None:
-    """Three bfloat16 parts hold a float32 exactly, and six products of them give a float32's accuracy."""
-    return None if dtype.is_half else "tf32" if gpu.allows_tf32 else "bf16x6"
+def dot_text(left: str, right: str, total: str, dtype: DType, gpu: Gpu) -> str:
+    if dtype.is_half or gpu.allows_tf32:
+        return f"lib.dot({left}, {right}, {total}, input_precision='tf32')"
+    return f"lib.dot_in_parts({left}, {right}, {total})"
 
 
 def narrowed(value: Value, dtype: DType) -> Value:
@@ -60,7 +61,7 @@ def choose_tiling(sizes: Sequence[int], dtype: DType, is_crowded: bool, gpu: Gpu
 class _Dot(Computed):
     def __init__(self, left: Value, right: Value, at: list[Size], steps: list[Range], tiling: Tiling, gpu: Gpu) -> None:
         super().__init__(DType.F32, at, [left, right])
-        self._steps, self._tiling, self._precision = steps, tiling, precision_of(left.dtype, gpu)
+        self._steps, self._tiling, self._gpu = steps, tiling, gpu
 
     def emit(self, emitter: Emitter) -> str:
         (rows, columns, depth, *_), steps = self._tiling, self._steps
@@ -70,7 +71,7 @@ class _Dot(Computed):
                 emitter.bind_tile(over, emitter.tiles[over.symbol], start)
             left = dot_operand(emitter, self.operands[0], (rows, depth), steps[0])
             right = dot_operand(emitter, self.operands[1], (depth, columns), steps[1])
-            emitter.line(f"{total} = lib.dot({left}, {right}, {total}, input_precision={self._precision!r})")
+            emitter.line(f"{total} = {dot_text(left, right, total, self.operands[0].dtype, self._gpu)}")
         return total
 
 

@@ -63,3 +63,6 @@ def scan(x: Any, axis: int, combiner: np.ufunc) -> Any:
 
 def dot(a: Any, b: Any, total: Any, input_precision: str | None = None) -> Any:
     return _tensor(_array(total) + _array(a).astype(np.float32) @ _array(b).astype(np.float32), tl.float32)
+
+
+dot_in_parts = dot

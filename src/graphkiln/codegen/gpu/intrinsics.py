@@ -31,6 +31,27 @@ def _from_bfloat16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float32)
 
 
+def _leading_bits(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+def _parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Cut, not rounded, so that the largest numbers stay finite."""
+    high = leading_bits(x)
+    middle = leading_bits(x - high)
+    return high.to(tl.bfloat16), middle.to(tl.bfloat16), (x - high - middle).to(tl.bfloat16)
+
+
+def _dot_in_parts(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A float32 product on tensor cores. Three bfloat16 parts hold each operand exactly."""
+    a_high, a_middle, a_low = parts(a)
+    b_high, b_middle, b_low = parts(b)
+    small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, tl.dot(a_middle, b_middle)))
+    small = tl.dot(a_high, b_middle, tl.dot(a_middle, b_high, small))
+    # An infinity's lower parts are NaN. The running total stays outside, since tensor cores truncate their sums.
+    return total + tl.dot(a_high, b_high, tl.where(small == small, small, 0.0))
+
+
 def _await_earlier_kernels() -> None:
     cuda.gdc_wait()
     cuda.gdc_launch_dependents()
@@ -39,5 +60,6 @@ def _await_earlier_kernels() -> None:
 # Not `triton.jit`, which gives something that cannot be compiled while TRITON_INTERPRET is set.
 add, mul, max, min = map(JITFunction, (_add, _mul, _max, _min))
 to_bfloat16, from_bfloat16 = map(JITFunction, (_to_bfloat16, _from_bfloat16))
+leading_bits, parts, dot_in_parts = map(JITFunction, (_leading_bits, _parts, _dot_in_parts))
 await_earlier_kernels = JITFunction(_await_earlier_kernels)
 reduce, scan, dot = tl.reduce, tl.associative_scan, tl.dot

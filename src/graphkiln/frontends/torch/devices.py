@@ -1,10 +1,12 @@
 """Which target runs a trace, and what PyTorch's settings ask of it."""
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.targets import Target
 from graphkiln.targets.cpu import CpuTarget
 
@@ -42,9 +44,14 @@ def target_for(device: str, settings: Settings | None) -> Target:
     """With no settings, the CPU's own target."""
     if settings is None:
         return CpuTarget()
-    from graphkiln.targets.gpu import gpu_target
+    if not importlib.util.find_spec("triton"):
+        raise Unsupported("the GPU target needs Triton, which is not installed (pip install triton)")
+    from graphkiln.targets.gpu import UnusableGpu, gpu_target
 
-    return gpu_target(torch.device(device).index, settings.matmul_precision == "tf32", settings.deterministic)
+    try:
+        return gpu_target(torch.device(device).index, settings.matmul_precision == "tf32", settings.deterministic)
+    except UnusableGpu as error:
+        raise Unsupported(str(error)) from None
 
 
 def draw_seed(device: str = "cpu") -> torch.Tensor:

@@ -29,6 +29,11 @@ def negative_log_likelihood(log_probabilities: Node, labels: Node, weights: Node
     return ops.reduce("add", picked, [1]) * weights
 
 
+def label_gradients(grad: Node, labels: Node, weights: Node, ignored: int) -> Node:
+    """The gradient at each label's own class, with an axis of size one for the classes."""
+    return _per_class(ops.select(labels.differs(ignored), -(grad * weights), 0))
+
+
 @ops.composite
 def negative_log_likelihood_backward(grad: Node, labels: Node, weights: Node, shape: Shape, ignored: int) -> Node:
-    return ops.select(_chosen(labels, shape, ignored), _per_class(-(grad * weights)), 0)
+    return ops.select(_chosen(labels, shape, ignored), label_gradients(grad, labels, weights, ignored), 0)

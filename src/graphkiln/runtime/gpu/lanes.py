@@ -208,7 +208,7 @@ class CudaLane(Lane):
         main, graph = self._streams[0], torch.cuda.CUDAGraph()
         others = [self._streams[each] for each in {task.stream for task in tasks} - {0}]
         sibling = next(iter(self._graphs), None)  # A lane's graphs take turns, so libraries' scratch is shared.
-        with self.on_stream(main):
+        with self.on_stream(main), torch.inference_mode(False):  # PyTorch keeps tensors from its first capture.
             graph.capture_begin(pool=sibling.pool() if sibling else None, capture_error_mode="relaxed")
             self.is_capturing = True
             try:

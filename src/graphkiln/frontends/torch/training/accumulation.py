@@ -36,4 +36,4 @@ class Accumulation:
 def is_like(value: object, model: torch.Tensor) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
-    return (value.shape, value.dtype, value.layout) == (model.shape, model.dtype, model.layout)
+    return all(getattr(value, name) == getattr(model, name) for name in ("shape", "dtype", "layout", "device"))

@@ -44,7 +44,7 @@ def describe(tensor: torch.Tensor) -> str:
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
-    return Layout(dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride())
+    return Layout(dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, str(tensor.device))
 
 
 def _dense_layout(tensor: torch.Tensor) -> Layout:

@@ -162,6 +162,8 @@ class WholeStep:
             target=self._options.target,
         )
         refuse_shared_memory(weights)
+        if {layout.device for each in recipe.targets for _, layout in each.memory} - {"cpu", backward.imported.device}:
+            raise Obstacle("the optimizer holds tensors on a GPU that the loss function does not use")
         if (key := (backward.name, recipe)) not in self._programs:
             self._programs[key] = update.build_program(backward, recipe, snapshot.rule)
         program = self._programs[key]
