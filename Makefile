@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep onnx-cases lint bench bench-deploy check-install
+.PHONY: demo test sweep onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -29,6 +29,20 @@ bench: .venv/bench.installed
 # For example: make bench-deploy ARGS="--workloads mlp --engines graphkiln-onnx onnxruntime"
 bench-deploy: .venv/bench.installed
 	$(BIN)/python -m benchmarks.deploy $(ARGS)
+
+# These two use the Python that has PyTorch for CUDA, and fetch nothing.
+ON_GPU := PYTHONPATH=src:build/gpu OMP_NUM_THREADS=1 $(PYTHON)
+
+test-gpu: build/gpu
+	$(ON_GPU) -m pytest -q --target cuda --numprocesses auto --maxprocesses 12 $(ARGS)
+
+bench-gpu:
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
+
+# Its metadata registers the torch.compile backend.
+build/gpu: pyproject.toml
+	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --no-index --upgrade --target $@ .
+	touch $@
 
 check-install: .venv/dev.installed
 	.ci/check-install

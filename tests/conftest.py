@@ -1,5 +1,6 @@
 import contextlib
 import sys
+from collections import Counter
 
 import pytest
 
@@ -22,10 +23,31 @@ def pytest_addoption(parser):
     )
 
 
+def _is_listed(path):
+    return path.parent.name == "gpu" or str(path).endswith(DIFFERENTIAL)
+
+
 def _suits_triton(item):
     names_a_cpu = getattr(item, "callspec", None) and item.callspec.params.get("cpu")
-    is_listed = item.path.parent.name == "gpu" or str(item.path).endswith(DIFFERENTIAL)
-    return is_listed and not names_a_cpu and not item.get_closest_marker("cpu_only")
+    return _is_listed(item.path) and not names_a_cpu and not item.get_closest_marker("cpu_only")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Other tests may need packages that a GPU's machine lacks."""
+    is_test = collection_path.name.startswith("test_")
+    return (config.option.target != "cpu" and is_test and not _is_listed(collection_path)) or None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.target == "cpu":
+        return
+    outcomes = "passed", "failed", "error", "skipped"
+    counts = Counter(
+        (x.nodeid.partition("::")[0], name) for name in outcomes for x in terminalreporter.stats.get(name, ())
+    )
+    terminalreporter.line(f"{config.option.target:50}" + "".join(f"{name:>9}" for name in outcomes))
+    for file in sorted({file for file, _ in counts}):
+        terminalreporter.line(f"{file:50}" + "".join(f"{counts[file, name]:9}" for name in outcomes))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -87,9 +87,10 @@ def print_table(found: dict[Case, Results], engines: list[str]) -> None:
         print(f"{case.name:11}{case.scale:5}x {case.precision:10}", *(f"{each:>18}" for each in cells), ratios)
     if pairs := list(filter(None, map(_ratios, found.values()))):
         speeds, memories = zip(*pairs, strict=True)
+        speed, memory = map(statistics.geometric_mean, (speeds, memories))
         print(
-            f"geometric mean of {len(pairs)}: speed {statistics.geometric_mean(speeds):.2f}x "
-            f"(lowest {min(speeds):.2f}x), memory {statistics.geometric_mean(memories):.2f} (highest {max(memories):.2f})"
+            f"geometric mean of {len(pairs)}: speed {speed:.2f}x "
+            f"(lowest {min(speeds):.2f}x), memory {memory:.2f} (highest {max(memories):.2f})"
         )
 
 

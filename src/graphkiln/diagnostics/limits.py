@@ -23,7 +23,7 @@ _STREAMED_ELEMENTS = 1 << 26  # 256 MiB, which is past any cache
 
 
 class Limits(NamedTuple):
-    flops: float  # float32, each second
+    flops: float  # each second: float32 on a CPU, and bfloat16 on a GPU
     bytes_moved: float  # read plus written, each second, by an update in place
 
     def seconds_for(self, flops: int, bytes_moved: int) -> float:
@@ -65,5 +65,9 @@ def _peak_bandwidth() -> float:
 
 
 @cache
-def machine_limits() -> Limits:
+def machine_limits(gpu: int | None = None) -> Limits:
+    if gpu is not None:
+        from graphkiln.runtime.gpu.limits import peak_rates
+
+        return Limits(*peak_rates(gpu))
     return Limits(peak_flops(), _peak_bandwidth())

@@ -48,7 +48,7 @@ class KernelProfile:
     @property
     def share_of_limit(self) -> float:
         """Of the tighter of the machine's arithmetic and memory limits. Data that is in cache can exceed 1."""
-        return machine_limits().seconds_for(self.flops, self.bytes_moved) / self.seconds
+        return machine_limits(self.kernel.gpu).seconds_for(self.flops, self.bytes_moved) / self.seconds
 
 
 @dataclass(frozen=True, repr=False)

@@ -42,6 +42,7 @@ class Kernel:
     flops: int  # of its contractions
     bytes_moved: int  # its operands and results, each once, less those that stay in scratch
     seconds: float | None
+    gpu: int | None = None  # the index of the one that runs it
 
 
 class Program:

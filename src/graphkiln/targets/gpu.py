@@ -23,7 +23,8 @@ from graphkiln.fusion.packs import pack_kernels
 from graphkiln.fusion.roots import free_to_clone
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.effects import ASSIGN
-from graphkiln.ir.ops.regions import KERNEL
+from graphkiln.ir.ops.regions import ITEM, KERNEL
+from graphkiln.ir.ops.selected import LIBRARY, flops_of
 from graphkiln.ir.ops.views import JOIN, without_reshapes
 from graphkiln.ir.symbolic import Symbol, divides
 from graphkiln.memory.buffers import Buffers, Overwrites
@@ -132,6 +133,11 @@ class _TritonFunctions(Functions):
     def generate(self, graph: Graph) -> Overwrites:
         self._note_uses(graph)
         overwrites = super().generate(graph)
+        for body, code in self.codes.items():
+            ops = tuple(
+                body.outputs[0].attrs["routine"] if op == LIBRARY.name else op for op in code.ops if op != ITEM.name
+            )
+            self.codes[body] = code._replace(flops=code.flops + sum(map(flops_of, body.nodes)), ops=ops)
         packs: dict[object, set[str]] = {}
         for node in graph.nodes:
             if node.op is KERNEL:

@@ -1,5 +1,7 @@
 """Kernels that are bound by memory: maps, reductions along rows and columns, and scans."""
 
+from typing import NamedTuple
+
 from graphkiln.codegen.elements import Elements, loop_extent
 from graphkiln.codegen.gpu import arithmetic
 from graphkiln.codegen.gpu.device import Gpu, power_of_two
@@ -23,8 +25,8 @@ from graphkiln.codegen.tile import (
     values_below,
     values_used,
 )
-from graphkiln.ir import Graph, Node
-from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, identity_of, row_length
+from graphkiln.ir import Graph
+from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import (
     Size,
@@ -40,6 +42,7 @@ from graphkiln.ir.symbolic import (
 _THREADS = 32 * MAP_WARPS
 _LONGEST_HELD_ROW = 8192  # A row up to this long stays in registers between its passes.
 _ROW_PIECE = 4096
+_COLUMN_PIECE = 128
 _BLOCKS_PER_MULTIPROCESSOR = 4
 
 
@@ -91,7 +94,7 @@ def _turning_width(position: Range, values: list[Value]) -> Size | None:
 def _typical_trips(reduction: Reduction, body: Graph) -> int:
     assert reduction.over.symbol.limit is not None
     trips = hint_of(reduction.over.symbol.limit)
-    segments = [node.shape[0] for node in body.nodes if node.op.name == "segment_reduce"]
+    segments = [node.shape[0] for node in body.nodes if node.op is SEGMENT_REDUCE]
     return trips // max(hint_of(segments[0]), 1) if free_indices(reduction.over.stop) else trips
 
 
@@ -128,71 +131,64 @@ def map_kernel(body: Graph, gpu: Gpu) -> Body:
 
 
 def rows_per_block(rows: int, width: int, gpu: Gpu) -> int:
-    """How many rows one block takes in a kernel that sums columns."""
-    pieces = ceil_divide(width, _ROW_PIECE)
-    assert isinstance(pieces, int)
-    return power_of_two(
-        rows * pieces // (_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors), max(2048 // power_of_two(width), 2)
-    )
+    """How many rows one block takes, in a kernel that sums columns."""
+    fewest = max(2048 // power_of_two(width), 2)
+    return power_of_two(rows // (_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors), fewest)
 
 
 def _warps_for(elements: int) -> int:
     return power_of_two(elements // 256, 1, 16)
 
 
-def _block_of(partial: Node, gpu: Gpu) -> int:
-    block: int = partial.attrs["block"]
-    rows, width = map(hint_of, partial.inputs[0].shape)
-    return rows_per_block(rows, width, gpu) if block == ALL_ROWS else block
+class _RowTiling(NamedTuple):
+    block: int  # the rows of one unit
+    down: int
+    across: int
+    is_held: bool = True  # One tile spans a unit's columns.
+
+
+def _row_tiling(count: int, width: Size, is_stitched: bool, block: int | None, gpu: Gpu) -> _RowTiling:
+    """`block` is that of the kernel's column sums, if it has any. Only a stitched kernel keeps its rows whole."""
+    longest = _LONGEST_HELD_ROW if block is None else _LONGEST_HELD_ROW // 2
+    is_held = not is_stitched or (isinstance(width, int) and width <= longest)
+    across = power_of_two(hint_of(width), 1, _COLUMN_PIECE if not is_stitched else longest if is_held else _ROW_PIECE)
+    if block is None:
+        down = power_of_two(count // (2 * gpu.multiprocessors), max(64 // across, 1), max(1024 // across, 1))
+        return _RowTiling(down, down, across, is_held)
+    if block == ALL_ROWS:
+        block = rows_per_block(count * (1 if is_stitched else max(hint_of(width) // across, 1)), across, gpu)
+    if not is_held:  # Its columns are summed inside the passes along the rows, so one tile spans the block.
+        return _RowTiling(block, block, min(across, max(_ROW_PIECE // block, 1)), False)
+    return _RowTiling(block, min(block, max((1024 if is_stitched else 2048) // across, 1)), across)
 
 
 def rows_kernel(body: Graph, gpu: Gpu) -> Body:
     """Reductions along rows and over blocks of rows, with the maps around them."""
-    reductions = [node for node in body.nodes if row_length(node) is not None]
-    partials = [number for number, node in enumerate(body.outputs) if node.op is BLOCK_REDUCE]
-    first = reductions[0] if reductions else body.outputs[partials[0]]
-    count = first.numel if reductions else first.inputs[0].shape[0]
-    width = row_length(first) if reductions else first.shape[1]
+    stitch = next((node for node in body.nodes if row_length(node) is not None), None)
+    partials = {number: node for number, node in enumerate(body.outputs) if node.op is BLOCK_REDUCE}
+    partial = next(iter(partials.values()), None)
+    count, width = (stitch.numel, row_length(stitch)) if stitch else next(iter(partials.values())).inputs[0].shape
     assert width is not None
-    longest = _LONGEST_HELD_ROW // (2 if partials else 1)
-    is_held = not reductions or (isinstance(width, int) and width <= longest)
-    across = power_of_two(hint_of(width), 1, (longest if is_held else _ROW_PIECE) if reductions else 128)
-    if partials:
-        block = _block_of(body.outputs[partials[0]], gpu)
-        block = block if reductions or first.attrs["block"] != ALL_ROWS else _column_block(first, across, gpu)
-        down = min(block, max((1024 if reductions else 2048) // across, 1)) if is_held else block
-        across = across if is_held else min(across, max(_ROW_PIECE // down, 1))
-    else:
-        block = down = power_of_two(
-            hint_of(count) // (2 * gpu.multiprocessors), max(64 // across, 1), max(1024 // across, 1)
-        )
+    tiling = _row_tiling(hint_of(count), width, bool(stitch), partial.attrs["block"] if partial else None, gpu)
     program = Program()
     elements = Elements(body, program)
-    counts = ceil_divide(count, block), 1 if reductions else ceil_divide(width, across)
-    number, piece = unflatten(program.grid(product(counts)), counts)
-    rows, row = tiled_span(program, number, block, count)
-    columns, column = (whole := program.range(width, tiled=True), whole.index)
-    if not reductions:
-        columns, column = tiled_span(program, piece, across, width)
+    counts = ceil_divide(count, tiling.block), 1 if stitch else ceil_divide(width, tiling.across)
+    block, piece = unflatten(program.grid(product(counts)), counts)
+    rows, row = tiled_span(program, block, tiling.block, count)
+    columns = program.range(width, tiled=True)
+    columns, column = (columns, columns.index) if stitch else tiled_span(program, piece, tiling.across, width)
     elements.enter_row(row, columns)
-    sums: list[Statement] = [column_sum(elements, each, rows, row, number, column) for each in partials]
-    along, after = [], []
-    for each, output in enumerate(body.outputs):
-        if each not in partials and reductions and loop_extent(output) == count:
-            after.append(elements.write(each, row))
-        elif each not in partials:
-            along.append(elements.write(each, row * width + column))
-    if is_held:
+    sums: list[Statement] = [column_sum(elements, number, rows, row, block, column) for number in partials]
+    maps = {number: node for number, node in enumerate(body.outputs) if number not in partials}
+    after = {number: elements.write(number, row) for number, x in maps.items() if stitch and loop_extent(x) == count}
+    along = [elements.write(number, row * width + column) for number in maps if number not in after]
+    if tiling.is_held:
         carried = [each for each in values_used(sums) if isinstance(each, Reduction)]
-        program.add(Loop(columns, [Loop(rows, along + after, carried), *sums]))
+        program.add(Loop(columns, [Loop(rows, [*along, *after.values()], carried), *sums]))
     else:
-        program.add(Loop(rows, [*passes_along(columns, along + sums, after), *after]))
-    return lower(program, {rows.symbol: Tile(0, down), columns.symbol: Tile(1, across)}, _warps_for(down * across))
-
-
-def _column_block(partial: Node, across: int, gpu: Gpu) -> int:
-    rows, width = map(hint_of, partial.inputs[0].shape)
-    return rows_per_block(rows * max(width // across, 1), across, gpu)
+        program.add(Loop(rows, [*passes_along(columns, along + sums, [*after.values()]), *after.values()]))
+    tiles = {rows.symbol: Tile(0, tiling.down), columns.symbol: Tile(1, tiling.across)}
+    return lower(program, tiles, _warps_for(tiling.down * tiling.across))
 
 
 def scan_kernel(body: Graph, gpu: Gpu) -> Body:

@@ -6,6 +6,7 @@ from typing import Any
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Kind, Node, Op
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
+from graphkiln.ir.symbolic import Size, product
 from graphkiln.ir.types import Tensor, Type
 
 
@@ -39,6 +40,21 @@ ATTEND_QUERY_GRADIENT = Op("attend_query_gradient", Kind.CONTRACT, _infer_query_
 ATTEND_KEY_GRADIENT = Op("attend_key_gradient", Kind.CONTRACT, _infer_key_gradient, None)
 # A vendor's routine. Once `views` is set, it holds the shape, strides and offset at which each operand is read.
 LIBRARY = Op("library", Kind.CONTRACT, lambda *operands, routine, settings, result, views=(): result, None)
+_ATTENTION_PRODUCTS = {ATTEND: 2, ATTEND_QUERY_GRADIENT: 3, ATTEND_KEY_GRADIENT: 4}
+
+
+def flops_of(node: Node) -> Size:
+    """Two for each multiply-add, with no credit for what masks and padding skip."""
+    if products := _ATTENTION_PRODUCTS.get(node.op):
+        query, key = node.inputs[:2]
+        return 2 * products * query.numel * key.shape[2]
+    if node.op is not LIBRARY or (routine := node.attrs["routine"]) == "bucket":
+        return 0
+    first, second = (shape for shape, *_ in node.attrs["views"][:2])
+    if routine == "matmul":
+        return 2 * node.numel * product(first[-1:])
+    output = node.shape if routine == "convolution" else first
+    return 2 * product(output) * product((node.shape if routine == "convolution_weight_gradient" else second)[1:])
 
 
 def _stored_type(node: Node) -> DType:

@@ -1,6 +1,7 @@
 """A compiled graph for a GPU."""
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import json
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from graphkiln.codegen.gpu.device import Gpu
-from graphkiln.codegen.gpu.target import POINTER_ALIGNMENT
+from graphkiln.codegen.gpu.target import POINTER_ALIGNMENT, launch_name
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import HostHandler
 from graphkiln.ir.ops.effects import CHECK_ERRORS
@@ -29,7 +30,7 @@ from graphkiln.runtime.gpu.runs import Run
 from graphkiln.runtime.gpu.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
 from graphkiln.runtime.plan import HostStep, JumpStep, KernelStep, OutputStep, Plan, ResizeStep, Step, aligned
 from graphkiln.runtime.profiler import is_profiling
-from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.runtime.program import BoundProgram, Kernel, Program
 from graphkiln.runtime.resizing import LateSizes
 
 _MOST_STRETCHES = 1024
@@ -85,6 +86,10 @@ class BoundGpuProgram(BoundProgram):
     def _timed_steps(self) -> list[list[KernelStep]]:
         phases = itertools.groupby(self.program.plan.steps, lambda step: step.phase)
         return [[each for each in steps if isinstance(each, KernelStep)] for _, steps in phases]
+
+    def _kernel(self, steps: list[KernelStep], seconds: float | None) -> Kernel:
+        kernel = super()._kernel(steps, seconds)
+        return dataclasses.replace(kernel, name=launch_name(kernel.name.split("+")), gpu=self.program.index)
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         program, seconds = self.program, Counter[int]() if is_profiling() else None
