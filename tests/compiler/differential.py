@@ -125,17 +125,17 @@ def check(parameters, outputs, effects=None, sizes=({},), host=None, cpu=None, a
     return program.bind(sizes[-1])
 
 
-def check_frozen(inputs, weights, outputs, sizes=({},), values=(), cpu=None):
+def check_frozen(inputs, weights, outputs, sizes=({},), values=(), cpu=None, effects=()):
     """Compares the outputs for each binding of the sizes, and returns the program at the last."""
-    graph, rng = Graph([*inputs[:1], *weights, *inputs[1:]], outputs), np.random.default_rng(0)
+    graph, rng = Graph([*inputs[:1], *weights, *inputs[1:]], outputs, effects), np.random.default_rng(0)
     values = {each: random_array(rng, each.tensor, {}) for each in weights} | dict(values)
     fixed = {each: before_guard_page(values[each]) for each in weights}
     for array in fixed.values():
         array.flags.writeable = False
     program = FrozenProgram(graph, fixed, cpu and CpuTarget(cpu))
     for binding in sizes:
-        given = {each: random_array(rng, each.tensor, binding) for each in inputs} | values
-        expected = interpret(graph, [given[each] for each in graph.parameters], binding)
+        given = {each: random_array(rng, tensor_of(each), binding) for each in inputs} | values
+        expected = interpret(graph, [given[each].copy() for each in graph.parameters], binding)
         actual = run_natively(program, graph, [before_guard_page(given[each]) for each in inputs], binding)
         for ours, reference in zip(actual, expected, strict=True):
             assert_close(ours, np.asarray(reference))

@@ -1,8 +1,11 @@
 """Graphs with constant weights, against the interpreter."""
 
+import os
+
 import numpy as np
 import pytest
 from differential import CPUS, check_frozen, tensor
+from random_graphs import RandomGraph
 
 from graphkiln import frozen
 from graphkiln.frozen import FrozenProgram
@@ -143,3 +146,11 @@ def test_a_loop_gets_its_weight_packed(batch, is_frozen):
     program = check_frozen(inputs, weights, [last, states], [{"n": 3}])
     assert "contract" in ops_of(program)
     assert not any(name.startswith("transpose") for name in program.program.plan.objects)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHKILN_RANDOM_GRAPHS", "30"))))
+def test_random_graphs_with_some_parameters_frozen(seed):
+    made = RandomGraph(seed + 5000)
+    fixed = [x for x in made.parameters if x not in made.refs and isinstance(x.numel, int) and made.rng.random() < 0.8]
+    inputs = [each for each in made.parameters if each not in fixed]
+    check_frozen(inputs, fixed, made.outputs, [{"n": 2}, {"n": 19}], cpu=CPUS[seed % 3], effects=made.effects.tokens())

@@ -1,5 +1,7 @@
 """Finds the masks in a contraction's epilogue, under which the sum makes no difference."""
 
+import numpy as np
+
 from graphkiln.codegen.elements import Elements
 from graphkiln.codegen.tile import Value
 from graphkiln.ir import Graph, Node
@@ -40,7 +42,9 @@ class Masks:
             return elements.flat(x, position) if x.rank else elements.at(x, ())
 
         first, *others = (
-            operand(node, 1 - side) <= node.dtype.lowest / 2 if node.op is ADD else operand(node, 0).equals(side == 2)
+            operand(node, 1 - side) <= float(np.finfo(node.dtype.numpy).min) / 2
+            if node.op is ADD
+            else operand(node, 0).equals(side == 2)
             for node, side in self._gates
         )
         return sum(others, first)  # On bools, a sum is a disjunction.
