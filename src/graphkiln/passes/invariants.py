@@ -8,7 +8,9 @@ from graphkiln.ir.ops.packed import PANELS
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.constants import split_constants
 from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.lifetimes import typical_bytes
 from graphkiln.passes.packing import pack_weights
+from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.simplify import simplify
 
 _FEWEST_TRIPS = 4
@@ -19,18 +21,12 @@ def pack_before_loops(graph: Graph, panel_width: Callable[[DType], int]) -> Grap
     def hoist(loop: Node, inputs: list[Node]) -> Node | None:
         if loop.op is not LOOP or ((trips := loop.attrs["trips"]) is not None and hint_of(trips) < _FEWEST_TRIPS):
             return None
-        body, varying = (
-            simplify(expand_composites(loop.attrs["regions"][0])),
-            loop.attrs["carries"] + loop.attrs["sequences"],
-        )
+        body = simplify(widen_half_precision(expand_composites(loop.attrs["regions"][0])))
+        varying = loop.attrs["carries"] + loop.attrs["sequences"]
         given = dict(zip(body.parameters, inputs[1:], strict=True))
         weights = [each for each in body.parameters[varying:] if isinstance(each.numel, int)]
-        body = pack_weights(body, weights, panel_width)
-        once, kept, rest = split_constants(body, weights)
-        if (
-            all(x.op is not PANELS for x in rest.nodes)
-            or sum(hint_of(x.tensor.nbytes) for x in once.outputs) > _MOST_BYTES
-        ):
+        once, kept, rest = split_constants(pack_weights(body, weights, panel_width), weights)
+        if all(each.op is not PANELS for each in rest.nodes) or sum(map(typical_bytes, once.outputs)) > _MOST_BYTES:
             return None
         fixed = len(kept) + len(once.outputs)
         given |= zip(rest.parameters[len(kept) : fixed], once.inlined([given[x] for x in weights]), strict=True)

@@ -91,6 +91,7 @@ class _Contraction:
         panels = panels_of(node)
         self._prepacked = bool(panels)
         self._panel_stride = product(panels.inputs[0].shape[2:]) if panels else 0
+        assert panels or node.dtype.is_float, "only packed integers reach a contraction kernel"
         self._narrow = stored.dtype if node.dtype.is_integer and (stored := stored_behind(node.inputs[0])) else None
         left = self._left = self._operand(roles.rows)
         right = self._right = self._operand(roles.columns)
@@ -105,6 +106,7 @@ class _Contraction:
         # With constant weights there are no gradients, and only padding is likely to be zero.
         self._skips_zeros = not self._narrow and not (self._prepacked and left.stride is not None)
         self._depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
+        is_unmoved = self._right_in_place or self._prepacked
         problem = Problem(
             node.dtype,
             batch,
@@ -115,9 +117,7 @@ class _Contraction:
             column_multiple=column_run or self._panel_width,
             depth_multiple=self._depth_run or 32,
             left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
-            right_cycles=0.05
-            if self._right_in_place or self._prepacked
-            else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
+            right_cycles=0.05 if is_unmoved else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
             prepacked=self._prepacked,
         )
         self._blocks = choose_blocks(problem, cpu, threads)
@@ -188,7 +188,7 @@ class _Contraction:
             batch, rows, columns, depth = work = self._work_of(unit, number)
             following = self._work_of(unit + (number + 1) // passes, (number + 1) % passes)
             right = self._right_panels(batch, columns, depth)
-            for word, value in enumerate((0, blocks.columns) * 2):
+            for word, value in enumerate((0, blocks.columns) * 2):  # Nothing is checked yet, and no panel is masked.
                 program.add(Store(self._notes, word, Index(value)))
             with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = _Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
@@ -346,11 +346,9 @@ class _Contraction:
             def pack(number: Size, first: Size, k: Size) -> None:
                 """Slots that start early spill into the unused ones of the step before, and so need no mask."""
                 early = group.first + number * TILE_ROWS - first
+                start = _PADDING + number * stride + k * PANEL_SLOTS - early
                 with program.loop(minimum(PANEL_SLOTS, self._rows), PANEL_SLOTS, tiled=True) as i:
-                    value = left.element(batch, first + i, depth.first + k)
-                    program.add(
-                        Store(packed, _PADDING + number * stride + k * PANEL_SLOTS - early + i, value, padded=True)
-                    )
+                    program.add(Store(packed, start + i, left.element(batch, first + i, depth.first + k), padded=True))
 
             is_whole = Index(group.length).equals(together if left.cost <= _CHEAP_OPERAND else -1)
             if left.cost <= _CHEAP_OPERAND and not at_most(self._rows, together - 1):
