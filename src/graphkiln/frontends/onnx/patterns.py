@@ -13,7 +13,7 @@ from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import activations, arithmetic, statistics
 from graphkiln.ir.library import attention as library
 from graphkiln.ir.library.masks import hides_later_keys
-from graphkiln.ir.ops.maps import ADD, CAST, DIV, ERF, EXP, MUL, NE, SELECT, SQRT, SUB, TANH
+from graphkiln.ir.ops.maps import ADD, CAST, COPY, DIV, ERF, EXP, MUL, NE, SELECT, SQRT, SUB, TANH
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE
@@ -163,8 +163,8 @@ def attention(context: Context, result: Node) -> Node | None:
     options = library.Options(mask_is_causal=bool(mask and hides_later_keys(mask)))
     factor = ops.constant(scale * query_scale * key_scale, result.dtype)
     output, _, reciprocal = library.attention(query, _keys(turned), value, mask, factor, None, options)
-    # The library gives NaN for a row with a NaN score, and zeros for one that sees no key. Both conditions read the
-    # output, so that they stay in its kernel.
+    # The library gives NaN for a row with a NaN score, and zeros for one that sees no key.
     if drops_nan:
         return ops.select(arithmetic.is_nan(output), statistics.total(value * 0, [2]), output)
-    return ops.select((ops.elementwise("abs", output) + reciprocal).equals(0), math.nan, output)
+    # Stored head by head, the result can read the rows' statistics while the scores are still in scratch.
+    return COPY(ops.select(reciprocal.equals(0), math.nan, output))
