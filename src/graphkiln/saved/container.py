@@ -1,8 +1,6 @@
 """The bytes of a `.kiln` file: a header, the tensors, and a JSON manifest. See docs/kiln-format.md."""
 
 import json
-import mmap
-import os
 import struct
 import zlib
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from graphkiln.ir.interpreter import Array
+from graphkiln.runtime.files import mapped
 from graphkiln.runtime.threads import default_threads
 from graphkiln.saved.errors import ModelError
 
@@ -50,7 +49,7 @@ def is_container(model: Path | bytes) -> bool:
 
 def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
     """The manifest, and the bytes of each tensor. Those of a file are mapped, not copied."""
-    data = _mapped(model) if isinstance(model, Path) else np.frombuffer(model, np.uint8)
+    data = np.frombuffer(mapped(model) if isinstance(model, Path) else model, np.uint8)
     if not MAGIC.startswith(data[: len(MAGIC)].tobytes()):
         raise ModelError("this is not a .kiln file, or it was copied as text: it does not start with the signature")
     if data.size < _ALIGNMENT:
@@ -77,9 +76,3 @@ def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
         if list(pool.map(zlib.crc32, (each.data for each in tensors))) != [each[2] for each in manifest["extents"]]:
             raise ModelError("the file is damaged: a tensor does not match its checksum")
     return manifest, tensors
-
-
-def _mapped(path: Path) -> Array:
-    with path.open("rb") as file:
-        is_empty = not os.fstat(file.fileno()).st_size
-        return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

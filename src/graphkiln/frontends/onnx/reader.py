@@ -1,7 +1,8 @@
 """Reads ONNX's protocol buffers, and the external data that they name."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from graphkiln.frontends.onnx.source import Block, Function, Operation, Reference, Source
+from graphkiln.frontends.onnx.wire import without_weights
 from graphkiln.ir import DType, GraphError
 from graphkiln.ir.interpreter import Array
+from graphkiln.runtime.files import mapped
 from graphkiln.saved.errors import ModelError
 from graphkiln.saved.limits import DEEPEST_NESTING, MOST_NODES, require_tame
 from graphkiln.saved.model import Interface, Port
@@ -31,16 +34,17 @@ def dtype_of(element_type: int) -> DType:
 
 
 def read_source(model: Path | bytes) -> Source:
-    if (len(model) if isinstance(model, bytes) else model.stat().st_size) > LARGEST_FILE:
+    if len(data := model if isinstance(model, bytes) else mapped(model)) > LARGEST_FILE:
         raise ModelError("an ONNX file holds at most 2 GiB; larger weights belong in external data")
+    rest, weights = without_weights(memoryview(data))
     try:
-        proto = onnx.ModelProto.FromString(model if isinstance(model, bytes) else model.read_bytes())
+        proto = onnx.ModelProto.FromString(rest)
     except DecodeError:
         raise ModelError("this is neither a .kiln file nor an ONNX model, or it is damaged or cut short") from None
     if not proto.graph.output or not proto.opset_import:
         raise ModelError("this is not a whole ONNX model: it has no outputs, or names no opset")
     reader = Reader(None if isinstance(model, bytes) else model)
-    main = reader.block(proto.graph, 0)
+    main = reader.block(proto.graph, 0, weights)
     inputs = tuple(_port(each, "input") for each in proto.graph.input if each.name not in main.initializers)
     outputs = tuple(_port(each, "output") for each in proto.graph.output)
     if len({each.name for each in inputs}) < len(inputs):
@@ -89,7 +93,7 @@ class Reader:
         self._path = path
         self._operations = 0
 
-    def block(self, graph: onnx.GraphProto, depth: int) -> Block:
+    def block(self, graph: onnx.GraphProto, depth: int, raw_data: Sequence[memoryview | None] = ()) -> Block:
         if depth > DEEPEST_NESTING:
             raise ModelError(f"graphs are nested deeper than the limit of {DEEPEST_NESTING}")
         if graph.sparse_initializer:
@@ -98,7 +102,7 @@ class Reader:
             tuple(each.name for each in graph.input),
             tuple(each.name for each in graph.output),
             self._operations_of(graph, depth),
-            {each.name: self._array(each) for each in graph.initializer},
+            {each.name: self._array(each, raw) for each, raw in itertools.zip_longest(graph.initializer, raw_data)},
         )
 
     def function(self, function: onnx.FunctionProto) -> Function:
@@ -139,12 +143,14 @@ class Reader:
                 return self.block(attribute.g, depth + 1)
         return NotImplemented  # No supported op takes one, and the op is the better thing to name.
 
-    def _array(self, tensor: TensorProto) -> Array:
+    def _array(self, tensor: TensorProto, raw_data: memoryview | None = None) -> Array:
         try:
             dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
             require_tame(shape)
             if tensor.data_location == TensorProto.EXTERNAL:
                 array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype.numpy).reshape(shape)
+            elif raw_data is not None:
+                array = np.frombuffer(raw_data, dtype.numpy).reshape(shape).copy()
             else:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, OSError, RuntimeError) as error:
