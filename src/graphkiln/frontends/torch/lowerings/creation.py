@@ -43,5 +43,5 @@ def _literal(context: Context, data: Node | torch.Tensor) -> Node:
         return data
     if data.numel() <= 1:
         return ops.constant(data.item() if data.numel() else 0, context.dtype)
-    raw = data.contiguous().view(torch.uint8).numpy()
+    raw = data.cpu().contiguous().view(torch.uint8).numpy()
     return ops.literal(np.frombuffer(raw, context.dtype.numpy).reshape(data.shape))
