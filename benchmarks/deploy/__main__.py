@@ -18,7 +18,7 @@ from benchmarks.deploy.pretrained import CALLS
 
 SUITES = {
     "yardstick": ["mlp", "minilm-1x16", "minilm-8x128", "bert-base-1x128", "resnet50"],
-    "untuned": ["vit-tiny", "efficientnet-b0", "llama-prompt", "whisper-encoder", "unet"],
+    "untuned": ["vit-tiny", "regnet-y", "llama-prompt", "whisper-encoder", "unet"],
     "pretrained": list(CALLS),
     "opening": ["bert-base-1x128"],
 }

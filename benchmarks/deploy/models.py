@@ -22,10 +22,8 @@ def _vit() -> Workload:
     return _images(transformers.ViTForImageClassification(config), 1, 224)
 
 
-def _efficientnet() -> Workload:
-    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
-    model = transformers.EfficientNetForImageClassification(transformers.EfficientNetConfig(num_labels=100, **sizes))
-    return _images(model, 1, 224)
+def _regnet() -> Workload:
+    return _images(transformers.RegNetForImageClassification(transformers.RegNetConfig(num_labels=100)), 1, 224)
 
 
 def _llama() -> Workload:
@@ -41,7 +39,7 @@ def _whisper() -> Workload:
 
 UNTUNED: dict[str, Callable[[], Workload]] = {
     "vit-tiny": _vit,
-    "efficientnet-b0": _efficientnet,
+    "regnet-y": _regnet,
     "llama-prompt": _llama,
     "whisper-encoder": _whisper,
     "unet": lambda: Workload(UNet(48), (torch.randn(1, 3, 120, 136),)),

@@ -128,6 +128,14 @@ def test_windows_at_any_size(tmp_path):
     assert graphkiln.explain(session).compilations == 1
 
 
+def test_a_window_far_larger_than_its_input():
+    window = "kernel_shape = [2000, 2000], strides = [2000, 2000], pads = [0, 0, 0, 0], ceil_mode = 1"
+    session = session_of(
+        f"(float[1, 64, 7, 7] x) => (float y) {{ y = AveragePool<{window}, count_include_pad = 1>(x) }}"
+    )
+    assert_same([session(x := floats(1, 64, 7, 7))], [x.mean((2, 3), keepdims=True)])
+
+
 def test_a_bidirectional_lstm_stops_at_each_length():
     torch.manual_seed(0)
     lstm, lengths, x = torch.nn.LSTM(3, 5, bidirectional=True), [4, 1, 6], floats(6, 3, 3)

@@ -23,10 +23,10 @@ _ALIGNMENT = 64
 
 
 def write_container(file: BinaryIO, manifest: dict[str, Any], tensors: Sequence[Array]) -> None:
+    """Each tensor is a vector of bytes."""
     file.write(bytes(_ALIGNMENT))
     extents = []
-    for tensor in tensors:
-        data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    for data in tensors:
         extents.append([file.tell(), data.size, zlib.crc32(data.data)])
         file.write(data.data)
         file.write(bytes(-data.size % _ALIGNMENT))

@@ -37,8 +37,12 @@ def require_tame(shape: Shape, most_axes: int = MOST_AXES) -> None:
         require(max(terms, *map(length_of, shape)) <= LONGEST_SIZE, "a symbolic size is longer than the limit")
 
 
-def require_tame_windows(taps: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]) -> None:
+def require_tame_windows(
+    taps: Sequence[Size], strides: Sequence[int], dilations: Sequence[int], is_transposed: bool
+) -> None:
     require(1 <= len(taps) <= 3, "windows have one to three axes")
     numbers = [each for each in (*taps, *strides, *dilations) if isinstance(each, int)]
     require(0 < min(numbers) <= max(numbers) <= LONGEST_REACH, f"taps and steps lie between 1 and {LONGEST_REACH:,}")
-    require(math.prod(strides) <= LONGEST_REACH, f"the strides multiply to more than the limit of {LONGEST_REACH:,}")
+    # A transposed convolution is compiled as one convolution for each combination of offsets within the strides.
+    phases = math.prod(strides) if is_transposed else 1
+    require(phases <= LONGEST_REACH, f"the strides multiply to more than the limit of {LONGEST_REACH:,}")

@@ -55,7 +55,9 @@ def _convolution(function: Callable[..., Node], x: Node, weight: Node, sizes: Sh
     ranks = {x.rank - 2, weight.rank - 2, len(sizes), *map(len, geometry[:3])}
     require(len(ranks) == 1 and x.dtype is weight.dtype and x.dtype.is_float, "its operands and attributes disagree")
     require(geometry.groups > 0, "groups must be positive")
-    require_tame_windows(weight.shape[2:], geometry.strides, geometry.dilations)
+    require_tame_windows(
+        weight.shape[2:], geometry.strides, geometry.dilations, function is not convolution.convolution
+    )
     return function(x, weight, geometry, sizes)
 
 

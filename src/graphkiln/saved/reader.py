@@ -1,8 +1,8 @@
 """Builds a model from a `.kiln` file, trusting nothing in it. `safety.py` then bounds what its graph can reach."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,6 @@ from graphkiln.saved.container import read_container
 from graphkiln.saved.errors import MALFORMED, ModelError
 from graphkiln.saved.limits import (
     DEEPEST_NESTING,
-    LONGEST_SIZE,
     MOST_AXES,
     MOST_ELEMENTS,
     MOST_NODES,
@@ -34,6 +33,7 @@ _ENTRIES = PRIMITIVES | OTHERS
 _ERRORS = "IndexError", "RuntimeError", "ValueError", "ZeroDivisionError"
 _SEED = Tensor(DType.I64, ())
 _DEEPEST_SIZE = 100
+_MOST_ARITHMETIC = 1 << 21  # symbols and numbers handled, in all of the table of sizes
 _OWN_ATTRIBUTES = {
     "literal": {"extent": "integer"},
     "check": {"error": "error", "message": "text"},
@@ -47,12 +47,21 @@ _OWN_ATTRIBUTES = {
 
 
 def load_model(file: Path | bytes) -> Model:
-    try:
-        manifest, extents = read_container(file)
-        if manifest["opset"] != OPSET:
-            opset = _typed(manifest["opset"], int)
+    with _well_formed():
+        return described_model(*read_container(file))
+
+
+def described_model(manifest: Any, extents: list[Array]) -> Model:
+    with _well_formed():
+        if (opset := _typed(manifest["opset"], int)) != OPSET:
             raise ModelError(f"the file uses op set {opset}, and this graphkiln reads {OPSET}. Upgrade graphkiln")
         return _Reader(manifest["sizes"], extents).model(manifest)
+
+
+@contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
     except ModelError:
         raise
     except (*MALFORMED, RecursionError) as error:
@@ -92,7 +101,7 @@ def _port(given: Any) -> Port:
 
 class _Reader:
     def __init__(self, sizes: Any, extents: list[Array]) -> None:
-        self._extents, self._nodes, self._depth = extents, 0, 0
+        self._extents, self._nodes, self._depth, self._arithmetic = extents, 0, 0, 0
         self._sizes: list[Size] = []
         self._depths: list[int] = []
         for name, *parts in _typed(sizes, list):
@@ -130,8 +139,9 @@ class _Reader:
         total, *others = map(self._index, parts)
         require(len(others) == 1 or name in ("+", "*"), f"{name!r:.40} takes two sizes")
         for size in others:
-            lengths = length_of(total), length_of(size)
-            require((math.prod(lengths) if name == "*" else sum(lengths)) <= 4 * LONGEST_SIZE, "a size is too long")
+            (a, b), (m, n) = (length_of(total), length_of(size)), (len(terms_of(total)), len(terms_of(size)))
+            self._arithmetic += a * n + b * m if name == "*" else a + b
+            require(self._arithmetic <= _MOST_ARITHMETIC, "its sizes take more arithmetic than the limit")
             require(name != "//" or not isinstance(size, int) or size > 0, "a divisor is not positive")
             total = total + size if name == "+" else total * size if name == "*" else CALLS[name](total, size)
         return total

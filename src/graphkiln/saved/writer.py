@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, run_node
 from graphkiln.ir.ops.control import LOOP, READ_SIZE, SWITCH, all_nodes
@@ -18,6 +20,7 @@ from graphkiln.saved.container import write_container
 from graphkiln.saved.errors import ModelError
 from graphkiln.saved.model import Model, Port
 from graphkiln.saved.opset import OPSET, PRIMITIVES, described_layer
+from graphkiln.saved.reader import described_model
 
 
 def save_model(model: Model, path: Path, producer: str) -> None:
@@ -35,8 +38,13 @@ def save_model(model: Model, path: Path, producer: str) -> None:
         "graph": writer.graph(model.graph),
         "sizes": writer.sizes,
     }
+    tensors = [np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in writer.tensors]
+    try:
+        described_model(manifest, tensors)  # Better now than on the machine that serves it.
+    except ModelError as error:
+        raise ModelError(f"The model cannot be saved, since it would not open again: {error}.") from error
     with saving(path) as file:
-        write_container(file, manifest, writer.tensors)
+        write_container(file, manifest, tensors)
 
 
 def _port(port: Port) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from graphkiln.ir.ops.maps import CAST, SELECT
 from graphkiln.ir.ops.reductions import REDUCE
 from graphkiln.ir.ops.sources import LITERAL, RANDOM, SIZE
 from graphkiln.ir.ops.views import GATHER
-from graphkiln.ir.symbolic import Expr, Size, at_most, maximum, minimum
+from graphkiln.ir.symbolic import Expr, Size, at_most, maximum, minimum, terms_of
 from graphkiln.saved.limits import LONGEST_SIZE, length_of
 
 LARGEST_FOLDED = 1024
@@ -147,7 +147,7 @@ class Folder:
     def _on_sizes(self, name: str, *sizes: Any) -> Any:
         if not all(isinstance(each, int | Expr) for each in sizes):
             return None
-        if math.prod(map(length_of, sizes)) > LONGEST_SIZE:
+        if sum(map(length_of, sizes)) > LONGEST_SIZE or math.prod(len(terms_of(x)) for x in sizes) > LONGEST_SIZE:
             return None
         if name in _ARITHMETIC:
             return _ARITHMETIC[name](*sizes)

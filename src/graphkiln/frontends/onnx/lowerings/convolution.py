@@ -37,6 +37,7 @@ class _Axis(NamedTuple):
 
 
 def _axes(
+    is_transposed: bool,
     sizes: Shape,
     kernel_shape: Sequence[Size],
     strides: Sequence[int] = (),
@@ -46,7 +47,7 @@ def _axes(
     rank = len(sizes)
     columns = kernel_shape, strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     require(list(map(len, columns)) == [rank, rank, rank, 2 * rank], f"its attributes are not for {rank} spatial axes")
-    require_tame_windows(*columns[:3])
+    require_tame_windows(*columns[:3], is_transposed)
     return list(map(_Axis, sizes, *columns[:3], columns[3][:rank], columns[3][rank:]))
 
 
@@ -54,7 +55,7 @@ def _sliding(
     context: Context, sizes: Shape, auto_pad: str = "NOTSET", ceil_mode: int = 0, **attributes: Any
 ) -> tuple[list[_Axis], Shape]:
     """The axes with their padding, and how many windows each has."""
-    axes, counts = _axes(sizes, **attributes), []
+    axes, counts = _axes(False, sizes, **attributes), []
     if chosen(auto_pad, _IS_SAME):
         totals = ((ceil_divide(each.size, each.stride) - 1) * each.stride + each.span - each.size for each in axes)
         axes = [axis.sharing(maximum(total, 0), auto_pad) for axis, total in zip(axes, totals, strict=True)]
@@ -108,7 +109,7 @@ def _convolve_transposed(
 ) -> Node:
     x, axes = (
         _grouped(context, x, weight.shape[0], weight, group),
-        _axes(x.shape[2:], _taps(weight, kernel_shape), **rest),
+        _axes(True, x.shape[2:], _taps(weight, kernel_shape), **rest),
     )
     extras = zip(axes, output_padding or [0] * len(axes), strict=True)
     full = [axis.stride * (axis.size - 1) + extra + axis.span for axis, extra in extras]
@@ -124,7 +125,9 @@ def _convolve_transposed(
 
 
 def _windows(axes: Sequence[_Axis], counts: Shape) -> pooling.Windows:
-    return tuple(_geometry(axes).windows(counts, tuple(axis.taps for axis in axes)))
+    """Without the taps that no window has inside the input."""
+    windows = _geometry(axes).windows(counts, tuple(axis.taps for axis in axes))
+    return tuple(window.trimmed(axis.size)[0] for window, axis in zip(windows, axes, strict=True))
 
 
 @lowers("MaxPool", widens=True)
@@ -145,7 +148,7 @@ def _average_pool(context: Context, x: Node, count_include_pad: int = 0, **attri
         return pooling.average_pool(x, _windows(axes, counts), False, math.prod(attributes["kernel_shape"]))
     if count_include_pad:
         x = ops.pad(x, (0, 0, *(axis.low for axis in axes)), (0, 0, *(axis.high for axis in axes)))
-        axes = [axis._replace(low=0) for axis in axes]
+        axes = [axis._replace(low=0, size=axis.low + axis.size + axis.high) for axis in axes]
     return pooling.average_pool(x, _windows(axes, counts), False, None)
 
 
