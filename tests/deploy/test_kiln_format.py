@@ -93,16 +93,24 @@ def test_saving_is_atomic_and_spares_an_open_session(tmp_path, monkeypatch):
 N, COUNT, ROW = {"size": 0}, {"size": 1}, {"size": 2}
 
 
-def crafted(nodes, sizes=()):
-    """A file whose inputs are `float32[n]` and an int64. Each node is an op, inputs, result shapes and attributes."""
-    ports = [{"name": "x", "dtype": "float32", "shape": ["n"]}, {"name": "count", "dtype": "int64", "shape": []}]
+def float32(shape):
+    return {"dtype": "float32", "shape": shape}
+
+
+def graph_of(parameters, nodes, outputs):
+    """Each node is an op, its inputs, its results' shapes and its attributes."""
     listed = [
-        {"op": op, "inputs": inputs, "attributes": rest, "source": None}
-        | {"results": [{"dtype": "float32", "shape": each} for each in shapes]}
+        {"op": op, "inputs": inputs, "attributes": rest, "source": None, "results": list(map(float32, shapes))}
         for op, inputs, shapes, rest in nodes
     ]
-    parameters = [{"dtype": "float32", "shape": [N]}, {"dtype": "int64", "shape": []}]
-    graph = {"parameters": parameters, "nodes": listed, "outputs": [1 + sum(len(each[2]) for each in nodes)]}
+    return {"parameters": parameters, "nodes": listed, "outputs": outputs}
+
+
+def crafted(nodes, sizes=()):
+    """A file whose inputs are `float32[n]` and an int64, and whose output is its last value."""
+    ports = [{"name": "x", "dtype": "float32", "shape": ["n"]}, {"name": "count", "dtype": "int64", "shape": []}]
+    parameters = [float32([N]), {"dtype": "int64", "shape": []}]
+    graph = graph_of(parameters, nodes, [1 + sum(len(each[2]) for each in nodes)])
     table = [["symbol", 0, 8], ["symbol", 0, 8], ["axis", 0], *sizes]
     manifest = {
         "opset": 1,
@@ -120,6 +128,17 @@ def view(shape, index):
 
 
 READ_COUNT = "read_size", [1], [], {"defines": [COUNT]}
+FAR_SUM = [view([10**8], ROW), ("reduce", [1], [[]], {"combiner": "add", "axes": [0]})]
+
+
+def switch(nodes, outputs, results, defines):
+    return "switch", [1, 0], results, {"branches": [graph_of([float32([N])], nodes, outputs)], "defines": defines}
+
+
+def loop(nodes, outputs, results, carries, defines):
+    settings = {"carries": carries, "sequences": 0, "trips": 3, "conditional": False, "reverse": False}
+    body = graph_of([float32(defines or [N])], nodes, outputs)
+    return "loop", [0], results, {"body": body, "defines": defines, **settings}
 
 
 @pytest.mark.parametrize(
@@ -135,6 +154,11 @@ READ_COUNT = "read_size", [1], [], {"defines": [COUNT]}
         ([READ_COUNT, view([COUNT], ROW)], [], ValueError),
         ([READ_COUNT, view([1], COUNT)], [], ValueError),
         ([READ_COUNT, ("reshape", [0], [[COUNT]], {"shape": [COUNT]})], [], ValueError),
+        ([switch(FAR_SUM, [2], [[]], [])], [], ValueError),
+        ([loop(FAR_SUM, [2], [[3]], 0, [])], [], graphkiln.InputError),
+        ([switch([view([10**7], 0)], [0, 1], [[COUNT], [COUNT]], [COUNT])], [], graphkiln.ModelError),
+        ([switch([view([COUNT], 0)], [1], [[COUNT]], [COUNT])], [], graphkiln.ModelError),
+        ([loop([view([10**7], 0)], [1, 0], [[COUNT], [3, COUNT]], 1, [COUNT])], [], graphkiln.ModelError),
         ([view([COUNT], 0)], [], graphkiln.ModelError),
         ([READ_COUNT, READ_COUNT, view([COUNT], 0)], [], graphkiln.ModelError),
         ([view([N], {"size": 3})], [["axis", 5]], graphkiln.ModelError),
@@ -148,8 +172,10 @@ READ_COUNT = "read_size", [1], [], {"defines": [COUNT]}
     ],
 )
 def test_a_graph_that_would_leave_its_tensors_is_stopped(nodes, sizes, error):
-    with pytest.raises(error):
+    with pytest.raises(error) as caught:
         graphkiln.Session(crafted(nodes, sizes))(floats(4), 10**8)
+    assert type(caught.value) is error
+    assert "malformed" not in str(caught.value) or re.search("limit|no op", str(caught.value))
 
 
 def test_an_index_with_no_exact_bounds_is_clamped():

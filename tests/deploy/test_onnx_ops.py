@@ -174,6 +174,18 @@ def test_top_k_keeps_the_first_of_equals():
     check(model, [[floats(3, 300).round(), [k]] for k in (1, 7, 300)])
 
 
+def test_each_trip_of_a_loop_draws_its_own_numbers():
+    session = session_of(
+        """(float[5, 4] x) => (float looped, float scanned) {
+            looped = Loop(five, "") <
+                body = trip (int64 i, bool c) => (bool c, float a) { a = RandomUniform<shape = [4]>() }>
+            scanned = Scan(x) <num_scan_inputs = 1, body = row (float[4] r) => (float b) { b = RandomNormalLike(r) }>
+        }""",
+        five=5,
+    )
+    assert len(np.unique(session(floats(5, 4)))) == 40
+
+
 def test_random_ops_draw_afresh_from_their_distributions():
     session = session_of(
         """(float[n] x, bool training)

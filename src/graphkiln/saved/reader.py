@@ -249,9 +249,7 @@ def _control(
     else:
         require(given["carries"] + given["sequences"] <= len(operands), "a loop lacks operands")
         node = LOOP(effects[0], *operands, regions=(given.pop("body"),), **given)
-    if name != "read_size":
-        axes = {size for each in results[: given.get("carries")] for size in each.shape}
-        require(axes >= set(defines) and not any(lows), f"a size that a {name} defines must be an axis of its results")
+    require(name == "read_size" or not any(lows), f"a size that a {name} defines has no least value")
     effects[0] = ops.item(node, 0)
     assert isinstance(node.type, tuple)
     return [ops.item(node, position) for position in range(1, len(node.type))]

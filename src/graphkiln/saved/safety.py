@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from graphkiln.ir import Builder, DType, Graph, Node, Tensor, ops
 from graphkiln.ir.attributes import map_sizes, symbols_in
 from graphkiln.ir.graph import require
-from graphkiln.ir.ops.control import CONTROL, regions_of
+from graphkiln.ir.ops.control import CONTROL, LOOP, SWITCH, regions_of, types_of
 from graphkiln.ir.ops.regions import COMPOSITE
 from graphkiln.ir.ops.views import GATHER, REMAP, RESHAPE, axis_symbol
 from graphkiln.ir.symbolic import (
@@ -52,7 +52,7 @@ class _Need(NamedTuple):
 
 def secured(graph: Graph) -> tuple[Graph, list[Condition]]:
     """Raises `GraphError` if no sizes make the graph safe. Its parameters stay the same nodes."""
-    graph, needs = _Securer().graph(graph, symbols_in(tuple(each.type for each in graph.parameters)), is_main=True)
+    graph, needs = _Securer().graph(graph, symbols_in(tuple(each.type for each in graph.parameters)))
     return graph, [
         Condition(_LARGEST_INDEX - _magnitude(each.size) if each.is_ceiling else each.size, each.reason)
         for each in needs
@@ -130,8 +130,9 @@ def _needs(node: Node) -> Iterator[_Need]:
     map_sizes((node.type, *node.attrs.values()), lambda size: sizes.setdefault(size, size))
     for size in (*sizes, *node.attrs.get("starts", ())):
         yield from _size_needs(size, lengths if symbols_of(size) & lengths.keys() else {}, product(lengths.values()))
-    if (trips := node.attrs.get("trips")) is not None:
-        yield _Need(trips, "a loop has a negative number of trips")
+    for name in ("trips", "count"):
+        if (size := node.attrs.get(name)) is not None:
+            yield _Need(size, _NEGATIVE)
     if not isinstance(node.type, Tensor):
         return
     require_tame(node.shape, 2 * MOST_AXES)
@@ -154,14 +155,34 @@ def _is_proved(need: _Need) -> bool:
     return not need.is_ceiling and at_most(0, need.size)
 
 
+def _require_one_value_each(node: Node) -> None:
+    """Whatever gives a branch's results or a loop's carries their sizes must agree with itself on each symbol."""
+    defines, regions = node.attrs.get("defines", ()), regions_of(node)
+    if node.op is LOOP:
+        count, (body,) = node.attrs["carries"], regions
+        patterns, sources = types_of(body.parameters[:count]), [node.inputs[1:], body.outputs]
+        fixed = symbols_in((node.attrs["trips"], *types_of(body.outputs[count:])))
+        require(fixed.isdisjoint(symbols_in(defines)), "a loop's trips or rows change size as it runs")
+    else:
+        patterns, sources = node.attrs.get("results", ()), [each.outputs for each in regions]
+    for values in sources:
+        axes = {
+            pair for x, value in zip(patterns, values, strict=False) for pair in zip(x.shape, value.shape, strict=True)
+        }
+        given = [symbol for symbol, _ in axes if symbol in defines]
+        require(len(given) == len(defines), "a size that control flow defines gets no value, or two")
+        others = symbols_in(tuple(size for size, _ in axes if size not in defines))
+        require(others.isdisjoint(symbols_in(defines)), "a size that control flow defines is part of another")
+
+
 class _Securer:
     def __init__(self) -> None:
         self._bodies: dict[Graph, tuple[Graph, list[_Need]]] = {}
         self._defined: set[Symbol] = set()
         self._open_needs: dict[Any, list[_Need]] = {}
 
-    def graph(self, graph: Graph, known: Set[Symbol], is_main: bool) -> tuple[Graph, list[_Need]]:
-        """Also gives what it leaves to the graph around it. A composite's body leaves everything, as `main` does."""
+    def graph(self, graph: Graph, known: Set[Symbol], is_branch: bool = False) -> tuple[Graph, list[_Need]]:
+        """Also gives what it leaves to the graph around it. Only a branch keeps some: work may move out of a loop."""
         known, homes = set(known), dict[Symbol, Node]()
         placed: dict[Node | None, dict[Any, _Need]] = defaultdict(dict)  # by the node that defines its latest size
         changed: dict[Node, dict[str, Any]] = {}
@@ -176,22 +197,24 @@ class _Securer:
                 home = max(filter(None, map(homes.get, symbols_of(need.size))), key=lambda n: n.serial, default=None)
                 placed[home].setdefault((need.size, need.is_local, need.is_ceiling), need)
         outer = list(placed.pop(None, {}).values())
-        first = [] if is_main else [each for each in outer if each.is_local]
+        first = [each for each in outer if each.is_local and is_branch]
         if placed or first or changed:
             graph = _rebuilt(graph, first, {node: list(each.values()) for node, each in placed.items()}, changed)
-        return graph, [each for each in outer if is_main or not each.is_local]
+        return graph, [each for each in outer if not (each.is_local and is_branch)]
 
     def _node(self, node: Node, known: Set[Symbol], changed: dict[Node, dict[str, Any]]) -> list[_Need]:
         if node.op is COMPOSITE:
             if (body := node.attrs["body"]) not in self._bodies:
-                self._bodies[body] = self.graph(body, known, is_main=True)
+                self._bodies[body] = self.graph(body, known)
             safe, needs = self._bodies[body]
             if safe is not body:
                 changed[node] = {"body": safe, "name": "clamped"}
             return needs
         needs = []
         if node.op in CONTROL:
-            regions = [self.graph(each, known, is_main=False) for each in regions_of(node)]
+            _require_one_value_each(node)
+            inside = known if node.op is LOOP else known - symbols_in(node.attrs.get("defines", ()))
+            regions = [self.graph(each, inside, is_branch=node.op is SWITCH) for each in regions_of(node)]
             changed[node] = {"regions": tuple(each for each, _ in regions)} if regions else {}
             needs = [each for _, found in regions for each in found]
         elif node.op is REMAP and (index := _clamped_index(node)) != node.attrs["index"]:

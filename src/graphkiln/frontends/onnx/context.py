@@ -19,6 +19,8 @@ from graphkiln.saved.limits import length_of
 Value = Node | tuple[Node, ...] | None
 # An operand that older opsets give as an attribute.
 Given = Node | int | float | Sequence[Any]
+_FAR = 1 << 48  # past any size, yet safe to add to
+_SEED_FACTOR = 0x5851F42D4C957F2D
 
 
 class NeedsValue(Exception):
@@ -44,13 +46,14 @@ class Context:
         self._members: dict[Size, frozenset[Size]] = {}  # the sizes that each broadcast size was made from
 
     @contextmanager
-    def region(self) -> Iterator[None]:
-        """Sizes that a branch or a loop's body reads from data are unknown outside it."""
-        outer, self._late = self._late, dict(self._late)
+    def region(self, trip: Node | None = None) -> Iterator[None]:
+        """Sizes that a branch or a loop's body reads from data are unknown outside it. Each trip has its own seed."""
+        outer = self._late, self.seed
+        self._late, self.seed = dict(self._late), self.seed * _SEED_FACTOR + trip if trip else self.seed
         try:
             yield
         finally:
-            self._late = outer
+            self._late, self.seed = outer
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
         """Equal work shares its sizes from data."""
@@ -197,9 +200,6 @@ class Context:
         """Operands for an elementwise op. A scalar stays one."""
         shape = self.broadcast_shapes(*(each.shape for each in operands))
         return [self.broadcast_to(each, shape) if each.rank else each for each in operands]
-
-
-_FAR = 1 << 48  # past any size, yet safe to add to
 
 
 def element_of(element: Unknown) -> Node:

@@ -26,8 +26,8 @@ def _tensors(values: Sequence[Value]) -> list[Node]:
     return tensors
 
 
-def _region(context: Context, block: Block, *arguments: Node) -> list[Node]:
-    with context.region():
+def _region(context: Context, block: Block, *arguments: Node, trip: Node | None = None) -> list[Node]:
+    with context.region(trip):
         return _tensors(context.run_block(block, arguments))
 
 
@@ -59,7 +59,7 @@ def _compiled_loop(context: Context, limit: Any, going: Any, carries: list[Node]
     count, always = len(carries), ops.constant(True, DType.BOOL)
 
     def trip(number: Node, *values: Node) -> tuple[list[Node], list[Node]]:
-        goes_on, *results = _region(context, body, number, always, *values)
+        goes_on, *results = _region(context, body, number, always, *values, trip=number)
         return [scalar(goes_on) if going else always, number + 1, *results[:count]], results[count:]
 
     def counted_trip(*values: Node) -> tuple[list[Node], list[Node]]:
@@ -110,7 +110,7 @@ def _scan(
     count = len(inputs) - num_scan_inputs
 
     def trip(*values: Node) -> tuple[list[Node], list[Node]]:
-        results = _region(context, body, *values)
+        results = _region(context, body, *values[:-1], trip=values[-1])
         return results[:count], results[count:]
 
     def settings(tensors: Sequence[Node], *lists: Sequence[int]) -> list[tuple[Node, int, int]]:
@@ -120,6 +120,6 @@ def _scan(
     given = settings(inputs[count:], scan_input_axes, scan_input_directions)
     walked = [moved(flipped(x, axis) if is_backward else x, axis, 0) for x, axis, is_backward in given]
     sequences = [context.fit(each, (walked[0].shape[0], *each.shape[1:])) for each in walked]
-    last, stacks = context.builder.scan(trip, inputs[:count], sequences)
+    last, stacks = context.builder.scan(trip, inputs[:count], [*sequences, ops.iota(walked[0].shape[:1])])
     placed = settings(stacks, scan_output_axes, scan_output_directions)
     return [*last, *(moved(flipped(x, 0) if is_backward else x, 0, axis) for x, axis, is_backward in placed)]
