@@ -64,10 +64,11 @@ def static_shapes() -> None:
     _through(step, batches)()
     totals = [0.0, 0.0]
     for batch in batches:
-        runs = {"dynamic": partial(step, *batch), "static": _through(_bert_step(), [batch] * 2)}
-        dynamic, twice = _medians(runs, 3).values()
-        totals = [totals[0] + dynamic, totals[1] + twice / 2]
-        print(f"  {tuple(batch[0].shape)}: {dynamic * 1e3:.0f} ms, static {twice * 500:.0f} ms", flush=True)
+        runs = {"dynamic": partial(step, *batch), "static": _through(_bert_step(), [batch])}
+        runs["static"]()  # Dynamo traces stock BERT again at its second call.
+        dynamic, static = _medians(runs, 5).values()
+        totals = [totals[0] + dynamic, totals[1] + static]
+        print(f"  {tuple(batch[0].shape)}: {dynamic * 1e3:.0f} ms, static {static * 1e3:.0f} ms", flush=True)
     print(f"  {totals[0] / totals[1]:.3f}x the static time, with {graphkiln.explain(step).compilations} compilations")
 
 
@@ -92,7 +93,7 @@ def many_shapes() -> None:
     """Resident memory over 5,000 `bert-mini` steps at random shapes."""
     rng, step = random.Random(0), _bert_step()
     for count in range(1, 5001):
-        step(*_batch(rng.randint(2, 8), rng.randint(16, 256)))
+        step(*_batch(rng.randint(2, 4), rng.randint(16, 256)))
         if count % 500 == 0:
             resident, compilations = status_bytes("VmRSS") / 1e6, graphkiln.explain(step).compilations
             print(f"  {count}: {resident:.0f} MB, {compilations} compilations", flush=True)

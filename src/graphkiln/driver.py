@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
@@ -38,8 +38,8 @@ def plan_graph(graph: Graph, target: Target, functions: Functions, memory_budget
             graph = _stage(rewrite, graph)
         return _stage(Recomputation, graph)
 
-    def prepare_region(region: Graph, invariants: Sequence[Node]) -> Graph:
-        return _stage(rewritten(region, target.region_rewrites(invariants)).apply)
+    def prepare_region(region: Graph) -> Graph:
+        return _stage(rewritten(region, target.region_rewrites()).apply)
 
     def plan_block(graph: Graph) -> Plan:
         joined = _stage(join_long_concatenations, graph)

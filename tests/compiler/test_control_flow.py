@@ -198,6 +198,7 @@ def test_a_weight_is_packed_before_its_loop_and_a_profile_covers_every_trip():
     assert (arrays[-1] > 0.99).all()
     (product,) = (each for each in bound.kernels if "contract" in each.ops)
     assert "mul" not in product.ops
+    assert product.flops == 50 * 2 * 12 * 40 * 40
     assert all(each.seconds > 0 for each in bound.kernels)
 
 

@@ -30,7 +30,7 @@ def without_reuse(buffers):
 def poisoned_at_every_launch(bound, workspace):
     """Runs each launch alone, after filling all of the arena that holds no live buffer with NaNs."""
     plan, placement = bound.program.plan, bound.program.placement(bound._nbytes)
-    pieces = bound._tasks(bound._size).pieces
+    pieces = (built := bound._tasks(bound._size)).pieces
 
     def poison(number):
         phase, dead = pieces[number][1][0].phase, np.ones(len(workspace.arena), bool)
@@ -39,7 +39,7 @@ def poisoned_at_every_launch(bound, workspace):
         workspace.arena[dead] = 0xFF
 
     tasks = [task for number, (launch, _) in enumerate(pieces) for task in (Host(number), launch)]
-    return lambda addresses, host: Table(tasks).run(workspace, addresses, 2, poison)
+    return lambda addresses, host: Table(tasks, rows=built.rows).run(workspace, addresses, 2, poison)
 
 
 @pytest.mark.cpu_only

@@ -60,7 +60,7 @@ def test_the_disk_cache_tells_apart_guards_and_global_state(monkeypatch):
         torch.testing.assert_close(result, x @ x if size % 2 else x + 1)
         return len(calls)
 
-    assert [run(size) for size in (5, 7, 6, 8, 5)] == [1, 1, 2, 2, 2]
+    assert [run(size) for size in (5, 7, 6, 4, 5)] == [1, 1, 2, 2, 2]
     with torch.autocast("cpu"):
         assert run(5) == 3
 

@@ -61,3 +61,29 @@ def test_torch_compile_takes_them_where_dynamo_allows_it():
     with torch._dynamo.config.patch(allow_rnn=True):
         losses = compiled(x), loss_of(network)(x)
     torch.testing.assert_close(*([each, *torch.autograd.grad(each, [x, *network.parameters()])] for each in losses))
+
+
+def test_a_gradient_penalty_gets_eagers_result():
+    def penalised(network):
+        def loss(x):
+            outputs = network(x := x.detach().requires_grad_())[0].sum()
+            return outputs + torch.autograd.grad(outputs, x, create_graph=True)[0].square().sum()
+
+        return loss
+
+    networks, x = [network := nn.GRU(5, 7), copy.deepcopy(network)], torch.randn(3, 2, 5)
+    graphkiln.train_step(penalised(network), torch.optim.SGD(network.parameters(), lr=1))(x)
+    penalised(networks[1])(x).backward()
+    torch.optim.SGD(networks[1].parameters(), lr=1).step()
+    torch.testing.assert_close(*(each.state_dict() for each in networks))
+
+
+@pytest.mark.parametrize("make", [partial(nn.GRU, 5, 7), partial(nn.RNN, 5, 7), partial(nn.LSTM, 5, 7, proj_size=3)])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_autocast_gives_eagers_dtypes(make):
+    network, x = make(), torch.randn(3, 2, 5)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0)
+    step = graphkiln.train_step(lambda x: ((found := network(x))[0].sum(), found), optimizer, strict=True)
+    with torch.autocast("cpu"):
+        for ours, theirs in zip(tree_leaves(step(x)[1]), tree_leaves(network(x)), strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=4 * torch.finfo(torch.bfloat16).eps)

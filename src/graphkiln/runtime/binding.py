@@ -21,12 +21,12 @@ class Schedule:
     """What a run needs of the tasks. It is kept for each set of sizes, so it holds few objects."""
 
     def __init__(self, tasks: "Tasks") -> None:
-        self.size, self._rows, self._spans = tasks.size, tasks.rows, tasks.template.spans
-        self.table = Table(tasks.tasks, len(tasks.template.plan.callers))
+        plan, self.size = tasks.template.plan, tasks.size
+        self.table, self._stops = Table(tasks.tasks, len(plan.callers), tasks.rows), tasks.stops
 
     def addresses(self, number: int, slots: memoryview) -> list[int]:
-        """Where the locations of a step lie now."""
-        return [slots[slot] + offset for slot, offset, _ in self._rows[self._spans[number]].tolist()]
+        """Where the locations of a step that returns to Python lie now."""
+        return [slots[each.slot] + each.offset for each in self._stops[number]]
 
 
 class Tasks:
@@ -42,6 +42,7 @@ class Tasks:
     ) -> None:
         self.tasks: list[Task] = []
         self.pieces: list[tuple[Launch, list[KernelStep]]] = []
+        self.stops: dict[int, list[Argument]] = {}
         self.template, self.size, self.rows = template, size, template.arguments(offsets, size)
         plan = self._plan = template.plan
         self._stopwatch, self._calls = stopwatch, calls_by_function(plan) if plan.call_depth else {}
@@ -66,7 +67,7 @@ class Tasks:
 
     def _add_step(self, number: int) -> None:
         registers, step = self.template.registers, self._plan.steps[number]
-        arguments = list(map(Argument._make, self.rows[self.template.spans[number]].tolist()))
+        arguments = list(map(Argument._make, self.rows[list(self.template.spans[number])].tolist()))
         match step:
             case LabelStep():
                 self._add_task(Label(step.label))
@@ -83,6 +84,7 @@ class Tasks:
                 sites = tuple(("step", each + 1) for each in self._calls[step.label])
                 self._add_task(Switch(address_of(registers.returning), sites))
             case _:
+                self.stops[number] = arguments
                 self._add_task(Host(number))
                 if not isinstance(step, HostStep):
                     self._add_task(Jump(("step", len(self._plan.steps))))
@@ -134,7 +136,7 @@ class Tasks:
         for step, span in zip(steps, self.template.spans[first : first + len(steps)], strict=True):
             for row, location in enumerate(step.locations, span.start):
                 if location.space == "tile":
-                    self.rows[row, 1:] = places[location]
+                    self.rows[row, 1], self.rows[row, 2] = places[location]
             self.rows[span.stop - 2, 1] = reserved
 
     def _launch(self, first: int, steps: list[KernelStep]) -> Launch:
@@ -145,8 +147,7 @@ class Tasks:
         for number, step in enumerate(steps, first):
             units, step_cycles = self._units_and_cycles(number, step)
             tiles = units if region_tiles is None else max(self.size(region_tiles), 0)
-            arguments = self.rows[template.spans[number]]
-            calls.append(Call(template.addresses.functions[step.code], arguments, units // (tiles or 1)))
+            calls.append(Call(template.addresses.functions[step.code], template.spans[number], units // (tiles or 1)))
             cycles += step_cycles
         chunks = min(tiles, cycles // _CHUNK_CYCLES, threads * _CHUNKS_PER_THREAD)
         if threads < chunks < tiles:

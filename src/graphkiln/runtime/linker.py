@@ -30,16 +30,14 @@ from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import Shape, Size
 from graphkiln.memory.buffers import Location
 from graphkiln.passes.blocks import Blocks, read_in_place, with_carries_as_refs
-from graphkiln.passes.constants import split_constants
 from graphkiln.runtime.assembly import Assembly, Frame
 from graphkiln.runtime.builder import memory_of
 from graphkiln.runtime.plan import CallStep, JumpStep, LabelStep, MoveStep, OutputStep, Plan, ReturnStep
 
 Action = Callable[[], None]
-RegionRewrite = Callable[[Graph, Sequence[Node]], Graph]  # takes the parameters that no trip changes
 
 
-def link(graph: Graph, rewrite: RegionRewrite, plan_block: Callable[[Graph], Plan], threads: int) -> Plan:
+def link(graph: Graph, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan], threads: int) -> Plan:
     """`graph` has been through `rewrite` already, and its regions have not."""
     count = len(graph.parameters)
     linker = _Linker(Assembly(count), rewrite, plan_block)
@@ -71,7 +69,7 @@ class _Function:
 
 
 class _Linker:
-    def __init__(self, code: Assembly, rewrite: RegionRewrite, plan_block: Callable[[Graph], Plan]) -> None:
+    def __init__(self, code: Assembly, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan]) -> None:
         self.code, self.call_depth = code, 0
         self._rewrite, self._plan_block = rewrite, plan_block
         self._functions: dict[Graph, _Function] = {}
@@ -155,7 +153,7 @@ class _Linker:
         for label, branch in zip(labels, node.attrs["regions"], strict=True):
             self._label(label)
             define = functools.partial(self._define, node, node.attrs["results"], types_of(branch.outputs))
-            self.region(self._rewrite(branch, ()), operands[1:], results, define if node.attrs["defines"] else None)
+            self.region(self._rewrite(branch), operands[1:], results, define if node.attrs["defines"] else None)
             if label != labels[-1]:
                 self._jump(None, end)
         self._label(end)
@@ -175,50 +173,32 @@ class _Linker:
             trips_left = code.register()
             starts[trips_left], advances[trips_left] = _number(trips), _pointer(trips_left, -1)
             conditions.append(Location("register", trips_left))
-        before, top, end = code.label(), code.label(), code.label()
+        top, end = code.label(), code.label()
 
-        def go_if_due(label: int) -> None:
+        def repeat_if_due() -> None:
             for condition in conditions[:-1]:
                 self._jump(condition, end, holds := code.label())
                 self._label(holds)
-            self._jump(conditions[-1], end, label)
+            self._jump(conditions[-1], end, top)
 
-        own = symbols_in(attrs["defines"])
-        changing = [number for number in range(count) if own & symbols_in(body.parameters[number].type)]
-        graph = with_carries_as_refs(body, [each for each in range(count) if each not in changing])
-        pointers = list(map(_pointer, cursors))
-        places = dict(zip(graph.parameters, [*results[:count], *pointers[:walked], *operands[walked:]], strict=True))
         self._move(starts)
-        go_if_due(before)
-        self._label(before)
-        graph, arguments = self._hoisted(graph, places, graph.parameters[count + walked :])
+        repeat_if_due()
         self._label(top)
-        if changing:
-            self._resizing_trip(node, graph, arguments, {n: results[n] for n in changing}, pointers[walked:])
-        else:
-            self.region(graph, arguments, pointers[walked:])
+        pointers = list(map(_pointer, cursors))
+        self._trip(node, [*results[:count], *pointers[:walked], *operands[walked:]], pointers[walked:])
         self._move(advances)
-        go_if_due(top)
-        code.keep_alive(arguments)
+        repeat_if_due()
         self._label(end)
 
-    def _hoisted(
-        self, body: Graph, places: Mapping[Node, Location], fixed: Sequence[Node]
-    ) -> tuple[Graph, list[Location]]:
-        """Computes now what every trip would compute alike. Gives the rest of the body, and its arguments."""
-        invariants = [each for each in fixed if not symbols_in(each.type)]
-        once, _, rest = split_constants(self._rewrite(body, invariants), invariants)
-        values = [self.code.buffer(each.tensor.nbytes) for each in once.outputs]
-        self._block(once, [*map(places.__getitem__, invariants), *values])
-        given = iter(values)
-        return rest, [places.get(each) or next(given) for each in rest.parameters]
-
-    def _resizing_trip(
-        self, node: Node, graph: Graph, arguments: list[Location], changing: dict[int, Location], rows: list[Location]
-    ) -> None:
-        """The graph gives the carries whose sizes change, and then the rows."""
+    def _trip(self, node: Node, arguments: list[Location], rows: list[Location]) -> None:
         (body,), count = node.attrs["regions"], node.attrs["carries"]
         carried, following = types_of(body.parameters[:count]), types_of(body.outputs[:count])
+        own = symbols_in(node.attrs["defines"])
+        changing = {number: arguments[number] for number in range(count) if own & symbols_in(carried[number])}
+        graph = self._rewrite(with_carries_as_refs(body, [each for each in range(count) if each not in changing]))
+        if not changing:
+            self.region(graph, arguments, rows)
+            return
         self.code.expect(graph)
         # These wait in the old frames while the carries move to a new one.
         waiting = {self.code.register(): self.code.buffer(following[number].nbytes) for number in changing}
@@ -245,7 +225,7 @@ class _Linker:
         self._label(refused)
         failure = ops.Effects()
         failure.check(ops.constant(False, DType.BOOL), RecursionError, too_deep(function.call))
-        self.code.add_block(self._plan_block(self._rewrite(Graph([], [], failure.tokens()), ())), [])
+        self.code.add_block(self._plan_block(self._rewrite(Graph([], [], failure.tokens()))), [])
         self._jump(levels, allowed)  # It ends the run, since the check has failed.
         self._label(allowed)
         self._enter(
@@ -274,7 +254,7 @@ class _Linker:
             self._functions[body] = self._callers[name] = function
             self._label(function.label)
             places = list(map(_pointer, pointers))
-            self.region(self._rewrite(body, ()), places[:count], places[count:])
+            self.region(self._rewrite(body), places[:count], places[count:])
             code.add(ReturnStep, (), function.label)
             del self._callers[name]
         self._label(skipped)

@@ -31,26 +31,29 @@ def is_profiling() -> bool:
 
 
 def _emit_add_clock(function: Function) -> None:
-    """Adds the clock's nanoseconds, times the second argument, to the word at the first."""
+    """Adds the clock's nanoseconds, times the second argument, to the word at the first. The next one counts."""
     arguments, now = Words(function.pointer_parameter()), Words(function.allocate("[2 x i64]"))
     function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, DType.I32), now.start], DType.I32)
     total = Words.at_address(arguments[0])
-    total[0] = total[0] + (now[0] * 10**9 + now[1]) * arguments[1]
+    total[0], total[1] = total[0] + (now[0] * 10**9 + now[1]) * arguments[1], total[1] + 1
 
 
 class Stopwatch:
     """Adds up the time of numbered launches, over every trip of a loop."""
 
     def __init__(self, count: int) -> None:
-        self._totals = np.zeros(count, np.int64)
+        self._totals = np.zeros((count, 2), np.int64)
 
     def around(self, launch: Launch, number: int) -> list[Task]:
         """Tasks that run the launch on its own."""
         return [self._reading(number, -1), Barrier(), launch, Barrier(), self._reading(number, 1), Barrier()]
 
     def _reading(self, number: int, sign: int) -> Launch:
-        arguments = Argument(ZERO_SLOT, self._totals.ctypes.data + 8 * number), Argument(ZERO_SLOT, sign)
+        arguments = Argument(ZERO_SLOT, self._totals[number].ctypes.data), Argument(ZERO_SLOT, sign)
         return Launch((Call(runtime_function(_emit_add_clock), arguments, 1),), 1, 1)
 
     def seconds(self, number: int) -> float:
-        return int(self._totals[number]) / 1e9
+        return int(self._totals[number, 0]) / 1e9
+
+    def runs(self, number: int) -> int:
+        return int(self._totals[number, 1]) // 2

@@ -7,7 +7,7 @@ import statistics
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -34,7 +34,10 @@ _workspaces = WorkspacePool()  # Programs that take turns, such as a forward and
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch of generated code. Equal kernels share a name. `seconds` is None until it is profiled."""
+    """One launch of generated code. Equal kernels share a name. `seconds` is None until it is profiled.
+
+    Once it is, the figures of a launch in a loop cover all trips.
+    """
 
     name: str
     ops: tuple[str, ...]
@@ -103,6 +106,7 @@ class BoundProgram:
         self.arena_bytes, self.scratch_bytes = placement.height, program.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
+        self._runs: list[int] = []  # of each launch, in the latest profile
         self._allocate: Allocate | None = None
         self._prepare(placement.offsets)
 
@@ -126,7 +130,9 @@ class BoundProgram:
     def kernels(self) -> list[Kernel]:
         pieces = self._timed_steps()
         medians = map(statistics.median, zip(*self._profiles, strict=True)) if self._profiles else [None] * len(pieces)
-        return [self._kernel(steps, seconds) for steps, seconds in zip(pieces, medians, strict=True) if steps]
+        figures = zip(pieces, medians, self._runs or [1] * len(pieces), strict=True)
+        kernels = ((self._kernel(steps, seconds), runs) for steps, seconds, runs in figures if steps)
+        return [replace(each, flops=each.flops * runs, bytes_moved=each.bytes_moved * runs) for each, runs in kernels]
 
     def _kernel(self, steps: list[KernelStep], seconds: float | None) -> Kernel:
         plan = self.program.plan
@@ -137,9 +143,8 @@ class BoundProgram:
             in_scratch = sum(self._size(plan.tiles[each.number]) for each in step.locations if each.space == "tile")
             flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
         name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
-        return Kernel(
-            name, ops, tuple(sorted({each for step in steps for each in step.sources})), flops, moved, seconds
-        )
+        sources = tuple(sorted({each for step in steps for each in step.sources}))
+        return Kernel(name, ops, sources, flops, moved, seconds)
 
     def allocating(self, allocate: Allocate) -> Self:
         """For a program with late outputs, a copy whose `run` takes only the addresses of the parameters.
@@ -169,7 +174,8 @@ class BoundProgram:
         finally:
             _workspaces.release(workspace)
         if stopwatch:
-            self._profiles.append(list(map(stopwatch.seconds, launched_together(plan))))
+            self._profiles.append(list(map(stopwatch.seconds, launches := launched_together(plan))))
+            self._runs[:] = map(stopwatch.runs, launches)
 
     def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
         plan, workspace, registers, late = (

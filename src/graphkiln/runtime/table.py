@@ -54,13 +54,14 @@ class Argument(NamedTuple):
 
 
 ArgumentRows = NDArray[np.int64]  # one argument to a row
+_NO_ROWS = np.zeros((0, 3), np.int64)
 
 
 class Call(NamedTuple):
     """A call of `void kernel(ptr arguments, i64 first_unit, i64 stop_unit)`, with `units` to a tile."""
 
     address: int
-    arguments: tuple[Argument, ...] | ArgumentRows
+    arguments: tuple[Argument, ...] | range  # a range of the table's rows
     units: int
 
 
@@ -127,10 +128,10 @@ def load_runtime(threads: int) -> None:
 class Table:
     """Immutable, so runs may overlap if each has its own workspace. Keep the kernels' library alive."""
 
-    def __init__(self, tasks: Iterable[Task], address_count: int | None = None) -> None:
+    def __init__(self, tasks: Iterable[Task], address_count: int | None = None, rows: ArgumentRows = _NO_ROWS) -> None:
         """Slots past the first `address_count` free ones are the tasks' own, and keep their values between runs."""
         phases, labels = _split_into_phases(tasks)
-        encoder = _Encoder(phases, labels)
+        encoder = _Encoder(phases, labels, rows)
         self._words = encoder.encoded
         self._words.flags.writeable = False
         self._address: int = self._words.ctypes.data
@@ -205,14 +206,14 @@ def _split_into_phases(tasks: Iterable[Task]) -> tuple[list[_Phase], dict[Hashab
 class _Encoder:
     """Lays out the records whose fields the walker names, children before their parents."""
 
-    def __init__(self, phases: Sequence[_Phase], labels: dict[Hashable, int]) -> None:
+    def __init__(self, phases: Sequence[_Phase], labels: dict[Hashable, int], rows: ArgumentRows) -> None:
         self.words = [0] * len(Header)
-        self._rows: list[ArgumentRows] = [np.zeros((1, 3), np.int64)]  # all the arguments, which come last
-        self._row_count = 1
+        self._given, self._more, self._most = len(rows), list[Argument](), 0
+        self._per_tile = set(np.flatnonzero(rows[:, 2]).tolist())  # the rows that depend on the tile
         self._labels, self._last_phase = labels, len(phases) - 1
         self.words[Header.WALK], self.words[Header.LAST_PHASE] = walk_address(), self._last_phase
         self.words[Header.PHASES], _ = self._append([self._phase(*pair) for pair in enumerate(phases)])
-        rows, most = np.concatenate(self._rows), max(map(len, self._rows))
+        rows, most = np.concatenate([rows, np.array([*self._more, Argument(ZERO_SLOT)], np.int64)]), self._most
         if most > _ARGUMENT_LIMIT:
             raise ValueError(f"A call takes at most {_ARGUMENT_LIMIT} arguments, not {most}.")
         if rows[:, 0].min() < 0:
@@ -244,7 +245,7 @@ class _Encoder:
             selector, targets = end.selector, list(map(self._target, end.labels))
         if selector.slot == SCRATCH_SLOT or not targets:
             raise ValueError("A switch needs a label, and a selector outside scratch, which each thread has to itself.")
-        return Exit.SWITCH, self._append([targets])[0], len(targets) - 1, self._arguments((selector,))[0]
+        return Exit.SWITCH, self._append([targets])[0], len(targets) - 1, 3 * self._span((selector,)).start
 
     def _target(self, label: Hashable) -> int:
         if label not in self._labels:
@@ -254,11 +255,19 @@ class _Encoder:
     def _launch(self, launch: Launch) -> tuple[int, ...]:
         if not 1 <= launch.chunks <= launch.tiles or launch.chunks * launch.tiles >= 1 << 63:
             raise ValueError(f"A launch cannot cut {launch.tiles} tiles into {launch.chunks} chunks.")
-        calls = [(*self._arguments(call.arguments), call.address, call.units) for call in launch.calls]
-        merges_tiles = len(calls) == 1 and not np.count_nonzero(self._rows[-1][:, 2])
-        return *self._append(calls), launch.tiles, launch.chunks, merges_tiles
+        start = len(self.words)
+        for address, arguments, units in launch.calls:
+            span = self._span(arguments)
+            self.words += 3 * span.start, len(span), address, units
+        merges_tiles = len(launch.calls) == 1 and self._per_tile.isdisjoint(span)
+        return start, len(launch.calls), launch.tiles, launch.chunks, merges_tiles
 
-    def _arguments(self, arguments: tuple[Argument, ...] | ArgumentRows) -> tuple[int, int]:
-        self._rows.append(np.array(arguments, np.int64).reshape(-1, 3) if isinstance(arguments, tuple) else arguments)
-        self._row_count += len(arguments)
-        return 3 * (self._row_count - len(arguments)), len(arguments)
+    def _span(self, arguments: tuple[Argument, ...] | range) -> range:
+        if len(arguments) > self._most:
+            self._most = len(arguments)
+        if isinstance(arguments, range):
+            return arguments
+        first = self._given + len(self._more)
+        self._more += arguments
+        self._per_tile.update(row for row, each in enumerate(arguments, first) if each.per_tile)
+        return range(first, first + len(arguments))

@@ -51,7 +51,7 @@ class Template:
                 phase = self.phases[number] = {}
             phase[number] = steps
         rows: list[_Row] = []
-        self.spans: list[slice] = []
+        self.spans: list[range] = []
         self.instances: list[int] = []  # for each step, a number that equal kernels at equal sizes share
         instances: dict[object, int] = {}
         for step in plan.steps:
@@ -59,7 +59,7 @@ class Template:
             rows += map(self._row, step.locations)
             if isinstance(step, KernelStep):
                 rows += [*(_Row(ZERO_SLOT, each) for each in step.sizes), _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)]
-            self.spans.append(slice(start, len(rows)))
+            self.spans.append(range(start, len(rows)))
             key = (step.code, step.sizes) if isinstance(step, KernelStep) else None
             self.instances.append(instances.setdefault(key, len(instances)))
         symbolic: dict[Size, int] = {0: 0}

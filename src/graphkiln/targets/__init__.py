@@ -1,9 +1,9 @@
 """What the pipeline asks of a processor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from graphkiln.ir import Graph, Node
+from graphkiln.ir import Graph
 from graphkiln.memory.buffers import Buffers
 from graphkiln.runtime.builder import Functions
 from graphkiln.runtime.plan import Plan
@@ -19,11 +19,8 @@ class Target(ABC):
     def rewrites(self) -> list[Rewrite]:
         """The passes from an imported graph to one of primitives."""
 
-    def region_rewrites(self, invariants: Sequence[Node]) -> list[Rewrite]:
-        """The same for a branch, a loop's body or a function, which the passes over its graph leave as it is.
-
-        Whatever depends only on the `invariants` among its parameters will be computed once, before the loop.
-        """
+    def region_rewrites(self) -> list[Rewrite]:
+        """The same for a branch, a loop's body or a function, which the passes over its graph leave as it is."""
         return self.rewrites()
 
     @abstractmethod

@@ -67,9 +67,9 @@ class CpuTarget(Target):
             shape_reductions,
         ]
 
-    def region_rewrites(self, invariants: Sequence[Node]) -> list[Rewrite]:
+    def region_rewrites(self) -> list[Rewrite]:
         # A subclass may take graphs that are rewritten, but their regions are not.
-        return CpuTarget.rewrites(self, invariants)
+        return CpuTarget.rewrites(self)
 
     def fuse(self, graph: Graph) -> Graph:
         return fuse(graph, self.threads)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.frontends.torch.schemas import Overload, by_name, leaves, written_names
+from graphkiln.frontends.torch.schemas import Overload, leaves
 
 
 class Snapshot:
@@ -48,10 +48,6 @@ class Recording:
     inputs: list[Any]
     calls: list[Call | Assumption]
     results: list[Any]
-
-    def written_storages(self) -> set[int]:
-        named = ((by_name(each.op, each.args, each.kwargs), written_names(each.op)) for each in self.all_calls())
-        return {x.storage for given, names in named for name in names for x in leaves(given.get(name)) if x}
 
     def all_calls(self) -> list[Call]:
         """Those of its bodies too."""

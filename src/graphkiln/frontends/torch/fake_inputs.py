@@ -40,8 +40,11 @@ def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, 
 
 
 def size_hint(value: int) -> int:
-    """The next power of two, so that nearby sizes give one graph."""
-    return 1 << (value - 1).bit_length()
+    """A power of two, so that nearby sizes give one graph.
+
+    It rounds down: blocks that are cut for less than a call brings lose little, and larger ones leave threads idle.
+    """
+    return 1 << max(value, 1).bit_length() - 1
 
 
 class FakeInputs:

@@ -1,19 +1,20 @@
 """The second phase of a trace: turns recorded ATen ops into a pure IR graph."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphkiln.frontends.torch.aliases import Alias
+from graphkiln.frontends.torch.body_state import BodyState
 from graphkiln.frontends.torch.calls import Assumption, Call, Recording, Snapshot
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.host import SECOND_HALF, Given, describe_call
-from graphkiln.frontends.torch.late_numbers import SYMBOLIC, LateNumbers
+from graphkiln.frontends.torch.late_numbers import SYMBOLIC, UNKNOWN_OFFSET, LateNumbers
 from graphkiln.frontends.torch.layouts import Layout, dtype_of
 from graphkiln.frontends.torch.lowerings import LOWERINGS, VIEWS, is_view
 from graphkiln.frontends.torch.lowerings.indexing import checked_index
@@ -30,10 +31,9 @@ from graphkiln.frontends.torch.schemas import (
 from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.serial import from_json, to_json
-from graphkiln.ir.symbolic import Expr, Size, at_most, product, symbol
+from graphkiln.ir.symbolic import Expr, Size, at_most, product
 
 aten = torch.ops.aten
-_UNKNOWN_OFFSET = symbol("@offset")  # of a view at a position that data decides
 # What these say is already in a result's layout.
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 
@@ -72,7 +72,7 @@ def import_recording(recording: Recording, fakes: FakeInputs) -> Imported:
 
 
 def _placed(layout: Layout) -> Layout:
-    if layout.offset == _UNKNOWN_OFFSET:
+    if layout.offset == UNKNOWN_OFFSET:
         raise Unsupported("a view by strides starts at a position that data decides")
     return layout
 
@@ -113,39 +113,15 @@ class _Importer:
                 with located(call.source):
                     self._import(call)
 
-    def _outer_roots_of(self, recordings: Sequence[Recording]) -> dict[int, Alias]:
-        """The storages from outside that these bodies use."""
-        used = (x for each in recordings for call in each.all_calls() for x in leaves([call.args, call.kwargs]))
-        return {x.storage: self._aliases[x].root for x in used if isinstance(x, Snapshot) and x in self._aliases}
-
-    def _variables_for(self, recordings: Sequence[Recording]) -> dict[Alias, Node]:
-        """Those that they change in place go in and out of them as the builder's variables."""
-        written = set().union(*(each.written_storages() for each in recordings))
-        roots = {storage: root for storage, root in self._outer_roots_of(recordings).items() if storage in written}
-        for storage, root in roots.items():
-            if storage not in self._variables:
-                self._variables[storage] = self._context.effects.variable(root.read().tensor)
-        return {root: self._variables[storage] for storage, root in roots.items()}
-
-    def _store(self, variables: Mapping[Alias, Node]) -> None:
-        for root, variable in variables.items():
-            self._context.effects.assign(variable, root.read())
-
-    def _fetch(self, variables: Mapping[Alias, Node]) -> None:
-        for root, variable in variables.items():
-            root.write(self._context.effects.load(variable))
-
-    def _body(self, recording: Recording, variables: Mapping[Alias, Node]) -> Body:
-        fixed = set(self._outer_roots_of([recording]).values()).difference(variables)
-
+    def _body(self, recording: Recording, state: BodyState) -> Body:
         def run(*values: Node) -> list[Node]:
             outer = self._aliases, self._fixed_roots
-            self._aliases, self._fixed_roots = ChainMap({}, self._aliases), fixed
+            self._aliases, self._fixed_roots = ChainMap({}, self._aliases), state.fixed
             with self._late.inside_body():
-                self._fetch(variables)
+                state.fetch()
                 self._bind(recording.inputs, values)
                 self._import_all(recording)
-                self._store(variables)
+                state.store()
                 results = [node_of(self._argument(each)) for each in recording.results if each is not None]
             self._aliases, self._fixed_roots = outer
             return results
@@ -154,38 +130,21 @@ class _Importer:
         return Body(run, [each is None for each in recording.results], draws)
 
     def _import_control(self, call: Call) -> None:
-        variables = self._variables_for([each for each in call.args if isinstance(each, Recording)])
-        args = [
-            self._body(x, variables) if isinstance(x, Recording) else map_leaves(self._argument, x) for x in call.args
-        ]
-        self._store(variables)
+        bodies = [each for each in call.args if isinstance(each, Recording)]
+        state = BodyState(bodies, self._aliases, self._context.effects, self._variables)
+        args = [self._body(x, state) if isinstance(x, Recording) else map_leaves(self._argument, x) for x in call.args]
+        state.store()
         values = LOWERINGS[call.op](self._context, *args)
-        self._fetch(variables)
+        state.fetch()
         self._bind(call.results, values)
 
-    def _size(self, number: Any) -> Size:
-        return number if type(number) is int else self._late.size(number.node.expr)
-
-    def _stride(self, number: Any) -> Size:
-        """PyTorch steps over an empty axis as if it held one element, which only an empty tensor could show."""
-        if type(number) is int or not free_unbacked_symbols(expression := number.node.expr):
-            return self._size(number)
-        is_at_least_one = lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1  # noqa: E731
-        return self._late.size(expression.replace(is_at_least_one, lambda x: x.args[1]))
-
-    def _offset(self, number: Any) -> Size:
-        try:
-            return number if type(number) is int else self._translator.size(number.node.expr)
-        except Unsupported:
-            return _UNKNOWN_OFFSET
-
     def _layout(self, tensor: Snapshot) -> Layout:
-        shape, strides = tuple(map(self._size, tensor.shape)), tuple(map(self._stride, tensor.strides))
+        shape, strides = tuple(map(self._late.size, tensor.shape)), tuple(map(self._late.stride, tensor.strides))
         if tensor.device not in ("cpu", self._device):
             if self._device != "cpu":
                 raise Unsupported(f"one graph has tensors on {self._device} and on {tensor.device}")
             self._device = tensor.device
-        return Layout(dtype_of(tensor.dtype), shape, strides, self._offset(tensor.offset), tensor.device)
+        return Layout(dtype_of(tensor.dtype), shape, strides, self._late.offset(tensor.offset), tensor.device)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
@@ -205,7 +164,7 @@ class _Importer:
             named = by_name(call.op, call.args, call.kwargs)
             for number in leaves([named.get(name) for name in sorted(integer_names(call.op))]):
                 if isinstance(number, torch.SymInt) and free_unbacked_symbols(number):
-                    self._size(number)
+                    self._late.size(number)
         args = map_leaves(self._argument, call.args)
         args += positional_defaults(call.op)[len(args) :]
         if is_view(call.op):
@@ -226,7 +185,7 @@ class _Importer:
     def _known_type(self, result: Any) -> Tensor | None:
         if not isinstance(result, Snapshot) or self._late.waits_for_data(result):
             return None
-        return Tensor(dtype_of(result.dtype), tuple(map(self._size, result.shape)))
+        return Tensor(dtype_of(result.dtype), tuple(map(self._late.size, result.shape)))
 
     def _bind(self, results: Sequence[Any], values: Sequence[Any]) -> None:
         for result, value in zip(results, values, strict=False):
@@ -339,7 +298,7 @@ class _Importer:
 
     def _final_layout(self, result: Snapshot) -> Layout:
         layout = self._aliases[result].layout
-        return layout._replace(offset=self._size(result.offset)) if layout.offset == _UNKNOWN_OFFSET else layout
+        return layout._replace(offset=self._late.size(result.offset)) if layout.offset == UNKNOWN_OFFSET else layout
 
     def _results(self) -> tuple[Result, ...]:
         results: list[Result] = []

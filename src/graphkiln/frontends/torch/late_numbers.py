@@ -3,7 +3,7 @@
 Each starts as a scalar in the graph, and becomes a size only where a shape needs it, since that stops the run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +14,15 @@ from graphkiln.frontends.torch.calls import Snapshot
 from graphkiln.frontends.torch.expressions import Translator
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.ir import Builder, DType, Node, ops
-from graphkiln.ir.symbolic import Shape, Size
+from graphkiln.ir.symbolic import Shape, Size, symbol
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+UNKNOWN_OFFSET = symbol("@offset")
 _LOWEST = -(1 << 62)
+
+
+def _is_at_least_one(expression: Any) -> bool:
+    return type(expression).__name__ == "Max" and len(expression.args) == 2 and expression.args[0] == 1
 
 
 class LateNumbers:
@@ -32,7 +37,23 @@ class LateNumbers:
     def waits_for_data(self, tensor: Snapshot) -> bool:
         return any(type(size) is not int and not self.is_known(size.node._expr) for size in tensor.shape)
 
-    def size(self, expression: Any) -> Size:
+    def size(self, number: Any) -> Size:
+        return number if type(number) is int else self._size(number.node.expr)
+
+    def stride(self, number: Any) -> Size:
+        """PyTorch steps over an empty axis as if it held one element, which only an empty tensor could show."""
+        if type(number) is int or not free_unbacked_symbols(number):
+            return self.size(number)
+        return self._size(number.node.expr.replace(_is_at_least_one, lambda each: each.args[1]))
+
+    def offset(self, number: Any) -> Size:
+        """Few views need their offset, so it never stops the run."""
+        try:
+            return number if type(number) is int else self._translator.size(number.node.expr)
+        except Unsupported:
+            return UNKNOWN_OFFSET
+
+    def _size(self, expression: Any) -> Size:
         """Makes a size of each scalar that the expression needs."""
         translator = self._translator
         for each in sorted(free_unbacked_symbols(expression), key=str):
@@ -56,19 +77,17 @@ class LateNumbers:
 
     def define_shape(self, tensor: Snapshot, shape: Shape) -> None:
         for number, size in zip(tensor.shape, shape, strict=True):
-            if type(number) is not int and (symbol := number.node._expr).is_Symbol and not self.is_known(symbol):
-                self._translator.sizes[symbol] = size
-                self._define(symbol, ops.size_value(size))
+            if type(number) is not int and (name := number.node._expr).is_Symbol and not self.is_known(name):
+                self._translator.sizes[name] = size
+                self._define(name, ops.size_value(size))
 
-    def _define(self, symbol: Any, value: Node) -> None:
-        self._translator.items[symbol] = value
+    def _define(self, name: Any, value: Node) -> None:
+        self._translator.items[name] = value
         # Once two numbers are assumed equal, PyTorch writes one for the other in earlier shapes too.
-        if (replacement := self._shape_env.replace(symbol)) != symbol:
+        if (replacement := self._shape_env.replace(name)) != name:
             if not self.is_known(replacement):
                 raise Unsupported("a size is assumed equal to one that data decides later")
-            self._require(
-                value.equals(ops.cast(self._translator.scalar(replacement), value.dtype)), symbol, replacement
-            )
+            self._require(value.equals(ops.cast(self._translator.scalar(replacement), value.dtype)), name, replacement)
         waiting, self._waiting = self._waiting, []
         for each in waiting:
             self.assume(each)
@@ -82,7 +101,7 @@ class LateNumbers:
         else:
             self._require(self._translator.scalar(condition), condition)
 
-    def _require(self, holds: Node, *terms: Sequence[Any]) -> None:
+    def _require(self, holds: Node, *terms: Any) -> None:
         text = " == ".join(map(str, terms))
         self._builder.require(holds, RuntimeError, f"a number that data decides breaks the assumption {text}")
 

@@ -21,11 +21,11 @@ def _fake_layer(x: Tensor, h: Tensor, c: Tensor | None, _: Tensor, hidden: Tenso
     states, wide = [h] if c is None else [h, c], torch.promote_types(x.dtype, torch.float32)
     widths = [hidden.shape[0]] * (1 if CELLS[rest[-2]].adds else 2) + [each.shape[1] for each in states]
     saved = [x.new_empty((*x.shape[:2], width), dtype=wide) for width in widths]
-    return [x.new_empty((*x.shape[:2], h.shape[1])), *(x.new_empty(each.shape) for each in states), *saved]
+    return [h.new_empty((*x.shape[:2], h.shape[1])), *(each.new_empty(each.shape) for each in states), *saved]
 
 
 def _fake_layer_backward(gradients: list[Tensor], saved: list[Tensor], x: Tensor, *rest: Any) -> list[Tensor]:
-    return [x.new_empty(each.shape) for each in (x, *gradients[1:], *rest[:-2]) if each is not None]
+    return [each.new_empty(each.shape) for each in (x, *gradients[1:], *rest[:-2]) if each is not None]
 
 
 LAYER = define(f"recurrent(Tensor x, Tensor h, Tensor? c, {_WEIGHTS}, {_OPTIONS}) -> Tensor[]", _fake_layer)
@@ -44,8 +44,9 @@ class _Layer(torch.autograd.Function):
         return tuple(results[:count])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("graphkiln's recurrent layers have no second derivative")
         operands, saved = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
         found = iter(LAYER_BACKWARD(gradients, saved, *operands, *ctx.options))
         return *(next(found) if is_given else None for is_given in ctx.given), None, None
@@ -67,8 +68,11 @@ def run_network(
     states, directions = list(hx) if kind == "lstm" else [hx], 1 + bidirectional
     if torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(x.device.type)
-        (x,), states, parameters = ([each.to(dtype) for each in group] for group in ([x], states, parameters))
-    if any(each.dtype is not x.dtype for each in (*states, *parameters)):
+        # On the CPU, eager narrows only the products, unless one kernel runs the whole layer.
+        keeps_last = x.is_cpu and (kind == "gru" or states[0].shape[2] != states[-1].shape[2])
+        states = [each if keeps_last and each is states[-1] else each.to(dtype) for each in states]
+        x, parameters = x.to(dtype), [each.to(dtype) for each in parameters]
+    elif any(each.dtype is not x.dtype for each in (*states, *parameters)):
         raise RuntimeError("a recurrent layer's input, states and weights must have one dtype")
     torch._check(x.shape[1 if batch_first else 0] > 0, lambda: "Expected sequence length to be larger than 0 in RNN")
     x, count = x.transpose(0, 1) if batch_first else x, len(parameters) // (layers * directions)
