@@ -99,6 +99,24 @@ def test_derived_sizes_nested_results_and_half_precision(tmp_path):
         session(x[:3], y[:7])
 
 
+class Flow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(4, 4)
+
+    def forward(self, x):
+        y = torch.cond(x.sum() > 0, torch.sin, lambda x: x * 2, (self.cell(x)[0],))
+        return y[y > 0]
+
+
+def test_branches_recurrence_and_sizes_from_data(tmp_path):
+    session = graphkiln.export(model := Flow(), torch.randn(6, 3, 4), [{1: Dim("batch")}])
+    assert session.get_outputs()[0].shape == ["output_0"] and not graphkiln.explain(session).fallbacks
+    for each in (session, reopened(session, tmp_path)):
+        for x in (torch.rand(6, 1, 4), -torch.rand(6, 5, 4)):
+            assert_close(each(x), model(x))
+
+
 def test_an_op_that_pytorch_runs_is_reported_and_cannot_be_saved(tmp_path):
     session = graphkiln.export(lambda x: torch.lgamma(x) + 1, x := torch.rand(7))
     assert_close(session(x), torch.lgamma(x) + 1)
@@ -111,6 +129,11 @@ def test_an_op_that_pytorch_runs_is_reported_and_cannot_be_saved(tmp_path):
 def test_a_model_that_changes_its_buffers_is_refused():
     with pytest.raises(graphkiln.Unsupported, match=r"changes its .*Call eval"):
         graphkiln.export(convolutional().train(), torch.randn(2, 3, 8, 8))
+
+
+def test_one_example_for_two_inputs():
+    session = graphkiln.export(lambda a, b: a - 2 * b, (x := torch.randn(3), x))
+    assert_close(session(x, y := torch.randn(3)), x - 2 * y)
 
 
 def test_a_bad_index_raises():

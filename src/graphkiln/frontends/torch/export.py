@@ -69,29 +69,24 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
 
 
 def _examples(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
-    """Dense tensors, in which no dynamic size is one: PyTorch would fix it."""
+    """Dense, separate tensors, in which no dynamic size is one: PyTorch would fix it."""
     doubled: dict[int, set[int]] = {}
 
     def note(_: Any, example: Any, dims: Any) -> None:
         if isinstance(example, torch.Tensor) and isinstance(dims, dict | tuple | list):
-            free = (
-                axis for axis, dim in dict(dims if isinstance(dims, dict) else enumerate(dims)).items() if _is_free(dim)
-            )
+            axes = dims.items() if isinstance(dims, dict) else enumerate(dims)
+            free = (axis for axis, dim in axes if not isinstance(dim, int | None) and dim != shapes.Dim.STATIC)
             doubled[id(example)] = {axis for axis in free if 0 <= axis < example.ndim and example.shape[axis] == 1}
 
     def prepared(example: torch.Tensor) -> torch.Tensor:
         shape = [2 if axis in doubled.get(id(example), ()) else size for axis, size in enumerate(example.shape)]
-        return example.detach().expand(shape).contiguous()
+        return example.detach().expand(shape).clone(memory_format=torch.contiguous_format)
 
     if dynamic_shapes:
         named = shapes._combine_args(module, args, kwargs)
         given = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
         shapes._tree_map_with_path(note, given, dynamic_shapes, tree_name="inputs")
     return pytree.tree_map_only(torch.Tensor, prepared, (args, kwargs))
-
-
-def _is_free(dim: Any) -> bool:
-    return not isinstance(dim, int | None) and dim != shapes.Dim.STATIC
 
 
 class _Fakes(FakeInputs):
@@ -157,7 +152,8 @@ class _Fakes(FakeInputs):
 
     def _conditions(self, guards: Iterable[Any]) -> list[Condition]:
         """Those on sizes from data are left out, since the graph checks them."""
-        slacks = (_slack(self.translator().guard(x)) for x in guards if x.free_symbols <= self._sizes.keys())
+        current = map(self.shape_env.replace, guards)
+        slacks = (_slack(self.translator().guard(x)) for x in current if x.free_symbols <= self._sizes.keys())
         return [
             Condition(x, "the export holds only for such sizes") for x in dict.fromkeys(slacks) if not at_most(0, x)
         ]
@@ -178,9 +174,8 @@ def _slack(guard: Guard) -> Size:
 
 def _prepared(program: ExportedProgram) -> fx.GraphModule:
     """With attention in the form that `torch.compile` gives it."""
-    for node in program.graph.find_nodes(
-        op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default
-    ):
+    stock = torch.ops.aten.scaled_dot_product_attention.default
+    for node in program.graph.find_nodes(op="call_function", target=stock):
         node.target = functional.scaled_dot_product_attention
     return prepare(program.graph_module)
 
