@@ -7,11 +7,14 @@ demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
 
 test: .venv/dev.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -q --target interpreter --one-in 8
 
 sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
 	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/deploy -k "random_views or mutant"
+	$(BIN)/pytest --numprocesses auto --target interpreter
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py
 
 onnx-cases: .venv/dev.installed
 	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/deploy/test_node_cases.py

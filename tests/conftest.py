@@ -1,5 +1,6 @@
 import contextlib
 import sys
+import zlib
 from collections import Counter
 
 import pytest
@@ -20,6 +21,9 @@ def pytest_addoption(parser):
         choices=("cpu", "interpreter", "cuda"),
         default="cpu",
         help="run the differential tests and tests/gpu in Triton's interpreter or on a GPU",
+    )
+    parser.addoption(
+        "--one-in", type=int, default=0, help="with --target, run only this share of the differential tests"
     )
 
 
@@ -53,6 +57,8 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_collection_modifyitems(config, items):
     if config.option.target != "cpu":
         items[:] = filter(_suits_triton, items)
+        if share := config.option.one_in:
+            items[:] = (x for x in items if x.path.parent.name != "gpu" and zlib.crc32(x.nodeid.encode()) % share == 0)
 
 
 @pytest.fixture(autouse=True)

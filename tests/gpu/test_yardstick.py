@@ -14,7 +14,7 @@ import triton
 import graphkiln
 from benchmarks import suites
 from benchmarks.workloads import TRAINING
-from graphkiln.codegen.gpu.assembler import triton_kernel
+from graphkiln.codegen.gpu.assembler import stack_bytes, triton_kernel
 from graphkiln.codegen.gpu.device import Gpu
 from graphkiln.runtime.gpu.lanes import Lane
 from graphkiln.runtime.gpu.races import check_races
@@ -27,12 +27,9 @@ VARIANTS = [(1, False), (1, True), (16, False), (16, True)] if os.environ.get("G
 
 def spilled_bytes(launch):
     kernel, tools = triton_kernel(launch, Gpu()), triton.knobs.nvidia
+    if not stack_bytes(kernel):
+        return 0
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "k.cubin").write_bytes(kernel.asm["cubin"])
-        if "STACK:0 " in subprocess.check_output(
-            [tools.cuobjdump.path, "-res-usage", "k.cubin"], cwd=folder, text=True
-        ):
-            return 0
         # Sines and cosines keep an array on the stack, and only the assembler tells that from a spill.
         Path(folder, "k.ptx").write_text(kernel.asm["ptx"])
         command = [tools.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", "k.ptx"]

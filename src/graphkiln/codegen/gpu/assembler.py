@@ -4,6 +4,9 @@ import base64
 import hashlib
 import json
 import linecache
+import re
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -48,11 +51,23 @@ def triton_kernel(launch: Launch, gpu: Gpu) -> Any:
     source = ASTSource(function, signature, {"INDEX": tl.int64 if launch["wide"] else tl.int32})
     # A fused multiply-add would make `x * s - max(x * s)` positive, and flushing loses subnormal results.
     options = {"num_warps": launch["warps"], "enable_fp_fusion": False, "enable_reflect_ftz": False}
-    for stages in range(launch["stages"], 0, -1):
-        kernel = triton.compile(source, GPUTarget("cuda", gpu.capability, 32), {**options, "num_stages": stages})
+    target = GPUTarget("cuda", gpu.capability, 32)
+    for options["num_stages"] in range(launch["stages"], 0, -1):
+        kernel = triton.compile(source, target, options)
         if kernel.metadata.shared <= gpu.shared_bytes:
             break
+    if stack_bytes(kernel):  # Left to itself, the assembler spills a little to fit more blocks.
+        options["maxnreg"] = min(255, 2048 // launch["warps"])
+        return triton.compile(source, target, options)
     return kernel
+
+
+def stack_bytes(kernel: Any) -> int:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
 def compiled(launch: Launch, gpu: Gpu) -> Launch:

@@ -30,10 +30,13 @@ class _Attention:
         self.dtype, self.owns_queries = node.attrs["dtype"], node.op in (ATTEND, ATTEND_QUERY_GRADIENT)
         self.gpu = gpu
         owner, other = (self.query, self.key) if self.owns_queries else (self.key, self.query)
-        widest = power_of_two(max(hint_of(each.shape[3]) for each in (self.query, self.value)), 16)
-        is_roomy = self.dtype.is_half and widest <= 64
-        self.down = power_of_two(hint_of(owner.shape[2]), 16, 64 if widest * self.dtype.itemsize <= 256 else 32)
-        self.across = power_of_two(hint_of(other.shape[2]), 16, 64 if is_roomy and node.op is ATTEND else 32)
+        row_bytes = power_of_two(max(hint_of(x.shape[3]) for x in (self.query, self.value)), 16) * self.dtype.itemsize
+        # The keys' gradient carries two accumulators, and float32 operands are held in three parts.
+        pressure = row_bytes * {ATTEND: 1, ATTEND_QUERY_GRADIENT: 2}.get(node.op, 4)
+        self.down = power_of_two(hint_of(owner.shape[2]), 16, 64 if pressure <= 1024 else 32)
+        self.across = power_of_two(
+            hint_of(other.shape[2]), 16, 64 if pressure <= 128 else 32 if pressure <= 512 else 16
+        )
         self.warps, self.stages = 4, 2
         self.emitter = emitter = Emitter({})
         counts = *owner.shape[:2], ceil_divide(owner.shape[2], self.down)

@@ -48,6 +48,7 @@ def dot_operand(emitter: Emitter, value: Value, extents: Extents, *summed: Range
 def choose_tiling(sizes: Sequence[int], dtype: DType, is_crowded: bool, gpu: Gpu) -> Tiling:
     """The largest tile that still fills the GPU. A crowded epilogue needs more registers for each element."""
     batch, rows, columns, depth = sizes
+    is_crowded = is_crowded or not dtype.is_half  # Operands in parts take registers too.
     candidates = [(128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32, 4), (32, 32, 4), (16, 32, 4), (16, 16, 2)]
     for down, across, warps in candidates:
         fits = down <= power_of_two(rows, 16) and across <= power_of_two(columns, 16)

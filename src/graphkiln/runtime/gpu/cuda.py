@@ -87,6 +87,12 @@ def launcher(
     return launch
 
 
+def can_capture_overlaps() -> bool:
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value >= 12030
+
+
 def new_stream() -> int:
     return _created("cuStreamCreate", _NON_BLOCKING).value or 0
 

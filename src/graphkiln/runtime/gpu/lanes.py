@@ -151,7 +151,9 @@ class CudaLane(Lane):
         super().__init__()
         self.device, self.caller_stream, self.context = torch.device("cuda", index), caller_stream, cuda.Context(index)
         self.is_capturing, self._gpu = False, describe_gpu(index)
+        self._overlaps = self._gpu.overlaps_launches and cuda.can_capture_overlaps()
         with self.context:
+            # Only captures use these, so the workspaces that libraries keep for them lie in the graphs' own pool.
             self._streams, self._handover = [cuda.new_stream() for _ in range(STREAMS)], cuda.Event()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -168,7 +170,9 @@ class CudaLane(Lane):
         return _CudaSignal(self)
 
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
-        return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))
+        return torch.cuda.stream(
+            None if stream == self.caller_stream else torch.cuda.ExternalStream(stream, self.device)
+        )
 
     def kernel(self, launch: Launch, wide: bool, blocks: int, table: torch.Tensor, numbers: Sequence[int]) -> Issue:
         if (key := (self.device.index, launch["text"], wide)) not in _functions:
@@ -182,27 +186,20 @@ class CudaLane(Lane):
         self._handover.record(leader)
         self._handover.hold_up(stream)
 
-    def _issue(self, actions: Sequence[Action], tasks: Sequence[Task]) -> None:
+    def _issue(self, actions: Sequence[Action], tasks: Sequence[Task], streams: Sequence[int]) -> None:
         events = {number: cuda.Event() for task in tasks for number in task.waits_for}
         follows_generated = [False] * STREAMS
         for number, (action, task) in enumerate(zip(actions, tasks, strict=True)):
-            stream = self._streams[task.stream]
+            stream = streams[task.stream]
             for each in task.waits_for:
                 events[each].hold_up(stream)
-            action.issue(
-                stream, PDL and self._gpu.overlaps_launches and follows_generated[task.stream] and not task.waits_for
-            )
+            action.issue(stream, PDL and self._overlaps and follows_generated[task.stream] and not task.waits_for)
             follows_generated[task.stream] = action.is_generated
             if number in events:
                 events[number].record(stream)
 
     def run_in_order(self, actions: Sequence[Action]) -> None:
-        # Not on the caller's stream, where each library would set up a second workspace.
-        self._follow(self._streams[0], self.caller_stream)
-        try:
-            self._issue(actions, [Task(0)] * len(actions))
-        finally:
-            self._follow(self.caller_stream, self._streams[0])
+        self._issue(actions, [Task(0)] * len(actions), [self.caller_stream])
 
     def captured(self, first: Action, actions: Sequence[Action], tasks: Sequence[Task]) -> Callable[[], None]:
         main, graph = self._streams[0], torch.cuda.CUDAGraph()
@@ -215,7 +212,7 @@ class CudaLane(Lane):
                 first.issue(main, False)
                 for stream in others:
                     self._follow(stream, main)
-                self._issue(actions, tasks)
+                self._issue(actions, tasks, self._streams)
             finally:
                 self.is_capturing = False
                 for stream in others:
