@@ -18,14 +18,15 @@ from benchmarks.deploy.pretrained import CALLS
 
 SUITES = {
     "yardstick": ["mlp", "minilm-1x16", "minilm-8x128", "bert-base-1x128", "resnet50"],
-    "untuned": ["vit-tiny", "regnet-y", "llama-prompt", "whisper-encoder", "unet"],
+    "others": ["vit-tiny", "regnet-y", "llama-prompt", "whisper-encoder", "unet"],
     "pretrained": list(CALLS),
     "opening": ["bert-base-1x128"],
 }
 ROUNDS = 5
 TOLERANCE = 1e-3
-# A quantised value that rounds the other way changes every later layer, between any two runtimes.
-QUANTISED_TOLERANCE = 0.1
+# One quantised value that rounds the other way changes every later layer, so two right runtimes differ. Each is as far
+# from the float model as the other.
+QUANTISED_EXCESS = 1.1
 
 
 def parse_options() -> argparse.Namespace:
@@ -40,7 +41,7 @@ def parse_options() -> argparse.Namespace:
     if unknown := set(options.workloads or ()) - set(SUITES[options.suite]):
         parser.error(f"no workload named {min(unknown)}: choose from {', '.join(SUITES[options.suite])}")
     if options.suite == "pretrained":
-        options.engines = [each for each in options.engines if each not in ("graphkiln-export", "inductor")]
+        options.engines = ["graphkiln-onnx", "onnxruntime", *({"openvino"} & set(options.engines))]
     return options
 
 
@@ -54,7 +55,8 @@ def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, f
         workers = {engine: stack.enter_context(process()) for engine in options.engines}
         loading = {engine: worker.submit(engines.load, engine, name, folder) for engine, worker in workers.items()}
         errors = {engine: each.result() for engine, each in loading.items() if engine in OURS or not each.exception()}
-        if not all(errors.get(each, 0) <= (QUANTISED_TOLERANCE if "int8" in name else TOLERANCE) for each in OURS):
+        allowed = QUANTISED_EXCESS * errors["onnxruntime"] if "int8" in name else TOLERANCE
+        if not all(errors.get(each, 0) <= allowed for each in OURS):
             sys.exit(f"{name}: the results differ: {errors}")
         rounds: dict[str, list[float]] = {engine: [] for engine in errors}
         for _ in range(ROUNDS):
@@ -65,7 +67,7 @@ def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, f
     best = min((medians[each] for each in PEERS if each in medians), default=None)
     gains = {each: best / medians[each] for each in OURS if best and each in medians}
     cells = (f"{medians[each] * 1e3:.4g}" if each in medians else "fails" for each in options.engines)
-    remarks = [*(f"{each:.2f}x" for each in gains.values()), *(f"{each:.0e}" for each in errors.values())]
+    remarks = [*(f"{each:.2f}x" for each in gains.values()), *(f"{each:.2g}" for each in errors.values())]
     print(f"{name:20}{''.join(f'{each:>18}' for each in cells)}  {' '.join(remarks)}", flush=True)
     return gains
 

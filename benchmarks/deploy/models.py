@@ -37,7 +37,7 @@ def _whisper() -> Workload:
     return Workload(Call(encoder, lambda m, x: m(x).last_hidden_state), (torch.randn(1, 80, 3000),))
 
 
-UNTUNED: dict[str, Callable[[], Workload]] = {
+OTHERS: dict[str, Callable[[], Workload]] = {
     "vit-tiny": _vit,
     "regnet-y": _regnet,
     "llama-prompt": _llama,
@@ -48,7 +48,7 @@ UNTUNED: dict[str, Callable[[], Workload]] = {
 
 def build(name: str) -> Workload:
     torch.manual_seed(0)
-    workload = (INFERENCE | UNTUNED)[name]()
+    workload = (INFERENCE | OTHERS)[name]()
     workload.model.eval()
     return workload
 

@@ -46,9 +46,10 @@ def _inputs(call: Call) -> list[Any]:
 
 
 def write_files(name: str, folder: Path) -> None:
+    """A quantised model is held to the float model's results."""
     call = CALLS[name]
     (folder / "model.onnx").unlink(missing_ok=True)
     (folder / "model.onnx").symlink_to(hf_hub_download(call.repository, call.file))
-    session, inputs = onnxruntime.InferenceSession(folder / "model.onnx"), _inputs(call)
-    feed = {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)}
-    np.savez(folder / "call.npz", *inputs, expected=session.run(None, feed)[0])
+    session = onnxruntime.InferenceSession(hf_hub_download(call.repository, call.file.replace("_quantized", "")))
+    feed = {each.name: array for each, array in zip(session.get_inputs(), _inputs(call), strict=True)}
+    np.savez(folder / "call.npz", *feed.values(), expected=session.run(None, feed)[0])

@@ -47,6 +47,19 @@ def test_layer_norm_and_gelu_in_pieces_give_the_kernels_of_the_whole_ops():
     check(model_of(OLD_BLOCK, 11, **weights, **numbers | {"root": F(1.5)}), [[x]])
 
 
+def test_group_norm_in_pieces(tmp_path):
+    model = model_of(
+        """(float[n, 6, h, w] x) => (float y) {
+            grouped = Reshape(x, by_group)
+            normal = InstanceNormalization(grouped, scale, bias)
+            shape = Shape(x)
+            y = Reshape(normal, shape)
+        }""",
+        by_group=[0, 2, -1], scale=floats(2), bias=floats(2, seed=1),
+    )  # fmt: skip
+    check(model, [[floats(1, 6, 1, 1)], [floats(3, 6, 5, 7) + 9]], tmp_path)
+
+
 def attention_model(softmax="Softmax<axis = 3>", after="kept = Identity(p)", opset=21):
     return model_of(
         f"""(float[b, 2, n, 8] q, float[b, 2, n, 8] k, float[b, 2, n, 8] v, float[b, 1, n, n] mask) => (float y) {{

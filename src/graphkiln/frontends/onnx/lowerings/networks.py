@@ -14,7 +14,8 @@ from graphkiln.ir.graph import require
 from graphkiln.ir.library import activations, arithmetic, attention, indexing, statistics
 from graphkiln.ir.library.masks import hides_later_keys
 from graphkiln.ir.library.normalization import affine, normalize, normalize_groups, standardize
-from graphkiln.ir.symbolic import product
+from graphkiln.ir.ops.views import without_reshapes
+from graphkiln.ir.symbolic import divides, product
 
 _EPSILON = 1e-5
 
@@ -81,8 +82,16 @@ def _batch_norm(
 
 @lowers("InstanceNormalization", since=6, widens=True)
 def _instance_norm(context: Context, x: Node, scale: Node, bias: Node, epsilon: float = _EPSILON) -> Node:
-    standardized = normalize(x, tuple(range(2, x.rank)), epsilon)[0]
-    return affine(standardized, per_channel(context, x, scale), per_channel(context, x, bias))
+    """Before opset 21, exports write group norm as this op on a reshape, which would fix the layout."""
+    whole, groups = without_reshapes(x), x.shape[1]
+    is_regrouped = whole is not x and whole.rank > 2 and whole.shape[0] == x.shape[0]
+    if not is_regrouped or not isinstance(groups, int) or not divides(groups, whole.shape[1]):
+        standardized = normalize(x, tuple(range(2, x.rank)), epsilon)[0]
+        return affine(standardized, per_channel(context, x, scale), per_channel(context, x, bias))
+    size = whole.shape[1] // groups
+    repeated = (ops.remap(context.fit(n, [groups]), whole.shape[1:2], lambda at: [at // size]) for n in (scale, bias))
+    result = affine(normalize_groups(whole, groups, epsilon)[0], *(per_channel(context, whole, n) for n in repeated))
+    return ops.reshape(result, x.shape)
 
 
 @lowers("GroupNormalization", widens=True)
