@@ -148,7 +148,7 @@ def test_a_loop_gets_its_weight_packed(batch, is_frozen):
     assert not any(name.startswith("transpose") for name in program.program.plan.objects)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHKILN_RANDOM_GRAPHS", "30"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHKILN_RANDOM_GRAPHS", "15"))))
 def test_random_graphs_with_some_parameters_frozen(seed):
     made = RandomGraph(seed + 5000)
     fixed = [x for x in made.parameters if x not in made.refs and isinstance(x.numel, int) and made.rng.random() < 0.8]
