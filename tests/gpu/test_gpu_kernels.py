@@ -86,6 +86,16 @@ def test_column_sums_are_atomic_unless_algorithms_are_deterministic():
     assert ["atomic_add" in each for each in texts] == [True, False]
 
 
+@pytest.mark.parametrize(("width", "launches"), [(96, 2), (9000, 3)])
+def test_rows_and_columns_are_summed_in_one_pass_while_a_row_fits_in_registers(width, launches):
+    def function(x):
+        return (weights := x.softmax(1)), weights.sum(0)
+
+    compiled, x = kilned(function), torch.randn(20, width)
+    assert_close(compiled(x), function(x))
+    assert len(launches_of(compiled)) == launches
+
+
 def test_wide_indices_give_the_same_results(monkeypatch):
     from graphkiln.runtime.gpu import runs
 

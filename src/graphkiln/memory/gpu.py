@@ -8,10 +8,8 @@ from graphkiln.ir.symbolic import Size, ceil_divide, hint_of
 from graphkiln.memory.buffers import Buffers, Lifetime, Location, Step
 
 _ALIGNMENT = 256
-import os
-
-_SPARE_PHASES = int(os.environ.get("GK_PHASES", 6))
-_SPARE_SHARE = int(os.environ.get("GK_SHARE", 16))  # Only buffers under this fraction of the peak are left idle.
+_SPARE_PHASES = 6
+_SPARE_SHARE = 16  # Only buffers under this fraction of the peak are left idle.
 
 
 def _aligned(nbytes: Size) -> Size:

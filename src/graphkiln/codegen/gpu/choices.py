@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphkiln.codegen.gpu.device import Gpu
-from graphkiln.codegen.gpu.streaming import rows_per_block
+from graphkiln.codegen.gpu.streaming import fits_in_registers, rows_per_block
 from graphkiln.fusion.cloning import cheaper_to_clone
 from graphkiln.fusion.clusters import Cluster, Preferences
 from graphkiln.fusion.roots import choose_roots
@@ -11,7 +11,7 @@ from graphkiln.fusion.units import Unit
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.effects import ASSIGN, LOAD
 from graphkiln.ir.ops.maps import ADD, CAST, COPY
-from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, CONTRACT, roles_of
+from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, CONTRACT, roles_of, row_length
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import hint_of
@@ -39,6 +39,9 @@ class GpuPreferences(Preferences):
     def admits(self, cluster: Cluster, unit: Unit) -> bool:
         if unit.root.op is COPY and all(each.op in (LOAD, PARAMETER) for each in unit.reads):
             return False  # A weight is rearranged just before each use, or it would be in memory twice.
+        sums_rows = cluster.stitched or row_length(unit.root) is not None
+        if sums_rows and (cluster.block is not None or unit.root.op is BLOCK_REDUCE):
+            return cluster.width is not None and fits_in_registers(cluster.width, beside_column_sums=True)
         if not cluster.contraction:
             return True
         if unit.root.op is BLOCK_REDUCE and unit.root.attrs["block"] != ALL_ROWS:

@@ -45,6 +45,10 @@ class Tile(NamedTuple):
     axis: int
     size: int
 
+    @property
+    def extents(self) -> Extents:
+        return (self.size, 1) if self.axis == 0 else (1, self.size)
+
 
 @dataclass
 class Accumulate(Store):
@@ -63,11 +67,11 @@ class Computed(Value):
 
 
 class _Bound(NamedTuple):
+    """An index inside its range."""
+
     name: str
-    extents: Extents  # of the index
-    mask: str | None
-    mask_extents: Extents
-    is_whole: bool  # One tile covers its range.
+    mask: str | None = None
+    extents: Extents = (1, 1)  # of its mask too, which varies along whatever the range's end does
 
 
 def _joined(extents: Iterable[Extents]) -> Extents:
@@ -89,9 +93,7 @@ class Emitter:
         self.lines.append("    " * self._depth + text)
 
     def let(self, text: str) -> str:
-        if text.isidentifier():
-            return text
-        return self.variable(text)
+        return text if text.isidentifier() else self.variable(text)
 
     def variable(self, text: str) -> str:
         self._names += 1
@@ -99,34 +101,30 @@ class Emitter:
         return f"v{self._names}"
 
     def bind_scalar(self, symbol: Symbol, text: str) -> None:
-        self._scope[symbol] = _Bound(self.let(text), (1, 1), None, (1, 1), False)
+        self._scope[symbol] = _Bound(self.let(text))
 
-    def bind_tile(self, over: Range, tile: Tile, start: str | None = None, exact: bool = False) -> None:
-        """The indices from `start` on. `exact` promises that all of them are in range."""
-        extents = (tile.size, 1) if tile.axis == 0 else (1, tile.size)
+    def bind_tile(self, over: Range, tile: Tile, start: str | None = None) -> None:
+        """The indices from `start` on."""
         lanes = f"tl.arange(0, {tile.size}).to(INDEX)[{':, None' if tile.axis == 0 else 'None, :'}]"
         name = self.let(f"{start} + {lanes}" if start else lanes)
-        exact = exact or (divides(tile.size, over.stop) if start else over.stop == tile.size)
+        exact = divides(tile.size, over.stop) if start else over.stop == tile.size
         mask = None if exact else self.let(f"{name} < {self.index(over.stop)}")
-        mask_extents = _joined([extents, self.extents(free_indices(over.stop))])
-        self._scope[over.symbol] = _Bound(name, extents, mask, mask_extents, not start)
-
-    @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(header)
-        outer, self._scope, self._depth = self._scope, self._scope.new_child(), self._depth + 1
-        yield
-        self._scope, self._depth = outer, self._depth - 1
+        self._scope[over.symbol] = _Bound(name, mask, _joined([tile.extents, self.extents(free_indices(over.stop))]))
 
     @contextmanager
     def counted(self, start: str, stop: str, step: int = 1) -> Iterator[str]:
         self._names += 1
         counter = f"c{self._names}"
-        with self.block(f"for {counter} in range({start}, {stop}, {step}):"):
-            yield self.let(f"tl.cast({counter}, INDEX)")
+        self.line(f"for {counter} in range({start}, {stop}, {step}):")
+        outer, self._scope, self._depth = self._scope, self._scope.new_child(), self._depth + 1
+        yield self.let(f"tl.cast({counter}, INDEX)")
+        self._scope, self._depth = outer, self._depth - 1
 
     def extents(self, free: Iterable[Symbol]) -> Extents:
-        return _joined(self._scope[each].mask_extents for each in free)
+        return _joined(self._scope[each].extents for each in free)
+
+    def _is_matrix(self, free: Iterable[Symbol]) -> bool:
+        return any(each in self.tiles for each in free) or self.extents(free) != (1, 1)
 
     def mask(self, free: Iterable[Symbol], *more: str | None) -> str | None:
         masks = [*sorted(filter(None, (self._scope[each].mask for each in free))), *filter(None, more)]
@@ -213,9 +211,7 @@ class Emitter:
 
     def _pointers(self, buffer: Buffer, position: Size, free: Iterable[Symbol]) -> str:
         pointers = f"p{buffer.argument} + {self.index(position)}"
-        if not any(each in self.tiles for each in free) and self.extents(free) == (1, 1):
-            return pointers
-        return f"tl.broadcast_to({pointers}, {list(self.extents(free))})"
+        return f"tl.broadcast_to({pointers}, {list(self.extents(free))})" if self._is_matrix(free) else pointers
 
     def _load(self, load: Load) -> str:
         mask = self.mask(load.free, self.value(load.mask) if load.mask else None)
@@ -283,7 +279,7 @@ class Emitter:
     def _loop(self, loop: Loop) -> None:
         over, tile = loop.over, self._tile_for(loop.over)
         assert over.symbol.limit is not None
-        if tile and at_most(over.symbol.limit, tile.size) and (over.symbol in self._scope or tile.axis or over.tiled):
+        if tile and at_most(over.symbol.limit, tile.size) and over.tiled:
             # No loop is needed, and later passes over the range find their values still in registers.
             if over.symbol not in self._scope:
                 self.bind_tile(over, tile)
@@ -301,7 +297,7 @@ class Emitter:
                 self.bind_tile(over, tile, counter)
             else:
                 mask = self.let(f"{counter} < {stop}") if has_lanes else None
-                self._scope[over.symbol] = _Bound(counter, (1, 1), mask, varies, False)
+                self._scope[over.symbol] = _Bound(counter, mask, varies)
             for each, (name, dtype) in totals.items():
                 combined = arithmetic.apply(each.combiner, [name, self._term(each, dtype)], dtype)
                 self.line(f"{name} = {combined}")
@@ -315,8 +311,7 @@ class Emitter:
         return self.let(f"lib.reduce(lib.reduce({stops}, 1, lib.max), 0, lib.max).to(INDEX)")
 
     def _total_extents(self, reduction: Reduction, tile: Tile | None) -> Extents:
-        own = (1, 1) if not tile else (tile.size, 1) if tile.axis == 0 else (1, tile.size)
-        return _joined([self.extents(reduction.free), own])
+        return _joined([self.extents(reduction.free), tile.extents if tile else (1, 1)])
 
     def _empty_total(self, reduction: Reduction, tile: Tile | None) -> tuple[str, DType]:
         dtype, over = reduction.dtype, reduction.over
@@ -335,11 +330,11 @@ class Emitter:
 
     def _folded(self, reduction: Reduction, total: str, dtype: DType, tile: Tile | None) -> str:
         if tile:
-            total, dtype = self.folded("reduce", reduction.combiner, total, dtype, tile.axis), dtype
+            total = self.folded("reduce", reduction.combiner, total, dtype, tile.axis)
             if reduction.combiner == "add" and dtype.is_float:
                 total = f"({total} + {constant(0, dtype)})"  # A sum starts from +0.0.
         total = cast(total, dtype, reduction.dtype)
-        if not any(each in self.tiles for each in reduction.free) and self.extents(reduction.free) == (1, 1):
+        if not self._is_matrix(reduction.free):
             total = self.folded("scalar", "max", self.let(total), reduction.dtype, 0)
         return self.let(total)
 

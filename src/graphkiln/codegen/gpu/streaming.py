@@ -136,6 +136,10 @@ def rows_per_block(rows: int, width: int, gpu: Gpu) -> int:
     return power_of_two(rows // (_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors), fewest)
 
 
+def fits_in_registers(width: Size, beside_column_sums: bool) -> bool:
+    return isinstance(width, int) and width <= _LONGEST_HELD_ROW // (2 if beside_column_sums else 1)
+
+
 def _warps_for(elements: int) -> int:
     return power_of_two(elements // 256, 1, 16)
 
@@ -149,16 +153,15 @@ class _RowTiling(NamedTuple):
 
 def _row_tiling(count: int, width: Size, is_stitched: bool, block: int | None, gpu: Gpu) -> _RowTiling:
     """`block` is that of the kernel's column sums, if it has any. Only a stitched kernel keeps its rows whole."""
-    longest = _LONGEST_HELD_ROW if block is None else _LONGEST_HELD_ROW // 2
-    is_held = not is_stitched or (isinstance(width, int) and width <= longest)
-    across = power_of_two(hint_of(width), 1, _COLUMN_PIECE if not is_stitched else longest if is_held else _ROW_PIECE)
+    is_held = not is_stitched or fits_in_registers(width, block is not None)
+    widest = _COLUMN_PIECE if not is_stitched else _LONGEST_HELD_ROW if is_held else _ROW_PIECE
+    across = power_of_two(hint_of(width), 1, widest)
     if block is None:
         down = power_of_two(count // (2 * gpu.multiprocessors), max(64 // across, 1), max(1024 // across, 1))
         return _RowTiling(down, down, across, is_held)
     if block == ALL_ROWS:
         block = rows_per_block(count * (1 if is_stitched else max(hint_of(width) // across, 1)), across, gpu)
-    if not is_held:  # Its columns are summed inside the passes along the rows, so one tile spans the block.
-        return _RowTiling(block, block, min(across, max(_ROW_PIECE // block, 1)), False)
+    assert is_held, "fusion sums no columns beside long rows"
     return _RowTiling(block, min(block, max((1024 if is_stitched else 2048) // across, 1)), across)
 
 
@@ -186,7 +189,7 @@ def rows_kernel(body: Graph, gpu: Gpu) -> Body:
         carried = [each for each in values_used(sums) if isinstance(each, Reduction)]
         program.add(Loop(columns, [Loop(rows, [*along, *after.values()], carried), *sums]))
     else:
-        program.add(Loop(rows, [*passes_along(columns, along + sums, [*after.values()]), *after.values()]))
+        program.add(Loop(rows, [*passes_along(columns, along, [*after.values()]), *after.values()]))
     tiles = {rows.symbol: Tile(0, tiling.down), columns.symbol: Tile(1, tiling.across)}
     return lower(program, tiles, _warps_for(tiling.down * tiling.across))
 

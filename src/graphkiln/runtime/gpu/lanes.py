@@ -2,7 +2,6 @@
 
 import base64
 import itertools
-import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,8 +18,8 @@ from graphkiln.codegen.gpu.device import Gpu
 from graphkiln.memory.streams import Task
 from graphkiln.runtime.gpu import cuda
 
-STREAMS = int(os.environ.get("GK_STREAMS", 4))
-PDL = bool(int(os.environ.get("GK_PDL", 1)))
+STREAMS = 4
+_QUEUEING_CYCLES = 100_000  # for each launch
 # Queues work on a stream. With the flag, a generated kernel may start while the one before it ends.
 Issue = Callable[[int, bool], None]
 
@@ -193,7 +192,7 @@ class CudaLane(Lane):
             stream = streams[task.stream]
             for each in task.waits_for:
                 events[each].hold_up(stream)
-            action.issue(stream, PDL and self._overlaps and follows_generated[task.stream] and not task.waits_for)
+            action.issue(stream, self._overlaps and follows_generated[task.stream] and not task.waits_for)
             follows_generated[task.stream] = action.is_generated
             if number in events:
                 events[number].record(stream)
@@ -223,9 +222,11 @@ class CudaLane(Lane):
 
     def timed(self, first: Action, actions: Sequence[Action]) -> list[float]:
         events = [cuda.Event(timed=True) for _ in range(len(actions) + 1)]
-        marks = [Action(lambda stream, _, event=event: event.record(stream, as_node=True)) for event in events]  # type: ignore[misc]
-        marked = [*(each for pair in zip(marks, actions, strict=False) for each in pair), marks[-1]]
-        self.captured(first, marked, [Task(0)] * len(marked))()
+        # With the GPU held up while Python queues the work, no gap between launches is timed.
+        torch.cuda._sleep(_QUEUEING_CYCLES * len(actions))
+        for action, event in zip((first, *actions), events, strict=True):
+            action.issue(self.caller_stream, False)
+            event.record(self.caller_stream)
         self.wait_for_caller_stream()
         return [later.seconds_since(earlier) for earlier, later in itertools.pairwise(events)]
 
