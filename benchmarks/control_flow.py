@@ -90,10 +90,11 @@ def new_shapes() -> None:
 
 
 def many_shapes() -> None:
-    """Resident memory over 5,000 `bert-mini` steps at random shapes."""
-    rng, step = random.Random(0), _bert_step()
+    """Resident memory over 5,000 steps at random shapes. The model has `bert-mini`'s layers, 32 wide."""
+    rng, model = random.Random(0), workloads.bert_train(4, 32, 4, batch=8, length=128).model
+    step = graphkiln.train_step(model, workloads.ADAMW(model.parameters()), strict=True)
     for count in range(1, 5001):
-        step(*_batch(rng.randint(2, 4), rng.randint(16, 256)))
+        step(*_batch(rng.randint(2, 8), rng.randint(16, 256)))
         if count % 500 == 0:
             resident, compilations = status_bytes("VmRSS") / 1e6, graphkiln.explain(step).compilations
             print(f"  {count}: {resident:.0f} MB, {compilations} compilations", flush=True)

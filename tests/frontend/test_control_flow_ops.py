@@ -1,5 +1,9 @@
 """PyTorch's `cond`, `while_loop`, `scan`, `map` and `print`."""
 
+import _thread
+import signal
+import threading
+
 import pytest
 import torch
 from against_eager import assert_matches_eager, kilned, randn
@@ -7,6 +11,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 
 import graphkiln
+from graphkiln.frontends.torch import host
 
 
 def branch(x, w):
@@ -156,3 +161,22 @@ def test_bodies_change_outer_tensors_in_place():
 
     with torch.no_grad():
         assert_matches_eager(function, lambda: [torch.randn(5) for _ in range(3)], "compiled")
+
+
+def test_an_interrupt_ends_a_first_step_that_never_would_and_changes_nothing(monkeypatch):
+    def loss(x):
+        torch._higher_order_ops.print("started")
+        (y,) = torch.while_loop(lambda y: y.sum() >= 0, lambda y: (y * 0.5,), (x,))
+        return (y * weight).sum()
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    step = graphkiln.train_step(loss, optimizer := torch.optim.Adam([weight]), strict=True)
+    monkeypatch.setattr(host, "print", lambda _: threading.Timer(0.05, _thread.interrupt_main).start(), raising=False)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            step(torch.ones(2))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert weight.tolist() == [1, 1]
+    assert not optimizer.state[weight]

@@ -81,8 +81,8 @@ class Builder(Effects):
         (self._variables if self._state is None else self._state)[ref] = value
         self._written.add(ref)
 
-    def read_size(self, value: Node, low: int = 0, hint: int = 64) -> Size:
-        """One integer as a size, for the rest of the current body. A value below `low` raises `ValueError`.
+    def read_size(self, value: Node, low: int = 0, hint: int = 64, error: type[Exception] = ValueError) -> Size:
+        """One integer as a size, for the rest of the current body. A value below `low` raises `error`.
 
         `hint` is a typical value, which steers the cost model.
         """
@@ -92,7 +92,7 @@ class Builder(Effects):
             size: Size = known
             return size
         value = ops.reshape(ops.cast(value, DType.I64), ())
-        self.check(value >= low, ValueError, f"a size that data decides is below {low}")
+        self.check(value >= low, error, f"a size that data decides is below {low}")
         size = self._new_size(hint, low)
         self._add(READ_SIZE, [value], defines=(size,))
         return size

@@ -28,7 +28,8 @@ from graphkiln.runtime.threads import default_threads
 
 Allocate = Callable[[Mapping[str, int]], Sequence[int]]
 _PROFILED_RUNS_KEPT = 101
-_MAX_LATE_SCHEDULES = 512
+_MAX_LATE_SCHEDULES = 2048
+_MAX_LATE_BYTES = 32 << 20
 _workspaces = WorkspacePool()  # Programs that take turns, such as a forward and its backward, share one arena.
 
 
@@ -208,7 +209,7 @@ class BoundProgram:
         if stopwatch or not (found := known.get(key)):
             size = _evaluator(dict(sizes))
             found = Schedule(self._tasks(size, entry, stopwatch)), self.program.scratch_bytes(size)
-            if len(known) >= _MAX_LATE_SCHEDULES:
+            if len(known) >= min(_MAX_LATE_SCHEDULES, _MAX_LATE_BYTES // found[0].table.nbytes):
                 known.clear()
             if not stopwatch:
                 known[key] = found

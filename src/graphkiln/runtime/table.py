@@ -1,6 +1,7 @@
 """The schedule of a program, as a table of tasks that native code walks."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, NoReturn
@@ -38,10 +39,13 @@ __all__ = [
     "Table",
     "Task",
     "load_runtime",
+    "on_pause",
 ]
 
 _ARGUMENT_LIMIT = 1 << 16  # A call's arguments are resolved on the stack.
 _PHASE_CYCLES = 100
+# Called whenever a run returns to Python before its end, which is always before it changes any state.
+on_pause: ContextVar[Callable[[], None] | None] = ContextVar("on_pause", default=None)
 _STATUS, _STOPPED_AT = int(Control.STATUS), int(Control.STOPPED_AT)  # Quicker than an enum at each run.
 
 
@@ -134,6 +138,7 @@ class Table:
         encoder = _Encoder(phases, labels, rows)
         self._words = encoder.encoded
         self._words.flags.writeable = False
+        self.nbytes = self._words.nbytes
         self._address: int = self._words.ctypes.data
         self._slot_count = encoder.last_slot + 1 - FIRST_FREE_SLOT
         self._address_count = self._slot_count if address_count is None else address_count
@@ -160,10 +165,12 @@ class Table:
             team = team_address(threads) if threads > 1 else 0
             self._run(self._address, workspace.address, phase, threads, team)
             status, phase = words[_STATUS], words[_STOPPED_AT]
+            if status or not (phase >= PAUSED or phase in self._hosts):
+                return status
+            if callback := on_pause.get():
+                callback()
             if phase >= PAUSED:
                 phase -= PAUSED
-            elif status or phase not in self._hosts:
-                return status
             else:
                 on_host(self._hosts[phase])
                 phase += 1

@@ -61,9 +61,7 @@ class LateNumbers:
                 bounds = self._shape_env.var_to_range[each]
                 low = max(int(bounds.lower), _LOWEST) if bounds.lower.is_Integer else _LOWEST
                 hint = min(int(bounds.upper), 1 << 16) if bounds.upper.is_Integer else 64
-                is_above = translator.items[each] >= low
-                self._builder.check(is_above, RuntimeError, f"a size that data decides must be at least {low}")
-                translator.sizes[each] = self._builder.read_size(translator.items[each], low, hint)
+                translator.sizes[each] = self._builder.read_size(translator.items[each], low, hint, RuntimeError)
         return translator.size(expression)
 
     def define(self, number: Any, value: Node) -> None:

@@ -1,9 +1,11 @@
-"""Makes Ctrl-C wait until a change of state is complete."""
+"""Makes Ctrl-C wait until a change of state is complete. A program that has not begun its change answers at once."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from graphkiln.runtime.table import on_pause
 
 
 @contextmanager
@@ -13,10 +15,17 @@ def interrupts_deferred() -> Iterator[None]:
         yield
         return
     received: list[int] = []
+
+    def deliver() -> None:
+        if received:
+            received.clear()
+            handler(signal.SIGINT, None)
+
     signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    outer = on_pause.set(deliver)
     try:
         yield
     finally:
+        on_pause.reset(outer)
         signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(signal.SIGINT, None)
+        deliver()
