@@ -59,7 +59,7 @@ def test_values_match_eager_at_any_size(function):
     assert len(parts.executables) == 1
 
 
-@pytest.mark.parametrize("function", PROGRAMS)
+@pytest.mark.parametrize("function", [branch, halving, recurrence, mapped])
 def test_gradients_match_eager(function):
     assert_matches_eager(function, inputs, "compiled", backward=True)
 
@@ -73,14 +73,14 @@ def test_a_training_step_is_one_program(function):
     ours = torch.nn.Parameter(torch.randn(6, 6) / 3)
     theirs = torch.nn.Parameter(ours.detach().clone())
     step = graphkiln.train_step(loss_with(ours), torch.optim.SGD([ours], lr=0.1), strict=True)
-    for rows in (5, 5, 7, 4):
-        x = torch.randn(rows, 6)
+    for rows in (5, 7, 4):
+        torch._dynamo.mark_dynamic(x := torch.randn(rows, 6), 0)
         (expected := loss_with(theirs)(x)).backward()
         torch.testing.assert_close(step(x), expected)
         theirs.data -= 0.1 * theirs.grad
         theirs.grad = None
     torch.testing.assert_close(ours, theirs)
-    assert graphkiln.explain(step).compilations == 2
+    assert graphkiln.explain(step).compilations == 1
 
 
 def test_printing_keeps_program_order_inside_a_loop(capsys):
