@@ -56,7 +56,8 @@ CASES = list(ordinary_cases()) if IS_SWEEP else sampled(ordinary_cases())
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node_case(case, tmp_path):
-    if missing := [each.op_type for each in case.model.graph.node if each.domain or each.op_type in UNSUPPORTED]:
+    unsupported = UNSUPPORTED | ({"Scan"} if case.model.opset_import[0].version < 9 else set())
+    if missing := [each.op_type for each in case.model.graph.node if each.domain or each.op_type in unsupported]:
         with pytest.raises(graphkiln.ModelError, match=missing[0]):
             graphkiln.Session(case.model.SerializeToString())
         pytest.skip(f"{missing[0]} is refused")

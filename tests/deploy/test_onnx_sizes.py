@@ -189,6 +189,11 @@ def test_selecting_and_scattering_by_a_mask(tmp_path):
     check(model, [[floats(3, 9)], [floats(40, 2)], [np.ones((1, 1), "f")]], tmp_path)
 
 
+def test_an_output_that_is_always_empty():
+    session = session_of("(float[3, 0] x, int64[3] shape) => (float y, float[3, 0] x) { y = Expand(x, shape) }")
+    assert [each.shape for each in session(floats(3, 0), [5, 1, 1])] == [(5, 3, 0), (3, 0)]
+
+
 def test_sizes_from_data_broadcast():
     session = session_of(
         """(float[n] x, bool[n] first, bool[n] second) => (float[?] y) {

@@ -62,6 +62,13 @@ class Binding:
         return outputs
 
 
+def _indexable(output: Node) -> Node:
+    """No kernel can index past an axis of size zero. The sizes that data decides must still show."""
+    if output.numel != 0:
+        return output
+    return ops.constant(0, output.dtype, [0, *(size for size in output.shape if not isinstance(size, int))])
+
+
 class Runner:
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -70,9 +77,7 @@ class Runner:
             self.signature = Signature(model, conditions)
         except GraphError as error:
             raise ModelError(f"the graph is not sound: {error}") from None
-        # No kernel can index an output that is always empty.
-        outputs = [ops.constant(0, each.dtype, [0]) if each.numel == 0 else each for each in graph.outputs]
-        graph = Graph(graph.parameters, outputs, graph.effects)
+        graph = Graph(graph.parameters, list(map(_indexable, graph.outputs)), graph.effects)
         self.program = FrozenProgram(graph, dict(zip(model.weight_nodes, model.weights, strict=True)))
         self._bindings: dict[tuple[tuple[int, ...], ...], Binding | str] = {}
 

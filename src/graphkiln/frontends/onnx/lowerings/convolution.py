@@ -107,15 +107,12 @@ def _convolve_transposed(
     output_shape: Sequence[Size] = (),
     **rest: Any,
 ) -> Node:
-    x, axes = (
-        _grouped(context, x, weight.shape[0], weight, group),
-        _axes(True, x.shape[2:], _taps(weight, kernel_shape), **rest),
-    )
+    x = _grouped(context, x, weight.shape[0], weight, group)
+    axes = _axes(True, x.shape[2:], _taps(weight, kernel_shape), **rest)
     extras = zip(axes, output_padding or [0] * len(axes), strict=True)
     full = [axis.stride * (axis.size - 1) + extra + axis.span for axis, extra in extras]
-    if sizes := tuple(
-        output_shape[-len(axes) :] or [axis.size * axis.stride for axis in axes] * chosen(auto_pad, _IS_SAME)
-    ):
+    same = [axis.size * axis.stride for axis in axes] if chosen(auto_pad, _IS_SAME) else []
+    if sizes := tuple(output_shape[-len(axes) :] or same):
         axes = [axis.sharing(maximum(a - b, 0), auto_pad) for axis, a, b in zip(axes, full, sizes, strict=True)]
     else:
         sizes = tuple(size - axis.low - axis.high for axis, size in zip(axes, full, strict=True))

@@ -131,10 +131,8 @@ def _slice(context: Context, x: Node, starts: Given, ends: Given, axes: Any = No
         if {first, stop} & {1, -1}:
             context.is_below(0, size)  # Where an axis is known not to be empty, its ends are simple.
         back = int(step < 0)
-        first, stop = (
-            _position(context, first, size, 0, size - back),
-            _position(context, stop, size, -back, size - back),
-        )
+        first = _position(context, first, size, 0, size - back)
+        stop = _position(context, stop, size, -back, size - back)
         count = maximum(ceil_divide(first - stop if back else stop - first, abs(step)), 0)
         x = ops.narrow(x, axis, first, count, 1 if count == 1 else step)
     return x
@@ -172,14 +170,13 @@ def _pad(
     )
     padded = map(sum, zip(before, x.shape, after, strict=True))
     shape = [context.at_least(0, size, "its pads crop more than there is") for size in padded]
+    if set(amounts) <= {0}:
+        return x
     if mode == "constant":
-        if isinstance(value, Node) and context.number(value) is None:
-            return ops.place(ops.broadcast(scalar(value), shape), x, before)
-        fill = context.number(value) if isinstance(value, Node) else value
-        return (
-            x
-            if set(amounts) <= {0}
-            else ops.place(ops.constant(0 if fill is None else fill, x.dtype, shape), x, before)
+        fill = scalar(value) if isinstance(value, Node) else ops.constant(value or 0, x.dtype)
+        number = context.number(fill)
+        return ops.place(
+            ops.broadcast(fill, shape) if number is None else ops.constant(number, x.dtype, shape), x, before
         )
     border = chosen(mode, _BORDERS)
     for axis, (low, high) in enumerate(zip(before, after, strict=True)):

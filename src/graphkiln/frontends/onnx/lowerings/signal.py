@@ -53,6 +53,7 @@ def _dft(
 def _short_time(
     context: Context, x: Node, step: Node, window: Node | None = None, length: Node | None = None, onesided: int = 1
 ) -> Node:
+    x = ops.reshape(x, (*x.shape, 1)) if x.rank == 2 else x  # PyTorch leaves the last axis out.
     (hop,) = context.numbers(step, "its step")
     (period,) = context.sizes(length, "its frame length") if length else window.shape if window else x.shape[1:2]
     require(hop > 0, "its step must be positive")
