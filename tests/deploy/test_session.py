@@ -146,6 +146,14 @@ def test_repeated_calls_keep_every_promise(session):
         assert_same(results, expected(ids, floats(2, 200, seed=seed)))
 
 
+@pytest.mark.parametrize("batch", [1, 25])
+def test_the_shortcut_on_one_thread_and_on_several(session, batch):
+    first, *later = (session.run(None, feed_of(batch)) for _ in range(8))
+    assert session._by_name(feed_of(batch))
+    for results in later:
+        np.testing.assert_equal(results, first)
+
+
 def test_many_threads_at_once(session):
     def call(batch):
         assert_same(session.run(None, feed_of(batch)), expected(**feed_of(batch)))

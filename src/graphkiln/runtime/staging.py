@@ -19,17 +19,18 @@ _FEWEST_SHARED_CYCLES = 40_000  # A shorter run is over before a second thread h
 _MOST_CYCLES = 2_000_000
 
 
-class _StraightTable(Table):
-    def walker(self, workspace: Workspace, cycles: int) -> Callable[[], None]:
-        if not self._is_parallel or cycles < _FEWEST_SHARED_CYCLES:
-            converted: list[Any] = list(map(ctypes.c_void_p, (self._address, workspace.address, 0, 1, 0)))
-            return functools.partial(self._run, *converted)
+def _walker(table: Table, workspace: Workspace, cycles: int) -> Callable[[], None]:
+    """The one native call of `Table.run`, for a table that never returns to Python on its way."""
+    run, address = table._run, table._address
+    if not table._is_parallel or cycles < _FEWEST_SHARED_CYCLES:
+        converted: list[Any] = list(map(ctypes.c_void_p, (address, workspace.address, 0, 1, 0)))
+        return functools.partial(run, *converted)
 
-        def walk() -> None:
-            threads = min(default_threads(), workspace.threads)
-            self._run(self._address, workspace.address, 0, threads, team_address(threads) if threads > 1 else 0)
+    def walk() -> None:
+        threads = min(default_threads(), workspace.threads)
+        run(address, workspace.address, 0, threads, team_address(threads) if threads > 1 else 0)
 
-        return walk
+    return walk
 
 
 class StagedProgram(BoundProgram):
@@ -42,8 +43,8 @@ class StagedProgram(BoundProgram):
         cycles = sum(each.cycles for each in tasks if isinstance(each, Launch))
         # Anything else may return to Python on its way.
         self.is_brief = cycles <= _MOST_CYCLES and all(isinstance(each, Launch | Barrier | Label) for each in tasks)
-        self._arrays, self._table = arrays, _StraightTable(tasks, len(arrays))
+        self._arrays = arrays
         slots, threads = program.template.registers.slots, program.plan.threads
         self._workspace = Workspace(self.arena_bytes, self.scratch_bytes, slots, threads)
         self._workspace.set_addresses([each.ctypes.data for each in arrays])
-        self.walk, self.words = self._table.walker(self._workspace, cycles), self._workspace.words
+        self.walk, self.words = _walker(self._schedule.table, self._workspace, cycles), self._workspace.words
