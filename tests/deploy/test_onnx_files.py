@@ -101,6 +101,7 @@ def test_all_unsupported_ops_are_named_at_once():
         ("(seq(float) x) => (int64 y) { y = SequenceLength(x) }", 21, "input 'x'.*only tensors"),
         ("(float[2000000, 2000000] x) => (float y) { y = Neg(x) }", 21, r"limit of 2\*\*40"),
         (f"(float[{', '.join('1' * 17)}] x) => (float y) {{ y = Neg(x) }}", 21, "17 axes"),
+        ("(uint8[8] x) => (uint8 y) { y = Pack<bits = 99>(x) }", 29, "Pack 'y'.*between 1 and 8"),
         ("(float[1, 1, 9] x) => (float y) { y = MaxPool<kernel_shape = [2], strides = [0]>(x) }", 21, "between 1 and"),
     ],
 )
@@ -130,6 +131,14 @@ def test_functions_that_explode_or_recurse_are_refused():
     )
     refused(functions(["c = local.F1(a)", "c = local.F0(a)"]), "calls itself")
     refused(functions([*(f"c = local.F{n}(a)" for n in range(1, 40)), "c = Neg(a)"]), "limit of 32")
+
+
+def test_branches_nested_too_deep_are_refused():
+    model = model_of("(bool flag, float[2] x) => (float[2] x) {}")
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+    refused(model, "nested deeper than the limit of 32")
 
 
 def test_sizes_that_explode_are_refused():

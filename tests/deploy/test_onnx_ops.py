@@ -95,6 +95,19 @@ def test_attention_with_another_softmax_axis_is_left_alone():
     check(attention_model("Softmax<axis = 2>"), attention_calls()[:1])
 
 
+def test_the_attention_op_with_a_cache_and_a_short_mask(tmp_path):
+    model = model_of(
+        """(float[1, 4, n, 8] q, float[1, 2, n, 8] k, float[n, seen] mask, float[1, 2, past, 8] old)
+            => (float y, float keys, float values) { y, keys, values = Attention(q, k, k, mask, old, old) }""",
+        24,
+    )
+    sizes = [(5, 5, 0), (1, 6, 5), (2, 4, 7)]
+    calls = [
+        [floats(1, 4, n, 8), floats(1, 2, n, 8), floats(n, seen), floats(1, 2, past, 8)] for n, seen, past in sizes
+    ]
+    assert graphkiln.explain(check(model, calls, tmp_path)).compilations == 1
+
+
 def test_an_old_softmax_takes_all_trailing_axes():
     x = floats(2, 3, 4)
     expected = torch.tensor(x).flatten(1).softmax(1).reshape(x.shape)

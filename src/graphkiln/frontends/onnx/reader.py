@@ -40,7 +40,8 @@ def read_source(model: Path | bytes) -> Source:
     try:
         proto = onnx.ModelProto.FromString(rest)
     except DecodeError:
-        raise ModelError("this is neither a .kiln file nor an ONNX model, or it is damaged or cut short") from None
+        causes = f"it is damaged or cut short, or its graphs are nested deeper than the limit of {DEEPEST_NESTING}"
+        raise ModelError(f"this is neither a .kiln file nor an ONNX model, or {causes}") from None
     if not proto.graph.output or not proto.opset_import:
         raise ModelError("this is not a whole ONNX model: it has no outputs, or names no opset")
     reader = Reader(None if isinstance(model, bytes) else model)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import defs, helper, numpy_helper
+from onnx import checker, defs, helper, numpy_helper, shape_inference
 
 from graphkiln.frontends.onnx.reader import ELEMENT_TYPES, Reader
 from graphkiln.frontends.onnx.source import Function, Operation
-from graphkiln.ir import Node
+from graphkiln.ir import GraphError, Node
 
 NEWEST_OPSET = 29  # A later version of an op may mean something else.
 Schema = Any
@@ -37,7 +37,10 @@ def function_of(schema: Schema, operation: Operation, inputs: Sequence[Node | No
         }
         node = helper.make_node(operation.kind, operation.inputs, operation.outputs, **attributes)
         types = [_type_of(each).SerializeToString() for each in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        except (shape_inference.InferenceError, checker.ValidationError, RuntimeError) as error:
+            raise GraphError(str(error).rstrip(".")) from None
     else:
         body = schema.get_function_with_opset_version(version)
     if not body:

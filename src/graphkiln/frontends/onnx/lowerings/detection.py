@@ -42,15 +42,12 @@ def _suppress(
     def take_best(taken: Node, left: Node) -> tuple[list[Node], list[Node]]:
         is_best = left & scores.equals(ops.reduce("max", ops.select(left, scores, -math.inf), [2], keep_axes=True))
         is_any, best = statistics.arg_extreme(is_best, "max", 2)
-        picks = [0, ops.constant(0, DType.I64), indexing.along(best, 0, 4), 3]
-        best_low, best_high = (ops.gather(each, picks, (batch, classes, 1, 2)) for each in (low, high))  # type: ignore[arg-type]
+        picks: list[Node | int] = [0, ops.constant(0, DType.I64), indexing.along(best, 0, 4), 3]
+        best_low, best_high = (ops.gather(each, picks, (batch, classes, 1, 2)) for each in (low, high))
         shared = _area(_smaller(high, best_high) - _larger(low, best_low))
-        is_close = shared / (_area(high - low) + _area(best_high - best_low) - shared) > (
-            scalar(overlap) if overlap else 0
-        )
-        return [taken + 1, left & ~is_close & ops.iota(left.shape, 2).differs(best)], [
-            flat(ops.select(is_any, best, -1))
-        ]
+        union = _area(high - low) + _area(best_high - best_low) - shared
+        left &= ~(shared / union > (scalar(overlap) if overlap else 0)) & ops.iota(left.shape, 2).differs(best)
+        return [taken + 1, left], [flat(ops.select(is_any, best, -1))]
 
     eligible = scores > scalar(threshold) if threshold else scores.equals(scores)
     _, (rounds,) = context.builder.stacking_while_loop(is_running, take_best, ops.constant(0, DType.I64), eligible)

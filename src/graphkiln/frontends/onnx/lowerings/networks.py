@@ -143,23 +143,21 @@ def _attention(
     key = context.fit(key, (batch, *key.shape[1:3], features))
     value = context.fit(value, (*key.shape[:3], value.shape[3]))
     context.require_equal(heads % key.shape[1], 0, "the query heads are no multiple of the key heads")
-    if mask:
-        hidden = False if mask.dtype is DType.BOOL else float("-inf")
-        if isinstance(missing := key.shape[2] - mask.shape[-1], int) and missing > 0 and context.version > 23:
-            mask = ops.pad(mask, [0] * mask.rank, [*[0] * (mask.rank - 1), missing], hidden)
-        mask = context.broadcast_to(
-            mask if hidden is False else ops.cast(mask, query.dtype), (*query.shape[:3], key.shape[2])
-        )
-    factor = (
-        arithmetic.rsqrt(arithmetic.size_as(features, query.dtype))
-        if scale is None
-        else ops.constant(scale, query.dtype)
-    )
+    mask = mask and _mask_for(context, mask if mask.dtype is DType.BOOL else ops.cast(mask, query.dtype), query, key)
+    usual = arithmetic.rsqrt(arithmetic.size_as(features, query.dtype))
+    factor = usual if scale is None else ops.constant(scale, query.dtype)
     options = attention.Options(bool(is_causal), mask_is_causal=bool(mask and hides_later_keys(mask)))
     output = attention.attention(query, key, value, mask, factor, None, options)[0]
     if is_packed:
         output = ops.reshape(ops.transpose(output, (0, 2, 1, 3)), (batch, queries, heads * value.shape[3]))
     return [output, key, value]
+
+
+def _mask_for(context: Context, mask: Node, query: Node, key: Node) -> Node:
+    if context.version > 23:  # The keys past a short mask are hidden.
+        missing = context.at_least(0, key.shape[2] - mask.shape[-1], "the mask is longer than the keys")
+        mask = ops.pad(mask, [0] * mask.rank, [*[0] * (mask.rank - 1), missing], mask.dtype.lowest)
+    return context.broadcast_to(mask, (*query.shape[:3], key.shape[2]))
 
 
 def _split_heads(context: Context, x: Node, heads: int) -> Node:

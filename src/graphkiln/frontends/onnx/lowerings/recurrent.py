@@ -149,9 +149,8 @@ def _over_time(
         new = step(_parts(row, 1), *old)
         if not lengths:
             return new, new[:1]
-        return [ops.select(time < lengths, *pair) for pair in zip(new, old, strict=True)], [
-            ops.select(time < lengths, new[0], 0)
-        ]
+        kept = [ops.select(time < lengths, *pair) for pair in zip(new, old, strict=True)]
+        return kept, [ops.select(time < lengths, new[0], 0)]
 
     last, (outputs,) = context.builder.scan(trip, states, [gates, ops.iota(gates.shape[:1])])
     return [outputs, *last]
