@@ -271,3 +271,10 @@ def test_random_nests_match_the_interpreter(seed):
     build, p, q, k = Builder(), tensor(N, dtype=DType.I64), tensor(N, dtype=DType.I64), tensor(dtype=DType.I64)
     outputs = random_body(random.Random(seed), build, k, depth=3)(p, q)
     check([p, q, k], outputs, build, sizes=[{"n": n} for n in (3, 20, 7)])
+
+
+def test_unused_inputs_one_value_as_two_outputs_and_no_kernels_at_all():
+    build, x, unused, k = Builder(), tensor(5), tensor(3), tensor(dtype=DType.I64)
+    (y,) = repeat(build, k, lambda y: [y + 1], x)
+    check([x, unused, k], [y, y, x], build)
+    assert not check([x, unused, k], [], build).kernels  # Nothing needs the loop.
