@@ -20,7 +20,7 @@ def to_text(graph: Graph, sources: bool = True) -> str:
                             region_names[region] = f"region{len(graphs)}"
                             graphs.append(region)
                     arguments.append(f"{name}={'|'.join(region_names[each] for each in regions_of(node))}")
-                elif name not in ("shape", "dtype", "type"):
+                elif name not in ("shape", "dtype", "type", "settings"):
                     arguments.append(f"{name}={value!r}")
             comment = f"  # {node.source}" if sources and node.source else ""
             lines.append(f"  {names[node]}: {node.type} = {node.op.name}({', '.join(arguments)}){comment}")
