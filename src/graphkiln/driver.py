@@ -32,14 +32,16 @@ _MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than 
 _log = logging.getLogger("graphkiln")
 
 
-def plan_graph(graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None) -> Plan:
+def plan_graph(
+    graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None, is_rewritten: bool = False
+) -> Plan:
     def rewritten(graph: Graph, rewrites: list[Rewrite]) -> Recomputation:
         for rewrite in rewrites:
             graph = _stage(rewrite, graph)
         return _stage(Recomputation, graph)
 
     def prepare_region(region: Graph) -> Graph:
-        return _stage(rewritten(region, target.region_rewrites()).apply)
+        return _stage(rewritten(region, target.rewrites()).apply)
 
     def plan_block(graph: Graph) -> Plan:
         joined = _stage(join_long_concatenations, graph)
@@ -54,7 +56,7 @@ def plan_graph(graph: Graph, target: Target, functions: Functions, memory_budget
             return plan_block(rebuilt)
         return _stage(link, rebuilt, prepare_region, plan_block, functions.threads)
 
-    recomputation = rewritten(graph, target.rewrites())
+    recomputation = rewritten(graph, [] if is_rewritten else target.rewrites())
     if memory_budget is None:
         return plan_without(())
     return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
@@ -82,26 +84,31 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def compile_program(graph: Graph, target: Target | None = None, memory_budget: int | None = None) -> Program:
-    """The default target is this machine's CPU. The budget holds for the symbols' typical sizes."""
+def compile_program(
+    graph: Graph, target: Target | None = None, memory_budget: int | None = None, is_rewritten: bool = False
+) -> Program:
+    """The default target is this machine's CPU. The budget holds for the symbols' typical sizes.
+
+    With `is_rewritten`, the graph has been through the target's rewrites, though its regions have not.
+    """
     target = target or CpuTarget()
-    key = cache.cache_key(repr((target, memory_budget)), _stage(to_json, graph))
+    key = cache.cache_key(repr((target, memory_budget, is_rewritten)), _stage(to_json, graph))
     if cached := cache.read(_PLANS, key):
         plan = _stage(Plan.from_bytes, cached)
         if len(objects := stored_objects(plan.objects)) == len(plan.objects):
             return _stage(target.load, plan, objects)
-    program = _build(graph, target, memory_budget)
+    program = _build(graph, target, memory_budget, is_rewritten)
     cache.write(_PLANS, key, program.plan.to_bytes())
     if len(program.plan.codes) >= _MANY_KERNELS:
         _stage(target.tidy_up)
     return program
 
 
-def _build(graph: Graph, target: Target, memory_budget: int | None) -> Program:
+def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten: bool) -> Program:
     if is_verifying():
         verify(graph)
     functions = target.functions()
-    plan = plan_graph(graph, target, functions, memory_budget)
+    plan = plan_graph(graph, target, functions, memory_budget, is_rewritten)
     program = _stage(target.load, plan, _stage(functions.assemble, plan.objects))
     if is_verifying():
         check_placement(*program.typical_placement)

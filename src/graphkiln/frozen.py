@@ -1,7 +1,8 @@
 """Compiles a graph whose weights never change."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from graphkiln.passes.constants import Split, split_constants
 from graphkiln.passes.convolutions import freeze_convolutions
 from graphkiln.runtime import cache
 from graphkiln.runtime.plan import aligned
-from graphkiln.runtime.program import BoundProgram
-from graphkiln.targets import Rewrite
+from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.targets import Target
 from graphkiln.targets.cpu import CpuTarget
 
+Value = TypeVar("Value")
 _SPLITS = "splits"
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -43,13 +45,8 @@ class FrozenProgram:
         fixed = [each for each in graph.parameters if each in weights]
         self.parameters = tuple(each for each in graph.parameters if each not in weights)
         arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
-        for merging in (True, False):
-            split = _split(graph, fixed, target, merging)
-            *folded, may_merge = _run_once(split.once, arrays, target)
-            if may_merge:
-                break
-        self.arrays = [*(arrays[number] for number in split.kept), *folded]
-        self.program = compile_program(split.rest, _Rewritten(target.cpu, target.threads))
+        run_once = functools.partial(_run_once, arrays=arrays, target=target)
+        self.program, self.arrays = fold_constants(graph, fixed, arrays, target, run_once)
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         """Its `run` takes the addresses of `parameters`, which are the graph's other ones, then of the outputs."""
@@ -65,15 +62,23 @@ class _Bound(BoundProgram):
         return super().run([*self._weights, *addresses], host)
 
 
-@dataclass(frozen=True)
-class _Rewritten(CpuTarget):
-    """For the two halves of a graph that has been through the rewrites."""
+def fold_constants(
+    graph: Graph,
+    weights: Sequence[Node],
+    values: Sequence[Value],
+    target: Target,
+    run_once: Callable[[Graph], list[Value]],
+) -> tuple[Program, list[Value]]:
+    """The program, and the values of its leading parameters. `run_once` runs a rewritten graph of the weights."""
+    for merging in (True, False):
+        split = _split(graph, weights, target, merging)
+        *folded, may_merge = run_once(split.once)
+        if may_merge:
+            break
+    return compile_program(split.rest, target, is_rewritten=True), [*(values[number] for number in split.kept), *folded]
 
-    def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
-        return []
 
-
-def _split(graph: Graph, weights: Sequence[Node], target: CpuTarget, merging: bool) -> Split:
+def _split(graph: Graph, weights: Sequence[Node], target: Target, merging: bool) -> Split:
     """The last output of its `once` tells whether merging kept the meaning."""
     numbers = {node: number for number, node in enumerate(graph.parameters)}
     key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), to_json(graph))
@@ -97,6 +102,6 @@ def _run_once(graph: Graph, arrays: Sequence[Array], target: CpuTarget) -> list[
     for size in sizes:
         results.append(block[start : start + size])
         start += aligned(size)
-    program = compile_program(graph, _Rewritten(target.cpu, target.threads))
+    program = compile_program(graph, target, is_rewritten=True)
     program.bind({}).run([each.ctypes.data for each in (*arrays, *results)])
     return results

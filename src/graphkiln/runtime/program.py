@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import statistics
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -20,6 +21,7 @@ from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
 from graphkiln.runtime.binding import FIRST_CHECK_CODE, Schedule, Tasks
 from graphkiln.runtime.loader import Library
+from graphkiln.runtime.pacing import Pace
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned
 from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.resizing import LateSizes, segment_from
@@ -113,7 +115,7 @@ class BoundProgram:
 
     def _prepare(self, offsets: Sequence[int]) -> None:
         self._offsets = offsets
-        self._schedule = Schedule(self._tasks(self._size))
+        self._schedule, self._pace = Schedule(self._tasks(self._size)), Pace()
 
     def _tasks(self, size: Callable[[Size], int], entry: int = 0, stopwatch: Stopwatch | None = None) -> Tasks:
         return Tasks(self.program.template, self._offsets, size, self.program.segment(entry), stopwatch)
@@ -158,7 +160,7 @@ class BoundProgram:
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         """`addresses` are those of the graph's parameters, then of its outputs."""
-        program, plan, threads = self.program, self.program.plan, default_threads()
+        program, plan, threads = self.program, self.program.plan, 1 if self._pace.is_alone else default_threads()
         if program.has_late_outputs and not self._allocate:
             raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
         if len(addresses) != len(plan.callers) and not program.has_late_outputs:
@@ -171,7 +173,9 @@ class BoundProgram:
             if program.late_sizes:
                 self._run_in_segments(run, schedule, list(addresses), stopwatch)
             else:
+                start = time.perf_counter()
                 run.walk(schedule, addresses)
+                self._pace.note(time.perf_counter() - start)
         finally:
             _workspaces.release(workspace)
         if stopwatch:

@@ -1,9 +1,9 @@
 """What the pipeline asks of a processor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from graphkiln.ir import Graph
+from graphkiln.ir import Graph, Node
 from graphkiln.memory.buffers import Buffers
 from graphkiln.runtime.builder import Functions
 from graphkiln.runtime.plan import Plan
@@ -16,12 +16,8 @@ class Target(ABC):
     """Its `repr` goes into the cache key of a plan, so it must cover everything that changes one."""
 
     @abstractmethod
-    def rewrites(self) -> list[Rewrite]:
-        """The passes from an imported graph to one of primitives."""
-
-    def region_rewrites(self) -> list[Rewrite]:
-        """The same for a branch, a loop's body or a function, which the passes over its graph leave as it is."""
-        return self.rewrites()
+    def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
+        """The passes from an imported graph, or a region, to one of primitives. `weights` never change."""
 
     @abstractmethod
     def fuse(self, graph: Graph) -> Graph: ...

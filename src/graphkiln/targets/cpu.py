@@ -43,8 +43,6 @@ class CpuTarget(Target):
     threads: int = field(default_factory=default_threads)
 
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
-        """`weights` are the parameters that never change."""
-
         panel_width = partial(tile_columns, self.cpu)
 
         def pack_operands(graph: Graph) -> Graph:
@@ -66,10 +64,6 @@ class CpuTarget(Target):
             pack_operands,
             shape_reductions,
         ]
-
-    def region_rewrites(self) -> list[Rewrite]:
-        # A subclass may take graphs that are rewritten, but their regions are not.
-        return CpuTarget.rewrites(self)
 
     def fuse(self, graph: Graph) -> Graph:
         return fuse(graph, self.threads)

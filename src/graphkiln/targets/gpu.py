@@ -59,7 +59,7 @@ class GpuTarget(Target):
     index: int | None
     triton_version: str = TRITON_VERSION
 
-    def rewrites(self) -> list[Rewrite]:
+    def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         return [
             share_softmax_with_gradient,
             select_layers,

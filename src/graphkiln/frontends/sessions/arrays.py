@@ -32,6 +32,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def gpu_of(values: Sequence[Any]) -> str | None:
+    """The first GPU that any of them lies on."""
+    return next((str(each.device) for each in values if getattr(each, "is_cuda", False)), None)
+
+
 def as_array(port: Port, value: Any) -> Array:
     """Python's numbers and lists take the input's dtype if that keeps their values. An array keeps its own."""
     wanted = port.dtype.numpy

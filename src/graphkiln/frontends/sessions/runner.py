@@ -1,20 +1,24 @@
 """One compiled graph of a model, run on arrays."""
 
+import functools
 import os
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphkiln.frozen import FrozenProgram
-from graphkiln.ir import Graph, GraphError, Node, ops
+from graphkiln.ir import GraphError, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Model
 from graphkiln.saved.safety import secured
 from graphkiln.saved.signature import Signature
+
+if TYPE_CHECKING:
+    from graphkiln.frontends.torch.gpu_models import GpuModel
 
 Layout = tuple[tuple[int, ...], np.dtype[Any]]
 _MOST_BINDINGS = 512
@@ -62,13 +66,6 @@ class Binding:
         return outputs
 
 
-def _indexable(output: Node) -> Node:
-    """No kernel can index past an axis of size zero. The sizes that data decides must still show."""
-    if output.numel != 0:
-        return output
-    return ops.constant(0, output.dtype, [0, *(size for size in output.shape if not isinstance(size, int))])
-
-
 class Runner:
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -77,9 +74,15 @@ class Runner:
             self.signature = Signature(model, conditions)
         except GraphError as error:
             raise ModelError(f"the graph is not sound: {error}") from None
-        graph = Graph(graph.parameters, list(map(_indexable, graph.outputs)), graph.effects)
+        self._graph = graph
         self.program = FrozenProgram(graph, dict(zip(model.weight_nodes, model.weights, strict=True)))
         self._bindings: dict[tuple[tuple[int, ...], ...], Binding | str] = {}
+
+    @functools.cached_property
+    def on_gpu(self) -> "GpuModel":
+        from graphkiln.frontends.torch.gpu_models import GpuModel
+
+        return GpuModel(self.model, self._graph)
 
     def binding_for(self, arrays: Sequence[Array]) -> Binding | str:
         """Gives the reason, if the graph does not hold for these inputs."""

@@ -1,5 +1,7 @@
 """`graphkiln.Session`."""
 
+import copy
+import functools
 import os
 import threading
 import weakref
@@ -8,16 +10,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphkiln import __version__
 from graphkiln.diagnostics.report import Fallback, Report, report_of
 from graphkiln.driver import collector_paused
-from graphkiln.frontends.sessions.arrays import as_array, in_order, is_tensor
+from graphkiln.frontends.sessions.arrays import as_array, gpu_of, in_order, is_tensor
 from graphkiln.frontends.sessions.runner import Binding, Runner
 from graphkiln.frontends.sessions.shortcut import Shortcut, no_shortcut, shortcuts
 from graphkiln.frontends.sessions.sources import Given, Importable, opened
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
+from graphkiln.runtime.program import BoundProgram
 from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Model, Port
 from graphkiln.saved.signature import require_declared
@@ -76,6 +81,7 @@ class Session:
         self._runners = [Runner(self._general)] if isinstance(self._general, Model) else []
         self._compilations = len(self._runners)
         self._latest: Binding | None = None
+        self._reported: BoundProgram | None = None
         self._repeats = 0
         self._by_name: Shortcut = no_shortcut
         self._by_position: Shortcut = no_shortcut
@@ -107,7 +113,7 @@ class Session:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
-        """Gives the named outputs, or all of them for None. They are tensors if any input is, and otherwise arrays."""
+        """Gives the named outputs, or all of them for None. They are tensors if any input is, on that input's GPU."""
         if output_names is None and (outputs := self._by_name(input_feed)):
             return outputs
         return self._run(output_names, in_order(self._inputs, (), input_feed))
@@ -116,6 +122,8 @@ class Session:
         """`run` on a copy of the inputs. Runs finish in the order of their calls, and an error goes to the future."""
         try:
             given = in_order(self._inputs, (), input_feed)
+            if device := gpu_of(given):
+                return self._submit_to_gpu(output_names and list(output_names), given, device)
             arrays = [each.copy() for each in map(as_array, self._inputs, given)]
         except InputError as error:
             return self._queue.submit(_raise, error)
@@ -124,24 +132,51 @@ class Session:
         )
 
     def _run(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
+        if device := gpu_of(given):
+            return self._named(names, self._execute_on_gpu(given, device))
         return self._run_arrays(names, list(map(as_array, self._inputs, given)), any(map(is_tensor, given)))
 
-    def _run_arrays(self, names: Sequence[str] | None, arrays: list[Array], gives_tensors: bool) -> list[Any]:
+    def _submit_to_gpu(self, names: Sequence[str] | None, given: Sequence[Any], device: str) -> "Future[list[Any]]":
+        from graphkiln.frontends.torch.gpu_models import on_callers_stream
+
+        copies = [each.detach().clone() if is_tensor(each) else copy.deepcopy(each) for each in given]
+        return self._queue.submit(on_callers_stream(device, functools.partial(self._run, names, copies)))
+
+    def _execute_on_gpu(self, given: Sequence[Any], device: str) -> list[Any]:
+        from graphkiln.frontends.torch.gpu_models import stand_in
+
+        inputs = [
+            each if is_tensor(each) else as_array(port, each) for port, each in zip(self._inputs, given, strict=True)
+        ]
+        arrays = [each if isinstance(each, np.ndarray) else stand_in(each) for each in inputs]
+        require_declared(self._inputs, arrays)
+        # Only a model whose structure its inputs decide needs their values on the host.
+        binding = self._runners[0].binding_for(arrays) if isinstance(self._general, Model) else None
+        if not isinstance(binding, Binding):
+            binding = self._binding_for(list(map(as_array, self._inputs, given)))
+        runner = next(each for each in self._runners if each.model is binding.model)
+        self._reported, outputs = runner.on_gpu.run(inputs, binding.sizes, device)
+        return outputs
+
+    def _named(self, names: Sequence[str] | None, outputs: list[Any]) -> list[Any]:
         if isinstance(names, str) or not self._positions.keys() >= set(names or ()):
             raise InputError(f"The outputs {names!r} are not a list of the model's, which are {list(self._positions)}.")
+        return [outputs[self._positions[name]] for name in names] if names else outputs
+
+    def _run_arrays(self, names: Sequence[str] | None, arrays: list[Array], gives_tensors: bool) -> list[Any]:
         outputs: list[Any] = self._by_position(tuple(arrays)) or self._execute(arrays)
         if gives_tensors:
             from graphkiln.frontends.torch.arrays import to_tensor
 
             outputs = list(map(to_tensor, outputs))
-        return [outputs[self._positions[name]] for name in names] if names else outputs
+        return self._named(names, outputs)
 
     def _execute(self, arrays: list[Array]) -> list[Array]:
         require_declared(self._inputs, arrays)
         if (binding := self._binding_for(arrays)) is not self._latest:
             self._latest, self._repeats = binding, 0
             self._by_name = self._by_position = no_shortcut
-        self._repeats += 1
+        self._repeats, self._reported = self._repeats + 1, binding.bound
         if self._repeats == _REPEATS_FOR_A_SHORTCUT:
             self._by_name, self._by_position = shortcuts(binding)
         return binding.run(arrays)
@@ -182,10 +217,10 @@ class Session:
 
     def report(self) -> Report:
         """For the latest call's sizes or, before any, for typical ones."""
-        typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._latest]]
+        typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._reported]]
         nodes = (node for each in self._runners for node in all_nodes(each.model.graph) if node.op is HOST)
         fallbacks = [Fallback.for_host_op(each.attrs["name"], each.source) for each in nodes]
-        return report_of([self._latest.bound] if self._latest else typical, fallbacks, self._compilations)
+        return report_of([self._reported] if self._reported else typical, fallbacks, self._compilations)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{x.name}: {x}" for x in ports) for ports in (self._inputs, self._outputs))

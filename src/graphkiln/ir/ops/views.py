@@ -23,7 +23,7 @@ def unflatten(position: Size, shape: Shape) -> Shape:
     """The index of a row-major position that lies inside `shape`."""
     index: list[Size] = []
     for size in reversed(shape[1:]):
-        outer = position // size
+        outer = position // size if size != 0 else 0
         index.append(position - outer * size)
         position = outer
     leading: Shape = (0 if shape[0] == 1 else position,) if shape else ()
