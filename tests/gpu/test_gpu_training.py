@@ -59,7 +59,7 @@ def test_resnet_follows_eager():
     [
         ADAMW,
         partial(ADAMW, fused=True),
-        partial(torch.optim.RMSprop, centered=True, momentum=0.5),
+        partial(torch.optim.RMSprop, centered=True, momentum=0.5, eps=1e-2),
         torch.optim.Adagrad,
         graphkiln.Lamb,
     ],

@@ -101,6 +101,7 @@ _LAYERS: dict[str, Callable[..., list[Node] | None]] = {
     "attention": _attention,
     "attention_backward": _attention_backward,
     "convolution": _convolution,
+    "frozen_convolution": _convolution,
     "convolution_transposed": _convolution_transposed,
     "convolution_weight_gradient": _convolution_weight_gradient,
 }

@@ -7,6 +7,7 @@ import linecache
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -22,6 +23,7 @@ from graphkiln.codegen.gpu import intrinsics
 from graphkiln.codegen.gpu.device import Gpu
 
 TRITON_VERSION: str = triton.__version__
+_language = threading.Lock()  # The interpreter patches `triton.language` for all threads while it runs.
 Launch = dict[str, Any]  # as `launch_text` describes it
 
 
@@ -42,7 +44,12 @@ def interpreted(launch: Launch) -> Callable[..., None]:
 
     # Called plainly, the inner functions run under the entry's patches and do not each apply their own.
     function = InterpretedFunction(_entry(launch, lambda plain: plain, emulation))
-    return lambda blocks, table, numbers, wide: function[blocks,](table, *numbers, tl.int64 if wide else tl.int32)
+
+    def run(blocks: int, table: Any, numbers: Sequence[int], wide: bool) -> None:
+        with _language:
+            function[blocks,](table, *numbers, tl.int64 if wide else tl.int32)
+
+    return run
 
 
 def triton_kernel(launch: Launch, gpu: Gpu) -> Any:
@@ -83,5 +90,5 @@ def assemble_all(texts: Sequence[str], gpu: Gpu, threads: int) -> list[bytes]:
         launch = json.loads(text)
         return json.dumps(compiled(launch, gpu) if "text" in launch else launch).encode()
 
-    with ThreadPoolExecutor(threads, "graphkiln-assembler") as executor:
+    with _language, ThreadPoolExecutor(threads, "graphkiln-assembler") as executor:
         return list(executor.map(assemble, texts))
