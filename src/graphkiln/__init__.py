@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphkiln.diagnostics.report import Report
+    from graphkiln.diagnostics.timeline import profile
     from graphkiln.frontends.explain import explain
     from graphkiln.frontends.sessions.export import export
     from graphkiln.frontends.sessions.session import Session
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from graphkiln.frontends.torch.training.lamb import Lamb
     from graphkiln.frontends.torch.training.step import train_step
     from graphkiln.memory.budget import BudgetError
-    from graphkiln.runtime.profiler import profile
     from graphkiln.saved.errors import InputError, ModelError
 
 __version__ = "0.1.0"
@@ -44,7 +44,7 @@ _HOMES = {
     "explain": "graphkiln.frontends.explain",
     "export": "graphkiln.frontends.sessions.export",
     "op_by_op": "graphkiln.frontends.torch.single_ops",
-    "profile": "graphkiln.runtime.profiler",
+    "profile": "graphkiln.diagnostics.timeline",
     "train_step": "graphkiln.frontends.torch.training.step",
 }
 

@@ -1,15 +1,13 @@
-"""The pipeline, top to bottom. Only the driver verifies, times and caches."""
+"""The pipeline, top to bottom. `stages.py` times, verifies and dumps each stage."""
 
 import gc
-import logging
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
 
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.sources import name_of
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
 from graphkiln.memory.buffers import assign_buffers
@@ -19,42 +17,39 @@ from graphkiln.passes.recompute import Recomputation
 from graphkiln.runtime import cache
 from graphkiln.runtime.builder import Functions, build_plan, stored_objects
 from graphkiln.runtime.linker import link
+from graphkiln.runtime.origin import Origin, compressed
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.program import BoundProgram, Program
 from graphkiln.runtime.settings import is_verifying
+from graphkiln.stages import Compilation, entering, stage
 from graphkiln.targets import Rewrite, Target
 from graphkiln.targets.cpu import CpuTarget
 
-P = ParamSpec("P")
-Result = TypeVar("Result")
 _PLANS = "plans"
 _MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than compiling it.
-_log = logging.getLogger("graphkiln")
 
 
 def plan_graph(
     graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None, is_rewritten: bool = False
 ) -> Plan:
     def rewritten(graph: Graph, rewrites: list[Rewrite]) -> Recomputation:
+        entering(graph)
         for rewrite in rewrites:
-            graph = _stage(rewrite, graph)
-        return _stage(Recomputation, graph)
+            graph = stage(rewrite, graph)
+        return stage(Recomputation, graph)
 
     def prepare_region(region: Graph) -> Graph:
-        return _stage(rewritten(region, target.rewrites()).apply)
+        return stage(rewritten(region, target.rewrites()).apply)
 
     def plan_block(graph: Graph) -> Plan:
-        joined = _stage(join_long_concatenations, graph)
-        fused = _stage(target.fuse, joined)
-        overwrites = _stage(functions.generate, fused)
-        buffers = target.fit_buffers(_stage(assign_buffers, fused, overwrites))
-        return _stage(build_plan, fused, buffers, functions)
+        joined = stage(join_long_concatenations, entering(graph))
+        return plan_kernels(stage(target.fuse, joined), target, functions)
 
     def plan_without(dropped: Collection[Node]) -> Plan:
-        rebuilt = _stage(recomputation.apply, dropped)
+        rebuilt = stage(recomputation.apply, dropped)
         if not any(node.op in CONTROL for node in rebuilt.nodes):
             return plan_block(rebuilt)
-        return _stage(link, rebuilt, prepare_region, plan_block, functions.threads)
+        return link(rebuilt, prepare_region, plan_block, functions.threads)
 
     recomputation = rewritten(graph, [] if is_rewritten else target.rewrites())
     if memory_budget is None:
@@ -62,13 +57,10 @@ def plan_graph(
     return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
 
 
-def _stage(function: Callable[P, Result], *arguments: P.args, **options: P.kwargs) -> Result:
-    start = time.perf_counter()
-    result = function(*arguments, **options)
-    _log.debug("%s took %.3f s", function.__qualname__, time.perf_counter() - start)
-    if isinstance(result, Graph) and is_verifying():
-        verify(result)
-    return result
+def plan_kernels(fused: Graph, target: Target, functions: Functions) -> Plan:
+    overwrites = stage(functions.generate, fused)
+    buffers = target.fit_buffers(stage(assign_buffers, fused, overwrites))
+    return stage(build_plan, fused, buffers, functions)
 
 
 @contextmanager
@@ -92,16 +84,26 @@ def compile_program(
     With `is_rewritten`, the graph has been through the target's rewrites, though its regions have not.
     """
     target = target or CpuTarget()
-    key = cache.cache_key(repr((target, memory_budget, is_rewritten)), _stage(to_json, graph))
-    if cached := cache.read(_PLANS, key):
-        plan = _stage(Plan.from_bytes, cached)
-        if len(objects := stored_objects(plan.objects)) == len(plan.objects):
-            return _stage(target.load, plan, objects)
-    program = _build(graph, target, memory_budget, is_rewritten)
-    cache.write(_PLANS, key, program.plan.to_bytes())
-    if len(program.plan.codes) >= _MANY_KERNELS:
-        _stage(target.tidy_up)
+    with Compilation(graph).running() as compilation:
+        key = cache.cache_key(repr((target, memory_budget, is_rewritten)), description := stage(to_json, graph))
+        if not (program := _stored(compilation.read(_PLANS, key), target)):
+            program = _build(graph, target, memory_budget, is_rewritten)
+            compilation.write(_PLANS, key, program.plan.to_bytes())
+            compilation.finish(program.plan)
+    settings = target, memory_budget, is_rewritten
+    program.origin = Origin(compressed(description), *settings, compilation.timings, compilation.was_cached)
+    if not compilation.was_cached and len(program.plan.codes) >= _MANY_KERNELS:
+        del compilation, description
+        stage(target.tidy_up)
     return program
+
+
+def _stored(data: bytes | None, target: Target) -> Program | None:
+    if data:
+        plan = stage(Plan.from_bytes, data)
+        if len(objects := stored_objects(plan.objects)) == len(plan.objects):
+            return stage(target.load, plan, objects)
+    return None
 
 
 def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten: bool) -> Program:
@@ -109,7 +111,8 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
         verify(graph)
     functions = target.functions()
     plan = plan_graph(graph, target, functions, memory_budget, is_rewritten)
-    program = _stage(target.load, plan, _stage(functions.assemble, plan.objects))
+    plan = plan._replace(names=tuple(name_of(each.source) or each.attrs["name"] for each in graph.parameters))
+    program = stage(target.load, plan, stage(functions.assemble, plan.objects))
     if is_verifying():
         check_placement(*program.typical_placement)
     return program

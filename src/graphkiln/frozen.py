@@ -14,8 +14,10 @@ from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.constants import Split, split_constants
 from graphkiln.passes.convolutions import freeze_convolutions
 from graphkiln.runtime import cache
+from graphkiln.runtime.origin import Timing, compressed
 from graphkiln.runtime.plan import aligned
 from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.stages import Compilation, entering, stage
 from graphkiln.targets import Target
 from graphkiln.targets.cpu import CpuTarget
 
@@ -37,7 +39,7 @@ class FrozenProgram:
     """
 
     @collector_paused()
-    def __init__(self, graph: Graph, weights: Mapping[Node, Array], target: CpuTarget | None = None) -> None:
+    def __init__(self, graph: Graph, weights: Mapping[Node, Array], target: Target | None = None) -> None:
         parameters, target = set(graph.parameters), target or CpuTarget()
         for node, array in weights.items():
             if node not in parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
@@ -46,7 +48,9 @@ class FrozenProgram:
         self.parameters = tuple(each for each in graph.parameters if each not in weights)
         arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
         run_once = functools.partial(_run_once, arrays=arrays, target=target)
-        self.program, self.arrays = fold_constants(graph, fixed, arrays, target, run_once)
+        self.program, self.arrays = fold_constants(
+            graph, dict(zip(fixed, arrays, strict=True)), arrays, target, run_once
+        )
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         """Its `run` takes the addresses of `parameters`, which are the graph's other ones, then of the outputs."""
@@ -64,35 +68,52 @@ class _Bound(BoundProgram):
 
 def fold_constants(
     graph: Graph,
-    weights: Sequence[Node],
+    weights: Mapping[Node, Array],
     values: Sequence[Value],
     target: Target,
     run_once: Callable[[Graph], list[Value]],
 ) -> tuple[Program, list[Value]]:
-    """The program, and the values of its leading parameters. `run_once` runs a rewritten graph of the weights."""
+    """The program, and the values of its leading parameters.
+
+    `values` are the weights where the target reads them, and `run_once` runs a rewritten graph of them.
+    """
+    description = to_json(graph)
     for merging in (True, False):
-        split = _split(graph, weights, target, merging)
+        split, timings = _split(graph, description, list(weights), target, merging)
         *folded, may_merge = run_once(split.once)
         if may_merge:
             break
-    return compile_program(split.rest, target, is_rewritten=True), [*(values[number] for number in split.kept), *folded]
+    program = compile_program(split.rest, target, is_rewritten=True)
+    assert program.origin
+    program.origin = program.origin._replace(
+        description=compressed(description),
+        is_rewritten=False,
+        timings=timings + program.origin.timings,
+        weights={number: weights[each] for number, each in enumerate(graph.parameters) if each in weights},
+        folded=len(split.kept) + len(folded),
+    )
+    return program, [*(values[number] for number in split.kept), *folded]
 
 
-def _split(graph: Graph, weights: Sequence[Node], target: Target, merging: bool) -> Split:
+def _split(
+    graph: Graph, description: str, weights: Sequence[Node], target: Target, merging: bool
+) -> tuple[Split, tuple[Timing, ...]]:
     """The last output of its `once` tells whether merging kept the meaning."""
     numbers = {node: number for number, node in enumerate(graph.parameters)}
-    key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), to_json(graph))
-    if cached := cache.read(_SPLITS, key):
-        return Split(*from_json(cached.decode()))
-    graph = freeze_convolutions(graph, weights, merging)
-    for rewrite in target.rewrites(weights):
-        graph = rewrite(graph)
-    split = split_constants(Graph(graph.parameters, graph.outputs[:-1], graph.effects), weights, graph.outputs[-1:])
-    cache.write(_SPLITS, key, to_json(split).encode())
-    return split
+    key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), description)
+    with Compilation(graph).running() as compilation:
+        if cached := compilation.read(_SPLITS, key):
+            return Split(*from_json(cached.decode())), compilation.timings
+        graph = stage(freeze_convolutions, entering(graph), weights, merging)
+        for rewrite in target.rewrites(weights):
+            graph = stage(rewrite, graph)
+        results = Graph(graph.parameters, graph.outputs[:-1], graph.effects)
+        split = stage(split_constants, results, weights, graph.outputs[-1:])
+        compilation.write(_SPLITS, key, to_json(split).encode())
+    return split, compilation.timings
 
 
-def _run_once(graph: Graph, arrays: Sequence[Array], target: CpuTarget) -> list[Array]:
+def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Array]:
     """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
     sizes = [hint_of(each.tensor.nbytes) for each in graph.outputs]
     total = sum(map(aligned, sizes))
@@ -103,5 +124,5 @@ def _run_once(graph: Graph, arrays: Sequence[Array], target: CpuTarget) -> list[
         results.append(block[start : start + size])
         start += aligned(size)
     program = compile_program(graph, target, is_rewritten=True)
-    program.bind({}).run([each.ctypes.data for each in (*arrays, *results)])
+    program.bind({}).execute([each.ctypes.data for each in (*arrays, *results)])
     return results

@@ -12,10 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from graphkiln.commands.inputs import made_up_inputs, read_inputs
+from graphkiln.diagnostics.timeline import profile
 from graphkiln.frontends.sessions.session import Session
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.files import saving
-from graphkiln.runtime.profiler import profile
 from graphkiln.saved.container import is_container
 from graphkiln.saved.errors import InputError
 

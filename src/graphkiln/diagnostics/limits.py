@@ -61,7 +61,7 @@ def _peak_bandwidth() -> float:
     effects.assign(state, effects.load(state) + 1)
     program = compile_program(Graph([state], [], effects.tokens())).bind({})
     array = np.zeros(_STREAMED_ELEMENTS, np.float32)
-    return 2 * array.nbytes / _best_seconds(lambda: program.run([array.ctypes.data]))
+    return 2 * array.nbytes / _best_seconds(lambda: program.execute([array.ctypes.data]))
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from graphkiln.diagnostics.limits import machine_limits
+from graphkiln.ir.sources import place_of
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 KERNELS_SHOWN = 12
@@ -21,7 +22,7 @@ class Fallback:
 
     @staticmethod
     def for_host_op(name: str, source: str | None) -> "Fallback":
-        return Fallback(f"{name} runs through PyTorch", "the op has no generated code", source)
+        return Fallback(f"{name} runs through PyTorch", "the op has no generated code", place_of(source))
 
     def __str__(self) -> str:
         return f"{self.what}: {self.why}" + (f" (at {self.source})" if self.source else "")

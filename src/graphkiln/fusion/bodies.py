@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from graphkiln.ir import Graph, Node, located
-from graphkiln.ir.attributes import map_sizes
+from graphkiln.ir.attributes import map_sizes, symbols_in
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.regions import SizeBindings, item
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, RANDOM
@@ -60,6 +60,12 @@ def _canonical_attrs(node: Node, symbols: _Symbols, inside: set[Node]) -> dict[s
 
 def _parts(node: Node) -> list[Node]:
     return [item(node, n) for n in range(len(node.type))] if isinstance(node.type, tuple) else [node]
+
+
+def own_symbols(body: Graph) -> dict[str, Symbol]:
+    """Those that a kernel takes as arguments, by name."""
+    found = symbols_in(tuple(each for node in body.nodes for each in node.attrs.values()))
+    return {each.name: each for each in sorted(found, key=str) if not each.name.startswith("@")}
 
 
 class Bodies:

@@ -80,6 +80,7 @@ class _Builder:
             sizes=sizes,
             region=region,
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
+            check_sources=tuple(root.source for root in kept if root.op is CHECK),
             sources=tuple(sorted({node.source for node in inside if node.source and node.inputs})),
         )
         for position, root in enumerate(kept):

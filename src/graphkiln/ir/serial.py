@@ -16,13 +16,14 @@ def to_json(value: Any, sources: bool = True) -> str:
     """Encodes a graph, or nested tuples and dicts of graphs, sizes, types and plain values. Lists become tuples."""
     encoder = _Encoder(sources)
     root = encoder.value(value)
-    return json.dumps({"sizes": encoder.sizes, "graphs": encoder.graphs, "root": root}, separators=(",", ":"))
+    lists = {"sizes": encoder.sizes, "sources": list(encoder.sources), "graphs": encoder.graphs}
+    return json.dumps({**lists, "root": root}, separators=(",", ":"))
 
 
 def from_json(text: str, hints: Mapping[str, int] | None = None) -> Any:
     """`hints` replaces the typical values of symbols."""
     document = json.loads(text)
-    decoder = _Decoder(hints or {})
+    decoder = _Decoder(hints or {}, document["sources"])
     for terms in document["sizes"]:
         decoder.add_size(terms)
     for graph in document["graphs"]:
@@ -31,13 +32,14 @@ def from_json(text: str, hints: Mapping[str, int] | None = None) -> Any:
 
 
 class _Encoder:
-    """Graphs and symbolic sizes are listed once each, inner ones first, and referred to by number."""
+    """Graphs, sources and symbolic sizes are listed once each, inner ones first, and referred to by number."""
 
     def __init__(self, sources: bool) -> None:
         self.sizes: list[Any] = []
         self.graphs: list[Any] = []
+        self.sources: dict[str | None, int] = {None: 0}
         self._numbers: dict[Expr | Graph, int] = {}
-        self._sources = sources
+        self._keeps_sources = sources
 
     def value(self, value: Any) -> Any:
         if value is None or isinstance(value, int | str):
@@ -83,7 +85,7 @@ class _Encoder:
                 node.op.name,
                 [numbers[each] for each in node.inputs],
                 {name: self.value(each) for name, each in node.attrs.items()},
-                node.source if self._sources else None,
+                self.sources.setdefault(node.source, len(self.sources)) if self._keeps_sources else 0,
             ]
             for node in graph.nodes
         ]
@@ -95,8 +97,8 @@ _ENDS = ("parameters", "outputs", "effects")
 
 
 class _Decoder:
-    def __init__(self, hints: Mapping[str, int]) -> None:
-        self._hints = hints
+    def __init__(self, hints: Mapping[str, int], sources: list[str | None]) -> None:
+        self._hints, self._sources = hints, sources
         self._sizes: list[Size] = []
         self._graphs: list[Graph] = []
 
@@ -106,7 +108,7 @@ class _Decoder:
     def add_graph(self, graph: Any) -> None:
         nodes: list[Node] = []
         for op, inputs, attrs, source in graph["nodes"]:
-            with located(source):
+            with located(self._sources[source]):
                 decoded = {name: self.value(each) for name, each in attrs.items()}
                 nodes.append(OPS[op](*(nodes[number] for number in inputs), **decoded))
         self._graphs.append(Graph(*([nodes[number] for number in graph[name]] for name in _ENDS)))

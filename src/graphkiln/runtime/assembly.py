@@ -42,7 +42,7 @@ class Assembly:
         self._literals: dict[Blob, int] = {}
         self._tiles: list[Size] = []
         self._objects: dict[str, str] = {}
-        self._errors: dict[str, tuple[str, str]] = {}
+        self._errors: dict[str, tuple[str, str, str | None]] = {}
 
     def register(self) -> int:
         self._registers += 1

@@ -35,7 +35,7 @@ class Generated(Protocol):
     def overwrites(self) -> Sequence[tuple[int, int]]: ...
 
 
-def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated) -> Code:
+def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated, description: str) -> Code:
     contractions = [(node, roles_of(node)) for node in body.nodes if node.op is CONTRACT]
     return Code(
         name,
@@ -49,6 +49,7 @@ def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated) 
         bytes_moved=sum(
             each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor)
         ),
+        body=description,
     )
 
 
@@ -72,18 +73,19 @@ class Functions(ABC):
     @abstractmethod
     def _assemble(self, texts: Sequence[str]) -> list[bytes]: ...
 
-    def _name(self, body: Graph) -> str:
-        return f"kernel_{cache.cache_key(to_json(body))[:16]}"
+    def _name(self, body: Graph, description: str) -> str:
+        return f"kernel_{cache.cache_key(description)[:16]}"
 
     def generate(self, graph: Graph) -> Overwrites:
         """Writes the text of a fused graph's kernels, and sets `codes` to theirs."""
         self.codes = {}
         for node in graph.nodes:
             if node.op is KERNEL and (body := node.attrs["body"]) not in self.codes:
-                name, symbols = self._name(body), list(bound_symbols(node.attrs["sizes"]))
+                description = to_json(body)
+                name, symbols = self._name(body, description), list(bound_symbols(node.attrs["sizes"]))
                 if name not in self._sources:
                     self._sources[name] = self._write(name, body, symbols)
-                self.codes[body] = _code(name, body, symbols, self._sources[name])
+                self.codes[body] = _code(name, body, symbols, self._sources[name], description)
         return {body: self._sources[code.name].overwrites for body, code in self.codes.items()}
 
     def object_keys(self) -> dict[str, str]:
@@ -98,12 +100,12 @@ class Functions(ABC):
         return objects
 
 
-def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str]]:
+def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str, str | None]]:
     errors = {}
     for kernel in kernels:
         checks = [each for each in kernel.attrs["body"].outputs if each.op is CHECK]
-        for rank, check in zip(kernel.attrs["check_ranks"], checks, strict=True):
-            errors[str(rank)] = check.attrs["error"], check.attrs["message"]
+        for rank, source, check in zip(kernel.attrs["check_ranks"], kernel.attrs["check_sources"], checks, strict=True):
+            errors[str(rank)] = check.attrs["error"], check.attrs["message"], source
     return errors
 
 
@@ -122,7 +124,8 @@ def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
         node, attrs, locations = step.node, step.node.attrs, tuple(step.locations)
         if node.op is HOST:
             operands = tuple(each.tensor for each in node.inputs[1:])
-            return HostStep(step.phase, locations, attrs["call"], attrs["sizes"], operands, attrs["results"])
+            call = attrs["call"], attrs["sizes"], operands, attrs["results"]
+            return HostStep(step.phase, locations, *call, attrs["name"], (node.source,) if node.source else ())
         sizes, region = tuple(value for _, value in attrs["sizes"]), region_of(node)
         tiles = region[1] if region else None
         return KernelStep(

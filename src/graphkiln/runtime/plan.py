@@ -1,13 +1,16 @@
 """Everything that running a compiled graph takes, as plain data with symbolic sizes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
 from graphkiln.ir import Tensor
+from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
 from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.symbolic import Shape, Size, evaluate, hint_of
+from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location
 
 
@@ -27,6 +30,11 @@ class Code(NamedTuple):
     ops: tuple[str, ...]
     flops: Size
     bytes_moved: Size
+    body: str  # its graph's JSON
+
+    def to_json(self, sizes: Mapping[str, int]) -> str:
+        """All that it takes to run the kernel on its own."""
+        return json.dumps({"name": self.name, "sizes": dict(sizes), "body": json.loads(self.body)})
 
 
 class KernelStep(NamedTuple):
@@ -46,6 +54,8 @@ class HostStep(NamedTuple):
     sizes: tuple[Size, ...]
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
+    name: str
+    sources: tuple[str, ...]
 
 
 # Control flow. Each of these steps is a phase of its own. Registers hold addresses and counts, and belong to the host.
@@ -127,9 +137,17 @@ class Plan(NamedTuple):
     offsets: tuple[int, ...]  # for typical sizes
     tiles: tuple[Size, ...]
     literals: tuple[Blob, ...]
-    errors: dict[str, tuple[str, str]]  # type and message, by the check's rank
+    errors: dict[str, tuple[str, str, str | None]]  # type, message and source, by the check's rank
     registers: int = 0
     call_depth: int = 0  # the most calls that can be unfinished at once
+    names: tuple[str, ...] = ()  # of the parameters, which come first among the callers
+
+    def failure(self, rank: int) -> Exception:
+        kind, message, source = self.errors[str(rank)]
+        error = CHECK_ERRORS[kind](message)
+        if source:
+            error.add_note(f"at {printable(source)}")
+        return error
 
     @property
     def late_sizes(self) -> dict[str, int]:

@@ -1,27 +1,34 @@
 """Times each launch from inside the task table, so that Python's own time is no part of it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from graphkiln.codegen.cpu.emitter import Function
 from graphkiln.ir import DType
+from graphkiln.ir.interpreter import HostHandler
 from graphkiln.runtime.loader import runtime_function
+from graphkiln.runtime.observers import Execute, Lap, observing
 from graphkiln.runtime.table import ZERO_SLOT, Argument, Barrier, Call, Launch, Task
 from graphkiln.runtime.threads import Words
 
+_MOST_READINGS = 1 << 17  # A loop's later trips count in the totals, but have no laps.
 _depth = 0
 
 
+def _pass_on(bound: object, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
+    return execute(addresses, host)
+
+
 @contextmanager
-def profile() -> Iterator[None]:
-    """Times every kernel of the compiled calls made inside. `explain` then reports the medians."""
+def timing() -> Iterator[None]:
     global _depth
     _depth += 1
     try:
-        yield
+        with observing(_pass_on):  # A session takes no shortcut past an observer.
+            yield
     finally:
         _depth -= 1
 
@@ -31,25 +38,33 @@ def is_profiling() -> bool:
 
 
 def _emit_add_clock(function: Function) -> None:
-    """Adds the clock's nanoseconds, times the second argument, to the word at the first. The next one counts."""
-    arguments, now = Words(function.pointer_parameter()), Words(function.allocate("[2 x i64]"))
-    function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, DType.I32), now.start], DType.I32)
-    total = Words.at_address(arguments[0])
-    total[0], total[1] = total[0] + (now[0] * 10**9 + now[1]) * arguments[1], total[1] + 1
+    """Adds the clock's nanoseconds, times the second argument, to the word at the first. The next one counts.
+
+    The third is a log: a count, then pairs of the first argument and the clock.
+    """
+    arguments, time_parts = Words(function.pointer_parameter()), Words(function.allocate("[2 x i64]"))
+    function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, DType.I32), time_parts.start], DType.I32)
+    total, log = Words.at_address(arguments[0]), Words.at_address(arguments[2])
+    now, count = time_parts[0] * 10**9 + time_parts[1], log[0]
+    total[0], total[1] = total[0] + now * arguments[1], total[1] + 1
+    with function.when(count < _MOST_READINGS):
+        log[0], log[count * 2 + 1], log[count * 2 + 2] = count + 1, arguments[0], now
 
 
 class Stopwatch:
     """Adds up the time of numbered launches, over every trip of a loop."""
 
     def __init__(self, count: int) -> None:
-        self._totals = np.zeros((count, 2), np.int64)
+        self._totals, self._log = np.zeros((count, 2), np.int64), np.empty(1 + 2 * _MOST_READINGS, np.int64)
+        self._log[0] = 0
 
     def around(self, launch: Launch, number: int) -> list[Task]:
         """Tasks that run the launch on its own."""
         return [self._reading(number, -1), Barrier(), launch, Barrier(), self._reading(number, 1), Barrier()]
 
     def _reading(self, number: int, sign: int) -> Launch:
-        arguments = Argument(ZERO_SLOT, self._totals[number].ctypes.data), Argument(ZERO_SLOT, sign)
+        words = self._totals[number].ctypes.data, sign, self._log.ctypes.data
+        arguments = tuple(Argument(ZERO_SLOT, each) for each in words)
         return Launch((Call(runtime_function(_emit_add_clock), arguments, 1),), 1, 1)
 
     def seconds(self, number: int) -> float:
@@ -57,3 +72,9 @@ class Stopwatch:
 
     def runs(self, number: int) -> int:
         return int(self._totals[number, 1]) // 2
+
+    def laps(self, numbers: Sequence[int]) -> list[Lap]:
+        """Each launch is named by its position in `numbers`."""
+        positions = {self._totals.ctypes.data + n * self._totals.strides[0]: i for i, n in enumerate(numbers)}
+        readings = self._log[1 : 1 + 2 * self._log[0]].reshape(-1, 4).tolist()
+        return [Lap(positions[total], start, stop) for total, start, _, stop in readings]

@@ -3,27 +3,35 @@
 import copy
 import ctypes
 import functools
+import re
 import statistics
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
-from graphkiln.ir.ops.effects import CHECK_ERRORS
+from graphkiln.ir.sources import name_of, place_of
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
+from graphkiln.ir.text import to_text
+from graphkiln.memory.buffers import Location
 from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
 from graphkiln.runtime.binding import FIRST_CHECK_CODE, Schedule, Tasks
+from graphkiln.runtime.listing import Listing
 from graphkiln.runtime.loader import Library
+from graphkiln.runtime.observers import Lap, is_observed, run_observed
+from graphkiln.runtime.origin import Origin
 from graphkiln.runtime.pacing import Pace
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned
 from graphkiln.runtime.profiler import Stopwatch, is_profiling
+from graphkiln.runtime.recorder import record
 from graphkiln.runtime.resizing import LateSizes, segment_from
 from graphkiln.runtime.template import Addresses, Template, launched_together
 from graphkiln.runtime.threads import default_threads
@@ -49,6 +57,13 @@ class Kernel:
     bytes_moved: int  # its operands and results, each once, less those that stay in scratch
     seconds: float | None
     gpu: int | None = None  # the index of the one that runs it
+    names: tuple[str, ...] = ()  # of the user's ops
+
+    @property
+    def title(self) -> str:
+        """The user's ops, or for a kernel that has none, the IR's."""
+        called = [re.sub(r"#\d+", "", each.rpartition("/")[2]) for each in self.names]
+        return " ".join(dict.fromkeys(called or sorted(self.ops, key=lambda op: op != "contract"))) or "copy"
 
 
 class Program:
@@ -58,7 +73,17 @@ class Program:
         self.plan, self.late_sizes, self.has_late_outputs = plan, plan.late_sizes, plan.has_late_outputs
         self.segment = functools.cache(functools.partial(segment_from, plan))
         self.late_schedules: dict[Hashable, tuple[Schedule, int]] = {}  # each with the scratch that it needs
+        self.origin: Origin | None = None  # The driver sets it.
+        self.failure_record: Path | None = None
         self._load(objects)
+
+    @functools.cached_property
+    def title(self) -> str:
+        count = sum(isinstance(step, KernelStep) for step in self.plan.steps)
+        return f"graphkiln: {count} kernel{'s' * (count != 1)}"
+
+    def function_addresses(self) -> dict[str, int]:
+        return dict(zip((code.name for code in self.plan.codes), self.addresses.functions, strict=True))
 
     def _load(self, objects: Mapping[str, bytes]) -> None:
         plan = self.plan
@@ -102,25 +127,26 @@ class Program:
 
 class BoundProgram:
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
-        self.program, self._sizes = program, {**program.late_sizes, **sizes}
-        self._size = _evaluator(self._sizes)
+        self.program, self.sizes = program, {**program.late_sizes, **sizes}
+        self._size = _evaluator(self.sizes)
         self._nbytes = [self._size(each.nbytes) for each in program.plan.arena]
         placement = program.placement(self._nbytes)
         self.arena_bytes, self.scratch_bytes = placement.height, program.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
         self._runs: list[int] = []  # of each launch, in the latest profile
-        self._allocate: Allocate | None = None
-        self._prepare(placement.offsets)
+        self.allocate: Allocate | None = None
+        self._offsets = placement.offsets
+        self._prepare()
 
-    def _prepare(self, offsets: Sequence[int]) -> None:
-        self._offsets = offsets
+    def _prepare(self) -> None:
         self._schedule, self._pace = Schedule(self._tasks(self._size)), Pace()
 
     def _tasks(self, size: Callable[[Size], int], entry: int = 0, stopwatch: Stopwatch | None = None) -> Tasks:
         return Tasks(self.program.template, self._offsets, size, self.program.segment(entry), stopwatch)
 
-    def _timed_steps(self) -> list[list[KernelStep]]:
+    @functools.cached_property
+    def launches(self) -> list[list[KernelStep]]:
         """The kernels behind each figure of a profile."""
         return list(launched_together(self.program.plan).values())
 
@@ -131,13 +157,13 @@ class BoundProgram:
 
     @property
     def kernels(self) -> list[Kernel]:
-        pieces = self._timed_steps()
+        pieces = self.launches
         medians = map(statistics.median, zip(*self._profiles, strict=True)) if self._profiles else [None] * len(pieces)
         figures = zip(pieces, medians, self._runs or [1] * len(pieces), strict=True)
-        kernels = ((self._kernel(steps, seconds), runs) for steps, seconds, runs in figures if steps)
+        kernels = ((self.kernel(steps, seconds), runs) for steps, seconds, runs in figures if steps)
         return [replace(each, flops=each.flops * runs, bytes_moved=each.bytes_moved * runs) for each, runs in kernels]
 
-    def _kernel(self, steps: list[KernelStep], seconds: float | None) -> Kernel:
+    def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
         plan = self.program.plan
         codes = [plan.codes[step.code] for step in steps]
         flops = moved = 0
@@ -146,22 +172,53 @@ class BoundProgram:
             in_scratch = sum(self._size(plan.tiles[each.number]) for each in step.locations if each.space == "tile")
             flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
         name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
-        sources = tuple(sorted({each for step in steps for each in step.sources}))
-        return Kernel(name, ops, sources, flops, moved, seconds)
+        sources = [each for step in steps for each in step.sources]
+        places, names = (tuple(sorted(set(filter(None, map(part, sources))))) for part in (place_of, name_of))
+        return Kernel(name, ops, places, flops, moved, seconds, names=names)
 
-    def allocating(self, allocate: Allocate) -> Self:
+    def listing(self) -> Listing:
+        return Listing(self.program.plan, self._size, self._offsets)
+
+    def read(self, address: int, nbytes: int) -> Array:
+        """A copy of some of the caller's memory, as bytes."""
+        copied = np.empty(nbytes, np.uint8)
+        ctypes.memmove(copied.ctypes.data, address, nbytes)
+        return copied
+
+    def allocating(self, allocate: Allocate | None) -> Self:
         """For a program with late outputs, a copy whose `run` takes only the addresses of the parameters.
 
         `allocate` gets the value of every symbol, and gives the addresses of the outputs.
         """
         bound = copy.copy(self)
-        bound._allocate = allocate
+        bound.allocate = allocate
         return bound
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         """`addresses` are those of the graph's parameters, then of its outputs."""
+        try:
+            if is_observed():
+                run_observed(self, addresses, host)
+            else:
+                self.execute(addresses, host)
+        except FloatingPointError:  # A watchpoint tells all that there is to know.
+            raise
+        except Exception as error:
+            files = functools.partial(self._failure_files, addresses)
+            self.program.failure_record = record(error, files, self.program.failure_record)
+            raise
+
+    def _failure_files(self, addresses: Sequence[int]) -> dict[str, str]:
+        listing, origin = self.listing(), self.program.origin
+        places = [(listing.place(Location("caller", number)), each) for number, each in enumerate(addresses)]
+        lines = [f"{address:#018x}  {name}" for name, address in (*self.program.function_addresses().items(), *places)]
+        files = {**listing.files(), "addresses.txt": "\n".join(lines)}
+        return files | ({"graph.ir": to_text(origin.graph())} if origin else {})
+
+    def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
+        """A run that no observer sees. It has laps only while it is being timed."""
         program, plan, threads = self.program, self.program.plan, 1 if self._pace.is_alone else default_threads()
-        if program.has_late_outputs and not self._allocate:
+        if program.has_late_outputs and not self.allocate:
             raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
         if len(addresses) != len(plan.callers) and not program.has_late_outputs:
             raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
@@ -178,16 +235,18 @@ class BoundProgram:
                 self._pace.note(time.perf_counter() - start)
         finally:
             _workspaces.release(workspace)
-        if stopwatch:
-            self._profiles.append(list(map(stopwatch.seconds, launches := launched_together(plan))))
-            self._runs[:] = map(stopwatch.runs, launches)
+        if not stopwatch:
+            return ()
+        self._profiles.append(list(map(stopwatch.seconds, launches := list(launched_together(plan)))))
+        self._runs[:] = map(stopwatch.runs, launches)
+        return stopwatch.laps(launches)
 
     def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
         plan, workspace, registers, late = (
             run.plan,
             run.workspace,
             self.program.template.registers,
-            LateSizes(self._sizes),
+            LateSizes(self.sizes),
         )
         addresses, roomier = given + [0] * (len(plan.callers) - len(given)), workspace
         try:
@@ -198,8 +257,8 @@ class BoundProgram:
                     if frame is not None and step.frame is not None:
                         workspace.slot_words[registers.first + step.frame] = frame
                 else:
-                    assert self._allocate
-                    if len(addresses := [*given, *self._allocate(late.sizes)]) != len(plan.callers):
+                    assert self.allocate
+                    if len(addresses := [*given, *self.allocate(late.sizes)]) != len(plan.callers):
                         raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
                 schedule, scratch_bytes = self._late_schedule(number + 1, late.sizes, stopwatch)
                 if scratch_bytes > roomier.scratch_bytes:
@@ -209,7 +268,7 @@ class BoundProgram:
 
     def _late_schedule(self, entry: int, sizes: Mapping[str, int], stopwatch: Stopwatch | None) -> tuple[Schedule, int]:
         segment, known = self.program.segment(entry), self.program.late_schedules
-        key = *self._sizes.items(), entry, *map(sizes.__getitem__, segment.late_sizes)
+        key = *self.sizes.items(), entry, *map(sizes.__getitem__, segment.late_sizes)
         if stopwatch or not (found := known.get(key)):
             size = _evaluator(dict(sizes))
             found = Schedule(self._tasks(size, entry, stopwatch)), self.program.scratch_bytes(size)
@@ -241,8 +300,7 @@ class _Run(NamedTuple):
                 stops.append(number)
 
         if status := schedule.table.run(self.workspace, addresses, self.threads, on_host):
-            error, message = self.plan.errors[str(FIRST_CHECK_CODE - status)]
-            raise CHECK_ERRORS[error](message)
+            raise self.plan.failure(FIRST_CHECK_CODE - status)
         return stops[0] if stops else None
 
     def _call_host(self, step: HostStep, size: Callable[[Size], int], addresses: list[int]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from graphkiln.ir import Graph, Node
 from graphkiln.memory.buffers import Buffers
 from graphkiln.runtime.builder import Functions
-from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 
 Rewrite = Callable[[Graph], Graph]
@@ -31,6 +31,10 @@ class Target(ABC):
 
     @abstractmethod
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program: ...
+
+    @abstractmethod
+    def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
+        """The text of one of the program's launches."""
 
     def tidy_up(self) -> None:  # noqa: B027
         """Called after a large compilation."""

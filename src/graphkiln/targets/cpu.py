@@ -10,8 +10,10 @@ from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.codegen.cpu.routines import tile_columns
 from graphkiln.codegen.cpu.target import Source, generate
 from graphkiln.codegen.cpu.words import left_dtype
+from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import DType, Graph, Node
+from graphkiln.ir.serial import from_json
 from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
@@ -28,7 +30,7 @@ from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
 from graphkiln.runtime.builder import Functions
 from graphkiln.runtime.footprint import release_compiler_memory
-from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 from graphkiln.runtime.table import load_runtime
 from graphkiln.runtime.threads import default_threads
@@ -73,6 +75,13 @@ class CpuTarget(Target):
 
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
         return Program(plan, objects)
+
+    def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
+        def text(code: Code) -> str:
+            symbols = own_symbols(body := from_json(code.body))
+            return generate(code.name, body, [symbols[each] for each in code.symbols], self.cpu, self.threads).text
+
+        return "\n\n".join(map(text, codes))
 
     def tidy_up(self) -> None:
         load_runtime(self.threads)

@@ -44,7 +44,7 @@ from graphkiln.runtime import cache
 from graphkiln.runtime.builder import Functions
 from graphkiln.runtime.gpu.lanes import describe_gpu
 from graphkiln.runtime.gpu.program import GpuProgram
-from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 from graphkiln.targets import Rewrite, Target
 
@@ -98,6 +98,11 @@ class GpuTarget(Target):
 
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
         return GpuProgram(plan, objects, self.gpu, self.index)
+
+    def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
+        assert isinstance(program, GpuProgram)
+        launch = program.launches[launch_name([each.name for each in codes])]
+        return str(launch.get("text") or f"# A call of the library routine {launch['call']['routine']}")
 
 
 class UnusableGpu(RuntimeError):
@@ -156,8 +161,8 @@ class _TritonFunctions(Functions):
                     uses = self._uses.get(body, Uses())
                     self._uses[body] = uses._replace(unaligned=tuple(sorted({*uses.unaligned, number})))
 
-    def _name(self, body: Graph) -> str:
-        return f"kernel_{cache.cache_key(super()._name(body), repr(self._uses.get(body)))[:16]}"
+    def _name(self, body: Graph, description: str) -> str:
+        return f"kernel_{cache.cache_key(super()._name(body, description), repr(self._uses.get(body)))[:16]}"
 
     def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Source:
         self._kernels[name] = generate(name, body, symbols, self._uses.get(body, Uses()), self._gpu)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphkiln.frontends.sessions.runner import Binding, allocate, layouts
 from graphkiln.ir.interpreter import Array
-from graphkiln.runtime import profiler
+from graphkiln.runtime import observers
 from graphkiln.runtime.staging import STATUS, StagedProgram
 
 # Takes the inputs by name or by position. It gives None for any call that must go the usual way.
@@ -35,13 +35,13 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
     if not program.is_brief:
         return no_shortcut, no_shortcut
     idle, walk, words = [program], program.walk, program.words
-    ndarray, copy, is_profiling = np.ndarray, np.ndarray.copy, profiler.is_profiling
+    ndarray, copy, is_observed = np.ndarray, np.ndarray.copy, observers.is_observed
 
     def by(kind: Any, keys: Sequence[Any]) -> Shortcut:
         count, places = len(keys), [(key, each.shape, each.dtype, each) for key, each in zip(keys, inputs, strict=True)]
 
         def shortcut(given: Any) -> list[Array] | None:
-            if type(given) is not kind or len(given) != count or is_profiling():
+            if type(given) is not kind or len(given) != count or is_observed():
                 return None
             try:
                 token = idle.pop()

@@ -52,10 +52,11 @@ class _Loaded:
 
         def run_once(once: Graph) -> list[torch.Tensor]:
             results = self._allocate(once.outputs, {})
-            compile_program(once, target, is_rewritten=True).bind({}).run(_addresses([*weights, *results]))
+            compile_program(once, target, is_rewritten=True).bind({}).execute(_addresses([*weights, *results]))
             return results
 
-        self._program, self._weights = fold_constants(graph, model.weight_nodes, weights, target, run_once)
+        fixed = dict(zip(model.weight_nodes, model.weights, strict=True))
+        self._program, self._weights = fold_constants(graph, fixed, weights, target, run_once)
         self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes, bind=self._program.bind: bind(dict(sizes)))
         if device != "cpu":
             torch.cuda.current_stream(device).synchronize()  # Later calls may come on any stream.

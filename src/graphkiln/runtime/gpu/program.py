@@ -7,17 +7,16 @@ import itertools
 import json
 import operator
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from graphkiln.codegen.gpu.device import Gpu
 from graphkiln.codegen.gpu.target import POINTER_ALIGNMENT, launch_name
 from graphkiln.ir import Tensor
-from graphkiln.ir.interpreter import HostHandler
-from graphkiln.ir.ops.effects import CHECK_ERRORS
+from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.views import strides_of
 from graphkiln.ir.serial import from_json
 from graphkiln.ir.symbolic import Size, evaluate
@@ -28,6 +27,7 @@ from graphkiln.runtime.gpu.lanes import Lane
 from graphkiln.runtime.gpu.library import tensor_at
 from graphkiln.runtime.gpu.runs import Run
 from graphkiln.runtime.gpu.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
+from graphkiln.runtime.observers import Lap
 from graphkiln.runtime.plan import HostStep, JumpStep, KernelStep, OutputStep, Plan, ResizeStep, Step, aligned
 from graphkiln.runtime.profiler import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program
@@ -57,6 +57,10 @@ class GpuProgram(Program):
         self.literals_address = self._device_literals.data_ptr()
         weakref.finalize(self, lanes.drop_idle_arenas).atexit = False
 
+    def function_addresses(self) -> dict[str, int]:
+        """The driver keeps them to itself."""
+        return {}
+
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         return BoundGpuProgram(self, sizes)
 
@@ -76,24 +80,35 @@ class BoundGpuProgram(BoundProgram):
 
     program: GpuProgram
 
-    def _prepare(self, offsets: Sequence[int]) -> None:
-        self.walker = Walker(self.program.plan, offsets, self.program.literal_offsets)
+    def _prepare(self) -> None:
+        self.walker = Walker(self.program.plan, self._offsets, self.program.literal_offsets)
         self.stretches: dict[Hashable, tuple[Run | None, Position]] = {}
         self.frame_bases: dict[Hashable, int] = {}
         self.on_host: dict[int, bool] = {}
         self._shortcuts: dict[Lane, tuple[Run, Callable[[Sequence[int]], Any]]] = {}
 
-    def _timed_steps(self) -> list[list[KernelStep]]:
+    @functools.cached_property
+    def launches(self) -> list[list[KernelStep]]:
         phases = itertools.groupby(self.program.plan.steps, lambda step: step.phase)
         return [[each for each in steps if isinstance(each, KernelStep)] for _, steps in phases]
 
-    def _kernel(self, steps: list[KernelStep], seconds: float | None) -> Kernel:
-        kernel = super()._kernel(steps, seconds)
+    def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
+        kernel = super().kernel(steps, seconds)
         return dataclasses.replace(kernel, name=launch_name(kernel.name.split("+")), gpu=self.program.index)
 
-    def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
-        program, seconds = self.program, Counter[int]() if is_profiling() else None
-        if program.has_late_outputs and not self._allocate:
+    def read(self, address: int, nbytes: int) -> Array:
+        lane, copied = lanes.lease(self.program.index), np.empty(nbytes, np.uint8)
+        try:
+            with lane.context:
+                lane.copy(copied.ctypes.data, address, nbytes, lane.caller_stream)
+                lane.wait_for_caller_stream()
+        finally:
+            lanes.release(lane)
+        return copied
+
+    def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
+        program, laps = self.program, list[Lap]() if is_profiling() else None
+        if program.has_late_outputs and not self.allocate:
             raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
         if len(addresses) != len(program.plan.callers) and not program.has_late_outputs:
             raise TypeError(f"The program takes {len(program.plan.callers)} addresses, not {len(addresses)}.")
@@ -103,25 +118,31 @@ class BoundGpuProgram(BoundProgram):
                 bases = [lane.arena_address(self.arena_bytes), program.literals_address, *addresses]
                 run, arrays = self._shortcuts.get(lane, (None, None))
                 if run and arrays and not functools.reduce(operator.or_, arrays(bases)) % POINTER_ALIGNMENT:
-                    _raise_for(run(bases, seconds), program.plan)
+                    _raise_for(run(bases, laps), program.plan)
                 else:
-                    self._walk(_Call(self, lane, bases, LateSizes(self._sizes), seconds), host)
+                    self._walk(_Call(self, lane, bases, LateSizes(self.sizes), laps), host)
         finally:
             lanes.release(lane)
-        if seconds:
-            self._profiles.append([seconds[each[0].phase] if each else 0 for each in self._timed_steps()])
+        if not laps:
+            return ()
+        positions = {steps[0].phase: number for number, steps in enumerate(self.launches) if steps}
+        laps, seconds = [each._replace(launch=positions[each.launch]) for each in laps], [0.0] * len(self.launches)
+        for launch, start, stop in laps:
+            seconds[launch] += (stop - start) / 1e9
+        self._profiles.append(seconds)
+        return laps
 
     def _walk(self, call: "_Call", host: HostHandler | None) -> None:
         steps, at = self.program.plan.steps, self.walker.start
         while True:
             run, at = call.stretch(at)
             if run:
-                _raise_for(run(call.bases, call.seconds), self.program.plan)
+                _raise_for(run(call.bases, call.laps), self.program.plan)
             if at.step == len(steps):
                 break
             if isinstance(steps[at.step], OutputStep):
-                assert self._allocate
-                call.add_callers(self._allocate(call.late.sizes))
+                assert self.allocate
+                call.add_callers(self.allocate(call.late.sizes))
             at = call.do_step(at, host)
         call.copy_back()
         if run and self.program.is_straight and not call.copies:
@@ -130,17 +151,16 @@ class BoundGpuProgram(BoundProgram):
 
 def _raise_for(status: int, plan: Plan) -> None:
     if status:
-        error, message = plan.errors[str(FIRST_CHECK_CODE - status)]
-        raise CHECK_ERRORS[error](message)
+        raise plan.failure(FIRST_CHECK_CODE - status)
 
 
 class _Call:
     """The long way through one call. Memory that kernels cannot use where it lies is copied there and back."""
 
     def __init__(
-        self, bound: BoundGpuProgram, lane: Lane, bases: list[int], late: LateSizes, seconds: Counter[int] | None
+        self, bound: BoundGpuProgram, lane: Lane, bases: list[int], late: LateSizes, laps: list[Lap] | None
     ) -> None:
-        self.lane, self.late, self.seconds = lane, late, seconds
+        self.lane, self.late, self.laps = lane, late, laps
         self.arrays: list[int] = []  # the bases that must be aligned
         self.copies: dict[int, tuple[int, torch.Tensor]] = {}
         self._bound, self._plan, self._given = bound, bound.program.plan, FIRST_CALLER

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections import Counter
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from graphkiln.runtime.gpu.library import call_routine, tensor_at
 from graphkiln.runtime.gpu.races import check_races
 from graphkiln.runtime.gpu.streams import Access, Work, assign_streams
 from graphkiln.runtime.gpu.stretches import NUMBER, Place, Placed
+from graphkiln.runtime.observers import Lap
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.settings import is_verifying
 
@@ -183,8 +184,8 @@ class Run:
         self._addresses: Sequence[int] = ()
         self._replays: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
-    def __call__(self, addresses: Sequence[int], seconds: Counter[int] | None = None) -> int:
-        """Queues the work, and returns its status. With `seconds`, it also waits, and adds each phase's time."""
+    def __call__(self, addresses: Sequence[int], laps: list[Lap] | None = None) -> int:
+        """Queues the work, and returns its status. With `laps`, it also waits, and adds them, named by their phases."""
         arguments = self._arguments
         arguments.wait()
         if addresses != self._addresses:
@@ -194,10 +195,10 @@ class Run:
             self._addresses = list(addresses)
         arguments.refresh()
         try:
-            if seconds is None:
+            if laps is None:
                 (self._replays.get(self._graph_key) or self._new_replay())()
             else:
-                self._time(seconds)
+                self._time(laps)
             return arguments.take_reply() if self._expects_reply else 0
         except KeyboardInterrupt:
             self._lane.wait_for_caller_stream()
@@ -205,10 +206,12 @@ class Run:
                 arguments.take_reply()  # The device has changed its share of the state.
             raise
 
-    def _time(self, seconds: Counter[int]) -> None:
-        for step, time in zip(self._steps, self._lane.timed(self._upload, self._actions), strict=True):
-            if step.phase is not None:
-                seconds[step.phase] += time  # type: ignore[assignment]
+    def _time(self, laps: list[Lap]) -> None:
+        """The launches run back to back, and have only just ended."""
+        lengths = [int(seconds * 1e9) for seconds in self._lane.timed(self._upload, self._actions)]
+        edges = itertools.accumulate(lengths, initial=time.monotonic_ns() - sum(lengths))
+        spans = zip(self._steps, itertools.pairwise(edges), strict=True)
+        laps += (Lap(step.phase, *span) for step, span in spans if step.phase is not None)
 
     @functools.cached_property
     def tasks(self) -> list[Task]:

@@ -1,0 +1,28 @@
+"""Where a node comes from. A source is one string: "file:line in name", or either part alone.
+
+A name tells one op of the user's from all others in its graph, as "encoder.fc1/linear" or "Gemm 'scores'" does.
+"""
+
+import re
+
+BACKWARD = ".backward"
+_WITH_LINE = re.compile(r"(.*?:\d+)(?: in (.*))?", re.DOTALL)
+
+
+def source_at(line: str | None, name: str) -> str:
+    return f"{line} in {name}" if line else name
+
+
+def line_of(source: str | None) -> str | None:
+    found = _WITH_LINE.fullmatch(source or "")
+    return found[1] if found else None
+
+
+def name_of(source: str | None) -> str | None:
+    found = _WITH_LINE.fullmatch(source or "")
+    return found[2] if found else source
+
+
+def place_of(source: str | None) -> str | None:
+    """The line, or for a node that has none, the name."""
+    return line_of(source) or source

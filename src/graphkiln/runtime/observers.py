@@ -1,0 +1,52 @@
+"""Lets diagnostics see or replace the runs of every program. With none at work, a run pays for one test."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from graphkiln.ir.interpreter import HostHandler
+
+
+class Lap(NamedTuple):
+    """One timed launch, in nanoseconds of the monotonic clock."""
+
+    launch: int  # counts a bound program's `launches`
+    start: int
+    stop: int
+
+
+Execute = Callable[[Sequence[int], HostHandler | None], Sequence[Lap]]
+# Takes the bound program, what would run it, its addresses and its host handler.
+Observer = Callable[[Any, Execute, Sequence[int], HostHandler | None], Sequence[Lap]]
+
+_observers: list[Observer] = []
+_module = sys.modules.get
+
+
+def _torch_is_profiling() -> bool:
+    return getattr(_module("torch.autograd.profiler"), "_is_profiler_enabled", False)
+
+
+def is_observed() -> bool:
+    return True if _observers else getattr(_module("torch.autograd.profiler"), "_is_profiler_enabled", False)
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """It sees the runs of all threads, since a backward pass or an asynchronous run may have its own."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+def run_observed(bound: Any, addresses: Sequence[int], host: HostHandler | None) -> None:
+    execute: Execute = bound.execute
+    for observer in dict.fromkeys(_observers):
+        execute = functools.partial(observer, bound, execute)
+    profiler = sys.modules["torch.autograd.profiler"] if _torch_is_profiling() else None
+    with profiler.record_function(bound.program.title) if profiler else nullcontext():
+        execute(addresses, host)
