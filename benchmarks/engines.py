@@ -50,7 +50,7 @@ def load(engine: str, name: str, workload: Workload) -> Runner:
         step = partial(eager_step, forward, optimizer) if optimizer else torch.no_grad()(forward)
     return Runner(
         step,
-        weights=lambda: [each.detach().numpy().copy() for each in model.parameters()],
+        weights=lambda: [each.detach().float().numpy().copy() for each in model.parameters()],
         state=lambda: [x for each in model.parameters() for x in optimizer.state[each].values()] if optimizer else [],
     )
 

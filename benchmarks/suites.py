@@ -4,9 +4,11 @@ import torch
 from torch import nn
 
 from benchmarks.other_models import UNSEEN, VARIED
+from benchmarks.physics import PHYSICS
+from benchmarks.pretrained import PRETRAINED
 from benchmarks.workloads import INFERENCE, TRAINING, Workload
 
-SUITES = {"training": TRAINING, "inference": INFERENCE, "varied": VARIED, "unseen": UNSEEN}
+SUITES = {"training": TRAINING, "inference": INFERENCE, "varied": VARIED, "unseen": UNSEEN, "pretrained": PRETRAINED, "physics": PHYSICS}
 
 
 def build(suite: str, name: str, dropout: bool = True, scale: int = 1) -> Workload:
@@ -16,6 +18,6 @@ def build(suite: str, name: str, dropout: bool = True, scale: int = 1) -> Worklo
     for module in () if dropout else workload.model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        elif isinstance(getattr(module, "dropout", None), float):  # Some attention layers keep only the rate.
-            vars(module)["dropout"] = 0.0
+        rates = [name for name, each in vars(module).items() if name.endswith("dropout") and isinstance(each, float)]
+        vars(module).update(dict.fromkeys(rates, 0.0))  # Some layers keep only the rate.
     return workload

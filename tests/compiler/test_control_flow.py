@@ -107,6 +107,7 @@ def test_a_function_is_built_once_however_often_it_is_called():
     assert bound.arena_bytes == 2 * x.tensor.nbytes
 
 
+@pytest.mark.cpu_only
 def test_memory_is_shared_between_branches_and_consecutive_loops():
     def mixed(y):
         return [ops.scan("add", ops.scan("max", y, 0), 1) * 0.01]
@@ -172,6 +173,7 @@ def test_sizes_that_are_negative_or_too_large_raise():
     assert run(4) == [10]
 
 
+@pytest.mark.cpu_only
 def test_scratch_grows_with_a_size_from_data_and_few_tables_are_kept(monkeypatch):
     monkeypatch.setattr(program, "_MAX_LATE_SCHEDULES", 4)
     build, k = Builder(), tensor(dtype=DType.I64)
@@ -185,6 +187,7 @@ def test_scratch_grows_with_a_size_from_data_and_few_tables_are_kept(monkeypatch
     assert len(compiled.late_schedules) <= 4
 
 
+@pytest.mark.cpu_only
 def test_a_weight_is_packed_before_its_loop_and_a_profile_covers_every_trip():
     build, x, w = Builder(), tensor(50, 12, 40), tensor(40, 40)
 

@@ -71,7 +71,8 @@ class Twins:
             if limit is not None:
                 groups = self.eager_optimizer.param_groups
                 nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], limit)
-            self.eager_optimizer.step()
+            with torch.device("cpu"):  # Where step counts lie for users who set no default device.
+                self.eager_optimizer.step()
             self.eager_optimizer.zero_grad()
         return loss.detach()
 

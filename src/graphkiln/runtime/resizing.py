@@ -1,8 +1,8 @@
 """Sizes that data decides. The run stops at each, and goes on in a table for the steps up to the next."""
 
 import ctypes
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from graphkiln.runtime.plan import (
 )
 
 _SLACK_BYTES = 320  # to align a frame, and for kernels that read past an end
+Memory = TypeVar("Memory")
 Frame = NDArray[np.uint8]
 
 
@@ -92,14 +93,18 @@ class LateSizes:
         sizes.update(zip(map(str, step.symbols), read or [evaluate(x, sizes) for x in step.values], strict=True))
         if step.frame is None:
             return None
-        frame = _new_frame(evaluate(step.frame_bytes, sizes))
+        frame = new_frame(_host_bytes, evaluate(step.frame_bytes, sizes))
         frames[step.frame] = frame, *frames.get(step.frame, ())[:1]
         start: int = frame.ctypes.data
         return start + -start % 64
 
 
-def _new_frame(nbytes: int) -> Frame:
+def _host_bytes(nbytes: int) -> Frame:
+    return np.empty(nbytes + _SLACK_BYTES, np.uint8)
+
+
+def new_frame(allocate: Callable[[int], Memory], nbytes: int) -> Memory:
     try:
-        return np.empty(nbytes + _SLACK_BYTES, np.uint8)
-    except (MemoryError, ValueError, OverflowError):
+        return allocate(nbytes)
+    except (MemoryError, ValueError, OverflowError, RuntimeError, TypeError):  # PyTorch raises the last two.
         raise MemoryError(f"graphkiln could not allocate {nbytes:,} bytes for a size that data decides.") from None
