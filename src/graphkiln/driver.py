@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.serial import from_json, to_json
-from graphkiln.ir.sources import name_of
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
 from graphkiln.memory.buffers import assign_buffers
@@ -111,7 +110,7 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
         verify(graph)
     functions = target.functions()
     plan = plan_graph(graph, target, functions, memory_budget, is_rewritten)
-    plan = plan._replace(names=tuple(name_of(each.source) or each.attrs["name"] for each in graph.parameters))
+    plan = plan._replace(names=tuple(each.attrs["name"] for each in graph.parameters))
     program = stage(target.load, plan, stage(functions.assemble, plan.objects))
     if is_verifying():
         check_placement(*program.typical_placement)

@@ -117,7 +117,7 @@ def test_a_fallback_is_listed_with_its_line_or_refused():
     line = f"{__file__}:{function.__code__.co_firstlineno + 1}"
     lenient = kilned(function, strict=False)
     lenient(torch.randn(4))
-    assert compiled_parts(lenient).executables[0].fallbacks == (("aten.sort.default", line),)
+    assert compiled_parts(lenient).executables[0].fallbacks == (("aten.sort.default", f"{line} in sort"),)
     with pytest.raises(Unsupported, match=f"aten.sort.default runs through PyTorch .{line}"):
         kilned(function)(torch.randn(4))
 

@@ -1,20 +1,22 @@
 """What `graphkiln.explain` gives."""
 
+import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphkiln.diagnostics.limits import machine_limits
-from graphkiln.ir.sources import place_of
+from graphkiln.ir.sources import line_of, place_of
+from graphkiln.ir.text import printable
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 KERNELS_SHOWN = 12
-LINE_WIDTH = 70
+LINE_WIDTH = 48
 
 
 @dataclass(frozen=True)
 class Fallback:
-    """Work that PyTorch does in graphkiln's place."""
+    """Work that PyTorch does in graphkiln's place, or what made the compiler work more than once."""
 
     what: str
     why: str
@@ -62,6 +64,13 @@ class Report:
     lower_bound_bytes: int  # the most bytes that are live at once, which no arena can go below
     workspace_bytes: int  # the arena and every thread's scratch, which is what `memory_budget` limits
     compilations: int
+    graph_breaks: list[Fallback]
+    recompiles: list[Fallback]
+    _programs: list[BoundProgram] = field(compare=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Programs hold addresses in this process."""
+        return {**vars(self), "_programs": []}
 
     @property
     def profile(self) -> list[KernelProfile]:
@@ -89,7 +98,7 @@ class Report:
             "fallbacks": len(self.fallbacks),
         }
         lines = [f"{name:18}{value:>14,}" for name, value in figures.items()]
-        lines += [f"  {fallback}" for fallback in self.fallbacks]
+        lines += [f"  {printable(str(each))}" for each in (*self.fallbacks, *self.graph_breaks, *self.recompiles)]
         return "\n".join(lines + self._kernel_table())
 
     def _kernel_table(self) -> list[str]:
@@ -108,7 +117,13 @@ class Report:
         return ["", header, *rows[:KERNELS_SHOWN], *more] if rows else []
 
 
-def report_of(bound: Sequence[BoundProgram], fallbacks: Iterable[Fallback], compilations: int) -> Report:
+def report_of(
+    bound: Sequence[BoundProgram],
+    fallbacks: Iterable[Fallback],
+    compilations: int,
+    graph_breaks: Iterable[Fallback] = (),
+    recompiles: Iterable[Fallback] = (),
+) -> Report:
     """For programs that run one at a time."""
     return Report(
         kernels=[kernel for each in bound for kernel in each.kernels],
@@ -117,9 +132,14 @@ def report_of(bound: Sequence[BoundProgram], fallbacks: Iterable[Fallback], comp
         lower_bound_bytes=max((each.lower_bound_bytes for each in bound), default=0),
         workspace_bytes=max((each.workspace_bytes for each in bound), default=0),
         compilations=compilations,
+        graph_breaks=list(dict.fromkeys(graph_breaks)),
+        recompiles=list(recompiles),
+        _programs=list(bound),
     )
 
 
 def _summary(kernel: Kernel) -> str:
-    ops = sorted(dict.fromkeys(kernel.ops), key=lambda op: op != "contract")
-    return textwrap.shorten(" ".join(ops) or "copy", LINE_WIDTH, placeholder=" ...")
+    """What it computes, and the first of its lines."""
+    line = next(filter(line_of, kernel.sources), "")
+    title = textwrap.shorten(kernel.title, LINE_WIDTH, placeholder=" ...")
+    return printable(f"{title:{LINE_WIDTH}}  {os.path.basename(line)}".rstrip())

@@ -5,7 +5,8 @@ A name tells one op of the user's from all others in its graph, as "encoder.fc1/
 
 import re
 
-BACKWARD = ".backward"
+BACKWARD = ".backward"  # ends the name of an op's gradient
+UPDATE = "/update"  # follows a parameter's name, for the optimizer's work on it
 _WITH_LINE = re.compile(r"(.*?:\d+)(?: in (.*))?", re.DOTALL)
 
 

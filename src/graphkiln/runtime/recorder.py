@@ -26,7 +26,9 @@ def record(error: BaseException, files: Callable[[], Mapping[str, str]], earlier
 
 def _described(error: BaseException) -> str:
     """The message is left out, since it may quote a value."""
-    versions = f"graphkiln {sys.modules['graphkiln'].__version__}, Python {platform.python_version()}, {platform.platform()}"
+    versions = (
+        f"graphkiln {sys.modules['graphkiln'].__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
     return f"{versions}\n\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}"
 
 

@@ -141,8 +141,8 @@ class _Importer:
         self._operations = itertools.count()
         self.context = Context(Assumptions(symbols_in(tuple(shapes)), has_example), self._weights)
         self.inputs = [
-            ops.parameter(f"input{position}", Tensor(port.dtype, shape))
-            for position, (port, shape) in enumerate(zip(source.interface.inputs, shapes, strict=True))
+            ops.parameter(port.name, Tensor(port.dtype, shape))
+            for port, shape in zip(source.interface.inputs, shapes, strict=True)
         ]
 
     def imported(self) -> Model:

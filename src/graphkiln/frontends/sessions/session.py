@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +30,7 @@ from graphkiln.saved.signature import require_declared
 from graphkiln.saved.writer import save_model
 
 _MOST_SPECIAL_RUNNERS = 8
+_MOST_REASONS = 64
 _REPEATS_FOR_A_SHORTCUT = 4
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -80,6 +82,7 @@ class Session:
         self._general = source if isinstance(source, Model) else source.imported(None)
         self._runners = [Runner(self._general)] if isinstance(self._general, Model) else []
         self._compilations = len(self._runners)
+        self._recompiles: deque[Fallback] = deque(maxlen=_MOST_REASONS)
         self._latest: Binding | None = None
         self._reported: BoundProgram | None = None
         self._repeats = 0
@@ -206,6 +209,8 @@ class Session:
             if isinstance(found := runner.binding_for(arrays), str):
                 raise InputError(found)
             self._runners = [*general, runner, *self._runners[len(general) :][: _MOST_SPECIAL_RUNNERS - 1]]
+            if self._compilations:
+                self._recompiles.append(Fallback("the model was compiled again", complaint or str(self._general)))
             self._compilations += 1
             return found
 
@@ -220,7 +225,8 @@ class Session:
         typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._reported]]
         nodes = (node for each in self._runners for node in all_nodes(each.model.graph) if node.op is HOST)
         fallbacks = [Fallback.for_host_op(each.attrs["name"], each.source) for each in nodes]
-        return report_of([self._reported] if self._reported else typical, fallbacks, self._compilations)
+        bound = [self._reported] if self._reported else typical
+        return report_of(bound, fallbacks, self._compilations, recompiles=list(self._recompiles))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{x.name}: {x}" for x in ports) for ports in (self._inputs, self._outputs))

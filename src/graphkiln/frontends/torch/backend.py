@@ -12,10 +12,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.torch import dynamo_events
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.fx_graphs import body_of, example_of
+from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
@@ -24,6 +27,9 @@ from graphkiln.frontends.torch.usage import CompiledParts, compiled_parts, note_
 __all__ = ["CompiledParts", "compile_graph", "compiled_parts"]
 
 _MAX_SPECIALISATIONS = 16
+_RESPECIALISED = Fallback(
+    "a graph was compiled again", "its inputs have sizes or strides that no trace of it holds for"
+)
 _STATEMENTS = PRINT, torch._check, torch.ops.aten._assert_scalar.default
 
 
@@ -37,7 +43,9 @@ def compile_graph(
     settings = parse_options(options)
     if mode not in (None, "default"):
         raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
-    parts = CompiledParts()
+    parts = CompiledParts(graph_breaks=dynamo_events.graph_breaks(gm), recompiles=dynamo_events.recompiles(gm))
+    prepared = prepare(gm)
+    names = input_names(prepared)
 
     def fall_back(error: Unsupported) -> None:
         if settings.strict:
@@ -49,10 +57,10 @@ def compile_graph(
         if metadata := torch._guards.TracingContext.get().fw_metadata:
             # No program overwrites a saved tensor, and leave to do so would forbid `retain_graph`.
             metadata.bw_donated_idxs = []
-        return _boxed(_Specialisations(module, settings, parts, guarded_by_dynamo=True).run)
+        return _boxed(_Specialisations(module, names, settings, parts, guarded_by_dynamo=True).run)
 
     def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        backward = _Specialisations(module, settings, parts, guarded_by_dynamo=False)
+        backward = _Specialisations(module, names, settings, parts, guarded_by_dynamo=False)
 
         def run_backward(inputs: list[Any]) -> Any:
             try:
@@ -64,7 +72,7 @@ def compile_graph(
         return _boxed(run_backward)
 
     if _needs_no_autograd(gm):
-        direct = _Specialisations(prepare(gm), settings, parts, guarded_by_dynamo=True, from_aot=False)
+        direct = _Specialisations(prepared, names, settings, parts, guarded_by_dynamo=True, from_aot=False)
         return _with_fallback(lambda *inputs: direct.run(inputs), gm, parts, fall_back)
 
     # AOTAutograd copies into these after the program has run, so the program cannot check them for overlap.
@@ -78,7 +86,7 @@ def compile_graph(
         bw_compiler=compile_backward,
         partition_fn=partition,
         keep_inference_input_mutations=True,
-    )(prepare(gm), example_inputs)
+    )(prepared, example_inputs)
 
     def run_checked(*inputs: Any) -> Any:
         for position in written_later:
@@ -130,13 +138,14 @@ class _Specialisations:
     def __init__(
         self,
         module: fx.GraphModule,
+        names: Sequence[str],
         options: Options,
         parts: CompiledParts,
         guarded_by_dynamo: bool,
         from_aot: bool = True,
     ) -> None:
         self._module, self._options, self._parts = module, options, parts
-        self._examples = examples_of(module)
+        self._examples, self._names = examples_of(module), input_names(module, names)
         self._guarded_by_dynamo, self._from_aot = guarded_by_dynamo, from_aot
         self._executables: list[Executable] = []
         self._refusal: str | None = None
@@ -166,6 +175,8 @@ class _Specialisations:
             except Unsupported as error:
                 self._refusal = str(error)
                 raise
+            if self._executables:
+                self._parts.recompiles.append(_RESPECIALISED)
             self._executables.append(executable)
             self._parts.executables.append(executable)
             if found := self._find(inputs):
@@ -176,7 +187,7 @@ class _Specialisations:
         function = functools.partial(run_graph, self._module)
         # AOTAutograd's graphs hold autocast's casts and their own derivatives already.
         with torch.no_grad(), torch._C._DisableAutocast() if self._from_aot else nullcontext():
-            traced = trace(function, inputs, self._examples, key=graph_key(self._module))
+            traced = trace(function, inputs, self._examples, key=graph_key(self._module), names=self._names)
         executable = traced.finish(target=self._options.target)
         if self._options.strict and executable.fallbacks:
             raise Unsupported("; ".join(map(str, executable.fallbacks)))

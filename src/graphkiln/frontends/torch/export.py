@@ -184,7 +184,8 @@ def _imported(program: ExportedProgram, fakes: _Fakes) -> Model:
     signature, examples = program.graph_signature, fakes.values
     if any(each.kind is not OutputKind.USER_OUTPUT for each in signature.output_specs):
         raise Unsupported("the model has effects besides its results")
-    imported = import_recording(record(functools.partial(run_graph, _prepared(program)), fakes), fakes)
+    names = [each.target or each.arg.name for each in signature.input_specs]
+    imported = import_recording(record(functools.partial(run_graph, _prepared(program)), fakes), fakes, names)
     tensors = [
         spec for spec, each in zip(signature.input_specs, examples, strict=True) if isinstance(each, torch.Tensor)
     ]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from graphkiln.ir.sources import place_of
+
 
 class Unsupported(RuntimeError):
     """A function cannot be imported, or cannot run on these inputs. Nothing has changed, so eager can run it."""
@@ -14,4 +16,4 @@ class Fallback(NamedTuple):
     source: str | None
 
     def __str__(self) -> str:
-        return f"{self.name} runs through PyTorch" + (f" ({self.source})" if self.source else "")
+        return f"{self.name} runs through PyTorch" + (f" ({place_of(self.source)})" if self.source else "")

@@ -1,29 +1,14 @@
 """Runs FX graphs so that a trace knows the user's source lines."""
 
-import functools
 import operator
-import os
-import re
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import fx
 
+from graphkiln.frontends.torch.naming import source_of
+
 current_source: ContextVar[str | None] = ContextVar("current_source", default=None)
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-
-
-@functools.lru_cache(maxsize=4096)
-def innermost_user_line(stack_trace: str) -> str | None:
-    frames = _FRAME.findall(stack_trace)
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-    return ":".join(frames[-1]) if frames else None
-
-
-def source_of(node: fx.Node) -> str | None:
-    return innermost_user_line(node.meta.get("stack_trace") or "")
 
 
 def example_of(node: fx.Node) -> Any:

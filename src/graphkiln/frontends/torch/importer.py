@@ -67,8 +67,8 @@ class Imported(NamedTuple):
         return Imported(graph, Signature.from_tuples(*signature), tuple(results), *rest)
 
 
-def import_recording(recording: Recording, fakes: FakeInputs) -> Imported:
-    return _Importer(recording, fakes).imported()
+def import_recording(recording: Recording, fakes: FakeInputs, names: Sequence[str] = ()) -> Imported:
+    return _Importer(recording, fakes, names).imported()
 
 
 def _placed(layout: Layout) -> Layout:
@@ -78,7 +78,7 @@ def _placed(layout: Layout) -> Layout:
 
 
 class _Importer:
-    def __init__(self, recording: Recording, fakes: FakeInputs) -> None:
+    def __init__(self, recording: Recording, fakes: FakeInputs, names: Sequence[str]) -> None:
         self._recording, self._fakes = recording, fakes
         self._translator = fakes.translator()
         self._context = Context()
@@ -93,7 +93,9 @@ class _Importer:
         for position, given in enumerate(recording.inputs):
             if isinstance(given, Snapshot):
                 layout = self._layout(given)
-                self._parameters.append(ops.parameter(f"input{position}", layout.physical))
+                self._parameters.append(
+                    ops.parameter(names[position] if names else f"input{position}", layout.physical)
+                )
                 self._aliases[given] = Alias.over(self._parameters[-1], layout)
                 self._input_roots[self._aliases[given].root] = position
 

@@ -16,6 +16,7 @@ from graphkiln.frontends.torch import custom_ops, masks, recurrent
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.layouts import is_addressable
 from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
+from graphkiln.frontends.torch.naming import name_nodes
 
 # Higher-order ops that mean no more than a call of their first argument.
 _PLAIN_CALLS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
@@ -24,9 +25,10 @@ _PLAIN_CALLS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap
 def prepare(module: fx.GraphModule, marks_checkpoints: bool = False) -> fx.GraphModule:
     """A copy in which checkpointed regions are inlined, and dropout and attention are graphkiln's ops.
 
-    It takes and gives the same values, and still runs eagerly. `module` is left as it is.
+    It takes and gives the same values, and still runs eagerly. `module` only gains names for its nodes.
     A checkpoint's nodes are tagged for AOTAutograd's partitioner; `marks_checkpoints` also marks its edges for ours.
     """
+    name_nodes(module)
     graph = fx.Graph()
     graph.output(_copy_inlined(module, graph, {}, marks_checkpoints))
     for node, original in zip(graph.find_nodes(op="output"), module.graph.find_nodes(op="output"), strict=True):

@@ -30,6 +30,7 @@ from graphkiln.frontends.torch.schemas import (
     view_behind_copy,
     written_names,
 )
+from graphkiln.ir.sources import BACKWARD, name_of
 
 aten = torch.ops.aten
 
@@ -139,7 +140,8 @@ class _Recorder(TorchDispatchMode):
             self._forward_sources.setdefault(torch._C._autograd._get_sequence_nr() - 1, source)
             return source
         node = torch._C._current_autograd_node()
-        return self._forward_sources.get(node._sequence_nr()) if node else None
+        forward = self._forward_sources.get(node._sequence_nr()) if node else None
+        return forward and forward + BACKWARD * bool(name_of(forward))
 
     def __torch_dispatch__(self, op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

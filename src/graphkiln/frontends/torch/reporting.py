@@ -8,10 +8,17 @@ from graphkiln.frontends.torch import backend
 from graphkiln.frontends.torch.executable import Executable
 
 
-def report_on(built: Sequence[Executable], shown: Sequence[Executable], fallbacks: Iterable[Fallback]) -> Report:
+def report_on(
+    built: Sequence[Executable],
+    shown: Sequence[Executable],
+    fallbacks: Iterable[Fallback],
+    graph_breaks: Iterable[Fallback],
+    recompiles: Iterable[Fallback],
+) -> Report:
     """Kernels and memory are those of the `shown` programs, which run one at a time."""
     host_ops = (Fallback.for_host_op(*op) for each in built for op in each.fallbacks)
-    return report_of([each.bound for each in shown if each.bound], [*fallbacks, *host_ops], len(built))
+    bound = [each.bound for each in shown if each.bound]
+    return report_of(bound, [*fallbacks, *host_ops], len(built), graph_breaks, recompiles)
 
 
 def eager_graphs(parts: backend.CompiledParts) -> list[Fallback]:
@@ -24,4 +31,4 @@ def report_on_callable(compiled: Any) -> Report:
     except TypeError:
         kind = type(compiled).__name__
         raise TypeError(f"explain takes what train_step or torch.compile returns, not this {kind}") from None
-    return report_on(parts.executables, parts.executables, eager_graphs(parts))
+    return report_on(parts.executables, parts.executables, eager_graphs(parts), parts.graph_breaks, parts.recompiles)

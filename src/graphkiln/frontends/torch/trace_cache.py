@@ -11,9 +11,10 @@ from torch import fx
 
 from graphkiln.frontends.torch.control_ops import CONTROL_OPS
 from graphkiln.frontends.torch.fake_inputs import size_hint, varying_slots
-from graphkiln.frontends.torch.fx_graphs import body_of, source_of
+from graphkiln.frontends.torch.fx_graphs import body_of
 from graphkiln.frontends.torch.importer import Imported
 from graphkiln.frontends.torch.layouts import DEVICE_TYPES
+from graphkiln.frontends.torch.naming import source_of
 from graphkiln.frontends.torch.signature import Slot
 from graphkiln.runtime import cache
 

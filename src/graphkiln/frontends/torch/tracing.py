@@ -41,6 +41,7 @@ def trace(
     examples: Sequence[Any],
     writes: Collection[int] = (),
     key: str | None = None,
+    names: Sequence[str] = (),
 ) -> "Trace":
     """Traces `function(*inputs)` under the caller's grad mode and autocast state, or raises `Unsupported`.
 
@@ -48,16 +49,18 @@ def trace(
     `examples` are fake values for the inputs, and tell which sizes are symbolic.
     `writes` holds the positions of the inputs that the caller may `assign`.
     `key` names the function in the cache, as `graph_key` does. Without one, nothing is cached.
+    `names` are the inputs', for diagnostics.
     """
     if torch._C._are_functorch_transforms_active():
         raise Unsupported("a torch.func transform is active")
-    return Trace(trace_cache.cached(key, inputs, examples, lambda: _import(function, inputs, examples)), writes)
+    key = key and repr((key, names))
+    return Trace(trace_cache.cached(key, inputs, examples, lambda: _import(function, inputs, examples, names)), writes)
 
 
-def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any]) -> Imported:
+def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]) -> Imported:
     def attempt(specialised: bool) -> Imported:
         fakes = FakeInputs(inputs, examples, specialised)
-        return import_recording(record(function, fakes), fakes)
+        return import_recording(record(function, fakes), fakes, names)
 
     # Any error ends in eager, which raises it again if the fault is the program's.
     try:
@@ -85,11 +88,11 @@ class Trace:
         self.parameters: dict[int, Node] = {}
         self._inputs: dict[int, Alias] = {}
         graph, written = imported.graph, {*writes, *dict(imported.mutations)}
-        memories = []
+        memories: list[Node] = []
         for position, layout in enumerate(imported.signature.layouts):
             if layout:
-                physical = layout.physical
-                node = ops.parameter(f"input{position}", Ref(physical) if position in written else physical)
+                physical, name = layout.physical, graph.parameters[len(memories)].attrs["name"]
+                node = ops.parameter(name, Ref(physical) if position in written else physical)
                 memories.append(self.effects.load(node) if position in written else node)
                 self.parameters[position], self._inputs[position] = node, Alias.over(memories[-1], layout)
         self._seed = graph.parameters[-1]

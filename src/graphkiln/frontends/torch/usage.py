@@ -4,20 +4,24 @@ Dynamo shares a graph between all the callables of one code object, so ownership
 """
 
 import sys
+import traceback
 import weakref
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.executable import Executable
 
 
 @dataclass(eq=False)
 class CompiledParts:
-    """Programs that have run, and the reasons why whole graphs ran eagerly."""
+    """Programs that have run, the reasons why whole graphs ran eagerly, and why there are several."""
 
     executables: list[Executable] = field(default_factory=list)
     eager_reasons: list[str] = field(default_factory=list)
+    graph_breaks: list[Fallback] = field(default_factory=list)
+    recompiles: list[Fallback] = field(default_factory=list)
 
 
 # `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
@@ -32,6 +36,14 @@ def note_use(parts: CompiledParts) -> None:
         frame = frame.f_back
     if frame and (context := frame.f_locals.get("self")) is not None:
         _used.setdefault(context, {})[parts] = None
+
+
+def running_call() -> object:
+    """The frame of the outermost compiled callable on the stack, None in a backward pass, or else a new object."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    if any(each.f_code.co_name == "run_backward" and each.f_globals["__package__"] == __package__ for each in frames):
+        return None
+    return next((each for each in reversed(frames) if each.f_code.co_name == _WRAPPER_NAME), object())
 
 
 def _context_of(compiled: Any) -> Any:
@@ -49,4 +61,9 @@ def compiled_parts(compiled: Any) -> CompiledParts:
     """What a compiled function or module has run so far, forward and backward, in the order of first use."""
     used = list(_used.get(_context_of(compiled), ()))
     reasons = dict.fromkeys(reason for parts in used for reason in parts.eager_reasons)
-    return CompiledParts([each for parts in used for each in parts.executables], list(reasons))
+    return CompiledParts(
+        [each for parts in used for each in parts.executables],
+        list(reasons),
+        [each for parts in used for each in parts.graph_breaks],
+        [each for parts in used for each in parts.recompiles],
+    )

@@ -6,6 +6,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from graphkiln.frontends.torch.fx_graphs import innermost_user_line
+from graphkiln.frontends.torch import dynamo_events
+from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
 from graphkiln.frontends.torch.training.loss_graph import LossGraph, mark_loss
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake
@@ -117,6 +119,7 @@ class Capture:
 def _backend(runner: weakref.WeakMethod[Runner]) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         graph = LossGraph(module)
+        graph.recompiles = [replace(each, source=None) for each in dynamo_events.recompiles(module)]
         # Dynamo applies these after the graph has run, which would be after the update.
         effects = InstructionTranslator.current_tx().output.side_effects
         if effects.tensor_hooks:

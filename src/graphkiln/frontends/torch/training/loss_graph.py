@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.executable import picker
 from graphkiln.frontends.torch.importer import Imported
+from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.prepare import prepare
 from graphkiln.frontends.torch.tracing import Unsupported, examples_of, graph_key, run_graph, trace
 
@@ -39,6 +41,7 @@ class LossGraph:
         self._output_count = len(outputs)
         self._backwards: list[Backward] = []
         self.refusal: str | None = None
+        self.recompiles: list[Fallback] = []  # why Dynamo captured it, if it is not the first
         self.trained_inputs = picker([])  # Those that get a gradient, known after the first trace.
 
     def backward_for(self, inputs: Sequence[Any], divisor: int) -> Backward:
@@ -69,7 +72,7 @@ class LossGraph:
         for position in positions:
             examples[position] = inputs[position]
         key = graph_key(self._module, "train_step", divisor)
-        traced = trace(with_gradients, inputs, examples, key=key)
+        traced = trace(with_gradients, inputs, examples, key=key, names=input_names(self._module))
         numbered = enumerate(positions, self._output_count)
         gradients = {position: number for number, position in numbered if traced.results[number] is not None}
         # With a key, equal traces come from the cache as one object.

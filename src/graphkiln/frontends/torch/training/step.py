@@ -1,11 +1,14 @@
 """`graphkiln.train_step`."""
 
+import copy
 import functools
 import math
 import numbers
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -135,6 +138,43 @@ class TrainStep:
         self._obstacles[fallback] = None
         return result
 
+    @property
+    def loss_fn(self) -> Callable[..., Any]:
+        return self._loss_fn
+
+    def call_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self._lock:
+            return detached(self._pieces(args, kwargs, eagerly=True))
+
+    def trained_state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """What the step keeps for each of the optimizer's parameters."""
+        state, waiting = self._optimizer.state, self._accumulation
+        return {
+            each: {**state.get(each, {}), **({"sum": waiting.sums[each]} if each in waiting.pending else {})}
+            for group in self._optimizer.param_groups
+            for each in group["params"]
+        }
+
+    @contextmanager
+    def state_kept(self) -> Iterator[None]:
+        """Afterwards the same tensors hold the state again. Their values are for the caller to restore."""
+        with self._lock:
+            state, gradients = self._optimizer.state, {each: each.grad for each in self.trained_state()}
+            tables = {each: (table, dict(table)) for each, table in state.items()}
+            waiting = {name: copy.copy(each) for name, each in vars(self._accumulation).items()}
+            try:
+                yield
+            finally:
+                state.clear()
+                for each, (table, items) in tables.items():
+                    table.clear()
+                    table.update(items)
+                    state[each] = table
+                for each, gradient in gradients.items():
+                    each.grad = gradient
+                vars(self._accumulation).update(waiting)
+                self._whole.forget_addresses()
+
     def report(self) -> Report:
         whole = self._whole
         pieces = backend.compiled_parts(self._pieces.compiled) if self._obstacles else backend.CompiledParts()
@@ -142,4 +182,6 @@ class TrainStep:
             built=[*whole.executables, *pieces.executables],
             shown=[whole.latest] if whole.latest else pieces.executables,
             fallbacks=[*self._obstacles, *eager_graphs(pieces)],
+            graph_breaks=pieces.graph_breaks,
+            recompiles=[*(replace(each, source=self._source) for each in whole.recompiles), *pieces.recompiles],
         )

@@ -7,8 +7,9 @@ from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.tracing import Executable, Trace
 from graphkiln.frontends.torch.training.loss_graph import Backward
 from graphkiln.frontends.torch.training.rules import Form, Rule
-from graphkiln.ir import DType, Node, Ref, Tensor, ops
+from graphkiln.ir import DType, Node, Ref, Tensor, located, ops
 from graphkiln.ir.library.optimizers import clipped_by_norm
+from graphkiln.ir.sources import UPDATE
 
 # What an extra parameter of the program stands for: (a weight's or a number's index, a role or a key of the state).
 Role = tuple[int, str]
@@ -55,12 +56,14 @@ class _Builder:
         recipe = self._recipe
         gradients = [self._total_gradient(index) for index in range(len(recipe.targets))]
         if recipe.forms and recipe.clips and gradients:
-            gradients = clipped_by_norm(gradients, self._scalar(0, LIMIT))
+            with located("clip_grad_norm"):
+                gradients = clipped_by_norm(gradients, self._scalar(0, LIMIT))
         for index, gradient in enumerate(gradients):
-            if recipe.forms:
-                self._update(index, gradient, recipe.forms[recipe.targets[index].group])
-            else:
-                self._write(index, SUM, gradient)
+            with located(self._name(index) + (UPDATE if recipe.forms else "/accumulate")):
+                if recipe.forms:
+                    self._update(index, gradient, recipe.forms[recipe.targets[index].group])
+                else:
+                    self._write(index, SUM, gradient)
         executable = self._trace.finish(
             range(self._backward.output_count),
             list(self._extras.values()),
@@ -68,6 +71,10 @@ class _Builder:
             target=recipe.target,
         )
         return StepProgram(executable, list(self._extras))
+
+    def _name(self, index: int) -> str:
+        position = self._recipe.targets[index].position
+        return f"weight{index}" if position is None else str(self._trace.parameters[position].attrs["name"])
 
     def _total_gradient(self, index: int) -> Node:
         target = self._recipe.targets[index]
@@ -100,7 +107,9 @@ class _Builder:
 
     def _extra(self, role: Role, kind: Tensor | Ref) -> Node:
         if role not in self._extras:
-            self._extras[role] = ops.parameter(f"{role[1].removeprefix('@')}{role[0]}", kind)
+            index, key = role[0], role[1].removeprefix("@")
+            name = f"{key}{index}" if role[1] in (NUMBER, LIMIT) else f"{self._name(index)}/{key}"
+            self._extras[role] = ops.parameter(name, kind)
         return self._extras[role]
 
     def _scalar(self, index: int, name: str) -> Node:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.devices import Options
 from graphkiln.frontends.torch.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing import Executable
@@ -17,6 +18,7 @@ from graphkiln.frontends.torch.training.loss_graph import Backward, LossGraph
 from graphkiln.frontends.torch.training.obstacles import Obstacle
 from graphkiln.frontends.torch.training.snapshot import Snapshot
 from graphkiln.frontends.torch.training.weights import Weight, describe, refuse_shared_memory
+from graphkiln.ir.sources import place_of
 
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _increment_versions = torch._C._increment_version
@@ -54,8 +56,9 @@ class WholeStep:
         self._memory_budget = memory_budget
         self._snapshot: Snapshot | None = None
         self._launches: dict[Hashable, list[Launch]] = {}  # They hold while the snapshot is current.
-        self._programs: dict[Hashable, update.StepProgram] = {}
+        self._programs: dict[tuple[Hashable, update.Recipe], update.StepProgram] = {}
         self.latest: Executable | None = None
+        self.recompiles: list[Fallback] = []
 
     @property
     def executables(self) -> list[Executable]:
@@ -66,6 +69,8 @@ class WholeStep:
 
     def run(self, graph: LossGraph, inputs: Sequence[Any]) -> Sequence[Any]:
         """Gives the graph's outputs, or raises `Unsupported` with nothing changed."""
+        if graph.recompiles:
+            self.recompiles.append(graph.recompiles.pop())
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current():
             self._snapshot, self._launches = None, {}
@@ -165,10 +170,12 @@ class WholeStep:
         if {layout.device for each in recipe.targets for _, layout in each.memory} - {"cpu", backward.imported.device}:
             raise Obstacle("the optimizer holds tensors on a GPU that the loss function does not use")
         if (key := (backward.name, recipe)) not in self._programs:
+            earlier = [other for name, other in self._programs if name == backward.name]
             self._programs[key] = update.build_program(backward, recipe, snapshot.rule)
+            self.recompiles += [Fallback("the step was compiled again", _change(x, recipe)) for x in earlier[-1:]]
         program = self._programs[key]
         if self._options.strict and (fallbacks := program.executable.fallbacks):
-            raise Obstacle(f"{fallbacks[0].name} has no generated code", fallbacks[0].source)
+            raise Obstacle(f"{fallbacks[0].name} has no generated code", place_of(fallbacks[0].source))
         return program
 
     def _address_for(self, role: update.Role, weights: list[Weight], snapshot: Snapshot) -> int:
@@ -184,6 +191,14 @@ class WholeStep:
             case update.STATE_IS_NEW:
                 return _address(_TRUE if weights[index].new_state else _FALSE)
         return weights[index].memory[name].data_ptr()
+
+
+def _change(old: update.Recipe, new: update.Recipe) -> str:
+    if (old.forms is None) != (new.forms is None):
+        return "calls that accumulate and calls that update have a program each"
+    if old.forms != new.forms:
+        return "a setting of the optimizer changed that decides its formula"
+    return "the trained parameters, or the layout of their state, changed"
 
 
 def _require_owned(trained: Sequence[torch.Tensor], snapshot: Snapshot) -> None:
