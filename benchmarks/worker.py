@@ -20,21 +20,26 @@ RESULT_TOLERANCE = 1e-3
 UPDATE_TOLERANCE = 5e-2
 
 
-def check(suite: str, name: str, engine: str) -> None:
-    """With dropout off, the first results and the change in the weights must be eager's."""
+def trial(runner: Any) -> tuple[Any, Any]:
+    """The first results, and the change in the weights."""
+    before = runner.weights()
+    results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
+    changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
+    return results, np.concatenate(changes)
 
-    def trial(which: str) -> tuple[Any, Any]:
-        runner = engines.load(which, name, suites.build(suite, name, dropout=False))
-        before = runner.weights()
-        results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
-        changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
-        return results, np.concatenate(changes)
 
+def require_agreement(ours: tuple[Any, Any], eagers: tuple[Any, Any]) -> None:
     limits = {"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}
-    for (what, limit), actual, expected in zip(limits.items(), trial(engine), trial("eager"), strict=True):
+    for (what, limit), actual, expected in zip(limits.items(), ours, eagers, strict=True):
         error, scale = np.linalg.norm(actual - expected), np.linalg.norm(expected)
         if not error <= limit * scale:
             sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
+
+
+def check(suite: str, name: str, engine: str) -> None:
+    """With dropout off, an engine's trial must be eager's."""
+    runners = (engines.load(each, name, suites.build(suite, name, dropout=False)) for each in (engine, "eager"))
+    require_agreement(*map(trial, runners))
 
 
 def count_flops(suite: str, name: str) -> int:

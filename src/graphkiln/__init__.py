@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from graphkiln.frontends.explain import explain
     from graphkiln.frontends.sessions.export import export
     from graphkiln.frontends.sessions.session import Session
+    from graphkiln.frontends.torch.distributed.embedding import SplitEmbedding
+    from graphkiln.frontends.torch.distributed.state import whole_state_dict
     from graphkiln.frontends.torch.fallbacks import Unsupported
     from graphkiln.frontends.torch.single_ops import op_by_op
     from graphkiln.frontends.torch.training.lamb import Lamb
     from graphkiln.frontends.torch.training.step import train_step
     from graphkiln.memory.budget import BudgetError
+    from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
     from graphkiln.saved.errors import InputError, ModelError
 
 __version__ = "0.1.0"
@@ -22,14 +25,18 @@ __all__ = [
     "InputError",
     "Lamb",
     "ModelError",
+    "PeerLostError",
+    "RankError",
     "Report",
     "Session",
+    "SplitEmbedding",
     "Unsupported",
     "explain",
     "export",
     "op_by_op",
     "profile",
     "train_step",
+    "whole_state_dict",
 ]
 
 # Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
@@ -38,14 +45,18 @@ _HOMES = {
     "InputError": "graphkiln.saved.errors",
     "Lamb": "graphkiln.frontends.torch.training.lamb",
     "ModelError": "graphkiln.saved.errors",
+    "PeerLostError": "graphkiln.runtime.collectives.rounds",
+    "RankError": "graphkiln.runtime.collectives.rounds",
     "Report": "graphkiln.diagnostics.report",
     "Session": "graphkiln.frontends.sessions.session",
+    "SplitEmbedding": "graphkiln.frontends.torch.distributed.embedding",
     "Unsupported": "graphkiln.frontends.torch.fallbacks",
     "explain": "graphkiln.frontends.explain",
     "export": "graphkiln.frontends.sessions.export",
     "op_by_op": "graphkiln.frontends.torch.single_ops",
     "profile": "graphkiln.diagnostics.timeline",
     "train_step": "graphkiln.frontends.torch.training.step",
+    "whole_state_dict": "graphkiln.frontends.torch.distributed.state",
 }
 
 

@@ -11,6 +11,7 @@ from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
 from graphkiln.memory.buffers import assign_buffers
 from graphkiln.memory.checker import check_placement
+from graphkiln.passes.collectives import fuse_collectives
 from graphkiln.passes.joins import join_long_concatenations
 from graphkiln.passes.recompute import Recomputation
 from graphkiln.runtime import cache
@@ -42,7 +43,7 @@ def plan_graph(
 
     def plan_block(graph: Graph) -> Plan:
         joined = stage(join_long_concatenations, entering(graph))
-        return plan_kernels(stage(target.fuse, joined), target, functions)
+        return plan_kernels(stage(target.fuse, stage(fuse_collectives, joined)), target, functions)
 
     def plan_without(dropped: Collection[Node]) -> Plan:
         rebuilt = stage(recomputation.apply, dropped)

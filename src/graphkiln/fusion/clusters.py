@@ -6,6 +6,7 @@ from graphkiln.fusion.order import Order, Ordered
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
 from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
+from graphkiln.ir.ops.collectives import VOTE, is_call
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, roles_of, row_length
@@ -111,8 +112,9 @@ class _Clustering:
         self._loads = {node.inputs[0]: node for node in graph.nodes if node.op is LOAD}
         self._clock = Clock(graph)
         self._last_host: list[Cluster] = []
-        self._fallible: dict[Ordered, None] = {}
+        self._fallible: dict[Cluster, None] = {}
         self._commit: Cluster | None = None
+        self._has_voted = False  # Once ranks have, the commit waits for no later host op.
 
     def place(self, unit: Unit) -> None:
         self._merge_producers(unit)
@@ -127,10 +129,11 @@ class _Clustering:
             self.clusters.append(cluster)
         cluster.add(unit, scale)
         self._homes[unit.root] = cluster
-        if unit.root.op in (CHECK, HOST):
+        if unit.root.op is CHECK or (unit.root.op is HOST and not self._has_voted):
             self._fallible[cluster] = None
         if unit.root.op is HOST:
             self._last_host = [cluster]
+            self._has_voted |= is_call(unit.root, VOTE)
 
     def _scale_in(self, cluster: Cluster, unit: Unit) -> Size | None:
         scale = cluster.scale_for(unit)
@@ -160,7 +163,7 @@ class _Clustering:
         producers = (value.inputs[0] if value.op is ITEM else value for value in unit.reads)
         needs = [self._homes[each] for each in producers if each in self._homes]
         if unit.root.op is HOST:
-            needs += self._last_host
+            needs += self._fallible if is_call(unit.root, VOTE) else self._last_host
         if unit.root.op is ASSIGN:
             if not self._commit:
                 self._commit = Cluster()

@@ -6,6 +6,7 @@ from collections import Counter
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import Region
 from graphkiln.ir import Node
+from graphkiln.ir.ops.collectives import WAIT, is_call
 from graphkiln.passes.lifetimes import typical_bytes
 
 _NEGLIGIBLE_BYTES = 256  # An optimizer's scalars must not hold back the update that needs them.
@@ -38,7 +39,8 @@ def schedule(regions: list[Region]) -> list[Region]:
 
     def offer(region: Region) -> None:
         if waiting[region] == 0:
-            heapq.heappush(ready, (growth[region] > _NEGLIGIBLE_BYTES, numbers[region]))
+            keeps_its_place = growth[region] > _NEGLIGIBLE_BYTES or any(is_call(x, WAIT) for x in region.values)
+            heapq.heappush(ready, (keeps_its_place, numbers[region]))
 
     for region in regions:
         offer(region)

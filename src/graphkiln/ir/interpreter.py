@@ -1,6 +1,7 @@
 """Runs a graph with NumPy. This is the IR's meaning, and what every pass and target is tested against."""
 
 import itertools
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops.collectives import COLLECTIVES, IN_PLACE, result_type, start_call, start_sizes, wait_call
 from graphkiln.ir.ops.control import CONTROL, LOOP, READ_SIZE, RECURSE, SWITCH, defined_sizes, too_deep, types_of
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECK_ERRORS, HOST, LOAD
 from graphkiln.ir.ops.regions import COMPOSITE, bound_symbols
@@ -137,4 +139,16 @@ def run_node(node: Node, inputs: list[Any], sizes: Mapping[str, int], host: Host
         results = [np.empty(each.shape, each.dtype.numpy) for each in attrs["results"]]
         host(attrs["call"], [each.copy() for each in inputs[1:]], attrs["sizes"], results)
         return (None, *results)
+    elif node.op in COLLECTIVES:
+        assert host, "the graph has collectives, but no handler was given"
+        return None, _run_collective(node, inputs[1:], sizes, host)
     return None
+
+
+def _run_collective(node: Node, operands: list[Array], sizes: Mapping[str, int], host: HostHandler) -> Array:
+    """As a bucket of its own, awaited at once."""
+    flat, shape = [each.flatten() for each in operands], [evaluate(each, sizes) for each in result_type(node).shape]
+    results = [] if node.op in IN_PLACE else [np.empty(math.prod(shape), flat[0].dtype)]
+    host(start_call(node, 0), flat, [evaluate(each, sizes) for each in start_sizes([node])], results)
+    host(wait_call(0), (), (), ())
+    return (results or flat)[0].reshape(shape)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from graphkiln.ir import Graph, Node, Tensor
+from graphkiln.ir.ops.collectives import WAIT, is_call
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.sources import LITERAL, Blob
@@ -154,7 +155,7 @@ class _Assignment:
             self.buffers.tiles.append(tensor.nbytes)
             return Location("tile", len(self.buffers.tiles) - 1)
         last = max(user.phase for user in (step, *users))
-        if reused := self._dying_input(step, "arena", tensor):
+        if reused := step.locations[0] if is_call(step.node, WAIT) else self._dying_input(step, "arena", tensor):
             arena[reused.number] = arena[reused.number]._replace(last=last)
             return reused
         arena.append(Lifetime(tensor.nbytes, step.phase, last))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from graphkiln.ir import Graph, Node, Ref, Tensor, ops
 from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import CONTROL, LOOP
-from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, LOAD
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import PARAMETER
@@ -100,7 +101,7 @@ class Blocks:
                 for operand in map(without_reshapes, read_in_place(node)):
                     if not _is_cloned(operand):
                         use(operand, positions[node], positions[node] + 1)
-            elif node.op in (CHECK, HOST, ASSIGN):
+            elif node.op in (CHECK, ASSIGN, *HOSTED):
                 home = self._homes[node] = last if node.op is ASSIGN else positions[node]
                 self._effects[home].append(node)
             elif node not in first_use or _is_given(node):
@@ -145,7 +146,7 @@ class Blocks:
                 new[node] = ops.recompute(value := new[node.inputs[0]], new.get(node.inputs[1], value))
             elif node.op is not ASSIGN:
                 new[node] = node.with_inputs([new.get(each, start) for each in node.inputs])
-                if node.op in (CHECK, HOST):
+                if node.op in (CHECK, *HOSTED):
                     fallible.append(new[node] if node.op is CHECK else ops.item(new[node], 0))
         commit = ops.update_state(*fallible)
         assigns = [

@@ -1,8 +1,9 @@
 """Puts state into the form that the rest of the pipeline relies on."""
 
 from graphkiln.ir import Graph, Node, located, ops
+from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import CONTROL
-from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECKPOINT, HOST, LOAD
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECKPOINT, LOAD
 
 
 def commit_effects(graph: Graph) -> Graph:
@@ -23,7 +24,7 @@ def commit_effects(graph: Graph) -> Graph:
         if node.op is ASSIGN:
             written[inputs[0]] = inputs[1], node.source
             return start
-        if node.op in (CHECK, HOST) or node.op in CONTROL:
+        if node.op in (CHECK, *HOSTED) or node.op in CONTROL:
             copy = node.with_inputs(inputs)
             fallible.append(copy if node.op is CHECK else ops.item(copy, 0))
             return copy

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
 from graphkiln.ir import Tensor
+from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
 from graphkiln.ir.serial import from_json, to_json
@@ -125,6 +126,10 @@ class OutputStep(NamedTuple):
 
 Step = KernelStep | HostStep | LabelStep | JumpStep | MoveStep | CallStep | ReturnStep | ResizeStep | OutputStep
 _STEP_KINDS = {kind.__name__: kind for kind in get_args(Step)}
+
+
+def is_collective(step: Step) -> bool:
+    return isinstance(step, HostStep) and step.call.startswith(PREFIX)
 
 
 class Plan(NamedTuple):

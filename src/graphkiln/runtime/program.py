@@ -17,6 +17,7 @@ import numpy as np
 
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.ops.collectives import SETTLE
 from graphkiln.ir.sources import name_of, place_of
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.ir.text import to_text
@@ -29,7 +30,7 @@ from graphkiln.runtime.loader import Library
 from graphkiln.runtime.observers import Lap, is_observed, run_observed
 from graphkiln.runtime.origin import Origin
 from graphkiln.runtime.pacing import Pace
-from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned, is_collective
 from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.recorder import record
 from graphkiln.runtime.resizing import LateSizes, segment_from
@@ -94,6 +95,11 @@ class Program:
             [array.ctypes.data for array in self._literals],
         )
         weakref.finalize(self, _workspaces.clear)
+
+    def settle(self, host: HostHandler | None) -> None:
+        """After a failure, waits for the collectives that still work in the run's memory."""
+        if host and any(map(is_collective, self.plan.steps)):
+            host(SETTLE, (), (), ())
 
     def bind(self, sizes: Mapping[str, int]) -> "BoundProgram":
         """New sizes need new offsets and a new task table, but no new code."""
@@ -233,6 +239,9 @@ class BoundProgram:
                 start = time.perf_counter()
                 run.walk(schedule, addresses)
                 self._pace.note(time.perf_counter() - start)
+        except BaseException:
+            program.settle(host)
+            raise
         finally:
             _workspaces.release(workspace)
         if not stopwatch:
@@ -313,5 +322,6 @@ class _Run(NamedTuple):
             return np.ndarray(shape, tensor.dtype.numpy, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
         arrays, count = list(map(array, addresses, step.operands + step.results)), len(step.operands)
-        # The handler gets copies, since it may change or keep its operands.
-        self.host(step.call, [each.copy() for each in arrays[:count]], list(map(size, step.sizes)), arrays[count:])
+        # Any other handler gets copies, since it may change or keep its operands.
+        operands = arrays[:count] if is_collective(step) else [each.copy() for each in arrays[:count]]
+        self.host(step.call, operands, list(map(size, step.sizes)), arrays[count:])

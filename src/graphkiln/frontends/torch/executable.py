@@ -16,12 +16,14 @@ from graphkiln.frontends.torch.importer import Result
 from graphkiln.frontends.torch.layouts import TORCH_DTYPES, Layout
 from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import Graph
+from graphkiln.ir.ops.collectives import VOTE
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.ir.symbolic import Expr, evaluate
 from graphkiln.runtime.program import BoundProgram, Program
 
 _MAX_BINDINGS = 256
+_OWN_CALLS = SECOND_HALF, VOTE  # These host ops are no fallbacks.
 _address_of = torch.Tensor.data_ptr
 _empty_strided = torch.empty_strided
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
@@ -142,7 +144,7 @@ class Executable:
         if not self._uses_triton:
             del self._graph  # Only a GPU has settings that ask for another program.
         self.bound: BoundProgram | None = None  # the latest call's
-        host_ops = (each for each in all_nodes(graph) if each.op is HOST and each.attrs["call"] != SECOND_HALF)
+        host_ops = (n for n in all_nodes(graph) if n.op is HOST and not n.attrs["call"].startswith(_OWN_CALLS))
         self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in host_ops if n.attrs["name"] != "print")
         layouts = {position: layout for position, layout in enumerate(signature.layouts) if layout}
         self.tensors_of = picker(list(layouts))

@@ -13,6 +13,8 @@ from graphkiln.frontends.torch.layouts import TORCH_DTYPES
 from graphkiln.frontends.torch.schemas import Overload, leaves, map_leaves, overload_named
 from graphkiln.ir import DType
 from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.collectives import PREFIX
+from graphkiln.runtime.collectives.calls import run_call
 
 SECOND_HALF = "results"
 _first_half = threading.local()
@@ -70,6 +72,9 @@ def _parsed(call: str) -> Any:
 
 
 def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], results: Sequence[Array]) -> None:
+    if call.startswith(PREFIX):
+        run_call(call, list(map(_as_tensor, operands)), sizes, list(map(_as_tensor, results)))
+        return
     # The trace holds autocast's casts already.
     with torch.no_grad(), torch._C._DisableAutocast():
         op, values = vars(_first_half).pop("results") if call == SECOND_HALF else _results_of(call, operands, sizes)

@@ -7,7 +7,7 @@ hyperparameter that is switched off is None, and has no result.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -41,8 +41,10 @@ def _descent_gradient(weight: Node, gradient: Node, maximize: bool, decay: Node 
     return gradient + _times(decay, _wide(weight)) if decay else gradient
 
 
-def _sum_of_squares(x: Node) -> Node:
-    return ops.reduce("add", x * x, range(x.rank))
+def squared_norm(tensors: Sequence[Node]) -> Node:
+    """Of all their elements together, in float64."""
+    squares = (ops.reduce("add", x * x, range(x.rank)) for x in map(_wide, tensors))
+    return functools.reduce(operator.add, (ops.cast(each, DType.F64) for each in squares))
 
 
 def _stored(*changes: tuple[Node | None, Node | None]) -> tuple[Node, ...]:
@@ -118,7 +120,6 @@ def adam(
     )
 
 
-@ops.composite
 def lamb(
     weight: Node,
     gradient: Node,
@@ -132,8 +133,12 @@ def lamb(
     decay: Node | None,
     *,
     maximize: bool,
+    total: Callable[[Node], Node] = lambda squares: squares,
 ) -> tuple[Node, ...]:
-    """AdamW's direction, rescaled to the weight's norm unless either norm is zero."""
+    """AdamW's direction, rescaled to the weight's norm unless either norm is zero.
+
+    Where this is only a part of a weight, `total` makes a sum over the part one over the whole.
+    """
     gradient = _descent_gradient(weight, gradient, maximize, None)
     new_count = count + 1
     new_mean = _moving_average(mean, gradient, beta1)
@@ -142,9 +147,7 @@ def lamb(
     direction = _times(1 / _bias_correction(beta1, new_count), direction)
     if decay:
         direction += _times(decay, _wide(weight))
-    weight_norm, direction_norm = (
-        _sqrt(ops.cast(_sum_of_squares(each), DType.F64)) for each in (_wide(weight), direction)
-    )
+    weight_norm, direction_norm = (_sqrt(total(squared_norm([each]))) for each in (weight, direction))
     trust = ops.select((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
     return _stored(
         (weight, _wide(weight) - _times(rate * trust, direction)),
@@ -207,9 +210,7 @@ def adagrad(
     return _stored((weight, _wide(weight) - _times(current_rate, direction)), (count, count + 1), (total, new_total))
 
 
-def clipped_by_norm(gradients: Sequence[Node], limit: Node) -> list[Node]:
-    """Scales all gradients alike, so that their joint 2-norm is at most `limit`, a float64 scalar."""
-    wide = [_wide(each) for each in gradients]
-    total = functools.reduce(operator.add, (ops.cast(_sum_of_squares(each), DType.F64) for each in wide))
-    scale = ops.elementwise("min", limit / (_sqrt(total) + 1e-6), 1)
-    return [_times(scale, each) for each in wide]
+def clipped_by_norm(gradients: Sequence[Node], limit: Node, squares: Node) -> list[Node]:
+    """Scales all gradients alike, so that their joint 2-norm, the root of `squares`, is at most `limit`."""
+    scale = ops.elementwise("min", limit / (_sqrt(squares) + 1e-6), 1)
+    return [_times(scale, _wide(each)) for each in gradients]

@@ -1,6 +1,7 @@
 """Every op's record, and the functions that build nodes. Importing this package fills `graph.OPS`."""
 
 from graphkiln.ir.graph import broadcast, broadcast_shapes, constant, elementwise, reshape
+from graphkiln.ir.ops.collectives import Group
 from graphkiln.ir.ops.effects import Effects, update_state
 from graphkiln.ir.ops.maps import bitcast, cast, recompute, select
 from graphkiln.ir.ops.reductions import bucket, contract, reduce, scan, scatter_reduce
@@ -9,7 +10,7 @@ from graphkiln.ir.ops.sources import iota, literal, parameter, random_bits, size
 from graphkiln.ir.ops.views import concat, gather, inverse_order, narrow, pad, place, remap, transpose
 
 __all__ = [
-    "Effects", "bitcast", "broadcast", "broadcast_shapes", "bucket", "cast", "composite", "concat", "constant",
+    "Effects", "Group", "bitcast", "broadcast", "broadcast_shapes", "bucket", "cast", "composite", "concat", "constant",
     "contract", "elementwise", "gather", "inverse_order", "iota", "item", "literal", "narrow", "pad", "parameter",
     "place", "random_bits", "recompute", "reduce", "remap", "reshape", "scan", "scatter_reduce", "select",
     "size_value", "transpose", "update_state",

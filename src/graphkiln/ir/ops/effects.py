@@ -1,6 +1,7 @@
 """Effects as data edges: state, run-time checks and host calls."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Kind, Node, Op, require
@@ -82,9 +83,14 @@ class Effects:
         sizes: Sequence[Size] = (),
     ) -> list[Node]:
         """Runs an op outside generated code. `call` and the values of `sizes` go to the host handler as they are."""
-        node = HOST(self._host_chain, *operands, name=name, call=call, sizes=tuple(sizes), results=tuple(results))
-        self._host_chain = item(node, 0)
-        return [item(node, 1 + position) for position in range(len(results))]
+        return self.in_host_order(HOST, *operands, name=name, call=call, sizes=tuple(sizes), results=tuple(results))
+
+    def in_host_order(self, op: Op, /, *operands: Node, **attrs: Any) -> list[Node]:
+        """Adds an op that takes a token first and gives one first, and returns its other results."""
+        node = op(self._host_chain, *operands, **attrs)
+        assert isinstance(node.type, tuple)
+        self._host_chain, *results = (item(node, position) for position in range(len(node.type)))
+        return results
 
     def tokens(self) -> list[Node]:
         """What to give `Graph` as its effects."""

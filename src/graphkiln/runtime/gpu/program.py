@@ -28,7 +28,17 @@ from graphkiln.runtime.gpu.library import tensor_at
 from graphkiln.runtime.gpu.runs import Run
 from graphkiln.runtime.gpu.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
 from graphkiln.runtime.observers import Lap
-from graphkiln.runtime.plan import HostStep, JumpStep, KernelStep, OutputStep, Plan, ResizeStep, Step, aligned
+from graphkiln.runtime.plan import (
+    HostStep,
+    JumpStep,
+    KernelStep,
+    OutputStep,
+    Plan,
+    ResizeStep,
+    Step,
+    aligned,
+    is_collective,
+)
 from graphkiln.runtime.profiler import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program
 from graphkiln.runtime.resizing import LateSizes
@@ -42,6 +52,8 @@ class GpuProgram(Program):
     def __init__(self, plan: Plan, objects: Mapping[str, bytes], gpu: Gpu, index: int | None) -> None:
         self.gpu, self.index = gpu, index
         self.is_straight = all(isinstance(step, KernelStep) for step in plan.steps)
+        # Only kernels know of the mailbox, and a collective touches nothing of the caller's.
+        self.uses_mailbox = all(isinstance(step, KernelStep) or is_collective(step) for step in plan.steps)
         # What control flow points to may be written through a register.
         results = (x for step in plan.steps for x in step.locations[_operand_count(plan, step) :])
         self.written = {FIRST_CALLER + each.number for each in results if each.space == "caller"}
@@ -121,6 +133,9 @@ class BoundGpuProgram(BoundProgram):
                     _raise_for(run(bases, laps), program.plan)
                 else:
                     self._walk(_Call(self, lane, bases, LateSizes(self.sizes), laps), host)
+        except BaseException:
+            program.settle(host)
+            raise
         finally:
             lanes.release(lane)
         if not laps:
@@ -178,7 +193,7 @@ class _Call:
                 continue
             if base not in on_host:
                 on_host[base] = not lane.is_on_device(address, nbytes)
-            if on_host[base] and nbytes <= LARGEST_SCALAR and self._bound.program.is_straight:
+            if on_host[base] and nbytes <= LARGEST_SCALAR and self._bound.program.uses_mailbox:
                 self._scalars[base] = nbytes
             elif on_host[base] or (tensor.numel != 1 and address % POINTER_ALIGNMENT):
                 self.copies[base] = address, (copy := lane.empty(nbytes))
@@ -251,5 +266,6 @@ class _Call:
             return tensor_at(self.bases[place.base] + place.offset, tensor.dtype, shape, strides, self.lane.device)
 
         tensors, count = list(map(view, places, step.operands + step.results)), len(step.operands)
-        # The handler gets copies, since it may change or keep its operands.
-        host(step.call, [each.clone() for each in tensors[:count]], list(map(self._size, step.sizes)), tensors[count:])
+        # Any other handler gets copies, since it may change or keep its operands.
+        operands = tensors[:count] if is_collective(step) else [each.clone() for each in tensors[:count]]
+        host(step.call, operands, list(map(self._size, step.sizes)), tensors[count:])

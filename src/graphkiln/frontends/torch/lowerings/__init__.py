@@ -2,6 +2,7 @@
 
 from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     attention,
+    collectives,
     compaction,
     control,
     convolution,

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from graphkiln.frontends.torch.distributed.divisions import split_tables
+
 
 class Lamb(torch.optim.Optimizer):
     """Layer-wise adaptive moments, for training with large batches.
@@ -56,7 +58,10 @@ class Lamb(torch.optim.Optimizer):
         direction = mean / (square.sqrt() + group["eps"])
         if group["weight_decay"]:
             direction += group["weight_decay"] * parameter
-        weight_norm, direction_norm = parameter.norm(), direction.norm()
+        norms = torch.stack([parameter.norm(), direction.norm()])
+        if table := split_tables().get(id(parameter)):
+            norms = table.total(norms.double().square()).sqrt().to(norms.dtype)
+        weight_norm, direction_norm = norms
         trust = torch.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
         parameter.sub_(direction * trust, alpha=float(group["lr"]))
 

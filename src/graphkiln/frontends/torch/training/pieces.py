@@ -59,6 +59,7 @@ class PiecewiseStep:
                 result = call(self._loss_fn, args, kwargs)
                 loss = loss_of(result)
                 (loss / accumulation.period if accumulation.period > 1 else loss).backward()
+                self._after_backward(parameters)
             with interrupts_deferred():
                 self._use_gradients([each for each in parameters if each.grad is not None])
         finally:
@@ -66,11 +67,20 @@ class PiecewiseStep:
                 each.grad = None
         return result
 
+    def _after_backward(self, parameters: list[Any]) -> None:
+        """The last chance to fail with nothing changed."""
+
+    def _clip(self, trained: list[Any], limit: float) -> None:
+        torch.nn.utils.clip_grad_norm_(trained, limit)
+
+    def _update(self, trained: list[Any]) -> None:
+        self._optimizer.step()
+
     def _use_gradients(self, trained: list[Any]) -> None:
         if self._accumulation.is_due:
             if self._limit is not None:
-                torch.nn.utils.clip_grad_norm_(trained, self._limit)
-            self._optimizer.step()
+                self._clip(trained, self._limit)
+            self._update(trained)
         else:
             self._accumulation.sums.update({each: each.grad for each in trained})
         self._accumulation.advance(trained)

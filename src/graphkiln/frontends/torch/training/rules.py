@@ -12,6 +12,7 @@ from graphkiln.ir import Node
 from graphkiln.ir.library import optimizers
 
 Group = dict[str, Any]
+Update = Callable[..., tuple[Node, ...]]
 STEP_COUNT = "step"
 
 
@@ -27,7 +28,7 @@ class Form(NamedTuple):
 class Rule:
     """`update` takes the weight, the gradient, the state, the numbers and, by name, the switches."""
 
-    update: Callable[..., tuple[Node, ...]]
+    update: Update
     numbers: Callable[[Group], tuple[Any, ...]]  # The last is the weight decay.
     state: Callable[[Group], tuple[str | None, ...]]
     switches: Mapping[str, str]  # the group's key for each

@@ -1,14 +1,15 @@
 """Extends a traced forward and backward pass with accumulation, clipping and the optimizer's update."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from graphkiln.frontends.torch.aliases import Alias
 from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.tracing import Executable, Trace
 from graphkiln.frontends.torch.training.loss_graph import Backward
-from graphkiln.frontends.torch.training.rules import Form, Rule
+from graphkiln.frontends.torch.training.rules import Form, Rule, Update
 from graphkiln.ir import DType, Node, Ref, Tensor, located, ops
-from graphkiln.ir.library.optimizers import clipped_by_norm
+from graphkiln.ir.library.optimizers import clipped_by_norm, squared_norm
 from graphkiln.ir.sources import UPDATE
 
 # What an extra parameter of the program stands for: (a weight's or a number's index, a role or a key of the state).
@@ -34,6 +35,7 @@ class Recipe(NamedTuple):
     clips: bool
     memory_budget: int | None
     target: str | None
+    exchange: Hashable = None  # what other ranks add, if there are any
 
 
 class StepProgram(NamedTuple):
@@ -42,10 +44,10 @@ class StepProgram(NamedTuple):
 
 
 def build_program(backward: Backward, recipe: Recipe, rule: Rule) -> StepProgram:
-    return _Builder(backward, recipe, rule).finish()
+    return Builder(backward, recipe, rule).finish()
 
 
-class _Builder:
+class Builder:
     def __init__(self, backward: Backward, recipe: Recipe, rule: Rule) -> None:
         self._backward, self._recipe, self._rule = backward, recipe, rule
         self._trace = Trace(backward.imported, backward.gradients if recipe.forms else ())
@@ -54,16 +56,12 @@ class _Builder:
 
     def finish(self) -> StepProgram:
         recipe = self._recipe
-        gradients = [self._total_gradient(index) for index in range(len(recipe.targets))]
+        gradients = self._gradients()
         if recipe.forms and recipe.clips and gradients:
             with located("clip_grad_norm"):
-                gradients = clipped_by_norm(gradients, self._scalar(0, LIMIT))
-        for index, gradient in enumerate(gradients):
-            with located(self._name(index) + (UPDATE if recipe.forms else "/accumulate")):
-                if recipe.forms:
-                    self._update(index, gradient, recipe.forms[recipe.targets[index].group])
-                else:
-                    self._write(index, SUM, gradient)
+                clipped = clipped_by_norm([*gradients.values()], self._scalar(0, LIMIT), self._squared_norm(gradients))
+            gradients = dict(zip(gradients, clipped, strict=True))
+        self._apply(gradients)
         executable = self._trace.finish(
             range(self._backward.output_count),
             list(self._extras.values()),
@@ -71,6 +69,21 @@ class _Builder:
             target=recipe.target,
         )
         return StepProgram(executable, list(self._extras))
+
+    def _gradients(self) -> dict[int, Node]:
+        return {index: self._total_gradient(index) for index in range(len(self._recipe.targets))}
+
+    def _squared_norm(self, gradients: dict[int, Node]) -> Node:
+        return squared_norm([*gradients.values()])
+
+    def _apply(self, gradients: dict[int, Node]) -> None:
+        recipe = self._recipe
+        for index, gradient in gradients.items():
+            with located(self._name(index) + (UPDATE if recipe.forms else "/accumulate")):
+                if recipe.forms:
+                    self._update(index, gradient, recipe.forms[recipe.targets[index].group])
+                else:
+                    self._write(index, SUM, gradient)
 
     def _name(self, index: int) -> str:
         position = self._recipe.targets[index].position
@@ -81,16 +94,16 @@ class _Builder:
         if target.position is None:
             return self._read(index, SUM)
         gradient: Node = self._trace.results[self._backward.gradients[target.position]]
-        if SUM not in dict(target.memory):
-            return gradient
-        return gradient + ops.select(self._scalar(index, SUM_IS_PENDING) > 0, self._read(index, SUM), 0)
+        return gradient + self._pending_sum(index) if SUM in dict(target.memory) else gradient
+
+    def _pending_sum(self, index: int) -> Node:
+        return ops.select(self._scalar(index, SUM_IS_PENDING) > 0, self._read(index, SUM), 0)
 
     def _update(self, index: int, gradient: Node, form: Form) -> None:
-        position, group, _ = self._recipe.targets[index]
-        count = self._recipe.numbers_per_group
+        group, count = self._recipe.targets[index].group, self._recipe.numbers_per_group
         *numbers, decay = (self._scalar(group * count + offset, NUMBER) for offset in range(count))
-        weight, *state = self._rule.update(
-            self._read(index, WEIGHT) if position is None else self._trace.value(position),
+        weight, *state = self._formula(index)(
+            self._weight(index),
             gradient,
             *(key and self._read(index, key) for key in form.state),
             *numbers,
@@ -98,12 +111,22 @@ class _Builder:
             *([self._scalar(index, STATE_IS_NEW)] if self._rule.marks_first_step else []),
             **dict(zip(self._rule.switches, form.switches, strict=True)),
         )
-        if position is None:
-            self._write(index, WEIGHT, weight)
-        else:
-            self._trace.assign(position, weight)
+        self._set_weight(index, weight)
         for key, value in zip(filter(None, form.state), state, strict=True):
             self._write(index, key, value)
+
+    def _formula(self, index: int) -> Update:
+        return self._rule.update
+
+    def _weight(self, index: int) -> Node:
+        position = self._recipe.targets[index].position
+        return self._read(index, WEIGHT) if position is None else self._trace.value(position)
+
+    def _set_weight(self, index: int, value: Node) -> None:
+        if (position := self._recipe.targets[index].position) is None:
+            self._write(index, WEIGHT, value)
+        else:
+            self._trace.assign(position, value)
 
     def _extra(self, role: Role, kind: Tensor | Ref) -> Node:
         if role not in self._extras:

@@ -21,15 +21,19 @@ class Weight:
     memory: dict[str, torch.Tensor] = field(default_factory=dict)  # by role, or by key of the state
     new_state: dict[str, torch.Tensor] = field(default_factory=dict)  # the optimizer's once a step succeeds
 
-    def add_state(self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form) -> None:
+    def add_state(
+        self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form, model: torch.Tensor | None = None
+    ) -> None:
+        """`model` is what the state looks like: the parameter, or this rank's shard of it."""
+        model = self.parameter if model is None else model
         state = optimizer.state.get(self.parameter, {})
         for key in filter(None, form.state):
             value = state.get(key)
             if value is None and (not state or rule.marks_first_step):
                 group = optimizer.param_groups[self.group]
-                value = self.new_state[key] = initial_state(optimizer, group, self.parameter, key)
+                value = self.new_state[key] = initial_state(optimizer, group, model, key)
             is_count = isinstance(value, torch.Tensor) and value.ndim == 0 and value.is_floating_point()
-            if value is None or not (is_count if key == STEP_COUNT else is_like(value, self.parameter)):
+            if value is None or not (is_count if key == STEP_COUNT else is_like(value, model)):
                 raise Obstacle(f"the optimizer's {key} is missing or does not fit {describe(self.parameter)}")
             self.memory[key] = value
 

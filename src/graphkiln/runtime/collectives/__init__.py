@@ -1,0 +1,1 @@
+"""Runs collectives through torch.distributed, beside the program that needs them."""

@@ -1,0 +1,96 @@
+"""The one thread that talks to other ranks. It takes jobs in order, so all ranks see the same sequence."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Result = TypeVar("Result")
+
+
+def name_of(group: Any) -> str:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("There is no process group yet. Call torch.distributed.init_process_group first.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"process_group must be a group that this rank is in, such as dist.group.WORLD, not {group!r}")
+    return str(group.group_name)
+
+
+def group_named(name: str) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _thread_of(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="graphkiln-collectives")
+
+
+@functools.cache
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def submit(job: Callable[[], Result], device: torch.device) -> Future[Result]:
+    """On a GPU the job has a stream of its own, which first waits for all that the caller has queued."""
+    thread = _thread_of(os.getpid())
+    if device.type != "cuda":
+        return thread.submit(job)
+    stream, queued = _stream_on(device), torch.cuda.current_stream(device).record_event()
+
+    def on_own_stream() -> Result:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            stream.wait_event(queued)
+            return job()
+
+    return thread.submit(on_own_stream)
+
+
+def settle() -> None:
+    """Returns once no job is left that could touch the caller's memory."""
+    _thread_of(os.getpid()).submit(int).result()
+
+
+class Transfer(NamedTuple):
+    """One collective on flat, dense tensors. Those that work in place have `source` as their `target`."""
+
+    kind: str  # the name of the IR's op
+    group: str
+    source: torch.Tensor
+    target: torch.Tensor
+    detail: Any = None  # the combiner, or the rank that broadcasts
+    sizes: Sequence[int] = ()  # as `start_sizes` gives them
+    counts: torch.Tensor | None = None  # of an all-to-all
+
+    def __str__(self) -> str:
+        """All that the ranks must agree on."""
+        amount = f"rows of {self.sizes[0]}" if self.kind == "all_to_all" else self.source.numel()
+        detail = "" if self.detail is None else f" ({self.detail})"
+        return f"{self.kind}{detail} of {amount} {str(self.source.dtype).removeprefix('torch.')}"
+
+    def run(self) -> None:
+        group, source, target = group_named(self.group), self.source, self.target
+        match self.kind:
+            case "all_reduce":
+                dist.all_reduce(source, self._combiner(), group)
+            case "broadcast_from":
+                dist.broadcast(source.view(torch.uint8), group=group, group_src=self.detail)
+            case "all_gather":
+                group._allgather_base(target.view(torch.uint8), source.view(torch.uint8)).wait()
+            case "reduce_scatter":
+                # Each member is cut on its own, so that it can lie in one piece.
+                options, pieces = dist.ReduceScatterOptions(), [each // group.size() for each in self.sizes]
+                options.reduceOp = self._combiner()
+                group.reduce_scatter_tensor_coalesced(target.split(pieces), source.split(self.sizes), options).wait()
+            case _:
+                assert self.counts is not None
+                sent, received = (self.counts.view(2, -1) * self.sizes[0]).tolist()
+                dist.all_to_all_single(target, source, received, sent, group)
+        if source.is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+    def _combiner(self) -> Any:
+        return getattr(dist.ReduceOp, self.detail.upper())
