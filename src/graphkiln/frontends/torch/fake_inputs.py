@@ -1,7 +1,7 @@
 """Stand-ins for a call's inputs, with symbols of our own wherever the examples have any."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._dynamo.source import ConstantSource
@@ -18,6 +18,11 @@ from graphkiln.ir.symbolic import Size, symbol
 _LEAST_SYMBOLIC = 2  # PyTorch's shape rules take every symbolic size to be at least this.
 
 
+def _is_symbolic(example: Any) -> TypeGuard[torch.SymInt]:
+    """A symbol that an op has since fixed to one value is still a `SymInt`."""
+    return isinstance(example, torch.SymInt) and not example.node.expr.is_Integer
+
+
 def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, Any]:
     """Each number that can change between calls, with its example's expression if it has one."""
     slots: dict[Slot, Any] = {}
@@ -25,8 +30,7 @@ def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, 
         if not isinstance(given, torch.Tensor):
             if not isinstance(given, int | float | None):
                 raise Unsupported(f"an input of type {type(given).__name__} is not supported")
-            symbolic = isinstance(example, torch.SymInt)
-            slots[Slot(position, "value")] = example.node.expr if symbolic else None
+            slots[Slot(position, "value")] = example.node.expr if _is_symbolic(example) else None
             continue
         require_supported(given)
         if not is_plain(given):
@@ -34,7 +38,7 @@ def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, 
         if isinstance(example, torch.Tensor):
             for part, numbers in (("size", example.shape), ("stride", example.stride())):
                 for axis, number in enumerate(numbers):
-                    if isinstance(number, torch.SymInt) and not number.node.expr.is_Integer:
+                    if _is_symbolic(number):
                         slots[Slot(position, part, axis)] = number.node.expr
     return slots
 
@@ -71,6 +75,8 @@ class FakeInputs:
             if theirs is not None and not self._specialised and theirs.xreplace(values) == value:
                 expression = theirs.xreplace(ours)
                 numbers[slot] = self.shape_env.create_symintnode(expression, hint=value)
+                if slot.part == "value":  # A size is checked with its tensor's layout.
+                    self._watched[slot] = numbers[slot]
                 continue
             if theirs is None or self._specialised or value < _LEAST_SYMBOLIC:
                 expression = numbers[slot] = value
