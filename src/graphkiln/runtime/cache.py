@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 import stat
+import time
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,9 +13,11 @@ from typing import NamedTuple
 
 import llvmlite
 
-from graphkiln.runtime.files import replacing
+from graphkiln.runtime.files import DRAFTS, replacing
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_KEYS = "[0-9a-f]" * 2 * _CHECKSUM_BYTES
+_LONGEST_WRITE_SECONDS = 600
 _DEFAULT_LIMIT = 2 << 30
 _TRIMS_PER_FILL = 64
 _unwritable_folders: set[Path] = set()
@@ -99,11 +102,13 @@ class Entry(NamedTuple):
 
 
 def entries() -> list[Entry]:
-    """From the least recently used. Other files in the folder are not the cache's."""
+    """From the least recently used, with what killed writers have left. Other files there are not the cache's."""
     found = []
-    for path in cache_folder().glob("*/" + "[0-9a-f]" * 2 * _CHECKSUM_BYTES):
+    for path in (path for name in (_KEYS, DRAFTS) for path in cache_folder().glob(f"*/{name}")):
         with suppress(OSError):  # Another process may be removing it.
-            if stat.S_ISREG((status := path.lstat()).st_mode) and not path.parent.is_symlink():
+            status = path.lstat()
+            is_being_written = path.suffix and time.time() - status.st_mtime < _LONGEST_WRITE_SECONDS
+            if stat.S_ISREG(status.st_mode) and not path.parent.is_symlink() and not is_being_written:
                 found.append(Entry(status.st_mtime, status.st_size, path))
     return sorted(found)
 

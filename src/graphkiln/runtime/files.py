@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+DRAFTS = "." + "[0-9a-f]" * 16 + ".part"  # A writer that is killed leaves one behind.
+
 
 def mapped(path: Path) -> mmap.mmap | bytes:
     with path.open("rb") as file:
