@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
+.PHONY: demo test sweep fuzz onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -14,7 +14,11 @@ sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
 	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/deploy -k "random_views or mutant"
 	$(BIN)/pytest --numprocesses auto --target interpreter
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py tests/frontend/test_huge_tensors.py
+
+# For example: make fuzz ARGS="--start 20000 --count 500"
+fuzz: .venv/dev.installed
+	$(BIN)/python -m fuzzing $(ARGS)
 
 onnx-cases: .venv/dev.installed
 	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/deploy/test_node_cases.py

@@ -1,11 +1,10 @@
 """Runs a graph natively and in the interpreter, and compares them."""
 
-import ctypes
-import mmap
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from fuzzing.guard_pages import guarded_bytes
 from graphkiln import driver
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.driver import compile_program
@@ -40,10 +39,7 @@ def random_array(rng, tensor, sizes):
 
 def before_guard_page(array):
     """A copy that ends where unreadable memory begins, so that reading past it crashes."""
-    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy = guarded_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 

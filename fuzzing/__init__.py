@@ -1,0 +1,1 @@
+"""Random PyTorch programs, compiled and compared with eager. Run `python -m fuzzing --help`."""

@@ -1,0 +1,93 @@
+"""Tells rounding from a fault, by running eager again with errors of the size that another implementation may make.
+
+An element that those errors move may differ by about as much. One that they leave alone must be exact, to its sign.
+"""
+
+import math
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# IEEE 754 fixes these results, or the op only moves elements.
+_EXACT = frozenset(
+    """add sub rsub mul neg abs sign sgn floor ceil trunc round fmod copysign nan_to_num where masked_fill clone copy
+    _to_copy cat stack flip roll repeat constant_pad_nd tril triu index index_select gather take embedding index_copy
+    index_fill masked_select masked_scatter fill zero zeros zeros_like ones ones_like full full_like new_zeros new_ones
+    new_full new_empty new_empty_strided empty empty_like scalar_tensor arange eye lift_fresh diag_embed slice_scatter
+    select_scatter slice_backward select_backward diagonal_backward threshold_backward hardtanh_backward frac
+    reflection_pad1d replication_pad1d _unsafe_view unsqueeze squeeze transpose t set""".split()  # noqa: SIM905
+)
+# Which of two zeros these give depends on eager's vector width.
+_CHOICES = frozenset(
+    """maximum minimum fmax fmin max min amax amin clamp clamp_min clamp_max hardtanh relu remainder sort topk cummax
+    cummin max_pool2d_with_indices _unique2""".split()  # noqa: SIM905
+)
+# These have a small relative error. Any other op may cancel inside, so its operands are moved too.
+_ELEMENTARY = frozenset(
+    "div reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan tanh atan atan2 erf sigmoid".split()  # noqa: SIM905
+)
+_SUMS = frozenset("sum mean cumsum mm bmm addmm mv dot index_add scatter_add index_put scatter convolution".split())  # noqa: SIM905
+_ULPS = 2
+_SLACK = 4
+_LARGEST_FLOOR = 1e4
+
+
+class Noise(TorchDispatchMode):
+    def __init__(self, seed):
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def _draws(self, x):
+        return torch.randint(-_ULPS, _ULPS + 1, x.shape, generator=self._generator).double()
+
+    def _moved(self, x, floor=0.0):
+        limits, wide = torch.finfo(x.dtype), x.double()
+        error = (wide.abs() + floor + limits.tiny * (wide != 0)) * limits.eps * self._draws(x)
+        return torch.where(wide.isfinite() & (error != 0), wide + error, wide).to(x.dtype)
+
+    def _with_either_zero(self, x):
+        return torch.where((x == 0) & (self._draws(x) > 0), -x, x)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__.removesuffix("_")
+        overwrites = (name == "index_put" and not any(args[3:4])) or (name == "scatter" and "reduce" not in kwargs)
+        if op.is_view or overwrites or (name in _EXACT and "alpha" not in kwargs):
+            return op(*args, **kwargs)
+        is_compound = name not in _CHOICES and name not in _ELEMENTARY
+        floor = 0.0
+        if is_compound:
+            floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
+            if floats and name not in _SUMS:
+                floor = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
+            kept = int(op._schema.is_mutable)
+            args = (*args[:kept], *tree_map_only(torch.Tensor, self._moved_operand, args[kept:]))
+        results = op(*args, **kwargs)
+        for x in tree_leaves(results):
+            if torch.is_tensor(x) and x.is_floating_point():
+                x.data.copy_(self._with_either_zero(x if name in _CHOICES else self._moved(x, floor)))
+        return results
+
+    def _moved_operand(self, x):
+        if not x.is_floating_point():
+            return x
+        # The order of a sum decides whether huge terms overflow, so they may also be zero or NaN.
+        is_huge = x.isfinite() & (x.abs() > math.sqrt(torch.finfo(torch.promote_types(x.dtype, torch.float32)).max))
+        draws = self._draws(x) * is_huge
+        return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
+
+
+def differs(a, b):
+    if not a.is_floating_point():
+        return a.view(torch.uint8) != b.view(torch.uint8) if a.dtype is torch.bool else a != b
+    return ((a != b) | (a.signbit() != b.signbit())) & ~(a.isnan() & b.isnan())
+
+
+def is_within(actual, expected, other):
+    """Where `actual` is about as near to `expected` as `other` is, which is a noisy result."""
+    moved = differs(other, expected)
+    if not actual.is_floating_point():
+        return moved
+    actual, expected, other = actual.double(), expected.double(), other.double()
+    spread = (other - expected).abs()
+    return moved & (~spread.isfinite() | ((actual - expected).abs() <= _SLACK * spread))
