@@ -58,9 +58,18 @@ def double_rate(optimizer, args, kwargs):
     optimizer.param_groups[0]["lr"] *= 2
 
 
+def accumulator(model, parameter):
+    model.node = torch.autograd.graph.get_gradient_edge(parameter).node
+    return model.node
+
+
 HOOKS = {
     "gradient": lambda model, optimizer: model[0].weight.register_hook(lambda gradient: gradient * 3),
     "accumulated": lambda model, optimizer: model[0].bias.register_post_accumulate_grad_hook(halve_gradient),
+    "node": lambda model, optimizer: accumulator(model, model[0].bias).register_prehook(lambda x: (x[0] * 3,)),
+    "after node": lambda model, optimizer: accumulator(model, model[0].bias).register_hook(
+        lambda *_: halve_gradient(model[0].bias)
+    ),
     "module": lambda model, optimizer: model[2].register_full_backward_hook(lambda _, x, y: (x[0] * 3,)),
     "before step": lambda model, optimizer: optimizer.register_step_pre_hook(double_rate),
     "after step": lambda model, optimizer: optimizer.register_step_post_hook(double_rate),
@@ -70,6 +79,28 @@ HOOKS = {
 @pytest.mark.parametrize("kind", HOOKS)
 def test_a_hook_added_later(kind):
     assert_falls_back("hook", HOOKS[kind], warm=True)
+
+
+def test_a_hook_on_an_autograd_node_from_the_start():
+    assert_falls_back("hook", HOOKS["node"])
+
+
+@pytest.mark.parametrize("warm", [0, 1])
+def test_hooks_on_saved_tensors_apply_only_while_they_are_active(warm):
+    twins = Twins(strict=False)
+    twins.train(warm)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.round(decimals=1) if x.ndim > 1 else x, lambda x: x):
+        twins.train(2)
+    twins.train(2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(Anomaly Detection|Error detected)")
+def test_anomaly_detection():
+    twins, (x, y) = Twins(strict=False), batch()
+    twins.train(1)
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="nan values"):
+        twins.step(x * torch.nan, y)
+    twins.train(1)
 
 
 def test_a_hook_that_the_loss_function_adds_to_a_parameter():
@@ -125,7 +156,8 @@ def test_an_input_from_an_encoder_gives_it_a_gradient():
 
 
 def test_a_parameter_outside_the_optimizer_gets_its_gradient():
-    twins = assert_falls_back("not one of the optimizer's", parameters=lambda model: model[2].parameters())
+    twins = Twins(parameters=lambda model: model[2].parameters())
+    twins.train()
     assert_close(twins.model[0].weight.grad, twins.eager_model[0].weight.grad)
 
 
@@ -232,15 +264,6 @@ def test_an_input_that_is_a_view_of_a_weight():
         ours, theirs = (each[0].weight.detach()[2:7] for each in twins.models)
         assert_close(twins.step(ours, y), twins.eager_step(theirs, y))
     twins.train(2)
-
-
-def test_sparse_gradients():
-    assert_falls_back(
-        "sparse",
-        model=nn.Embedding(3, 6, sparse=True),
-        optimizer=partial(torch.optim.SGD, lr=0.1),
-        loss=lambda model, x, y: (model(y) * x).sum(),
-    )
 
 
 def test_a_backward_pass_inside_the_loss_function():

@@ -18,6 +18,9 @@ from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.fx_graphs import body_of, example_of
+from graphkiln.frontends.torch.hook_guards import guard_module_hooks
+from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
+from graphkiln.frontends.torch.sparse_ends import split_sparse_end
 from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
@@ -44,6 +47,7 @@ def compile_graph(
     if mode not in (None, "default"):
         raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
     parts = CompiledParts(graph_breaks=dynamo_events.graph_breaks(gm), recompiles=dynamo_events.recompiles(gm))
+    guard_module_hooks()
     prepared = prepare(gm)
     names = input_names(prepared)
 
@@ -60,11 +64,16 @@ def compile_graph(
         return _boxed(_Specialisations(module, names, settings, parts, guarded_by_dynamo=True).run)
 
     def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        backward = _Specialisations(module, names, settings, parts, guarded_by_dynamo=False)
+        dense, make_sparse = split_sparse_end(module)
+        backward = _Specialisations(dense, names, settings, parts, guarded_by_dynamo=False)
 
         def run_backward(inputs: list[Any]) -> Any:
+            refuse_create_graph()
+            if make_sparse:
+                fall_back(Unsupported("its last ops build a sparse gradient, though the ops before them are compiled"))
             try:
-                return backward.run(inputs)
+                results = backward.run(inputs)
+                return make_sparse(results) if make_sparse else results
             except Unsupported as error:
                 fall_back(error)
             return module(*inputs)

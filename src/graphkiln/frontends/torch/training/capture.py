@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from graphkiln.frontends.torch import dynamo_events
 from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
+from graphkiln.frontends.torch.training.coordinates import Coordinates, gradient_flags_traced
 from graphkiln.frontends.torch.training.loss_graph import LossGraph, mark_loss
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake
 from graphkiln.frontends.torch.training.results import loss_of
@@ -27,6 +28,8 @@ Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
 RETRY_FACTOR = 32
 _RUN_ONLY = False  # As Dynamo's callback: use compiled code whose guards hold, and compile nothing.
 _copies = itertools.count()
+# PyTorch 2.11 tries to write `ignore_logging_functions` into its own metrics, and prints a traceback when it cannot.
+logging.getLogger("torch._dynamo.metrics_context").addFilter(lambda each: "_lru_cache_wrap" not in str(each.exc_info))
 
 
 class _NotCaptured(Exception):
@@ -59,6 +62,7 @@ def _whole_step_settings() -> dict[str, Any]:
         **guarded_settings(),
         "trace_autograd_ops": True,
         "allow_rnn": True,
+        "allow_unspec_int_on_nn_module": True,  # Or a module that counts its calls would compile at each.
         "record_runtime_overhead": False,
         "ignore_logging_functions": config.ignore_logging_functions | loggers,
         # Varying sizes alone can take five compilations.
@@ -69,11 +73,12 @@ def _whole_step_settings() -> dict[str, Any]:
 class Capture:
     """Calls `loss_fn` with `run` in place of its graph, or raises `Unsupported` before any of it has run."""
 
-    def __init__(self, loss_fn: Callable[..., Any], run: Runner, always_retry: bool) -> None:
+    def __init__(self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, run: Runner, always_retry: bool) -> None:
         self._loss_fn, self._always_retry = loss_fn, always_retry
         self._function = fresh_copy(_marked_call)
         # Dynamo never frees a backend, so it must not hold the runner, and through it the model.
-        self._compiled = torch.compile(self._function, backend=_backend(weakref.WeakMethod(run)), fullgraph=True)
+        backend = _backend(weakref.WeakMethod(run), weakref.ref(optimizer))
+        self._compiled = torch.compile(self._function, backend=backend, fullgraph=True)
         weakref.finalize(self, reset_code, self._function.__code__).atexit = False
         self._misses = self._retry_at = 0
         self._latest_break: tuple[str, str | None] = "", None
@@ -99,7 +104,7 @@ class Capture:
         if self._misses < self._retry_at and not self._always_retry:
             raise Obstacle(*self._latest_break)
         try:
-            with config.patch(_whole_step_settings()), lengths_kept_symbolic():
+            with config.patch(_whole_step_settings()), lengths_kept_symbolic(), gradient_flags_traced():
                 return self._compiled(self._loss_fn, args, kwargs)
         except _NotCaptured:
             raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None
@@ -116,8 +121,8 @@ class Capture:
         raise Obstacle(*self._latest_break)
 
 
-def _backend(runner: weakref.WeakMethod[Runner]) -> Callable[..., Callable[..., Any]]:
-    def graphkiln_train_step(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _backend(runner: weakref.WeakMethod[Runner], optimizer: weakref.ref[torch.optim.Optimizer]) -> Callable[..., Callable[..., Any]]:
+    def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = LossGraph(module)
         graph.recompiles = [replace(each, source=None) for each in dynamo_events.recompiles(module)]
         # Dynamo applies these after the graph has run, which would be after the update.
@@ -126,11 +131,12 @@ def _backend(runner: weakref.WeakMethod[Runner]) -> Callable[..., Callable[..., 
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
             graph.refusal = "the loss function calls backward or sets a gradient"
+        coordinates = Coordinates(graph, first_inputs, optimizer)
 
         def run_step(*inputs: Any) -> Sequence[Any]:
             run = runner()
             assert run, "only its own step calls this code"
-            return run(graph, inputs)
+            return coordinates.run(run, inputs) if coordinates.candidates else run(graph, inputs)
 
         return run_step
 

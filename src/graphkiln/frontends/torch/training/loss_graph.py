@@ -1,5 +1,6 @@
 """One graph that Dynamo captured, traced together with its backward pass."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import fx
 
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.executable import picker
+from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.importer import Imported
 from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.prepare import prepare
@@ -30,6 +32,11 @@ class Backward(NamedTuple):
     gradients: dict[int, int]  # from the position of each input that gets a gradient, to its result's
 
 
+def _is_new_leaf(node: fx.Node) -> bool:
+    example = example_of(node)
+    return node.op != "placeholder" and getattr(example, "requires_grad", False) and example.is_leaf
+
+
 class LossGraph:
     def __init__(self, module: fx.GraphModule) -> None:
         (marker,) = module.graph.find_nodes(op="call_function", target=mark_loss)
@@ -40,9 +47,20 @@ class LossGraph:
         self._module, self._examples = prepare(module, marks_checkpoints=True), examples_of(module)
         self._output_count = len(outputs)
         self._backwards: list[Backward] = []
+        self.differentiated = [i for i, each in enumerate(self._examples) if getattr(each, "requires_grad", False)]
+        self._coordinates: tuple[int, ...] = ()
         self.refusal: str | None = None
+        if any(map(_is_new_leaf, outputs)):
+            self.refusal = "the loss function keeps or returns a tensor that it has told to require a gradient"
         self.recompiles: list[Fallback] = []  # why Dynamo captured it, if it is not the first
         self.trained_inputs = picker([])  # Those that get a gradient, known after the first trace.
+
+    def giving_gradients(self, coordinates: tuple[int, ...]) -> "LossGraph":
+        """A copy in which the gradients of these inputs are further outputs, and update nothing."""
+        variant = copy.copy(self)
+        variant._coordinates, variant._backwards = coordinates, []
+        variant._output_count += len(coordinates)
+        return variant
 
     def backward_for(self, inputs: Sequence[Any], divisor: int) -> Backward:
         """Traces the gradients of the loss over `divisor`, unless an earlier trace holds for these inputs."""
@@ -60,18 +78,19 @@ class LossGraph:
         return self._backwards[-1]
 
     def _trace(self, inputs: Sequence[Any], divisor: int) -> Backward:
-        positions = [i for i, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
+        positions = [each for each in self.differentiated if each not in self._coordinates]
 
         def with_gradients(*values: Any) -> list[Any]:
             *outputs, loss = run_graph(self._module, *values)
             loss = loss / divisor if divisor > 1 else loss
-            return [*outputs, *torch.autograd.grad(loss, [values[i] for i in positions], allow_unused=True)]
+            wanted = [values[i] for i in (*self._coordinates, *positions)]
+            return [*outputs, *torch.autograd.grad(loss, wanted, allow_unused=True)]
 
         # The optimizer's state has fixed sizes, so whatever may be a parameter needs them too.
         examples = list(self._examples)
         for position in positions:
             examples[position] = inputs[position]
-        key = graph_key(self._module, "train_step", divisor)
+        key = graph_key(self._module, "train_step", divisor, self._coordinates)
         traced = trace(with_gradients, inputs, examples, key=key, names=input_names(self._module))
         numbered = enumerate(positions, self._output_count)
         gradients = {position: number for number, position in numbered if traced.results[number] is not None}

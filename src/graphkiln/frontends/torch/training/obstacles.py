@@ -9,11 +9,11 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.hook_guards import GLOBAL_HOOKS
 from graphkiln.frontends.torch.training.rules import RULES
 
-_global_module_hooks = attrgetter(
-    "_global_forward_pre_hooks", "_global_forward_hooks", "_global_backward_pre_hooks", "_global_backward_hooks"
-)
+_global_module_hooks = attrgetter(*GLOBAL_HOOKS)
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Obstacle(Unsupported):
@@ -35,6 +35,10 @@ def refuse_foreign_code(optimizer: torch.optim.Optimizer) -> None:
     """Raises if eager would run code that neither a program nor Dynamo's guards know of."""
     if any(_global_module_hooks(all_modules)):
         raise Obstacle("a hook is registered for all modules", needs_eager=True)
+    if _saved_tensor_hooks(True):
+        raise Obstacle("hooks on saved tensors are active", needs_eager=True)
+    if torch.is_anomaly_enabled():
+        raise Obstacle("autograd's anomaly detection is on", needs_eager=True)
     if type(optimizer) not in RULES:
         known = ", ".join(each.__name__ for each in RULES)
         raise Obstacle(f"the optimizer {type(optimizer).__name__} is not exactly one of {known}")

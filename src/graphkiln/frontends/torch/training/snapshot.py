@@ -47,6 +47,8 @@ class Snapshot:
         self._addresses = list(map(_address_of, self._tensors))
         # While these live, no other tensor can take their place at the same address.
         self._storages = [each.untyped_storage() for each in self._tensors]
+        self._accumulators: dict[torch.Tensor, Any] = {}
+        self._accumulator_hooks: list[Any] = []
         self._no_gradients = [None] * len(self._parameters)
         self.numbers = self._read_numbers()
 
@@ -60,7 +62,15 @@ class Snapshot:
         )
 
     def has_gradient_hooks(self) -> bool:
-        return any(_flatten(map(_hooks_of, self._parameters)))
+        return any(_flatten(map(_hooks_of, self._parameters))) or any(self._accumulator_hooks)
+
+    def watch_accumulator(self, parameter: torch.Tensor) -> None:
+        """An autograd node does not list its hooks, but the handle of a new one leads to them."""
+        if parameter.requires_grad and parameter not in self._accumulators:
+            node = self._accumulators[parameter] = torch.autograd.graph.get_gradient_edge(parameter).node
+            for register in (node.register_prehook, node.register_hook):
+                with register(lambda *_: None) as handle:
+                    self._accumulator_hooks.append(handle.hooks_dict_ref())
 
     def has_gradients(self) -> bool:
         return list(map(_gradient_of, self._parameters)) != self._no_gradients

@@ -17,6 +17,7 @@ from graphkiln.diagnostics.report import Fallback, Report
 from graphkiln.frontends.torch import backend
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.second_derivatives import SecondDerivative
 from graphkiln.frontends.torch.reporting import eager_graphs, report_on
 from graphkiln.frontends.torch.training.accumulation import Accumulation
 from graphkiln.frontends.torch.training.capture import Capture
@@ -94,8 +95,9 @@ class TrainStep:
         self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
         self._limit, self._memory_budget, self._options, self._source = limit, memory_budget, options, source
         self._whole = WholeStep(optimizer, accumulation, limit, memory_budget, options)
-        self._capture = Capture(loss_fn, self._whole.run, always_retry=options.strict)
+        self._capture = Capture(loss_fn, optimizer, self._whole.run, always_retry=options.strict)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
+        self._pieces_lack_derivatives = False
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,6 +123,7 @@ class TrainStep:
             return detached(self._call_despite(obstacle, args, kwargs))
 
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        obstacle.needs_eager |= self._pieces_lack_derivatives
         what = "the step runs eagerly" if obstacle.needs_eager else "the step runs in pieces"
         fallback = Fallback(what, str(obstacle), obstacle.source or self._source)
         if self._options.strict:
@@ -134,7 +137,13 @@ class TrainStep:
             raise refusal
         self._whole.latest = None
         self._whole.forget_addresses()  # Accumulated gradients are about to move.
-        result = self._pieces(args, kwargs, eagerly=obstacle.needs_eager)
+        try:
+            result = self._pieces(args, kwargs, eagerly=obstacle.needs_eager)
+        except SecondDerivative:
+            if obstacle.needs_eager:  # The user compiled a part of the model.
+                raise
+            self._pieces_lack_derivatives = True
+            return self._call_despite(obstacle, args, kwargs)
         self._obstacles[fallback] = None
         return result
 

@@ -75,8 +75,7 @@ class WholeStep:
         if snapshot is None or not snapshot.is_current():
             self._snapshot, self._launches = None, {}
             snapshot = self._snapshot = Snapshot(self._optimizer)
-        if snapshot.has_gradient_hooks():
-            raise Obstacle("a parameter has a gradient hook")
+        _refuse_gradient_hooks(snapshot)
         snapshot.refresh_numbers()
         launch, binding = self._launch_for(graph, inputs, snapshot)
         if not launch.storages.isdisjoint(map(_storage_of, launch.other_inputs(inputs))):
@@ -126,6 +125,9 @@ class WholeStep:
 
     def _new_launch(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> Launch:
         weights = self._gather_weights(backward, inputs, snapshot)
+        for weight in weights:
+            snapshot.watch_accumulator(weight.parameter)
+        _refuse_gradient_hooks(snapshot)
         program = self._program_for(backward, weights, snapshot)
         tensors = [each for weight in weights for each in weight.memory.values()]
         layouts = enumerate(backward.imported.signature.layouts)
@@ -199,6 +201,11 @@ def _change(old: update.Recipe, new: update.Recipe) -> str:
     if old.forms != new.forms:
         return "a setting of the optimizer changed that decides its formula"
     return "the trained parameters, or the layout of their state, changed"
+
+
+def _refuse_gradient_hooks(snapshot: Snapshot) -> None:
+    if snapshot.has_gradient_hooks():
+        raise Obstacle("a parameter has a gradient hook")
 
 
 def _require_owned(trained: Sequence[torch.Tensor], snapshot: Snapshot) -> None:
