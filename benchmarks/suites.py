@@ -8,7 +8,14 @@ from benchmarks.physics import PHYSICS
 from benchmarks.pretrained import PRETRAINED
 from benchmarks.workloads import INFERENCE, TRAINING, Workload
 
-SUITES = {"training": TRAINING, "inference": INFERENCE, "varied": VARIED, "unseen": UNSEEN, "pretrained": PRETRAINED, "physics": PHYSICS}
+SUITES = {
+    "training": TRAINING,
+    "inference": INFERENCE,
+    "varied": VARIED,
+    "unseen": UNSEEN,
+    "pretrained": PRETRAINED,
+    "physics": PHYSICS,
+}
 
 
 def build(suite: str, name: str, dropout: bool = True, scale: int = 1) -> Workload:

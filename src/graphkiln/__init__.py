@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphkiln.diagnostics.report import Report
     from graphkiln.diagnostics.timeline import profile
+    from graphkiln.diagnostics.verdict import Verdict
+    from graphkiln.diagnostics.watchpoints import WatchError
+    from graphkiln.frontends.check import check
+    from graphkiln.frontends.debugging import dump, watch
     from graphkiln.frontends.explain import explain
     from graphkiln.frontends.sessions.export import export
     from graphkiln.frontends.sessions.session import Session
@@ -31,11 +35,16 @@ __all__ = [
     "Session",
     "SplitEmbedding",
     "Unsupported",
+    "Verdict",
+    "WatchError",
+    "check",
+    "dump",
     "explain",
     "export",
     "op_by_op",
     "profile",
     "train_step",
+    "watch",
     "whole_state_dict",
 ]
 
@@ -51,11 +60,16 @@ _HOMES = {
     "Session": "graphkiln.frontends.sessions.session",
     "SplitEmbedding": "graphkiln.frontends.torch.distributed.embedding",
     "Unsupported": "graphkiln.frontends.torch.fallbacks",
+    "Verdict": "graphkiln.diagnostics.verdict",
+    "WatchError": "graphkiln.diagnostics.watchpoints",
+    "check": "graphkiln.frontends.check",
+    "dump": "graphkiln.frontends.debugging",
     "explain": "graphkiln.frontends.explain",
     "export": "graphkiln.frontends.sessions.export",
     "op_by_op": "graphkiln.frontends.torch.single_ops",
     "profile": "graphkiln.diagnostics.timeline",
     "train_step": "graphkiln.frontends.torch.training.step",
+    "watch": "graphkiln.frontends.debugging",
     "whole_state_dict": "graphkiln.frontends.torch.distributed.state",
 }
 

@@ -72,8 +72,27 @@ def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
     build.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's name with .kiln")
     explain = add("explain", "show a model's inputs, outputs, kernels and memory", sizes=made_up)
     explain.add_argument("--profile", action="store_true", help="run the model, and time each kernel")
+    explain.add_argument("--trace", type=Path, metavar="FILE", help="also write those runs as a Chrome trace")
+    explain.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the report as an HTML page")
     bench = add("bench", "time a model", sizes=made_up)
     bench.add_argument("--seconds", type=_seconds, default=3, help="how long to run (default: %(default)s)")
+
+
+def _kernel(options: argparse.Namespace) -> None:
+    from graphkiln.commands.kernel import run_kernel
+
+    run_kernel(options)
+
+
+def _add_kernel_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "run one kernel's JSON on its own, time it and check it against float64"
+    kernel = commands.add_parser("kernel", help=summary, description=summary, epilog=_EXIT_CODES)
+    kernel.add_argument("file", type=Path, help="a kernel's JSON, from an IR dump or the report")
+    kernel.add_argument("inputs", nargs="*", metavar="input", help="its operands, as for run (default: made up)")
+    kernel.add_argument("-o", "--output", type=Path, metavar="FILE", help="a .npz file for its results")
+    targets = "cpu", "cuda", "triton"
+    kernel.add_argument("--target", choices=targets, default="cpu", help="triton is Triton's interpreter")
+    kernel.set_defaults(run=_kernel)
 
 
 def _demo(options: argparse.Namespace) -> None:
@@ -100,6 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     demo.set_defaults(run=_demo)
 
     _add_model_commands(commands)
+    _add_kernel_command(commands)
 
     plan = commands.add_parser("plan", help="give each buffer of a CSV file an offset in one arena")
     plan.add_argument("file", type=Path, help="a CSV file with the columns id, lower, upper and size")
@@ -130,6 +150,8 @@ def _run(options: argparse.Namespace) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail to flush at its exit.
         raise SystemExit(1) from None
     except _FAILURES as error:
-        text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(error))
-        print(f"graphkiln: {text}", file=sys.stderr)
+        from graphkiln.ir.text import printable
+
+        notes = "".join(f" ({each})" for each in getattr(error, "__notes__", ()))
+        print(printable(f"graphkiln: {error}{notes}"), file=sys.stderr)
         raise SystemExit(3 if isinstance(error, ModelError) else 4 if isinstance(error, InputError) else 1) from None

@@ -109,7 +109,7 @@ def test_compile_saves_the_model_and_fills_the_cache(monkeypatch):
 
 def test_explain_and_bench(capsys):
     main(["explain", "model.onnx"])
-    assert re.search(r"input +x: float32\[batch, 4\].*output +rows.*kernels +\d.*gather", capsys.readouterr().out, re.S)
+    assert re.search(r"input +x: float32\[batch, 4\].*output +rows.*kernels +\d.*Gather", capsys.readouterr().out, re.S)
     main(["explain", "model.onnx", "--profile", "--size", "batch=70"])
     assert re.search(r"ids: int64\[70\].*GB/s", capsys.readouterr().out, re.S)
     main(["bench", "model.onnx", "named.npz", "--seconds", "0.01"])

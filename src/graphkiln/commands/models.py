@@ -12,9 +12,11 @@ import numpy as np
 from tqdm import tqdm
 
 from graphkiln.commands.inputs import made_up_inputs, read_inputs
+from graphkiln.diagnostics.tensor_dumps import add_array
 from graphkiln.diagnostics.timeline import profile
 from graphkiln.frontends.sessions.session import Session
 from graphkiln.ir.interpreter import Array
+from graphkiln.ir.text import printable
 from graphkiln.runtime.files import saving
 from graphkiln.saved.container import is_container
 from graphkiln.saved.errors import InputError
@@ -59,13 +61,13 @@ def _feed(session: Session, options: Namespace) -> dict[str, Array]:
     return read_inputs(session.get_inputs(), options.inputs, options.cast)
 
 
-def _printable(text: str) -> str:
-    """A name in a model must not steer the terminal."""
-    return text if text.isprintable() else repr(text)
+def _require_room(path: Path, names: list[str]) -> None:
+    if path.suffix.lower() == ".npy" and len(names) != 1:
+        raise InputError(f"A .npy file holds one of the outputs {names}. Pick it with --only, or write a .npz file.")
 
 
 def _described(name: str, array: Array) -> str:
-    return f"{_printable(name)}: {array.dtype}{list(array.shape)}"
+    return f"{printable(name)}: {array.dtype}{list(array.shape)}"
 
 
 def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
@@ -76,23 +78,26 @@ def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
 def run(options: Namespace) -> None:
     session = _open(options.model)
     names = options.only or [each.name for each in session.get_outputs()]
-    is_archive = options.output and options.output.suffix.lower() != ".npy"
-    if options.output and not is_archive and len(names) > 1:
-        raise InputError(f"A .npy file holds one of the outputs {names}. Pick it with --only, or write a .npz file.")
+    if options.output:
+        _require_room(options.output, names)
     feed = read_inputs(session.get_inputs(), options.inputs, options.cast)
     outputs = dict(zip(names, _first_run(session, feed, names), strict=True))
     if not options.output:
         for name, array in outputs.items():
             print(_described(name, array), array, sep="\n")
         return
-    with saving(options.output) as file:
-        if is_archive:
-            with zipfile.ZipFile(file, "w") as archive:  # `numpy.savez` reserves some names.
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
+    save_outputs(options.output, outputs)
+
+
+def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    _require_room(path, list(outputs))
+    with saving(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, next(iter(outputs.values())))
         else:
-            np.save(file, outputs[names[0]])
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in outputs.items():
+                    add_array(archive, name, array)
     _print_arrays("wrote", outputs)
 
 
@@ -111,17 +116,24 @@ def compile(options: Namespace) -> None:
 
 
 def explain(options: Namespace) -> None:
+    if any(each and each.exists() and each.samefile(options.model) for each in (options.output, options.trace)):
+        raise OSError(f"{options.model} is the model itself. Give the output another name.")
     session = _open(options.model)
     for title, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
-            print(f"{title:8}{_printable(f'{port.name}: {port}')}")
-    if options.inputs or options.size or options.profile:
+            print(f"{title:8}{printable(f'{port.name}: {port}')}")
+    is_timed = options.profile or options.trace is not None
+    if options.inputs or options.size or is_timed:
         _first_run(session, feed := _feed(session, options))
         _print_arrays("ran on", feed)
-        with profile():
-            for _ in range(_PROFILED_RUNS * options.profile):
+        with profile(options.trace):
+            for _ in range(_PROFILED_RUNS * is_timed):
                 session.run(None, feed)
-    print(f"\n{session.report()}")
+    print(f"\n{(report := session.report())}")
+    if options.output:
+        report.save(options.output)
+    for path in filter(None, (options.output, options.trace)):
+        print(f"{'wrote':8}{path}")
 
 
 def bench(options: Namespace) -> None:

@@ -1,13 +1,16 @@
 """What `graphkiln.explain` gives."""
 
+import html
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from graphkiln.diagnostics.limits import machine_limits
 from graphkiln.ir.sources import line_of, place_of
 from graphkiln.ir.text import printable
+from graphkiln.runtime.files import saving
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 KERNELS_SHOWN = 12
@@ -64,9 +67,28 @@ class Report:
     lower_bound_bytes: int  # the most bytes that are live at once, which no arena can go below
     workspace_bytes: int  # the arena and every thread's scratch, which is what `memory_budget` limits
     compilations: int
+    host_seconds: float  # in the ops that PyTorch runs, once a call has been profiled
     graph_breaks: list[Fallback]
     recompiles: list[Fallback]
     _programs: list[BoundProgram] = field(compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one HTML page, which needs no network."""
+        text = self._page()
+        with saving(Path(path)) as file:
+            file.write(text.encode())
+
+    def _repr_html_(self) -> str:
+        """For notebooks. The frame keeps the page's style and script to itself."""
+        frame = 'title="graphkiln" sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self._page())}"></iframe>'
+
+    def _page(self) -> str:
+        from graphkiln.diagnostics.page import page_text
+
+        remarks = {"fallback": self.fallbacks, "graph break": self.graph_breaks, "recompile": self.recompiles}
+        rows = [{"kind": kind, **asdict(each)} for kind, group in remarks.items() for each in group]
+        return page_text(self._programs, self.kernels, rows, self.compilations)
 
     def __getstate__(self) -> dict[str, object]:
         """Programs hold addresses in this process."""
@@ -99,6 +121,7 @@ class Report:
         }
         lines = [f"{name:18}{value:>14,}" for name, value in figures.items()]
         lines += [f"  {printable(str(each))}" for each in (*self.fallbacks, *self.graph_breaks, *self.recompiles)]
+        lines += [f"{'host ops, ms':18}{self.host_seconds * 1e3:14.3f}"] * bool(self.host_seconds)
         return "\n".join(lines + self._kernel_table())
 
     def _kernel_table(self) -> list[str]:
@@ -132,6 +155,7 @@ def report_of(
         lower_bound_bytes=max((each.lower_bound_bytes for each in bound), default=0),
         workspace_bytes=max((each.workspace_bytes for each in bound), default=0),
         compilations=compilations,
+        host_seconds=sum(each.host_seconds.get(step.call, 0) for each in bound for step in each.host_steps),
         graph_breaks=list(dict.fromkeys(graph_breaks)),
         recompiles=list(recompiles),
         _programs=list(bound),

@@ -12,8 +12,7 @@ from typing import Any
 from graphkiln.ir.interpreter import HostHandler
 from graphkiln.runtime.files import saving
 from graphkiln.runtime.observers import Execute, Lap, observing
-from graphkiln.runtime.plan import HostStep
-from graphkiln.runtime.profiler import timing
+from graphkiln.runtime.profiler import timed, timing
 from graphkiln.runtime.program import BoundProgram, Kernel
 from graphkiln.stages import INPUT, listening
 
@@ -51,16 +50,12 @@ class _Timeline:
     def add_run(
         self, bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: HostHandler | None
     ) -> Sequence[Lap]:
-        def timed_host(call: str, *arguments: Any) -> None:
-            assert host
-            began = time.monotonic_ns()
-            host(call, *arguments)
-            step = next((x for x in bound.program.plan.steps if isinstance(x, HostStep) and x.call == call), None)
-            if step:
-                self._add_until_now(step.name, "host", began, sources=step.sources)
+        def add_host_op(call: str, start: int) -> None:
+            if step := next((each for each in bound.host_steps if each.call == call), None):
+                self._add_until_now(step.name, "host", start, sources=step.sources)
 
         start = time.monotonic_ns()
-        laps = execute(addresses, host and timed_host)
+        laps = execute(addresses, timed(host, add_host_op))
         self._add_until_now(bound.program.title, "call", start)
         self._runs.append((bound, threading.get_native_id(), laps))
         return laps

@@ -1,17 +1,21 @@
 """Rewrites a graph of primitives as a graph of kernels, in the order in which they run."""
 
+from collections import Counter
+
 from graphkiln.fusion.bodies import Bodies
 from graphkiln.fusion.clusters import Cluster, Preferences, form_clusters
 from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import form_regions
 from graphkiln.fusion.roots import with_own_buffers
 from graphkiln.fusion.schedule import schedule
-from graphkiln.ir import Graph, Node, Tensor, ops
+from graphkiln.ir import Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
 from graphkiln.ir.symbolic import Size
 from graphkiln.passes.lifetimes import data_inputs
+
+_LOOP_COSTS = {Kind.CONTRACT: 1 << 20, Kind.REDUCE: 4}  # beside the vector instructions for each element
 
 
 def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> Graph:
@@ -27,6 +31,15 @@ def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> 
         for cluster in region.clusters:
             builder.add(cluster, (number, region.tiles) if len(region.clusters) > 1 else None)
     return Graph(graph.parameters, [builder.value(each) for each in graph.outputs], builder.effects)
+
+
+def _sources(nodes: set[Node]) -> tuple[str, ...]:
+    """The one that costs most comes first. Those that only give a view count if there are no others."""
+    costs = Counter[str]()
+    for node in nodes:
+        if node.source and node.inputs:
+            costs[node.source] += int(node.op.cost) + _LOOP_COSTS.get(node.op.kind, 0) + (not node.op.source_index)
+    return tuple(sorted(+costs or costs, key=lambda source: (-costs[source], source)))
 
 
 class _Builder:
@@ -80,8 +93,10 @@ class _Builder:
             sizes=sizes,
             region=region,
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
-            check_sources=tuple(root.source for root in kept if root.op is CHECK),
-            sources=tuple(sorted({node.source for node in inside if node.source and node.inputs})),
+            result_sources=tuple(
+                root.source for root in outputs for _ in range(len(root.type) if isinstance(root.type, tuple) else 1)
+            ),
+            sources=_sources(inside),
         )
         for position, root in enumerate(kept):
             result = ops.item(kernel, position)

@@ -19,6 +19,7 @@ from graphkiln.ir.types import Tensor
 Array = np.ndarray[Any, Any]
 # Runs a host op: (call, operands, sizes, results to fill).
 HostHandler = Callable[[str, Sequence[Array], Sequence[int], Sequence[Array]], None]
+RunNode = Callable[[Node, list[Any], Mapping[str, int], HostHandler | None], Any]
 
 
 def interpret(
@@ -26,12 +27,16 @@ def interpret(
     arguments: Sequence[Any],
     sizes: Mapping[str, int] | None = None,
     host: HostHandler | None = None,
+    run: RunNode | None = None,
 ) -> list[Any]:
-    """An array given for a ref is changed in place. `sizes` holds the symbols' values by name."""
+    """An array given for a ref is changed in place. `sizes` holds the symbols' values by name.
+
+    `run` takes the place of `run_node`.
+    """
     if len(arguments) != len(graph.parameters):
         raise TypeError(f"the graph takes {len(graph.parameters)} inputs, not {len(arguments)}")
     # Each region is a generator on this list, so that deep recursion needs no Python stack.
-    pending = [_run_region(graph, arguments, _Scope(dict(sizes or {}), host, {}))]
+    pending = [_run_region(graph, arguments, _Scope(dict(sizes or {}), host, {}, run or run_node))]
     results: Any = None
     with np.errstate(all="ignore"):
         while pending:
@@ -54,6 +59,7 @@ class _Scope(NamedTuple):
     sizes: dict[str, int]
     host: HostHandler | None
     calls: Mapping[str, _Call]  # the latest of each enclosing function
+    run: RunNode
 
     def define(self, node: Node, patterns: Sequence[Tensor], values: Sequence[Array]) -> None:
         found = defined_sizes(patterns, [each.shape for each in values], node.attrs["defines"])
@@ -66,12 +72,16 @@ _Run = Generator[Any, list[Any], list[Any]]
 
 def _run_region(graph: Graph, arguments: Sequence[Any], scope: _Scope) -> _Run:
     values, scope = dict(zip(graph.parameters, arguments, strict=True)), scope._replace(sizes=dict(scope.sizes))
+    outputs, users = set(graph.outputs), graph.users
     for node in graph.nodes:
         inputs = [values[each] for each in node.inputs]
         if node.op in CONTROL:
             values[node] = (None, *(yield from _run_control(node, inputs[1:], scope)))
         elif node not in values:
-            values[node] = run_node(node, inputs, scope.sizes, scope.host)
+            values[node] = scope.run(node, inputs, scope.sizes, scope.host)
+        for each in node.inputs:
+            if users[each][-1] is node and each not in outputs:
+                values.pop(each, None)
     return [values[node] for node in graph.outputs]
 
 
@@ -117,13 +127,21 @@ def _run_loop(node: Node, operands: list[Any], scope: _Scope) -> _Run:
     return [*carries, *stacks]
 
 
-def run_node(node: Node, inputs: list[Any], sizes: Mapping[str, int], host: HostHandler | None = None) -> Any:
+def run_node(
+    node: Node,
+    inputs: list[Any],
+    sizes: Mapping[str, int],
+    host: HostHandler | None = None,
+    inside: RunNode | None = None,
+) -> Any:
+    """`inside` runs the nodes of its body."""
+
     def resolve(size: Expr) -> Size:
         return substitute(size, {each: sizes[each.name] for each in size.symbols if each.name in sizes})
 
     if body := node.attrs.get("body"):
         inner = {each.name: evaluate(size, sizes) for each, size in bound_symbols(node.attrs.get("sizes", ())).items()}
-        return tuple(interpret(body, inputs if node.op is COMPOSITE else inputs[1:], {**sizes, **inner}, host))
+        return tuple(interpret(body, inputs if node.op is COMPOSITE else inputs[1:], {**sizes, **inner}, host, inside))
     attrs = {name: map_sizes(value, resolve) for name, value in node.attrs.items()}
     if node.op.reference:
         result = node.op.reference(*inputs, **attrs)

@@ -3,11 +3,13 @@
 A name tells one op of the user's from all others in its graph, as "encoder.fc1/linear" or "Gemm 'scores'" does.
 """
 
+import linecache
 import re
 
 BACKWARD = ".backward"  # ends the name of an op's gradient
 UPDATE = "/update"  # follows a parameter's name, for the optimizer's work on it
 _WITH_LINE = re.compile(r"(.*?:\d+)(?: in (.*))?", re.DOTALL)
+_captured_lines: set[str] = set()
 
 
 def source_at(line: str | None, name: str) -> str:
@@ -24,6 +26,25 @@ def name_of(source: str | None) -> str | None:
     return found[2] if found else source
 
 
+def op_of(name: str) -> str:
+    """The kind of op, such as "linear.backward" or "Gemm"."""
+    return re.sub(r"#\d+", "", name.partition(" '")[0].rpartition("/")[2])
+
+
 def place_of(source: str | None) -> str | None:
     """The line, or for a node that has none, the name."""
     return line_of(source) or source
+
+
+def captured(line: str) -> str:
+    """Marks a line as one that this process has run."""
+    _captured_lines.add(line)
+    return line
+
+
+def quoted(line: str | None) -> str:
+    """The text of a captured line. Any other may come from a model's file, which must not get local files read."""
+    if line not in _captured_lines:
+        return ""
+    file, _, number = str(line).rpartition(":")
+    return linecache.getline(file, int(number)).strip()

@@ -103,8 +103,9 @@ class Functions(ABC):
 def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str, str | None]]:
     errors = {}
     for kernel in kernels:
-        checks = [each for each in kernel.attrs["body"].outputs if each.op is CHECK]
-        for rank, source, check in zip(kernel.attrs["check_ranks"], kernel.attrs["check_sources"], checks, strict=True):
+        results = zip(kernel.attrs["body"].outputs, kernel.attrs["result_sources"], strict=True)
+        checks = [(each, source) for each, source in results if each.op is CHECK]
+        for rank, (check, source) in zip(kernel.attrs["check_ranks"], checks, strict=True):
             errors[str(rank)] = check.attrs["error"], check.attrs["message"], source
     return errors
 
@@ -129,7 +130,14 @@ def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
         sizes, region = tuple(value for _, value in attrs["sizes"]), region_of(node)
         tiles = region[1] if region else None
         return KernelStep(
-            step.phase, locations, numbers[attrs["body"]], sizes, tiles, step.writes_state, attrs["sources"]
+            step.phase,
+            locations,
+            numbers[attrs["body"]],
+            sizes,
+            tiles,
+            step.writes_state,
+            attrs["sources"],
+            attrs["result_sources"],
         )
 
     return Plan(

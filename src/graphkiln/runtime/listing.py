@@ -16,6 +16,7 @@ from graphkiln.runtime.plan import HostStep, KernelStep, Plan, Step
 class Value(NamedTuple):
     location: Location
     tensor: Tensor
+    source: str | None  # of a result
 
 
 class Entry(NamedTuple):
@@ -39,13 +40,15 @@ class Listing:
             types = [
                 map_sizes(x.type, functools.partial(evaluate, values=size)) for x in body.parameters + body.outputs
             ]
+            makers = step.result_sources
         elif isinstance(step, HostStep):
             name, count, types = step.name, len(step.operands), map_sizes(step.operands + step.results, self.size)
+            makers = (next(iter(step.sources), None),) * len(step.results)
         else:
             return Entry(step, type(step).__name__.removesuffix("Step").lower(), [], [], ())
         values = [
-            Value(location._replace(offset=self.size(location.offset)), kind)
-            for location, kind in zip(step.locations, types, strict=True)
+            Value(location._replace(offset=self.size(location.offset)), kind, source)
+            for location, kind, source in zip(step.locations, types, (None,) * count + makers, strict=True)
             if isinstance(kind, Tensor)
         ]
         return Entry(step, name, values[:count], values[count:], step.sources)
@@ -58,10 +61,13 @@ class Listing:
         return printable(name) + (f"+{offset}" if offset else "")
 
     def _call(self, entry: Entry, describe: Callable[[Value], str]) -> str:
+        if not isinstance(entry.step, KernelStep | HostStep):
+            return self.control_text(entry)
+        reads, writes = (", ".join(map(describe, values)) for values in (entry.reads, entry.writes))
+        return f"{writes and f'{writes} = '}{printable(entry.name)}({reads})"
+
+    def control_text(self, entry: Entry) -> str:
         step = entry.step
-        if isinstance(step, KernelStep | HostStep):
-            reads, writes = (", ".join(map(describe, values)) for values in (entry.reads, entry.writes))
-            return f"{writes and f'{writes} = '}{printable(entry.name)}({reads})"
         settings = [f"{name}={value}" for name, value in zip(step._fields[2:], step[2:], strict=True)]
         return f"{entry.name}({', '.join([*map(self.place, step.locations), *settings])})"
 

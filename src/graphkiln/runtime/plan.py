@@ -45,7 +45,8 @@ class KernelStep(NamedTuple):
     sizes: tuple[Size, ...]
     tiles: Size | None  # set in a tiled region, which is all of its phase
     writes_state: bool
-    sources: tuple[str, ...]
+    sources: tuple[str, ...]  # the costliest first
+    result_sources: tuple[str | None, ...]
 
 
 class HostStep(NamedTuple):

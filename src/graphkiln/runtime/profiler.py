@@ -1,8 +1,10 @@
 """Times each launch from inside the task table, so that Python's own time is no part of it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +20,23 @@ _MOST_READINGS = 1 << 17  # A loop's later trips count in the totals, but have n
 _depth = 0
 
 
-def _pass_on(bound: object, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
-    return execute(addresses, host)
+def timed(host: HostHandler | None, note: Callable[[str, int], None]) -> HostHandler | None:
+    """`note` gets each call when it has ended, and the clock at its start."""
+
+    def call_timed(call: str, *arguments: Any) -> None:
+        assert host
+        start = time.monotonic_ns()
+        host(call, *arguments)
+        note(call, start)
+
+    return host and call_timed
+
+
+def _time_host_ops(bound: Any, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
+    totals = Counter[str]()
+    laps = execute(addresses, timed(host, lambda call, start: totals.update({call: time.monotonic_ns() - start})))
+    bound.host_profiles.append(totals)
+    return laps
 
 
 @contextmanager
@@ -27,7 +44,7 @@ def timing() -> Iterator[None]:
     global _depth
     _depth += 1
     try:
-        with observing(_pass_on):  # A session takes no shortcut past an observer.
+        with observing(_time_host_ops):
             yield
     finally:
         _depth -= 1

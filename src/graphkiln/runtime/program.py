@@ -3,11 +3,10 @@
 import copy
 import ctypes
 import functools
-import re
 import statistics
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ import numpy as np
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.collectives import SETTLE
-from graphkiln.ir.sources import name_of, place_of
+from graphkiln.ir.sources import name_of, op_of, place_of
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.ir.text import to_text
 from graphkiln.memory.buffers import Location
@@ -53,7 +52,7 @@ class Kernel:
 
     name: str
     ops: tuple[str, ...]
-    sources: tuple[str, ...]
+    sources: tuple[str, ...]  # its lines, the costliest first
     flops: int  # of its contractions
     bytes_moved: int  # its operands and results, each once, less those that stay in scratch
     seconds: float | None
@@ -63,8 +62,8 @@ class Kernel:
     @property
     def title(self) -> str:
         """The user's ops, or for a kernel that has none, the IR's."""
-        called = [re.sub(r"#\d+", "", each.rpartition("/")[2]) for each in self.names]
-        return " ".join(dict.fromkeys(called or sorted(self.ops, key=lambda op: op != "contract"))) or "copy"
+        called = list(map(op_of, self.names))
+        return ", ".join(dict.fromkeys(called or sorted(self.ops, key=lambda op: op != "contract"))) or "copy"
 
 
 class Program:
@@ -140,6 +139,7 @@ class BoundProgram:
         self.arena_bytes, self.scratch_bytes = placement.height, program.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
+        self.host_profiles: deque[Counter[str]] = deque(maxlen=_PROFILED_RUNS_KEPT)  # nanoseconds, by call
         self._runs: list[int] = []  # of each launch, in the latest profile
         self.allocate: Allocate | None = None
         self._offsets = placement.offsets
@@ -169,6 +169,16 @@ class BoundProgram:
         kernels = ((self.kernel(steps, seconds), runs) for steps, seconds, runs in figures if steps)
         return [replace(each, flops=each.flops * runs, bytes_moved=each.bytes_moved * runs) for each, runs in kernels]
 
+    @property
+    def host_steps(self) -> list[HostStep]:
+        return [each for each in self.program.plan.steps if isinstance(each, HostStep)]
+
+    @property
+    def host_seconds(self) -> dict[str, float]:
+        """The median of each profiled host step, by its call. Steps that make equal calls share their time."""
+        calls = Counter(each.call for each in self.host_steps if self.host_profiles)
+        return {call: statistics.median(x[call] for x in self.host_profiles) / 1e9 / n for call, n in calls.items()}
+
     def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
         plan = self.program.plan
         codes = [plan.codes[step.code] for step in steps]
@@ -178,8 +188,9 @@ class BoundProgram:
             in_scratch = sum(self._size(plan.tiles[each.number]) for each in step.locations if each.space == "tile")
             flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
         name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
-        sources = [each for step in steps for each in step.sources]
-        places, names = (tuple(sorted(set(filter(None, map(part, sources))))) for part in (place_of, name_of))
+        by_work = sorted(steps, key=lambda step: -hint_of(plan.codes[step.code].flops))
+        sources = [each for step in by_work for each in step.sources]
+        places, names = (tuple(dict.fromkeys(filter(None, map(part, sources)))) for part in (place_of, name_of))
         return Kernel(name, ops, places, flops, moved, seconds, names=names)
 
     def listing(self) -> Listing:

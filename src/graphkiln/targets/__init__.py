@@ -15,6 +15,10 @@ Rewrite = Callable[[Graph], Graph]
 class Target(ABC):
     """Its `repr` goes into the cache key of a plan, so it must cover everything that changes one."""
 
+    @property
+    @abstractmethod
+    def title(self) -> str: ...
+
     @abstractmethod
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         """The passes from an imported graph, or a region, to one of primitives. `weights` never change."""

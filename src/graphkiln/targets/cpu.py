@@ -44,6 +44,10 @@ class CpuTarget(Target):
     cpu: Cpu = field(default_factory=host_cpu)
     threads: int = field(default_factory=default_threads)
 
+    @property
+    def title(self) -> str:
+        return f"{self.cpu.name} with {self.threads} thread{'s' * (self.threads > 1)}"
+
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         panel_width = partial(tile_columns, self.cpu)
 

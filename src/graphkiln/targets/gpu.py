@@ -59,6 +59,10 @@ class GpuTarget(Target):
     index: int | None
     triton_version: str = TRITON_VERSION
 
+    @property
+    def title(self) -> str:
+        return "Triton's interpreter" if self.index is None else f"GPU {self.index} (sm_{self.gpu.capability})"
+
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         return [
             share_softmax_with_gradient,

@@ -9,7 +9,8 @@ from torch._dynamo import utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.diagnostics.report import Fallback
-from graphkiln.frontends.torch.naming import innermost_user_line
+from graphkiln.frontends.torch.naming import innermost_user_line, is_library
+from graphkiln.ir.sources import captured
 
 
 def _first_line(text: str) -> str:
@@ -42,5 +43,7 @@ def graph_breaks(module: fx.GraphModule) -> list[Fallback]:
 def recompiles(module: fx.GraphModule) -> list[Fallback]:
     if not (code := _code(module)) or not (reason := utils.get_metrics_context()._metrics.get("recompile_reason")):
         return []
-    why = re.sub(r"^\d+/\d+\S*: ", "", _first_line(reason))
-    return [Fallback("Dynamo captured the code again", why, f"{code.co_filename}:{code.co_firstlineno}")]
+    guard, *comments = re.split(r"\s+# ", re.sub(r"^\d+/\d+\S*: ", "", _first_line(reason)))
+    lines = re.findall(r"^(\S+:\d+) in ", "\n".join(comments), re.MULTILINE)
+    first_line = None if is_library(code.co_filename) else captured(f"{code.co_filename}:{code.co_firstlineno}")
+    return [Fallback("Dynamo captured the code again", f"this guard failed: {guard}", next(iter(lines), first_line))]

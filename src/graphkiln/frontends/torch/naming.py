@@ -11,21 +11,26 @@ import torch
 from torch import fx
 
 import graphkiln
-from graphkiln.ir.sources import BACKWARD, name_of, source_at
+from graphkiln.ir.sources import BACKWARD, captured, name_of, source_at
 
 _KEY = "graphkiln.source"  # in a node's "custom" metadata, which AOTAutograd copies to its forward and backward ops
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIBRARY_FOLDERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, graphkiln))
 # How Dynamo reaches an object from a frame: through a variable, and perhaps a closure, a partial or a method.
-_ROOT = re.compile(r"[LG]\['(\w+)'\](?:\.(?:__closure__|cell_contents|__self__|args|func|keywords)\b|\[[^]]*\])*")
+_VARIABLE = re.compile(r"^(?:G\['__import_\w+'\]\.|L\['kwargs'\]\['|[LG]\[')(\w+)(?:'\])?")
+_ROOT = re.compile(_VARIABLE.pattern + r"(?:\.(?:__closure__|cell_contents|__self__|args|func|keywords)\b|\[[^]]*\])*")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS)
 
 
 @functools.lru_cache(maxsize=4096)
 def innermost_user_line(stack_trace: str) -> str | None:
     frames = _FRAME.findall(stack_trace)
-    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FOLDERS)] or frames
-    return ":".join(frames[-1]) if frames else None
+    frames = [frame for frame in frames if not is_library(frame[0])] or frames
+    return captured(":".join(frames[-1])) if frames else None
 
 
 def source_of(node: fx.Node) -> str | None:
@@ -50,8 +55,8 @@ def _short_path(path: str, roots: Sequence[str]) -> str:
     if not (root := _ROOT.match(path)):
         return path
     if root[0] not in roots:
-        return re.sub(r"^[LG]\['(?:kwargs'\]\[')?(\w+)'\]", r"\1", path)
-    variable = root[1] if root[0].endswith(f"['{root[1]}']") else f"model{roots.index(root[0])}"
+        return _VARIABLE.sub(r"\1", path)
+    variable = root[1] if _VARIABLE.fullmatch(root[0]) else f"model{roots.index(root[0])}"
     return (variable * (len(roots) > 1) + _MEMBER.sub(r".\1", path[root.end() :])).removeprefix(".")
 
 

@@ -1,0 +1,115 @@
+"""Runs tapped programs in place of the plain ones, for as long as a watchpoint or a tensor dump asks for it."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from graphkiln.diagnostics.taps import Point, Tapped, on_host_memory
+from graphkiln.driver import collector_paused, compile_program
+from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.runtime.observers import Execute, Lap, observing
+from graphkiln.runtime.origin import Origin
+from graphkiln.runtime.program import BoundProgram, Program
+
+_MOST_BINDINGS = 16
+_NAMES_SHOWN = 8
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == each or fnmatchcase(name, each) for each in patterns)
+
+
+class Probe:
+    """`call_of_run` tells a run's call from the one before: it gives an equal object for the runs of one call."""
+
+    measures = False  # It wants each op's largest magnitude, and otherwise whole tensors.
+
+    def __init__(self, names: str | Iterable[str], steps: Container[int] | None, call_of_run: Callable[[], object]):
+        self.patterns = (names,) if isinstance(names, str) else tuple(names)
+        if not all(isinstance(each, str) for each in self.patterns):
+            raise TypeError(f"names must be a pattern such as 'encoder.*', or a list of them, not {names!r}")
+        if steps is not None and (isinstance(steps, str) or not isinstance(steps, Container)):
+            raise TypeError(f"steps must be a list or a range of step numbers, not {steps!r}")
+        self.step, self.names_seen = -1, dict[str, None]()
+        self._steps, self._call_of_run = steps, call_of_run
+        self._call: object = None
+
+    def wants_run(self) -> bool:
+        """Counts the steps, so it is called once for each run. The call is None for one that goes on."""
+        if (call := self._call_of_run()) is not None and call is not self._call:
+            self._call, self.step = call, self.step + 1
+        self.step = max(self.step, 0)
+        return self._steps is None or self.step in self._steps
+
+    def see_peaks(self, points: Sequence[Point], peaks: Mapping[Point, float], sizes: Mapping[str, int]) -> None: ...
+
+    def see_value(self, name: str, value: Array) -> None: ...
+
+
+class _Variant:
+    """It takes the weights as they were given, where a session's own program takes them folded."""
+
+    @collector_paused()
+    def __init__(self, origin: Origin, measures: bool, patterns: tuple[str, ...]) -> None:
+        self.tapped = Tapped(origin.graph(), measures, functools.partial(matches, patterns=patterns))
+        program = compile_program(self.tapped.graph, origin.target)
+        del self.tapped.graph
+        self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes: program.bind(dict(sizes)))
+        self._weights = {number: np.require(each, requirements=["C", "A"]) for number, each in origin.weights.items()}
+        self._folded = origin.folded
+
+    def run(self, bound: BoundProgram, addresses: Sequence[int], host: HostHandler | None, probes: list[Probe]) -> None:
+        addresses, peaks = list(addresses[self._folded :]), dict[Point, float]()
+        for number, weight in self._weights.items():
+            addresses.insert(number, weight.ctypes.data)
+
+        def on_host(call: str, operands: Sequence[Any], *rest: Any) -> None:
+            if points := self.tapped.peaks.get(call):
+                peaks.update(zip(points, (max(float(each), 0) for each in operands), strict=True))
+                for probe in probes:
+                    probe.see_peaks(points, peaks, bound.sizes)
+            elif name := self.tapped.values.get(call):
+                value = on_host_memory(operands[0])
+                for probe in probes:
+                    probe.see_value(name, value)
+            else:
+                assert host, "the graph has host ops, but no handler was given"
+                host(call, operands, *rest)
+
+        self._bind(tuple(bound.sizes.items())).allocating(bound.allocate).execute(addresses, on_host)
+
+
+_probes: list[Probe] = []
+_variants = weakref.WeakKeyDictionary[Program, dict[tuple[bool, tuple[str, ...]], _Variant]]()
+
+
+def _run(bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
+    probes, origin = [each for each in _probes if each.wants_run()], bound.program.origin
+    if not probes or not origin:
+        return execute(addresses, host)
+    key = any(x.measures for x in probes), tuple(pattern for x in probes if not x.measures for pattern in x.patterns)
+    if key not in (known := _variants.setdefault(bound.program, {})):
+        known[key] = _Variant(origin, *key)
+    for probe in probes:
+        probe.names_seen |= dict.fromkeys(known[key].tapped.names)
+    known[key].run(bound, addresses, host, probes)
+    return ()
+
+
+@contextmanager
+def probing(probe: Probe) -> Iterator[None]:
+    _probes.append(probe)
+    try:
+        with observing(_run):
+            yield
+    finally:
+        _probes.remove(probe)
+    if (seen := list(probe.names_seen)) and not any(matches(name, probe.patterns) for name in seen):
+        message = f"No tensor is named like {list(probe.patterns)}. Some names are {seen[:_NAMES_SHOWN]}."
+        warnings.warn(message, stacklevel=3)

@@ -1,0 +1,179 @@
+"""Adds host calls to a graph that hand over what the user's ops compute.
+
+The result compiles like any graph, so a tapped value is right whatever is fused and whichever memory is reused, and
+state changes only after the last tap has passed.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import DType, Graph, Kind, Node, Tensor, located, ops
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.control import CONTROL, regions_of
+from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD
+from graphkiln.ir.ops.regions import COMPOSITE, ITEM
+from graphkiln.ir.ops.sources import CONSTANT, PARAMETER
+from graphkiln.ir.sources import BACKWARD, UPDATE, name_of
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A value whose largest magnitude is measured. That one number shows NaN, infinity and size."""
+
+    name: str
+    source: str | None
+    tensor: Tensor
+    is_given: bool  # No op of this graph makes it.
+    operands: tuple["Point", ...] = ()
+    has_infinite_constant: bool = False
+
+
+class Tapped:
+    """`peaks` and `values` say what each new host call gets: the magnitudes of some points, or one named tensor."""
+
+    def __init__(self, graph: Graph, measures: bool, is_dumped: Callable[[str], bool]) -> None:
+        self.peaks: dict[str, list[Point]] = {}
+        self.values: dict[str, str] = {}
+        self.names: list[str] = []  # of all that could be dumped
+        self._measures, self._is_dumped = measures, is_dumped
+        self._regions: dict[Graph, Graph] = {}
+        self.graph = self._tapped(graph, None)
+
+    def _tapped(self, graph: Graph, owner: Node | None) -> Graph:
+        results = _results(graph)
+        points = _points(graph, results) if self._measures else {}
+        names = _dump_names(graph, [each for each in results if not owner or each.source != owner.source])
+        self.names += names.values()
+        token, waiting = ops.update_state(), dict[Point, Node]()
+
+        def hand_over(operands: list[Node]) -> str:
+            nonlocal token
+            call = f"tap {len(self.peaks) + len(self.values)}"
+            token = ops.item(HOST(token, *operands, name="tap", call=call, sizes=(), results=()), 0)
+            return call
+
+        def flush() -> None:
+            if waiting:
+                self.peaks[hand_over(list(waiting.values()))] = list(waiting)
+                waiting.clear()
+
+        def tap(node: Node, value: Node) -> None:
+            with located(None):
+                if node in points:
+                    waiting[points[node]] = ops.reduce("max", ops.elementwise("abs", value), range(value.rank))
+                if node in names and self._is_dumped(names[node]):
+                    saved = ops.cast(value, DType.F32) if value.dtype is DType.BF16 else value  # NumPy's files lack it.
+                    self.values[hand_over([saved])] = names[node]
+
+        def copy(node: Node, inputs: list[Node]) -> Node:
+            nonlocal token
+            if node.op is not HOST and node.op not in CONTROL:
+                tap(node, value := node.with_inputs(inputs))
+                return value
+            flush()  # A NaN could make this op raise, or loop for ever.
+            attrs = dict(node.attrs)
+            if "regions" in attrs:
+                attrs["regions"] = tuple(self._region(each, node) for each in regions_of(node))
+            value = node.op(ops.update_state(inputs[0], token), *inputs[1:], **attrs)
+            token = ops.item(value, 0)
+            return value
+
+        for parameter in graph.parameters:
+            tap(parameter, parameter)
+        copied = graph.rewritten(copy)
+        flush()
+        return Graph(graph.parameters, copied.outputs, [*copied.effects, token])
+
+    def _region(self, region: Graph, owner: Node) -> Graph:
+        if region not in self._regions:
+            self._regions[region] = self._tapped(region, owner)
+        return self._regions[region]
+
+
+def on_host_memory(operand: Any) -> Array:
+    """A copy of a host call's operand, which on a GPU is a tensor."""
+    if isinstance(operand, np.ndarray):
+        return operand.copy()
+    dtype = DType(str(operand.dtype).removeprefix("torch."))
+    array: Array = (operand.float() if dtype is DType.BF16 else operand).numpy(force=True).astype(dtype.numpy)
+    return array
+
+
+def _is_given(node: Node) -> bool:
+    return node.op.kind is Kind.SOURCE or node.op is LOAD
+
+
+def _results(graph: Graph) -> list[Node]:
+    """What each of the user's ops computes for other ops. What it keeps to itself may well be NaN on the way."""
+    computed, outputs, results = set(), set(graph.outputs), []
+    for node in graph.nodes:
+        if not isinstance(node.type, Tensor) or _is_given(node) or node.op is CONSTANT:
+            continue
+        if not node.op.source_index or (node.inputs[0] in computed and node.inputs[0].source == node.source):
+            computed.add(node)
+            if node in outputs or any(x.source != node.source or x.op is ASSIGN for x in graph.users[node]):
+                results.append(node)
+    return results
+
+
+def _holds_infinity(node: Node) -> bool:
+    if node.op is COMPOSITE:
+        return any(map(_holds_infinity, node.attrs["body"].nodes))
+    return node.op is CONSTANT and math.isinf(node.attrs["value"])
+
+
+def _points(graph: Graph, results: list[Node]) -> dict[Node, Point]:
+    points, is_result = dict[Node, Point](), set(results)
+    feeds: dict[Node, dict[Point, None]] = {}  # the nearest points behind each node
+    infinite: set[Node] = set()
+    for node in graph.nodes:
+        if (isinstance(node.type, Tensor) and not node.dtype.is_float) or (
+            node.op.kind is Kind.STATE and node.op not in (ITEM, LOAD)
+        ):
+            continue
+        feeds[node] = {point: None for each in node.inputs for point in feeds.get(each, ())}
+        if _holds_infinity(node) or not infinite.isdisjoint(node.inputs):
+            infinite.add(node)
+        # A loop's own ops are watched inside it, and rows that it never reached hold anything.
+        is_given = _is_given(node) or (node.op is ITEM and node.inputs[0].op in CONTROL)
+        if isinstance(node.type, Tensor) and (is_given or node in is_result) and (graph.users[node] or not is_given):
+            home = node.inputs[0] if node.op is LOAD else node
+            name = home.attrs["name"] if home.op is PARAMETER else name_of(node.source) or node.op.name
+            points[node] = Point(name, node.source, node.type, is_given, tuple(feeds[node]), node in infinite)
+            feeds[node] = {points[node]: None}
+            infinite.discard(node)
+    return points
+
+
+def _dump_names(graph: Graph, results: list[Node]) -> dict[Node, str]:
+    """An op's result has its name, and any others a number too. New state and gradients go by their parameters."""
+    names, is_result = dict[Node, str](), set(results)
+    for node in graph.nodes:
+        if node.op is ASSIGN:
+            value = node.inputs[1]
+            while value not in is_result and value.op.source_index:
+                value = value.inputs[0]
+            if value in is_result:
+                names[value] = node.inputs[0].attrs["name"]
+        elif node.source and node.source.endswith(UPDATE):
+            gradients = (each for each in node.inputs if each in is_result and each.source != node.source)
+            names |= dict.fromkeys(gradients, f"{node.source.removesuffix(UPDATE)}/grad")
+    positions, uses = {node: number for number, node in reversed(list(enumerate(graph.outputs)))}, Counter[str]()
+
+    def prominence(node: Node) -> int:
+        """What an op saves for its gradient comes after its result."""
+        others = [each for each in graph.users[node] if each.source != node.source]
+        if any(each.source and not each.source.endswith(BACKWARD) for each in others):
+            return -1
+        return min(positions.get(each, len(graph.outputs)) for each in (node, *others))
+
+    for node in sorted((each for each in results if each not in names), key=prominence):
+        name = name_of(node.source) or node.op.name
+        names[node] = f"{name}:{uses[name]}" if uses[name] else name
+        uses[name] += 1
+    return names

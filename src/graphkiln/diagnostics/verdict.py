@@ -1,0 +1,71 @@
+"""What `graphkiln.check` finds, and how it goes about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, compare, has_fault
+from graphkiln.diagnostics.faults import Culprit, recording_runs
+from graphkiln.ir.text import printable
+
+_ROWS_SHOWN = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """It is true if every difference is rounding."""
+
+    differences: list[Difference]  # nearest to a fault first
+    culprit: Culprit | None
+    reference: str  # what stood for eager: "eager", or the "interpreter" of the captured graphs
+
+    def __bool__(self) -> bool:
+        return self.culprit is None
+
+    def __repr__(self) -> str:
+        rows = self.differences[:_ROWS_SHOWN]
+        lines = [f"A fault in {self.culprit}." if self.culprit else "No fault: any difference is rounding.", ""]
+        lines += [f"{'error against float64:':>36}", f"{'compiled':>10}{self.reference:>13}{'allowed':>13}  result"]
+        lines += [
+            f"{x.compiled_error:10.1e}{x.eager_error:13.1e}{x.allowed_error:13.1e}  {x.name}{'  <- fault' * x.is_fault}"
+            for x in rows
+        ]
+        lines += [f"{'':38}and {more} more"] if (more := len(self.differences) - len(rows)) else []
+        return "\n".join(map(printable, lines))
+
+
+class Trial(Protocol):
+    """One call, which can be made again and again from the same state."""
+
+    def compiled(self) -> Results: ...
+
+    def eager(self, way: Coarsening | None) -> tuple[Results, Results] | None:
+        """Its results and those of its float64 run, or None if they cannot be compared with the compiled ones."""
+
+
+def verdict_on(trial: Trial) -> Verdict:
+    differences = None
+    if eager := trial.eager(None):
+        differences = compare(trial.compiled(), *eager, _coarse(trial))
+        del eager
+        if not has_fault(differences):
+            return Verdict(_worst_first(differences), None, "eager")
+    with recording_runs() as runs:
+        trial.compiled()
+    own, culprit = list[Difference](), None
+    for run in runs:
+        own += run.differences()
+        if has_fault(own):
+            culprit = run.culprit()
+            break
+    if differences is None:
+        return Verdict(_worst_first(own), culprit, "interpreter")
+    return Verdict(_worst_first(differences), culprit or Culprit("capture"), "eager")
+
+
+def _coarse(trial: Trial) -> Callable[[Coarsening], Results]:
+    return lambda way: (trial.eager(way) or ({}, {}))[1]
+
+
+def _worst_first(differences: list[Difference]) -> list[Difference]:
+    return sorted(differences, key=lambda x: (not x.is_fault, -x.compiled_error / (x.allowed_error or 1)))

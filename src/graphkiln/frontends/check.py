@@ -1,0 +1,44 @@
+"""`graphkiln.check`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from graphkiln.diagnostics.comparison import Coarsening, Results
+from graphkiln.diagnostics.verdict import Verdict, verdict_on
+from graphkiln.frontends.explain import explain
+from graphkiln.frontends.sessions.session import Session
+
+
+class _WithoutEager(NamedTuple):
+    call: Callable[[], object]
+
+    def compiled(self) -> Results:
+        self.call()
+        return {}
+
+    def eager(self, way: Coarsening | None) -> None:
+        return None
+
+
+def check(compiled: Any, /, *args: Any, eager: Callable[..., Any] | None = None, **kwargs: Any) -> Verdict:
+    """Makes one call compiled, eagerly and in float64, and tells whether the differences are rounding or a fault.
+
+    For a fault it finds the pass or kernel. Weights, buffers, optimizer state and generators are left as they were.
+
+    Args:
+        compiled: A `train_step`, a result of `torch.compile(backend="graphkiln")` or a session.
+        args, kwargs: The call's arguments.
+        eager: For a session, the module that it was exported from. Without it, the interpreter stands for eager.
+    """
+    if isinstance(compiled, Session) and eager is None:
+        return verdict_on(_WithoutEager(lambda: compiled(*args, **kwargs)))
+    explain(compiled)  # It refuses what is not compiled.
+    from graphkiln.frontends.torch import trials
+    from graphkiln.frontends.torch.training.step import TrainStep
+
+    if eager is not None:
+        if not isinstance(compiled, Session):
+            raise TypeError("`eager` is for sessions. Compiled PyTorch code is its own eager form.")
+        return verdict_on(trials.session_trial(compiled, eager, args, kwargs))
+    make = trials.step_trial if isinstance(compiled, TrainStep) else trials.callable_trial
+    return verdict_on(make(compiled, args, kwargs))
