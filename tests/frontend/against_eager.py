@@ -112,7 +112,7 @@ def _distance(a, b):
 
 def assert_raises_as_eager(compiled, function, make_inputs):
     """The same type of exception, with every input left as it was."""
-    with pytest.raises(Exception) as expected:
+    with pytest.raises(Exception) as expected, torch.device("cpu"):  # On a GPU, eager ruins the context instead.
         function(*make_inputs())
     inputs = make_inputs()
     before = [each.clone() for each in inputs]

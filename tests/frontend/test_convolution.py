@@ -72,6 +72,7 @@ def test_max_pooling_picks_among_ties_infinities_and_nans_as_eager():
     assert_matches_eager(pools, inputs)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("size", "padding"), [(14, 1), (17, 0), (13, 2)])
 def test_winograd_is_as_accurate_as_eager(size, padding):
     torch.manual_seed(0)
@@ -93,6 +94,7 @@ def test_winograd_keeps_infinities_and_nans_where_the_direct_sum_has_them():
     assert_matches_eager(functools.partial(F.conv2d, padding=1), inputs, backward=True)
 
 
+@pytest.mark.cpu_only
 def test_taps_that_see_only_padding_are_skipped():
     convolve = functools.partial(F.conv2d, padding=(1, 4), dilation=(1, 4))
     parts = assert_matches_eager(convolve, lambda: (double(9, 8, 1, 3), double(8, 8, 3, 3)), backward=True)

@@ -35,7 +35,7 @@ def test_writes_with_duplicate_targets():
                 x.detach().scatter_reduce(0, full, source.detach(), how, include_self=own)
                 for how, own in (("amax", False), ("amin", True), ("prod", True), ("mean", False))
             ],
-            x.detach().scatter(1, full, source.detach()),
+            x.detach().scatter(1, full, source.detach()) if x.is_cpu else [],  # On a GPU, eager lets any write win.
         )
 
     assert_matches_eager(writes, table_and_indices, backward=True)

@@ -19,11 +19,11 @@ from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.fx_graphs import body_of, example_of
 from graphkiln.frontends.torch.hook_guards import guard_module_hooks
-from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
-from graphkiln.frontends.torch.sparse_ends import split_sparse_end
 from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
+from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
+from graphkiln.frontends.torch.sparse_ends import split_sparse_end
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
 from graphkiln.frontends.torch.usage import CompiledParts, compiled_parts, note_use
 

@@ -51,11 +51,18 @@ def _as_images(tensors: Sequence[torch.Tensor], geometry: Sequence[Any]) -> tupl
     return [each.movedim(-1, 1) for each in tensors], [strides, padding, dilations, False, [0] * len(strides), groups]
 
 
+def _takes_cudnn_channels_last(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
+    """PyTorch keys its cuDNN plans by the layout that it would pick itself, which in float64 is never channels-last."""
+    native: Any = torch._C
+    backend = native._select_conv_backend(x, weight, None, *options)
+    layout = native._conv_determine_backend_memory_format(x, weight, backend)
+    return bool(backend == native._ConvBackend.Cudnn and layout != torch.contiguous_format)
+
+
 def _convolution(result: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *geometry: Any) -> None:
     (result, x, weight), options = _as_images([result, x, weight], geometry)
     strides, padding, dilations, *_, groups = options
-    backend = torch._C._select_conv_backend(x, weight, None, *options)
-    if backend != torch._C._ConvBackend.Cudnn or 1 in (x.shape[1], result.shape[1]):  # type: ignore[attr-defined]
+    if 1 in (x.shape[1], result.shape[1]) or not _takes_cudnn_channels_last(x, weight, options):
         result.copy_(aten.convolution(x, weight, None, *options))
         return
     is_deterministic = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()

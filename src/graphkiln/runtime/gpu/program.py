@@ -41,7 +41,7 @@ from graphkiln.runtime.plan import (
 )
 from graphkiln.runtime.profiler import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program
-from graphkiln.runtime.resizing import LateSizes
+from graphkiln.runtime.resizing import new_frame, LateSizes
 
 _MOST_STRETCHES = 1024
 
@@ -253,7 +253,7 @@ class _Call:
         known, first = self._bound.frame_bases, FIRST_CALLER + len(self._plan.callers)
         turns = [known.setdefault((len(at.calls), step.frame, turn), first + len(known)) for turn in range(2)]
         base = turns[at.registers[step.frame].base == turns[0]]
-        self._frames[base] = self.lane.empty(self._size(step.frame_bytes))
+        self._frames[base] = new_frame(self.lane.empty, self._size(step.frame_bytes))
         self.bases += [0] * (base + 1 - len(self.bases))
         self.bases[base] = self._frames[base].data_ptr()
         return at.with_registers({step.frame: Place(base, 0)})

@@ -73,7 +73,9 @@ def _whole_step_settings() -> dict[str, Any]:
 class Capture:
     """Calls `loss_fn` with `run` in place of its graph, or raises `Unsupported` before any of it has run."""
 
-    def __init__(self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, run: Runner, always_retry: bool) -> None:
+    def __init__(
+        self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, run: Runner, always_retry: bool
+    ) -> None:
         self._loss_fn, self._always_retry = loss_fn, always_retry
         self._function = fresh_copy(_marked_call)
         # Dynamo never frees a backend, so it must not hold the runner, and through it the model.
@@ -121,7 +123,9 @@ class Capture:
         raise Obstacle(*self._latest_break)
 
 
-def _backend(runner: weakref.WeakMethod[Runner], optimizer: weakref.ref[torch.optim.Optimizer]) -> Callable[..., Callable[..., Any]]:
+def _backend(
+    runner: weakref.WeakMethod[Runner], optimizer: weakref.ref[torch.optim.Optimizer]
+) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = LossGraph(module)
         graph.recompiles = [replace(each, source=None) for each in dynamo_events.recompiles(module)]

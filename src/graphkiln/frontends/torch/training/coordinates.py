@@ -19,7 +19,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGra
 from graphkiln.frontends.torch.training.loss_graph import LossGraph
 
 # PyTorch 2.13 moved this method.
-_SETATTR = (
+_SETATTR: tuple[type, str] = (
     (builtin.SetAttrBuiltinVariable, "_call_setattr")
     if hasattr(builtin, "SetAttrBuiltinVariable")
     else (builtin.BuiltinVariable, "call_setattr")
@@ -105,5 +105,6 @@ class Coordinates:
         for position in self.candidates:
             inputs[position].requires_grad_()
         if pairs := [(inputs[i], each) for i, each in zip(positions, results[count:], strict=True) if each is not None]:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            tensors, gradients = zip(*pairs, strict=True)
+            torch.autograd.backward(tensors, gradients)
         return results[:count]

@@ -17,8 +17,8 @@ from graphkiln.diagnostics.report import Fallback, Report
 from graphkiln.frontends.torch import backend
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.second_derivatives import SecondDerivative
 from graphkiln.frontends.torch.reporting import eager_graphs, report_on
+from graphkiln.frontends.torch.second_derivatives import SecondDerivative
 from graphkiln.frontends.torch.training.accumulation import Accumulation
 from graphkiln.frontends.torch.training.capture import Capture
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake, refuse_foreign_code
