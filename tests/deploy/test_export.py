@@ -118,10 +118,10 @@ def test_branches_recurrence_and_sizes_from_data(tmp_path):
 
 
 def test_an_op_that_pytorch_runs_is_reported_and_cannot_be_saved(tmp_path):
-    session = graphkiln.export(lambda x: torch.lgamma(x) + 1, x := torch.rand(7))
-    assert_close(session(x), torch.lgamma(x) + 1)
-    assert "lgamma" in str(graphkiln.explain(session).fallbacks[0])
-    with pytest.raises(graphkiln.ModelError, match=r"run through PyTorch: aten\.lgamma"):
+    session = graphkiln.export(lambda x: torch.i0(x) + 1, x := torch.rand(7))
+    assert_close(session(x), torch.i0(x) + 1)
+    assert "i0" in str(graphkiln.explain(session).fallbacks[0])
+    with pytest.raises(graphkiln.ModelError, match=r"run through PyTorch: aten\.i0"):
         session.save(tmp_path / "model.kiln")
     assert not list(tmp_path.iterdir())
 

@@ -107,10 +107,10 @@ def test_calls_show_in_the_timeline_and_in_torchs_profiler(way, tmp_path):
 def test_the_timeline_has_each_trip_of_a_loop_and_host_ops(tmp_path):
     def function(x):
         _, y = torch.while_loop(lambda n, y: n < 5, lambda n, y: (n + 1, y.sin()), (torch.tensor(0), x))
-        return y.sort().values
+        return y.mode().values
 
     with graphkiln.profile(tmp_path / "trace.json"):
         torch.compile(function, backend="graphkiln")(torch.randn(50))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum("sin" in each["name"] for each in events if each["cat"] == "kernel") == 5
-    assert {("host", "aten.sort.default"), ("compile", "simplify")} <= {(x["cat"], x["name"]) for x in events}
+    assert {("host", "aten.mode.default"), ("compile", "simplify")} <= {(x["cat"], x["name"]) for x in events}

@@ -77,7 +77,7 @@ def test_repeated_layers_fold_and_open(browser, tmp_path):
 def test_fallbacks_breaks_and_recompiles_have_reasons_and_lines(browser, tmp_path):
     def function(x):
         print(end="")
-        y = x.sort().values
+        y = x.mode().values
         torch._dynamo.graph_break()
         return y + 1
 
@@ -90,7 +90,7 @@ def test_fallbacks_breaks_and_recompiles_have_reasons_and_lines(browser, tmp_pat
     assert pickle.loads(pickle.dumps(report)) == report
     shown(browser, report, tmp_path / "report.html")
     rows = browser.texts("#summary tbody tr")
-    assert "aten.sort.default runs through PyTorch" in rows[0] and "y = x.sort().values" in rows[0]
+    assert "aten.mode.default runs through PyTorch" in rows[0] and "y = x.mode().values" in rows[0]
     assert [each[:9] for each in rows[1:]] == ["graph bre", "graph bre", "recompile", "recompile"]
     assert "host" in browser.texts("#program tbody .badge")
     browser.click("#summary .tabs button", "Program 2")

@@ -122,9 +122,9 @@ def test_a_loop_that_runs_zero_times_gives_a_value_of_its_own():
 
 def test_a_host_op_runs_in_each_trip():
     def function(x):
-        return scan(lambda state, row: ((state + row).lgamma(), state.clone()), x[0] * 1, x)
+        return scan(lambda state, row: ((state + row).i0(), state.clone()), x[0] * 1, x)
 
-    assert_matches_eager(function, lambda: [torch.rand(4, 3) + 3], "compiled", fallbacks=["aten.lgamma.default"])
+    assert_matches_eager(function, lambda: [torch.rand(4, 3) + 3], "compiled", fallbacks=["aten.i0.default"])
 
 
 def test_a_bad_index_raises_only_in_the_branch_that_runs():

@@ -61,11 +61,11 @@ def test_other_ops_are_listed_or_refused_and_errors_are_eagers():
     x = torch.rand(3)
     with graphkiln.op_by_op() as record:
         assert x[x > 2].shape == (0,)
-        assert x.lgamma().shape == (3,)
+        assert x.i0().shape == (3,)
         with pytest.raises(IndexError):
             x[torch.tensor([3])]
         with pytest.raises(RuntimeError, match="must match"):
             x + torch.ones(2)
-    assert record.fallbacks == {"aten.lgamma.default": "it has no generated code"}
-    with pytest.raises(graphkiln.Unsupported, match="lgamma"), graphkiln.op_by_op(strict=True):
-        x.lgamma()
+    assert record.fallbacks == {"aten.i0.default": "it has no generated code"}
+    with pytest.raises(graphkiln.Unsupported, match="i0"), graphkiln.op_by_op(strict=True):
+        x.i0()

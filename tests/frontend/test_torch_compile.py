@@ -93,10 +93,10 @@ def test_calls_may_overlap():
 @both_routes
 def test_unknown_ops_run_through_pytorch(route):
     def function(x):
-        values, order = (x * 2).sort(descending=True)
+        values, order = (x * 2).kthvalue(2)
         return values + 1, order, torch.special.i0e(x.bfloat16())
 
-    fallbacks = {"aten.sort.default", "aten.special_i0e.default"}
+    fallbacks = {"aten.kthvalue.default", "aten.special_i0e.default"}
     assert_matches_eager(function, lambda n: (torch.randn(3, n),), route, sizes=[5, 9], fallbacks=fallbacks)
 
 
@@ -112,13 +112,13 @@ def test_a_host_op_can_write_to_a_view():
 
 def test_a_fallback_is_listed_with_its_line_or_refused():
     def function(x):
-        return x.sort().values + 1
+        return x.kthvalue(2).values + 1
 
     line = f"{__file__}:{function.__code__.co_firstlineno + 1}"
     lenient = kilned(function, strict=False)
     lenient(torch.randn(4))
-    assert compiled_parts(lenient).executables[0].fallbacks == (("aten.sort.default", f"{line} in sort"),)
-    with pytest.raises(Unsupported, match=f"aten.sort.default runs through PyTorch .{line}"):
+    assert compiled_parts(lenient).executables[0].fallbacks == (("aten.kthvalue.default", f"{line} in kthvalue"),)
+    with pytest.raises(Unsupported, match=f"aten.kthvalue.default runs through PyTorch .{line}"):
         kilned(function)(torch.randn(4))
 
 

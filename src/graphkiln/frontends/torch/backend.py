@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
@@ -17,11 +18,13 @@ from graphkiln.frontends.torch import dynamo_events
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.executable import Binding
+from graphkiln.frontends.torch.fallbacks import as_unsupported
 from graphkiln.frontends.torch.fx_graphs import body_of, example_of
 from graphkiln.frontends.torch.hook_guards import guard_module_hooks
 from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
+from graphkiln.frontends.torch.refusals import require_accepted_writes
 from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
 from graphkiln.frontends.torch.sparse_ends import split_sparse_end
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
@@ -90,12 +93,18 @@ def compile_graph(
         for position, each in enumerate(examples_of(gm))
         if isinstance(each, torch.Tensor) and each.requires_grad and not each.is_inference() and each._version
     ]
-    compiled = aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=compile_backward,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )(prepared, example_inputs)
+    try:
+        require_accepted_writes(prepared)
+        compiled = aot_autograd(
+            fw_compiler=compile_forward,
+            bw_compiler=compile_backward,
+            partition_fn=partition,
+            keep_inference_input_mutations=True,
+        )(prepared, example_inputs)
+    except TorchDynamoException:
+        raise  # Some ask Dynamo to start again.
+    except Exception as error:
+        compiled = functools.partial(_refuse, str(as_unsupported(error)))
 
     def run_checked(*inputs: Any) -> Any:
         for position in written_later:
@@ -103,6 +112,10 @@ def compile_graph(
         return compiled(*inputs)
 
     return _with_fallback(run_checked if written_later else compiled, gm, parts, fall_back)
+
+
+def _refuse(reason: str, *_: Any) -> Any:
+    raise Unsupported(reason)
 
 
 def _needs_no_autograd(module: fx.GraphModule) -> bool:

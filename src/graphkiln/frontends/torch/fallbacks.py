@@ -9,6 +9,12 @@ class Unsupported(RuntimeError):
     """A function cannot be imported, or cannot run on these inputs. Nothing has changed, so eager can run it."""
 
 
+def as_unsupported(error: Exception) -> Unsupported:
+    """Any error of tracing ends in eager, which raises it again if the fault is the program's."""
+    summary = str(error).strip().partition("\n")[0]
+    return Unsupported(error if isinstance(error, Unsupported) else f"tracing raised {type(error).__name__}: {summary}")
+
+
 class Fallback(NamedTuple):
     """One op that runs through PyTorch."""
 

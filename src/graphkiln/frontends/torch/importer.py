@@ -109,6 +109,9 @@ class _Importer:
 
     def _import_all(self, recording: Recording) -> None:
         for call in recording.calls:
+            if isinstance(call, Call) and call.op is aten.select.int:
+                self._late.expect_index(call.args[0].shape[call.args[1]], call.args[2])
+        for call in recording.calls:
             if isinstance(call, Assumption):
                 self._late.assume(call.condition)
             else:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
@@ -30,6 +31,18 @@ class LateNumbers:
         self._shape_env, self._translator, self._builder = shape_env, translator, builder
         self._waiting: list[Any] = []  # assumptions about numbers that have no value yet
         self._outer: set[Any] | None = None
+        self._indexed: set[tuple[Any, int]] = set()  # (a size, the least that it must be)
+
+    def expect_index(self, size: Any, index: Any) -> None:
+        """PyTorch turns such an index into an assumption about the size, which is checked before the op is reached."""
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and isinstance(index, int):
+            self._indexed.add((size.node.expr, max(index + 1, -index)))
+
+    def _is_index_check(self, condition: Any) -> bool:
+        def holds(size: Any, value: int) -> Any:
+            return condition.subs(size, value)
+
+        return any(holds(u, n) is sympy.true and holds(u, n - 1) is sympy.false for u, n in self._indexed)
 
     def is_known(self, expression: Any) -> bool:
         return all(each in self._translator.items for each in free_unbacked_symbols(expression))
@@ -96,6 +109,8 @@ class LateNumbers:
         elif self._outer is not None and self._outer.issuperset(free_unbacked_symbols(condition)):
             # PyTorch would rely on it after the body too, where nothing has checked it.
             raise Unsupported(f"a branch or loop assumes {condition} of a number from outside it")
+        elif self._is_index_check(condition):
+            self._builder.require(self._translator.scalar(condition), IndexError, "index out of range for a dimension")
         else:
             self._require(self._translator.scalar(condition), condition)
 

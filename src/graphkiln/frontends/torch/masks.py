@@ -35,8 +35,8 @@ def _index_put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, ac
     return aten.index_put.default(x, _as_integers(x, indices), values, accumulate)
 
 
-def masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
-    x, mask = torch.broadcast_tensors(x, mask)
+def masked_select(input: torch.Tensor, mask: torch.Tensor) -> Any:
+    x, mask = torch.broadcast_tensors(input, mask)
     return aten.index.Tensor(x.reshape(-1), [mask.reshape(-1)])
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from graphkiln.frontends.torch import custom_ops, masks, recurrent
+from graphkiln.frontends.torch import corrections, custom_ops, recurrent
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.layouts import is_addressable
 from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
@@ -33,11 +33,10 @@ def prepare(module: fx.GraphModule, marks_checkpoints: bool = False) -> fx.Graph
     graph.output(_copy_inlined(module, graph, {}, marks_checkpoints))
     for node, original in zip(graph.find_nodes(op="output"), module.graph.find_nodes(op="output"), strict=True):
         node.meta = copy.copy(original.meta)
+    corrections.correct(graph)
     rewriter = _Rewriter(graph)
     for node in list(graph.nodes):
-        if node.target in (torch.masked_select, "masked_select") and node.op.startswith("call") and not node.kwargs:
-            node.op, node.target = "call_function", masks.masked_select  # PyTorch cannot trace its own gradient.
-        elif node.op == "call_function":
+        if node.op == "call_function":
             rewriter.rewrite(node)
     prepared = fx.GraphModule(module, graph)
     prepared.meta.update(module.meta)

@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from graphkiln.frontends.torch import corrections
 from graphkiln.frontends.torch.calls import Assumption, Call, Recording, Snapshot
 from graphkiln.frontends.torch.control_ops import record_control
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
@@ -18,7 +19,7 @@ from graphkiln.frontends.torch.fx_graphs import current_source
 from graphkiln.frontends.torch.layouts import DEVICE_TYPES, require_supported
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.lowerings.registry import is_composite
-from graphkiln.frontends.torch.masks import WITHOUT_MASKS
+from graphkiln.frontends.torch.refusals import require_accepted
 from graphkiln.frontends.torch.schemas import (
     Overload,
     by_name,
@@ -151,9 +152,10 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if op is aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
             return torch._check(args[0])  # Later ops may need to know it.
-        if op in WITHOUT_MASKS:
+        require_accepted(op, args, kwargs)
+        if op in corrections.OPS:
             with self:
-                if (result := WITHOUT_MASKS[op](*args, **kwargs)) is not NotImplemented:
+                if (result := corrections.OPS[op](*args, **kwargs)) is not NotImplemented:
                     return result
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not FakeTensor:
             return self._literal(args[0])

@@ -18,7 +18,7 @@ from graphkiln.frontends.torch import trace_cache
 from graphkiln.frontends.torch.aliases import Alias
 from graphkiln.frontends.torch.executable import Executable, Home
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
-from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported
+from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported, as_unsupported
 from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
 from graphkiln.frontends.torch.importer import Imported, Result, import_recording
 from graphkiln.frontends.torch.layouts import Layout
@@ -62,7 +62,6 @@ def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any], 
         fakes = FakeInputs(inputs, examples, specialised)
         return import_recording(record(function, fakes), fakes, names)
 
-    # Any error ends in eager, which raises it again if the fault is the program's.
     try:
         return attempt(specialised=False)
     except Exception:
@@ -71,8 +70,7 @@ def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any], 
         except Unsupported:
             raise
         except Exception as error:
-            summary = str(error).strip().partition("\n")[0]
-            raise Unsupported(f"tracing raised {type(error).__name__}: {summary}") from error
+            raise as_unsupported(error) from error
 
 
 class Trace:

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from graphkiln.ir import Builder, DType, Node, ops
 from graphkiln.ir.library.indexing import put_rows, take
+from graphkiln.ir.library.sorting import sorting_order
 from graphkiln.ir.symbolic import Size, hint_of, product
-
-_DIGIT_BITS = 8
 
 
 def true_positions(builder: Builder, mask: Node, count: Size | None = None) -> Node:
@@ -29,30 +28,6 @@ def nonzero(builder: Builder, x: Node, count: Size | None = None) -> Node:
     positions = true_positions(builder, ops.cast(x, DType.BOOL), count)
     columns = [ops.reshape(each, (positions.numel, 1)) for each in coordinates(positions, x.shape)]
     return ops.concat(columns, 1) if columns else ops.constant(0, DType.I64, (positions.numel, 0))
-
-
-def _sort_keys(x: Node) -> Node:
-    """Unsigned integers in the order of the values. The zeros are equal, and NaN comes last."""
-    if x.dtype is DType.BOOL:
-        return ops.cast(x, DType.U8)
-    unsigned, sign = DType(f"uint{x.dtype.bits}"), 1 << x.dtype.bits - 1
-    bits = ops.bitcast(x, unsigned)
-    if not x.dtype.is_float:
-        return bits ^ sign if x.dtype.is_signed_integer else bits
-    return ops.select(x.differs(x), unsigned.highest, ops.select(x < 0, ~bits, bits | sign))
-
-
-def sorting_order(builder: Builder, x: Node) -> Node:
-    """The positions that sort a vector, stably. It is a radix sort, with one trip for each byte."""
-    keys = _sort_keys(x)
-
-    def by_next_digit(order: Node, shift: Node) -> tuple[list[Node], list[Node]]:
-        digits = ops.elementwise("shr", take(keys, order, 0), shift) & (1 << _DIGIT_BITS) - 1
-        buckets = ops.bucket(ops.cast(digits, DType.I64), 1 << _DIGIT_BITS)
-        return [take(order, ops.narrow(buckets, 0, (1 << _DIGIT_BITS) + 1, x.numel), 0), shift + _DIGIT_BITS], []
-
-    start = [ops.iota(x.shape), ops.constant(0, keys.dtype)]
-    return builder.scan(by_next_digit, start, trips=keys.dtype.bits // _DIGIT_BITS)[0][0]
 
 
 class Runs(NamedTuple):

@@ -28,6 +28,11 @@ def take(x: Node, index: Node, axis: int) -> Node:
     return ops.gather(x, picks, shape)
 
 
+def take_along_rows(x: Node, positions: Node) -> Node:
+    """Each row of `positions` picks from its own row of `x`."""
+    return ops.gather(x, [*range(x.rank - 1), positions], positions.shape)
+
+
 def flat_positions(indices: Sequence[Node], shape: Shape) -> Node:
     """The row-major positions in `shape` that one index for each axis gives."""
     terms = [x if n == 1 else x * ops.size_value(n) for x, n in zip(indices, strides_of(shape), strict=True)]
@@ -43,3 +48,13 @@ def put_rows(base: Node, targets: Node, rows: Node) -> Node:
 def combine_rows(combiner: str, base: Node, targets: Node, rows: Node) -> Node:
     """`base` with `rows[i]` combined into row `targets[i]`."""
     return ops.elementwise(combiner, base, ops.scatter_reduce(combiner, rows, targets, base.shape[0]))
+
+
+def occurrences(targets: Node, count: Size) -> Node:
+    """How often each number in `range(count)` stands in a vector."""
+    return ops.scatter_reduce("add", ops.constant(1, DType.I64, targets.shape), targets, count)
+
+
+def marks_passed(marks: Node, count: Size) -> Node:
+    """For each number in `range(count)`, how many of a vector's marks lie from zero up to it."""
+    return ops.scan("add", occurrences(ops.cast(marks, DType.I64), count), 0)

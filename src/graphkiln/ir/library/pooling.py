@@ -1,8 +1,9 @@
 """Pooling over channels-first tensors, computed channels-last."""
 
 from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.library.indexing import flat_positions
 from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
-from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, maximum, product
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, maximum, product
 
 Windows = tuple[Window, ...]
 
@@ -40,10 +41,12 @@ def _covering(y: Node, axes: Windows, sizes: Shape) -> Node:
 @ops.composite
 def max_pool(x: Node, axes: Windows) -> tuple[Node, Node]:
     """The maxima, and the pixel number of each: the first among equals, and the last NaN."""
-    patches = windows(channels_last(x), axes, x.dtype.lowest)
-    peaks = _over_taps("max", patches, keep_axes=True)
     numbers = _positions(x.shape[2:])
-    numbers = windows(numbers, axes, numbers.dtype.highest)
+    return _peaks(windows(channels_last(x), axes, x.dtype.lowest), windows(numbers, axes, numbers.dtype.highest))
+
+
+def _peaks(patches: Node, numbers: Node) -> tuple[Node, Node]:
+    peaks = _over_taps("max", patches, keep_axes=True)
     among_equals = ops.select(patches.equals(peaks), numbers, numbers.dtype.highest)
     chosen = ops.elementwise("abs", _over_taps("min", ops.select(patches.differs(patches), -numbers, among_equals)))
     return channels_first(ops.reshape(peaks, chosen.shape)), channels_first(ops.cast(chosen, DType.I64))
@@ -121,3 +124,16 @@ def adaptive_average_pool_gradient(dy: Node, sizes: Shape) -> Node:
         if size != dy.shape[axis]:
             dy = _summed_overlaps(_per_member(dy, axis, size), axis, size)
     return dy
+
+
+def adaptive_max_pool(x: Node, counts: Shape) -> tuple[Node, Node]:
+    """As `max_pool`. A window that is shorter than the longest repeats its last element."""
+    rank, sizes, indices = len(counts), x.shape[2:], []
+    for axis, (count, size) in enumerate(zip(counts, sizes, strict=True)):
+        first, stop = _spans(count, size)
+        most = size // count if divides(count, size) else ceil_divide(size, count) + 1
+        members = ops.elementwise("min", first + ops.iota([count, most], 1), stop - 1)
+        indices.append(ops.reshape(members, (*[1] * (1 + axis), count, *[1] * (rank - 1), most, *[1] * (rank - axis))))
+    numbers = flat_positions(indices, sizes)
+    patches = ops.gather(channels_last(x), [0, *indices, 2 * rank + 1], (x.shape[0], *numbers.shape[1:-1], x.shape[1]))
+    return _peaks(patches, numbers)

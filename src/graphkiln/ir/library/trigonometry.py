@@ -57,3 +57,10 @@ def acosh(x: Node) -> Node:
 def atanh(x: Node) -> Node:
     size = _apply("abs", x)
     return copy_sign(0.5 * _apply("log1p", 2 * size / (1 - size)), x)
+
+
+def hypot(x: Node, y: Node) -> Node:
+    x, y = _apply("abs", x), _apply("abs", y)
+    longer = ops.elementwise("max", x, y)
+    ratio = ops.select(longer.equals(0), 0, ops.elementwise("min", x, y) / longer)
+    return ops.select(x.equals(math.inf) | y.equals(math.inf), math.inf, longer * _apply("sqrt", 1 + ratio * ratio))

@@ -13,12 +13,11 @@ from graphkiln.frontends.onnx.context import Context, Given
 from graphkiln.frontends.onnx.lowerings.registry import axes_in, chosen, clamp, lowers, replaced, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
-from graphkiln.ir.library import indexing, statistics
-from graphkiln.ir.library.arithmetic import remainder, size_as
+from graphkiln.ir.library import indexing, resampling, statistics
+from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.symbolic import Size
 
 Tap = tuple[Node, Node]  # a position along one axis, and its weight
-_CUBIC = -0.75
 
 
 def _floor(x: Node) -> Node:
@@ -29,15 +28,8 @@ def _triangle(distance: Node) -> Node:
     return ops.elementwise("max", 1 - ops.elementwise("abs", distance), 0)
 
 
-def _cubic(slope: float, distance: Node) -> Node:
-    x = ops.elementwise("abs", distance)
-    near, far = ((slope + 2) * x - (slope + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * slope
-    return ops.select(x <= 1, near, ops.select(x < 2, far, 0))
-
-
-def neighbours(position: Node, reach: int = 1, kernel: Callable[[Node], Node] = _triangle) -> list[Tap]:
-    places = (_floor(position) + offset for offset in range(1 - reach, reach + 1))
-    return [(place, kernel(place - position)) for place in places]
+def neighbours(position: Node) -> list[Tap]:
+    return [(each.place, each.weight) for each in resampling.taps_around(position, 1)]
 
 
 class _Axis(NamedTuple):
@@ -102,7 +94,7 @@ def _resize(
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = _CUBIC,
+    cubic_coeff_a: float = resampling.CUBIC,
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
     antialias: int = 0,
@@ -113,7 +105,11 @@ def _resize(
         None if isinstance(each, Node) and each.numel == 0 else each for each in (*given, None, None, None)[:3]
     )
     listed, dtype = axes_in(context, x.rank, axes), x.dtype
-    filters = {"nearest": None, "linear": (1, _triangle), "cubic": (2, functools.partial(_cubic, cubic_coeff_a))}
+    filters = {
+        "nearest": None,
+        "linear": (1, _triangle),
+        "cubic": (2, functools.partial(resampling.cubic, cubic_coeff_a)),
+    }
     if smoothing := chosen(mode, filters):
         x = wide(x) if dtype.is_float else ops.cast(x, DType.F64)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -180,25 +176,4 @@ def _grid_sample(
     grid = ops.cast(context.fit(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2)), x.dtype)
     reach = chosen(mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
     chosen(padding_mode, dict.fromkeys(("zeros", "border", "reflection")))
-
-    def taps_along(axis: int) -> list[Tap]:
-        size = size_as(x.shape[axis], x.dtype)
-        low, span = (0, size - 1) if align_corners else (-0.5, size)
-
-        def inside(at: Node) -> Node:
-            if padding_mode == "reflection":
-                at = ops.select(span > 0, low + span - ops.elementwise("abs", remainder(at - low, 2 * span) - span), 0)
-            return at if padding_mode == "zeros" else clamp(at, 0, size - 1)
-
-        given = ops.reshape(ops.narrow(grid, -1, x.rank - 1 - axis, 1), (grid.shape[0], 1, *grid.shape[1:-1]))
-        at = (given + 1) / 2 * span if align_corners else ((given + 1) * size - 1) / 2
-        if reach == 2:
-            taps = [(inside(place), weight) for place, weight in neighbours(at, 2, functools.partial(_cubic, _CUBIC))]
-        else:
-            taps = (
-                neighbours(inside(at)) if reach else [(ops.elementwise("round", inside(at)), ops.constant(1, x.dtype))]
-            )
-        return [(place, ops.select((place < 0) | (place >= size), 0, weight)) for place, weight in taps]
-
-    terms = sampled(x, [0, 1], list(map(taps_along, range(2, x.rank))), (*x.shape[:2], *grid.shape[1:-1]))
-    return sum(terms[1:], terms[0])
+    return resampling.grid_sample(x, grid, resampling.GridMode(reach, padding_mode, bool(align_corners)))

@@ -1,19 +1,11 @@
 """Ops that order or select elements."""
 
 from graphkiln.frontends.onnx.context import Context, Given
-from graphkiln.frontends.onnx.lowerings.reductions import flipped
-from graphkiln.frontends.onnx.lowerings.registry import axis_in, flat, lowers, moved, wide
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, flat, lowers, moved
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import compaction, indexing, statistics
+from graphkiln.ir.library import compaction, indexing
+from graphkiln.ir.library.sorting import sorting_order
 from graphkiln.ir.symbolic import product
-
-
-def _ascending(context: Context, x: Node) -> Node:
-    """The positions that sort each row, stably."""
-    order, length = compaction.sorting_order(context.builder, flat(x)), ops.size_value(x.shape[-1])
-    rows = product(x.shape[:-1])
-    by_row = ops.narrow(ops.bucket(order / length, rows), 0, rows + 1, x.numel)
-    return ops.reshape(ops.elementwise("rem", indexing.take(order, by_row, 0), length), x.shape)
 
 
 @lowers("TopK")
@@ -21,16 +13,8 @@ def _top(context: Context, x: Node, k: Given, axis: int = -1, largest: int = 1, 
     (count,), axis, last = context.sizes(k, "k"), axis_in(x.rank, axis), x.rank - 1
     context.require(x.shape[axis] - count, "k is larger than its axis")
     rows = moved(x, axis, last)
-    if count == 1 and largest:
-        order = statistics.arg_extreme(wide(rows), "max", last)[1]
-    elif largest:  # Among equals the first position still comes first.
-        order = ops.size_value(x.shape[axis] - 1) - flipped(_ascending(context, flipped(rows, last)), last)
-    else:
-        order = _ascending(context, rows)
-    positions = ops.narrow(order, last, 0, count)
-    return [
-        moved(each, last, axis) for each in (ops.gather(rows, [*range(last), positions], positions.shape), positions)
-    ]
+    positions = sorting_order(context.builder, rows, bool(largest), count)
+    return [moved(each, last, axis) for each in (indexing.take_along_rows(rows, positions), positions)]
 
 
 @lowers("NonZero")
@@ -65,7 +49,7 @@ def _unique(context: Context, x: Node, axis: int | None = None, sorted: int = 1)
     keys = x if x.rank == 1 else _ranks_of_rows(context, moved(x, along, 0))
     _, numbers, counts, firsts = compaction.unique(context.builder, keys)
     if not sorted:
-        order = compaction.sorting_order(context.builder, firsts)
+        order = sorting_order(context.builder, firsts)
         places = indexing.put_rows(order, order, ops.iota(order.shape))
         firsts, counts, numbers = (
             indexing.take(*each, 0) for each in ((firsts, order), (counts, order), (places, numbers))

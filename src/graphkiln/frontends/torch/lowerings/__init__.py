@@ -2,11 +2,13 @@
 
 from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     attention,
+    bags,
     collectives,
     compaction,
     control,
     convolution,
     creation,
+    distances,
     indexing,
     matmul,
     movement,
@@ -14,7 +16,9 @@ from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     pointwise,
     recurrent,
     reductions,
+    resampling,
     sampling,
+    sorting,
 )
 from graphkiln.frontends.torch.lowerings.registry import LOWERINGS
 from graphkiln.frontends.torch.lowerings.views import VIEWS, is_view

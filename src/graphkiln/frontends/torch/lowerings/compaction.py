@@ -3,8 +3,9 @@
 from typing import Any
 
 from graphkiln.frontends.torch.lowerings.registry import Context, lowers
-from graphkiln.ir import Node, ops
-from graphkiln.ir.library import compaction
+from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.library import compaction, indexing
+from graphkiln.ir.symbolic import hint_of
 
 
 @lowers("nonzero.default")
@@ -28,3 +29,15 @@ def _unique_consecutive(context: Context, x: Node, return_inverse: bool, return_
         return NotImplemented
     runs = compaction.runs_of_equals(context.effects, ops.reshape(x, [x.numel]))
     return _results(runs._replace(numbers=ops.reshape(runs.numbers, x.shape)), return_inverse, return_counts)
+
+
+@lowers("repeat_interleave.Tensor")
+def _repeated_positions(context: Context, repeats: Node, output_size: Any = None) -> Any:
+    if repeats.rank != 1 or repeats.dtype not in (DType.I32, DType.I64):
+        return NotImplemented  # Eager raises.
+    repeats, known = ops.cast(repeats, DType.I64), context.results[0]
+    context.effects.check(repeats >= 0, RuntimeError, "repeats can not be negative")
+    total = ops.reduce("add", repeats, [0])
+    count = known.shape[0] if known else context.effects.read_size(total, 0, hint_of(repeats.numel), RuntimeError)
+    context.effects.check(total.equals(ops.size_value(count)), RuntimeError, "output_size is not the sum of repeats")
+    return indexing.marks_passed(ops.scan("add", repeats, 0), count)

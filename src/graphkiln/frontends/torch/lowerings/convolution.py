@@ -4,11 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from graphkiln.frontends.torch.lowerings.indexing import checked_index
 from graphkiln.frontends.torch.lowerings.registry import Context, is_static, lowers, wide
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library import pooling
 from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed, convolution_weight_gradient
-from graphkiln.ir.symbolic import Shape
+from graphkiln.ir.library.indexing import put_rows
+from graphkiln.ir.symbolic import Shape, product
 
 
 def _for_each_axis(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -93,6 +95,32 @@ def _adaptive_pool_backward(rank: int, context: Context, grad: Node, x: Node) ->
     return pooling.adaptive_average_pool_gradient(wide(grad), x.shape[-rank:])
 
 
+def _adaptive_max_pool(rank: int, context: Context, x: Node, _: Any) -> Any:
+    if not x.dtype.is_float or 0 in context.shape:
+        return NotImplemented
+    results = pooling.adaptive_max_pool(_batched(wide(x), rank), context.shape[-rank:])
+    return [ops.reshape(each, context.shape) for each in results]
+
+
+def _in_result(rank: int, context: Context, pixels: Node) -> Node:
+    """From positions within each channel of the result to positions in all of it."""
+    pixels = ops.reshape(pixels, (product(pixels.shape[:-rank]), product(pixels.shape[-rank:])))
+    return ops.reshape(pixels + ops.iota(pixels.shape) * ops.size_value(product(context.shape[-rank:])), [pixels.numel])
+
+
+def _adaptive_max_pool_backward(rank: int, context: Context, grad: Node, x: Node, chosen: Node) -> Node:
+    total = ops.scatter_reduce("add", ops.reshape(wide(grad), [grad.numel]), _in_result(rank, context, chosen), x.numel)
+    return ops.reshape(total, x.shape)
+
+
+def _max_unpool(rank: int, context: Context, x: Node, pixels: Node, *_: Any) -> Any:
+    if not x.dtype.is_float:
+        return NotImplemented
+    pixels = checked_index(context, pixels, product(context.shape[-rank:]), RuntimeError)
+    zeros = ops.constant(0, x.dtype, [product(context.shape)])
+    return ops.reshape(put_rows(zeros, _in_result(rank, context, pixels), ops.reshape(x, [x.numel])), context.shape)
+
+
 for _rank in (2, 3):
     for _name, _function in (
         ("max_pool{}d_with_indices", _max_pool),
@@ -101,5 +129,8 @@ for _rank in (2, 3):
         ("avg_pool{}d_backward", _average_pool_backward),
         ("_adaptive_avg_pool{}d", _adaptive_pool),
         ("_adaptive_avg_pool{}d_backward", _adaptive_pool_backward),
+        ("max_unpool{}d", _max_unpool),
+        ("adaptive_max_pool{}d", _adaptive_max_pool),
+        ("adaptive_max_pool{}d_backward", _adaptive_max_pool_backward),
     ):
         lowers(_name.format(_rank))(functools.partial(_function, _rank))

@@ -188,7 +188,7 @@ def _scatter(
     values = as_node(source, x.dtype)
     values = _flat(ops.remap(values, index.shape, lambda *at: at[: values.rank]))
     combiner = _COMBINERS.get(reduce)
-    counts = ops.scatter_reduce("add", ops.constant(1, DType.I64, targets.shape), targets, base.numel)
+    counts = indexing.occurrences(targets, base.numel)
     if combiner and not include_self:
         base = ops.select(counts > 0, identity_of(combiner, base.dtype), base)
     result = _scatter_rows(base, targets, values, combiner)
@@ -198,3 +198,35 @@ def _scatter(
 
 
 lowers("scatter_add.default")(functools.partial(_scatter, reduce="add"))
+
+
+@lowers("index_reduce.default")
+def _index_reduce(context: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, **options: Any) -> Any:
+    if x.dtype is DType.BOOL or reduce not in ("prod", "amax", "amin", *["mean"] * x.dtype.is_float):
+        return NotImplemented
+    source = at_least_1d(source)
+    error = RuntimeError if x.rank > 1 else IndexError
+    index = indexing.along(
+        checked_index(context, _flat(index), at_least_1d(x).shape[dim], error), dim % source.rank, source.rank
+    )
+    return _scatter(context, x, dim, fit(index, source.shape), source, reduce, **options)
+
+
+def _places_of_true(mask: Node) -> Node:
+    """For each true element, how many come before it. Others get -1."""
+    mask = _flat(mask)
+    return ops.select(mask, ops.scan("add", ops.cast(mask, DType.I64), 0) - 1, -1)
+
+
+@lowers("masked_scatter.default")
+def _masked_scatter(context: Context, x: Node, mask: Node, source: Node) -> Node:
+    places = ops.reshape(_places_of_true(fit(mask, context.shape)), context.shape)
+    message = "masked_scatter's source has fewer elements than its mask selects"
+    context.effects.check(places < ops.size_value(source.numel), RuntimeError, message)
+    return ops.select(places >= 0, indexing.take(_flat(source), places, 0), fit(x, context.shape))
+
+
+@lowers("masked_scatter_backward")
+def _masked_scatter_backward(context: Context, grad: Node, mask: Node, _: Any) -> Node:
+    zeros = ops.constant(0, grad.dtype, [product(context.shape)])
+    return ops.reshape(indexing.put_rows(zeros, _places_of_true(fit(mask, grad.shape)), _flat(grad)), context.shape)

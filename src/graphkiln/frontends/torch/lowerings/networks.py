@@ -151,6 +151,33 @@ def _batch_norm_backward(context: Context, grad: Node, x: Node, *rest: Any) -> A
     return _as_results(context, grad_x, *_affine_gradients(grad, standardized, axes))
 
 
+@lowers("_weight_norm_interface_backward")
+def _weight_norm_backward(context: Context, grad: Node, v: Node, g: Node, norms: Node, dim: int) -> Any:
+    axes = [axis for axis in range(v.rank) if axis != dim % v.rank]
+    grad, v = _shaped(v.shape, grad, v)
+    along = statistics.total(grad * v, axes)
+    g, norms = _shaped(along.shape, g, norms)
+    return _as_results(context, g / norms * (grad - v * (along / norms / norms)), along / norms)
+
+
+@lowers("binary_cross_entropy.default")
+def _binary_cross_entropy(context: Context, x: Node, target: Node, weight: Node | None, reduction: int) -> Any:
+    if x.dtype is not target.dtype or x.numel != target.numel or not x.dtype.is_float:
+        return NotImplemented
+    x, target = _shaped(x.shape, x, target)
+    for name, each in (("input", x), ("target", target)):
+        message = f"all elements of {name} should be between 0 and 1"
+        context.effects.check((each >= 0) & (each <= 1), RuntimeError, message)
+    hit, miss = (
+        ops.elementwise("max", each, -100) for each in (ops.elementwise("log", x), ops.elementwise("log1p", -x))
+    )
+    each = (target - 1) * miss - target * hit
+    each = each * fit(ops.cast(weight, x.dtype), x.shape) if weight else each
+    if reduction != _NO_REDUCTION:
+        each = (statistics.mean if reduction == _MEAN else statistics.total)(each, range(x.rank))
+    return ops.reshape(each, context.shape)
+
+
 def _labels_and_weights(x: Node, labels: Node, weight: Node | None, ignored: int) -> tuple[Shape, Node, Node]:
     """The scores' shape with a batch axis, and each label with its weight."""
     shape = x.shape if x.rank > 1 else (1, *x.shape)

@@ -8,9 +8,19 @@ from typing import Any
 import torch
 
 from graphkiln.frontends.torch.layouts import TORCH_DTYPES, dtype_of
-from graphkiln.frontends.torch.lowerings.registry import Context, Live, Number, Operand, as_node, fit, lowers, overflows
+from graphkiln.frontends.torch.lowerings.registry import (
+    Context,
+    Live,
+    Number,
+    Operand,
+    as_node,
+    fit,
+    is_static,
+    lowers,
+    overflows,
+)
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import activations, arithmetic
+from graphkiln.ir.library import activations, arithmetic, special, trigonometry
 from graphkiln.ir.symbolic import Expr
 
 
@@ -62,6 +72,16 @@ _SAME_DTYPE: dict[str, Callable[..., Node]] = {
     "log2": lambda x: ops.elementwise("log", x) * (1 / math.log(2)),
     "log10": lambda x: ops.elementwise("log", x) * (1 / math.log(10)),
     "atan": lambda x: ops.elementwise("atan2", x, 1),
+    **{name: getattr(trigonometry, name) for name in ("asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")},
+    "hypot": trigonometry.hypot,
+    "angle": lambda x: ops.select(x < 0, math.pi, ops.select(arithmetic.is_nan(x), x, 0)),
+    "lgamma": special.log_gamma,
+    "digamma": special.digamma,
+    "erfc": special.erfc,
+    "erfinv": special.inverse_erf,
+    "special_erfcx": special.scaled_erfc,
+    "special_ndtri": special.inverse_normal_cdf,
+    "special_log_ndtr": special.log_normal_cdf,
     "relu": activations.relu,
     "sigmoid": activations.sigmoid,
     "sigmoid_backward": activations.sigmoid_backward,
@@ -106,6 +126,24 @@ for _name, _function in _SAME_DTYPE.items():
 for _name, _function in _PREDICATES.items():
     lowers(_with_prims(_name))(functools.partial(_predicate, _function))
 lowers(_with_prims("round.default"))(functools.partial(_same_dtype, _rounding("round")))
+
+
+@lowers("round.decimals")
+def _round(context: Context, x: Node, decimals: int) -> Any:
+    if not x.dtype.is_float or not is_static(decimals) or abs(decimals) > 30:
+        return NotImplemented
+    x, scale = context.operand(x), 10.0 ** abs(decimals)
+    return ops.elementwise("round", x * scale) / scale if decimals >= 0 else ops.elementwise("round", x / scale) * scale
+
+
+@lowers("polygamma")
+def _polygamma(context: Context, order: int, x: Node) -> Any:
+    return (special.digamma, special.trigamma)[order](context.operand(x)) if order in (0, 1) else NotImplemented
+
+
+@lowers("prims.fma")
+def _multiply_add(context: Context, x: Operand, y: Operand, z: Operand) -> Node:
+    return context.operand(x) * context.operand(y) + context.operand(z)
 
 
 def _scaled(context: Context, x: Operand, alpha: Number) -> Node:
@@ -210,6 +248,11 @@ def _masked_fill(context: Context, x: Node, mask: Node, value: Operand) -> Any:
 @lowers("threshold_backward")
 def _threshold_backward(context: Context, grad: Node, x: Node, threshold: Number) -> Node:
     return ops.select(context.operand(x) <= context.coefficient(threshold), 0, context.operand(grad))
+
+
+@lowers("hardshrink_backward softshrink_backward")
+def _shrink_backward(context: Context, grad: Node, x: Node, limit: Number) -> Node:
+    return ops.select(ops.elementwise("abs", context.operand(x)) <= context.operand(limit), 0, context.operand(grad))
 
 
 @lowers("gelu")

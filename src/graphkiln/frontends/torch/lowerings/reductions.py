@@ -1,12 +1,13 @@
 """Reductions and scans."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from graphkiln.frontends.torch.lowerings.registry import Context, at_least_1d, axes_of, is_static, lowers, wide
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import statistics
+from graphkiln.ir.library import arithmetic, statistics
 from graphkiln.ir.symbolic import at_most
 
 Dims = int | list[int] | None
@@ -52,6 +53,15 @@ def _scan(combiner: str, context: Context, x: Node, dim: int) -> Node:
     return ops.scan(combiner, _converted(context, x), dim)
 
 
+def _running_extreme(combiner: str, context: Context, x: Node, dim: int) -> list[Node]:
+    """With the position of the latest element that reached it."""
+    x = wide(at_least_1d(x))
+    reaches = x.equals(ops.scan(combiner, x, dim)) | arithmetic.is_nan(x)
+    positions = ops.scan("max", ops.select(reaches, ops.iota(x.shape, dim), 0), dim)
+    picks: list[Node | int] = [positions if axis == dim % x.rank else axis for axis in range(x.rank)]
+    return [ops.reshape(each, context.shape) for each in (ops.gather(x, picks, x.shape), positions)]
+
+
 for _function, _combiner, _names in (
     (_reduce, "add", "sum prims.sum"),
     (_reduce, "mul", "prod prims.prod"),
@@ -63,8 +73,27 @@ for _function, _combiner, _names in (
     (_extreme_and_position, "min", "min.dim argmin"),
     (_scan, "add", "cumsum"),
     (_scan, "mul", "cumprod"),
+    (_running_extreme, "max", "cummax"),
+    (_running_extreme, "min", "cummin"),
 ):
     lowers(_names)(functools.partial(_function, _combiner))
+
+
+@lowers("logcumsumexp")
+def _log_cumulative_sum_exp(context: Context, x: Node, dim: int) -> Any:
+    """Each round doubles the stretch that an element has summed. No one shift would suit a whole row."""
+    x = at_least_1d(x)
+    axis, length = dim % x.rank, x.shape[dim]
+    if not isinstance(length, int) or not x.dtype.is_float:
+        return NotImplemented
+    x = ops.cast(x, DType.F32 if x.dtype.is_half else DType.F64)
+    for step in range(max(length - 1, 0).bit_length()):
+        shift = [2**step if each == axis else 0 for each in range(x.rank)]
+        earlier = ops.place(ops.constant(-math.inf, x.dtype, x.shape), x, shift)
+        larger = ops.elementwise("max", x, earlier)
+        gap = ops.select(x.equals(earlier), 0, ops.elementwise("min", x, earlier) - larger)
+        x = larger + ops.elementwise("log1p", ops.elementwise("exp", gap))
+    return ops.reshape(x, context.shape)
 
 
 @lowers("mean")

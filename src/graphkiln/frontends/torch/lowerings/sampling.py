@@ -1,11 +1,13 @@
 """Random draws. Each takes a stream of its own from the run's one seed."""
 
+import math
 from typing import Any
 
 from graphkiln.frontends.torch import custom_ops  # noqa: F401
 from graphkiln.frontends.torch.lowerings.registry import Context, Number, Operand, as_node, lowers, wide
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import sampling
+from graphkiln.ir.library import sampling, sorting
+from graphkiln.ir.symbolic import Size, at_most
 
 
 @lowers("graphkiln.seed")
@@ -113,3 +115,21 @@ def _bernoulli(context: Context, x: Node, probability: Node | float | None = Non
     valid = (probability >= 0) & (probability <= 1)
     context.effects.check(valid, RuntimeError, "bernoulli expects probabilities in [0, 1]")
     return _unit(context, probability.dtype) < probability
+
+
+@lowers("multinomial.default")
+def _multinomial(context: Context, x: Node, count: Size, replaces: bool, generator: Any = None) -> Any:
+    length, draws_again = x.shape[-1], replaces and count != 1
+    fits = draws_again or at_most(count, length)
+    if generator or not (fits and x.dtype.is_float and at_most(1, count) and at_most(1, length)):
+        return NotImplemented
+    x = ops.cast(x, DType.F64)
+    is_valid = (x >= 0) & (x < math.inf) & (ops.reduce("add", x, [-1], keep_axes=True) > 0)
+    context.effects.check(is_valid, RuntimeError, "multinomial takes finite probabilities >= 0 whose sum is not 0")
+    unit = sampling.uniform(context.seed, context.shape if draws_again else x.shape, context.new_stream(), DType.F64)
+    if draws_again:
+        totals = ops.scan("add", x, -1)
+        reached = (1 - unit) * ops.narrow(totals, -1, length - 1, 1)
+        return sorting.insertion_points(context.effects, totals, reached, after_equals=False)
+    # Each choice waits an exponential time, at its own rate, and the first to come are drawn.
+    return sorting.sorting_order(context.effects, x / -ops.elementwise("log", unit), descending=True, count=count)

@@ -1,0 +1,90 @@
+"""Stand-ins for ops whose traced form in PyTorch differs from its eager kernel, in checks, shapes or strides."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import fx
+from torch._prims_common import suggest_memory_format
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.nn import functional
+
+from graphkiln.frontends.torch import masks, upsampling
+from graphkiln.frontends.torch.fx_graphs import example_of
+
+aten = torch.ops.aten
+
+
+def one_hot(input: torch.Tensor, num_classes: int = -1) -> Any:
+    """The traced form gives a row of zeros for a label that is out of range."""
+    aten._assert_async.msg((input >= 0).all(), "Class values must be non-negative.")
+    if not (isinstance(num_classes, int) and num_classes == -1):
+        aten._assert_async.msg((input < num_classes).all(), "Class values must be smaller than num_classes.")
+    return functional.one_hot(input, num_classes)
+
+
+def multilabel_margin_loss(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The traced form gives a batch axis to a sample that has none."""
+    loss = functional.multilabel_margin_loss(input, *args, **kwargs)
+    return loss if input.ndim > 1 else loss.reshape(())
+
+
+# For the functions in Dynamo's graph that would be taken apart before any ATen op is seen.
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.masked_select: masks.masked_select,  # PyTorch cannot trace its own gradient.
+    "masked_select": masks.masked_select,
+    functional.one_hot: one_hot,
+    aten.one_hot.default: one_hot,
+    functional.multilabel_margin_loss: multilabel_margin_loss,
+    functional.interpolate: upsampling.interpolate,
+    functional.upsample: upsampling.interpolate,
+    functional.upsample_nearest: upsampling.interpolate,
+}
+
+
+def correct(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        stand_in = _FUNCTIONS.get(node.target) if node.op in ("call_function", "call_method") else None
+        if stand_in and type(example_of(node)) is FakeTensor and "out" not in node.kwargs:
+            if stand_in is masks.masked_select:
+                _drop_false_bound(node)
+            node.op, node.target = "call_function", stand_in
+
+
+def _drop_false_bound(selection: fx.Node) -> None:
+    """PyTorch asserts that no more is selected than the operand holds, though a mask can broadcast it."""
+    given = dict(zip(("input", "mask"), selection.args, strict=False)) | selection.kwargs
+    x, mask = (example_of(cast(fx.Node, given[name])) for name in ("input", "mask"))
+    if not statically_known_true(x.ndim == mask.ndim and sym_eq(x.shape, mask.shape)):
+        bound = f"expression {example_of(selection).shape[0]} <= {x.numel()} "
+        for node in selection.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+            if bound in node.args[1]:
+                selection.graph.erase_node(node)
+
+
+def _max_unpool(x: torch.Tensor, positions: torch.Tensor, sizes: Any) -> Any:
+    """Eager keeps the channels last."""
+    if x.ndim != 4 or suggest_memory_format(x) is not torch.channels_last:
+        return NotImplemented
+    return aten.max_unpool2d(x.clone(memory_format=torch.contiguous_format), positions, sizes).contiguous(
+        memory_format=torch.channels_last
+    )
+
+
+def _unique_slices(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager makes the axis outermost in memory."""
+    named = dict(zip((each.name for each in op._schema.arguments[1:]), args, strict=False)) | kwargs
+    if not (dim := named.get("dim")):
+        return NotImplemented
+    values, *rest = op(x.movedim(dim, 0), **named | {"dim": 0})
+    return values.movedim(0, dim), *rest
+
+
+# For ATen ops. Each gives NotImplemented if the op can stay as it is.
+OPS: dict[Any, Callable[..., Any]] = {
+    **masks.WITHOUT_MASKS,
+    aten.max_unpool2d.default: _max_unpool,
+    **{op: functools.partial(_unique_slices, op) for op in (aten.unique_dim.default, aten.unique_consecutive.default)},
+}

@@ -1,0 +1,78 @@
+"""Calls that eager's kernels may refuse though fake tensors accept them. They are left to eager, which decides."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, sym_eq
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.schemas import Overload, by_name, leaves, written_names
+
+aten = torch.ops.aten
+_WRITING_OPERATORS = {operator.setitem, *(each for name, each in vars(operator).items() if name.startswith("__i"))}
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [each for each in leaves(values) if isinstance(each, torch.Tensor) and each.layout is torch.strided]
+
+
+def _share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
+def _clash(op: Overload, target: torch.Tensor, source: torch.Tensor) -> bool:
+    """As in eager, only dense tensors are compared, and an elementwise op may read the very elements that it writes."""
+    if not _share_storage(target, source) or not all(map(is_non_overlapping_and_dense_or_false, (target, source))):
+        return False
+    starts = [x.storage_offset() * x.element_size() for x in (target, source)]
+    ends = [start + x.numel() * x.element_size() for start, x in zip(starts, (target, source), strict=True)]
+    if any(guard_or_false(end <= start) for end in ends for start in starts):
+        return False
+    is_elementwise = torch.Tag.pointwise in op.tags or op is aten.copy_.default
+    places = [(start, end, *x.stride()) for start, end, x in zip(starts, ends, (target, source), strict=True)]
+    return not (is_elementwise and target.ndim == source.ndim and guard_or_false(sym_eq(*places)))
+
+
+def require_accepted(op: Overload, args: Any, kwargs: Any) -> None:
+    if written := written_names(op):
+        named = by_name(op, args, kwargs)
+        targets = _tensors([named.get(name) for name in written])
+        sources = _tensors([each for name, each in named.items() if name not in written])
+        is_checked = op.namespace == "aten" and "_foreach" not in op.name()
+        if is_checked and any(_clash(op, target, source) for target in targets for source in sources):
+            raise Unsupported(f"{op} writes over a part of its own operand")
+        if op is aten.aminmax.out and any(each.dtype != args[0].dtype for each in targets):
+            raise Unsupported(f"{op} writes to another dtype")
+    if op in (aten.index_add.default, aten.index_add_.default) and args[3].ndim:
+        x, axis, source = args[0], args[1] % max(args[0].ndim, 1), args[3]
+        others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (x, source)]
+        if len(others[0]) != len(others[1]) or not guard_or_true(sym_eq(*others)):
+            raise Unsupported(f"{op} is given a source of another shape")
+    if op is aten.native_group_norm.default and not args[0].is_contiguous(memory_format=suggest_memory_format(args[0])):
+        raise Unsupported(f"{op} is given a tensor with gaps")
+
+
+class _Checker(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require_accepted(op, args, kwargs or {})
+        return op(*args, **(kwargs or {}))
+
+
+def require_accepted_writes(module: fx.GraphModule) -> None:
+    """For Dynamo's graph, since AOTAutograd hides which memory an op writes. It repeats the writes that may clash."""
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", node.target)
+        if node.op.startswith("call") and (
+            name.endswith("_") or node.target in _WRITING_OPERATORS or "out" in node.kwargs
+        ):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), example_of)
+            target, *others = _tensors([kwargs.get("out"), args, {**kwargs, "out": None}]) or [torch.empty(0)]
+            if any(_share_storage(target, each) for each in others):
+                function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+                with torch.no_grad(), _Checker():  # type: ignore[no-untyped-call]
+                    function(*args, **kwargs)
