@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep fuzz onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
+.PHONY: demo test sweep fuzz conformance onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -19,6 +19,10 @@ sweep: .venv/dev.installed
 # For example: make fuzz ARGS="--start 20000 --count 500"
 fuzz: .venv/dev.installed
 	$(BIN)/python -m fuzzing $(ARGS)
+
+# For example: make conformance ARGS="--only 'fft.*' --dtypes float32"
+conformance: .venv/dev.installed
+	$(BIN)/python -m conformance $(or $(ARGS),--table docs/coverage.md)
 
 onnx-cases: .venv/dev.installed
 	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/deploy/test_node_cases.py

@@ -41,7 +41,7 @@ from graphkiln.runtime.plan import (
 )
 from graphkiln.runtime.profiler import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program
-from graphkiln.runtime.resizing import new_frame, LateSizes
+from graphkiln.runtime.resizing import LateSizes, new_frame
 
 _MOST_STRETCHES = 1024
 

@@ -1,0 +1,1 @@
+"""Runs PyTorch's own op and module databases through graphkiln, and compares with eager PyTorch."""

@@ -1,0 +1,167 @@
+"""Runs one case eagerly and through graphkiln, and gives a verdict."""
+
+import copy
+import functools
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from conformance.comparing import Mismatch, Seen, compare
+from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
+from graphkiln.frontends.torch.prepare import prepare
+from graphkiln.frontends.torch.tracing import Unsupported, examples_of, run_graph, trace
+
+COMPILED, FALLBACK = "compiled", "fallback"  # The result is eager's.
+REFUSED = "refused"  # with the type of exception that eager raises
+NOT_CAPTURED = "not captured"  # Dynamo raises before the backend is called.
+SKIPPED = "skipped"  # Eager has no kernel for the dtype.
+FAULTS = WRONG, CRASHED = "wrong", "crashed"
+
+
+class Verdict(NamedTuple):
+    status: str
+    detail: str = ""
+
+
+def judge(case, symbolic=False):
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return _judge(case, symbolic)
+        except Mismatch as error:
+            return Verdict(WRONG, str(error))
+        except Exception as error:
+            return Verdict(CRASHED, _summary(error))
+        finally:
+            torch._dynamo.reset()
+
+
+def _judge(case, symbolic):
+    state, expected, refusal = torch.get_rng_state(), None, None
+    try:
+        expected = _observe(case, case.function)
+    except NotImplementedError as error:
+        return Verdict(SKIPPED, _summary(error))
+    except Exception as error:
+        refusal = error
+    is_random = not torch.equal(state, torch.get_rng_state())
+    whole, graphs = CompiledParts(), []
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return _as_one_program(graph, whole) if case.way.one_program else compile_graph(graph, examples)
+
+    function = _with_gradients(case) if case.way.one_program else case.function
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=symbolic)
+    try:
+        with torch._dynamo.config.patch(allow_rnn=True, trace_autograd_ops=case.way.one_program):
+            actual = _observe_one_program(case, compiled) if case.way.one_program else _observe(case, compiled)
+    except Exception as error:
+        if isinstance(error, Unsupported):
+            return Verdict(REFUSED) if refusal else Verdict(FALLBACK, str(error))  # `train_step` goes on in pieces.
+        if type(error) is type(refusal):
+            return Verdict(REFUSED)
+        if not graphs:
+            return Verdict(NOT_CAPTURED, _summary(error))
+        raise Mismatch(f"raised {_summary(error)}" + (f", not {_summary(refusal)}" if refusal else "")) from error
+    if isinstance(refusal, TypeError):
+        return Verdict(NOT_CAPTURED, "Dynamo rewrites a call that Python refuses")
+    if refusal:
+        raise Mismatch(f"gave a result, not {_summary(refusal)}")
+    compare(actual, expected, case, case.has_values and not is_random, functools.partial(_in_float64, case))
+    parts = whole if case.way.one_program else compiled_parts(compiled)
+    fallbacks = {each.name for executable in parts.executables for each in executable.fallbacks}
+    reasons = [*sorted(fallbacks), *parts.eager_reasons]
+    return Verdict(FALLBACK, "; ".join(reasons)) if reasons else Verdict(COMPILED)
+
+
+def _summary(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _tensors(arguments):
+    """Those of a module too."""
+    found = []
+    for each in tree_leaves(arguments):
+        found += [*each.parameters(), *each.buffers()] if isinstance(each, torch.nn.Module) else [each]
+    return [each for each in found if torch.is_tensor(each)]
+
+
+def _fresh(case):
+    """A copy of the arguments with the same strides and sharing."""
+
+    def leaf(x):
+        return x.detach().requires_grad_(x.requires_grad and case.way.backward)
+
+    def copied(x):
+        return x.detach().clone() if torch.is_tensor(x) and x.layout is not torch.strided else copy.deepcopy(x, memo)
+
+    arguments, memo = tree_map_only(torch.Tensor, functools.cache(leaf), case.arguments), {}
+    arguments = tree_map_only((torch.Tensor, torch.nn.Module), copied, arguments)
+    if isinstance(arguments[0], torch.nn.Module):
+        arguments[0].requires_grad_(case.way.backward)
+    return arguments
+
+
+def _gradients(results, inputs):
+    """Of a weighted sum of the results. The weights are exact in every dtype."""
+    results = [x for x in results if torch.is_tensor(x) and x.requires_grad and x.layout is torch.strided]
+    inputs = [x for x in inputs if x.requires_grad]
+    if not results:
+        return []
+    weights = [((torch.arange(x.numel()) % 7 - 2.5) / 4).reshape(x.shape).to(x.dtype) for x in results]
+    return list(torch.autograd.grad(results, inputs, weights, materialize_grads=True))
+
+
+def _observe(case, function, arguments=None):
+    arguments = arguments or _fresh(case)
+    inputs = _tensors(arguments)
+    results = tree_leaves(function(*arguments))
+    return Seen(results, _gradients(results, inputs), inputs)
+
+
+def _with_gradients(case):
+    def forward_and_backward(arguments, inputs):
+        results = tree_leaves(case.function(*arguments))
+        return [x.detach() if torch.is_tensor(x) and x.requires_grad else x for x in results], _gradients(
+            results, inputs
+        )
+
+    return forward_and_backward
+
+
+def _as_one_program(graph, parts):
+    """What `train_step` does with Dynamo's graph, but for the optimizer."""
+    prepared = prepare(graph)
+
+    def run(*inputs):
+        parts.executables.append(trace(functools.partial(run_graph, prepared), inputs, examples_of(prepared)).finish())
+        return parts.executables[-1](inputs)
+
+    return run
+
+
+def _observe_one_program(case, compiled):
+    arguments = _fresh(case)
+    inputs = _tensors(arguments)
+    return Seen(*compiled(arguments, inputs), inputs)
+
+
+def _in_float64(case, nudge):
+    """Eager's results in float64, for inputs that are each up to twice `nudge` of themselves nearer to zero."""
+
+    def widened(value):
+        if isinstance(value, torch.dtype):
+            return torch.float64 if value.is_floating_point else value
+        if isinstance(value, torch.nn.Module):
+            return value.double()
+        if torch.is_tensor(value) and value.is_floating_point():
+            return value.detach().double().requires_grad_(value.requires_grad)
+        return value
+
+    arguments, chance = tree_map(widened, _fresh(case)), torch.Generator().manual_seed(0)
+    for x in _tensors(arguments) if nudge else ():
+        if x.is_floating_point():
+            x.data = x.data * (1 - nudge * torch.randint(3, x.shape, generator=chance).double())
+    return _observe(case, case.function, arguments)
