@@ -8,8 +8,9 @@ import numpy as np
 
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, run_node
+from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import LOOP, READ_SIZE, SWITCH, all_nodes
-from graphkiln.ir.ops.effects import CHECK, CHECKPOINT, HOST, UPDATE_STATE
+from graphkiln.ir.ops.effects import CHECK, CHECKPOINT, UPDATE_STATE
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.reductions import SEGMENT_REDUCE
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
@@ -24,7 +25,7 @@ from graphkiln.saved.reader import described_model
 
 
 def save_model(model: Model, path: Path, producer: str) -> None:
-    if hosted := sorted({each.attrs["name"] for each in all_nodes(model.graph) if each.op is HOST}):
+    if hosted := sorted({x.attrs.get("name", x.op.name) for x in all_nodes(model.graph) if x.op in HOSTED}):
         raise ModelError(f"The model cannot be saved, since these ops run through PyTorch: {', '.join(hosted)}.")
     writer = _Writer(model.weights)
     manifest = {

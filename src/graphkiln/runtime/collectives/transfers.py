@@ -21,7 +21,7 @@ def name_of(group: Any) -> str:
 
 
 def group_named(name: str) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import torch
 from graphkiln.frontends.torch.distributed.divisions import Division, in_shards, split_tables
 from graphkiln.frontends.torch.distributed.embedding import FIRST_ROW
 
-OWNER = "state_of_rank"  # In a parameter group, so that one rank's `state_dict` cannot pass for another's.
+OWNER = "graphkiln_part"  # In a parameter group, so that one rank's `state_dict` cannot pass for another's.
 sharded_over: weakref.WeakKeyDictionary[torch.optim.Optimizer, str] = weakref.WeakKeyDictionary()
 
 
@@ -32,16 +32,17 @@ def keep_own_parts(optimizer: torch.optim.Optimizer) -> dict[int, Division]:
     """Cuts whatever state is whole, as it is after loading a checkpoint. Gives the divisions."""
     divisions = state_divisions(optimizer)
     for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if division := divisions.get(id(parameter)):
-                own = division.rank, division.ranks
-                if (owner := tuple(group.setdefault(OWNER, own))) != own:
-                    raise ValueError(
-                        f"Rank {own[0]} of {own[1]} has loaded the optimizer state of rank {owner[0]} of {owner[1]}. "
-                        "Save it with graphkiln.whole_state_dict, or let each rank load its own file."
-                    )
-                state = optimizer.state.get(parameter, {})
-                state.update({key: division.own_part(state[key]) for key in _keys_with_shape(state, division.whole)})
+        divided = {each: divisions[id(each)] for each in group["params"] if id(each) in divisions}
+        how = "sharded" if optimizer in sharded_over else "split"
+        own = next((f"the {how} state of rank {x.rank} of {x.ranks}" for x in divided.values()), "the whole state")
+        if (loaded := group.get(OWNER, own)) != own:
+            raise ValueError(
+                f"The optimizer has loaded {loaded}, but needs {own}. "
+                "Save it with graphkiln.whole_state_dict, or let each rank load its own file."
+            )
+        for parameter, division in divided.items():
+            group[OWNER], state = own, optimizer.state.get(parameter, {})
+            state.update({key: division.own_part(state[key]) for key in _keys_with_shape(state, division.whole)})
     return divisions
 
 

@@ -25,6 +25,7 @@ from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMist
 from graphkiln.frontends.torch.training.pieces import PiecewiseStep
 from graphkiln.frontends.torch.training.results import detached
 from graphkiln.frontends.torch.training.whole import WholeStep
+from graphkiln.runtime.collectives.transfers import name_of
 
 
 def train_step(
@@ -33,6 +34,8 @@ def train_step(
     *,
     clip_grad_norm: float | None = None,
     accumulate: int = 1,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
+    shard_optimizer: bool = False,
     memory_budget: int | None = None,
     strict: bool = False,
     options: Mapping[str, Any] | None = None,
@@ -48,6 +51,8 @@ def train_step(
         optimizer: Its settings and state are read at each call, so schedulers and checkpoints work.
         clip_grad_norm: The largest joint 2-norm of the gradients, as in `clip_grad_norm_`.
         accumulate: Averages the gradients of this many calls, and updates on the last of them.
+        process_group: Trains on all its ranks, as `DistributedDataParallel` does. They make and call the step together.
+        shard_optimizer: Gives each rank only its share of the optimizer's state, and of the update.
         memory_budget: The most bytes for intermediate values. More is recomputed until the step fits.
         strict: Raises `graphkiln.Unsupported` instead of leaving any part of the step to PyTorch.
         options: As for `torch.compile`, such as `{"target": "triton"}`.
@@ -62,11 +67,18 @@ def train_step(
         raise ValueError(f"clip_grad_norm must be None or a number above 0, not {clip_grad_norm!r}")
     if memory_budget is not None and not (_is_positive(memory_budget, numbers.Real) and math.isfinite(memory_budget)):
         raise ValueError(f"memory_budget must be None or a number of bytes above 0, not {memory_budget!r}")
+    if shard_optimizer and process_group is None:
+        raise ValueError("shard_optimizer needs a process_group, such as torch.distributed.group.WORLD")
     budget = None if memory_budget is None else int(memory_budget)
     settings = parse_options({"strict": strict, **(options or {})})
     caller = traceback.extract_stack(limit=2)[0]
     source = f"{caller.filename}:{caller.lineno}"
-    return TrainStep(loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source)
+    arguments = loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source
+    if process_group is None:
+        return TrainStep(*arguments)
+    from graphkiln.frontends.torch.distributed.step import DistributedStep  # It extends this module.
+
+    return DistributedStep(name_of(process_group), bool(shard_optimizer), *arguments)
 
 
 def _is_positive(value: Any, kind: type) -> bool:
@@ -94,7 +106,7 @@ class TrainStep:
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
         self._limit, self._memory_budget, self._options, self._source = limit, memory_budget, options, source
-        self._whole = WholeStep(optimizer, accumulation, limit, memory_budget, options)
+        self._whole = self._new_whole_step(optimizer, accumulation, limit, memory_budget, options)
         self._capture = Capture(loss_fn, optimizer, self._whole.run, always_retry=options.strict)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
         self._pieces_lack_derivatives = False
@@ -106,21 +118,34 @@ class TrainStep:
 
     @functools.cached_property
     def _pieces(self) -> PiecewiseStep:
-        return PiecewiseStep(self._loss_fn, self._optimizer, self._accumulation, self._limit, self._options.target)
+        settings = self._accumulation, self._limit, self._options.target
+        return self._new_piecewise_step(self._loss_fn, self._optimizer, *settings)
+
+    def _new_whole_step(self, *settings: Any) -> WholeStep:
+        return WholeStep(*settings)
+
+    def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
+        return PiecewiseStep(*settings)
 
     @_outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             try:
-                refuse_foreign_code(self._optimizer)
-                result = self._capture(args, kwargs)
+                result = self._attempt(self._call_whole, args, kwargs)
             except Unsupported as error:
                 obstacle = error if isinstance(error, Obstacle) else Obstacle(str(error))
             else:
                 if not self._accumulation.calls:
                     self._optimizer.__dict__["_opt_called"] = True  # Schedulers warn without it.
                 return detached(result)
-            return detached(self._call_despite(obstacle, args, kwargs))
+            return detached(self._attempt(functools.partial(self._call_despite, obstacle), args, kwargs))
+
+    def _attempt(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return call(args, kwargs)
+
+    def _call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_foreign_code(self._optimizer)
+        return self._capture(args, kwargs)
 
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         obstacle.needs_eager |= self._pieces_lack_derivatives

@@ -35,16 +35,12 @@ class Recipe(NamedTuple):
     clips: bool
     memory_budget: int | None
     target: str | None
-    exchange: Hashable = None  # what other ranks add, if there are any
+    exchange: Hashable  # what other ranks add, if there are any
 
 
 class StepProgram(NamedTuple):
     executable: Executable
     roles: list[Role]  # of the executable's extra parameters
-
-
-def build_program(backward: Backward, recipe: Recipe, rule: Rule) -> StepProgram:
-    return Builder(backward, recipe, rule).finish()
 
 
 class Builder:

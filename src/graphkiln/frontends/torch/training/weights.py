@@ -21,11 +21,8 @@ class Weight:
     memory: dict[str, torch.Tensor] = field(default_factory=dict)  # by role, or by key of the state
     new_state: dict[str, torch.Tensor] = field(default_factory=dict)  # the optimizer's once a step succeeds
 
-    def add_state(
-        self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form, model: torch.Tensor | None = None
-    ) -> None:
+    def add_state(self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form, model: torch.Tensor) -> None:
         """`model` is what the state looks like: the parameter, or this rank's shard of it."""
-        model = self.parameter if model is None else model
         state = optimizer.state.get(self.parameter, {})
         for key in filter(None, form.state):
             value = state.get(key)

@@ -1,7 +1,7 @@
 """Runs a step as one program. What depends only on the optimizer's structure is worked out once."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,8 @@ class Launch:
 
 
 class WholeStep:
+    builder = update.Builder
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -74,7 +76,7 @@ class WholeStep:
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current():
             self._snapshot, self._launches = None, {}
-            snapshot = self._snapshot = Snapshot(self._optimizer)
+            snapshot = self._snapshot = self._new_snapshot()
         _refuse_gradient_hooks(snapshot)
         snapshot.refresh_numbers()
         launch, binding = self._launch_for(graph, inputs, snapshot)
@@ -89,6 +91,22 @@ class WholeStep:
         if snapshot.has_gradients():
             self._optimizer.zero_grad()
         return outputs
+
+    def _new_snapshot(self) -> Snapshot:
+        return Snapshot(self._optimizer)
+
+    def _backward_for(self, graph: LossGraph, inputs: Sequence[Any]) -> Backward:
+        return graph.backward_for(inputs, self._accumulation.period)
+
+    def _also_trained(self) -> Iterable[torch.Tensor]:
+        """What an update covers even if this call gives it no gradient."""
+        return self._accumulation.pending
+
+    def _state_model(self, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter
+
+    def _exchange_for(self, weights: list[Weight]) -> Hashable:
+        return None
 
     def _execute(self, launch: Launch, binding: Binding, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
@@ -115,8 +133,8 @@ class WholeStep:
         for launch in self._launches.get(self._key(graph, inputs), ()):
             if binding := launch.executable.binding_for(inputs):
                 return launch, binding
-        _require_owned(graph.trained_inputs(inputs), snapshot)  # Spares a trace that would be of no use.
-        launch = self._new_launch(graph.backward_for(inputs, self._accumulation.period), inputs, snapshot)
+        require_owned(graph.trained_inputs(inputs), snapshot)  # Spares a trace that would be of no use.
+        launch = self._new_launch(self._backward_for(graph, inputs), inputs, snapshot)
         if not any(weight.new_state for weight in launch.weights):
             self._launches.setdefault(self._key(graph, inputs), []).append(launch)
         binding = launch.executable.binding_for(inputs)
@@ -144,9 +162,9 @@ class WholeStep:
     def _gather_weights(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> list[Weight]:
         accumulation, groups = self._accumulation, snapshot.group_numbers
         positions: dict[torch.Tensor, int | None] = {inputs[each]: each for each in backward.gradients}
-        _require_owned(list(positions), snapshot)
+        require_owned(list(positions), snapshot)
         if accumulation.is_due:
-            positions |= {each: None for each in accumulation.pending if each not in positions and id(each) in groups}
+            positions |= {each: None for each in self._also_trained() if each not in positions and id(each) in groups}
         weights = [Weight(each, position, groups[id(each)]) for each, position in positions.items()]
         for weight in weights:
             if weight.position is None:
@@ -156,7 +174,9 @@ class WholeStep:
                 if not is_like(weight.memory[update.SUM], weight.parameter):
                     raise Obstacle(f"the accumulated gradient does not fit {describe(weight.parameter)}")
             if accumulation.is_due:
-                weight.add_state(self._optimizer, snapshot.rule, snapshot.forms[weight.group])
+                weight.add_state(
+                    self._optimizer, snapshot.rule, snapshot.forms[weight.group], self._state_model(weight.parameter)
+                )
         return weights
 
     def _program_for(self, backward: Backward, weights: list[Weight], snapshot: Snapshot) -> update.StepProgram:
@@ -167,13 +187,14 @@ class WholeStep:
             clips=self._limit is not None,
             memory_budget=self._memory_budget,
             target=self._options.target,
+            exchange=self._exchange_for(weights),
         )
         refuse_shared_memory(weights)
         if {layout.device for each in recipe.targets for _, layout in each.memory} - {"cpu", backward.imported.device}:
             raise Obstacle("the optimizer holds tensors on a GPU that the loss function does not use")
         if (key := (backward.name, recipe)) not in self._programs:
             earlier = [other for name, other in self._programs if name == backward.name]
-            self._programs[key] = update.build_program(backward, recipe, snapshot.rule)
+            self._programs[key] = self.builder(backward, recipe, snapshot.rule).finish()
             self.recompiles += [Fallback("the step was compiled again", _change(x, recipe)) for x in earlier[-1:]]
         program = self._programs[key]
         if self._options.strict and (fallbacks := program.executable.fallbacks):
@@ -208,7 +229,7 @@ def _refuse_gradient_hooks(snapshot: Snapshot) -> None:
         raise Obstacle("a parameter has a gradient hook")
 
 
-def _require_owned(trained: Sequence[torch.Tensor], snapshot: Snapshot) -> None:
+def require_owned(trained: Sequence[torch.Tensor], snapshot: Snapshot) -> None:
     for each in trained:
         if id(each) not in snapshot.group_numbers:
             raise Obstacle(f"{describe(each)} needs a gradient, but is not one of the optimizer's parameters")

@@ -1,0 +1,60 @@
+"""Exchanges gradients for a step that runs in pieces."""
+
+from typing import Any
+
+import torch
+
+from graphkiln.frontends.torch.distributed.divisions import split_tables
+from graphkiln.frontends.torch.distributed.replicas import Replicas, Trained
+from graphkiln.frontends.torch.distributed.state import gathered_state, keep_own_parts
+from graphkiln.frontends.torch.training.pieces import PiecewiseStep
+from graphkiln.runtime.collectives import rounds
+
+
+class DistributedPiecewiseStep(PiecewiseStep):
+    def __init__(self, replicas: Replicas, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._replicas = replicas
+
+    def _after_backward(self, parameters: list[Any]) -> None:
+        self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
+        if self._accumulation.is_due:
+            self._average(parameters)
+        self._replicas.defer_interrupts()
+        rounds.round_on(self._replicas.group).vote()
+
+    def _average(self, parameters: list[Any]) -> None:
+        own = [Trained(n, each.grad.is_sparse) for n, each in enumerate(parameters) if each.grad is not None]
+        dense, touched = [], {}
+        for number, is_sparse in self._replicas.agree(own)[0]:
+            parameter = parameters[number]
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if id(parameter) not in self._tables:
+                if is_sparse:  # Not every backend adds sparse tensors.
+                    touched[parameter] = gradient._indices()[0].bincount(minlength=len(parameter))
+                dense.append(gradient := gradient.to_dense().div_(self._replicas.ranks))
+            parameter.grad = gradient
+        self._replicas.add_up([*dense, *touched.values()])
+        for parameter, counts in touched.items():
+            rows = counts.nonzero().T
+            parameter.grad = torch.sparse_coo_tensor(
+                rows, parameter.grad[rows[0]], parameter.shape, check_invariants=False
+            )
+
+    def _clip(self, trained: list[Any], limit: float) -> None:
+        own = [each.grad for each in trained if id(each) in self._tables]
+        norms = [torch.nn.utils.get_total_norm([each.grad for each in trained if id(each) not in self._tables])]
+        if own:
+            squares = torch.nn.utils.get_total_norm(own).double().square().flatten()
+            self._replicas.add_up([squares])
+            norms.append(squares.sqrt())
+        torch.nn.utils.clip_grads_with_norm_(trained, limit, torch.nn.utils.get_total_norm(norms))
+
+    def _update(self, trained: list[Any]) -> None:
+        """PyTorch's optimizer needs sharded state whole, for as long as its step takes."""
+        for each in trained:
+            if (shard := self._divisions.get(id(each))) and id(each) not in self._tables:
+                state = self._optimizer.state.get(each, {})
+                state.update({key: torch.empty_like(each).copy_(x) for key, x in gathered_state(state, shard)})
+        super()._update(trained)
+        keep_own_parts(self._optimizer)

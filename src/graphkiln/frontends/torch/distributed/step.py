@@ -1,0 +1,62 @@
+"""A training step on one rank of a process group."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln.frontends.torch.distributed.pieces import DistributedPiecewiseStep
+from graphkiln.frontends.torch.distributed.replicas import Replicas
+from graphkiln.frontends.torch.distributed.state import keep_own_parts, parameters_of, sharded_over
+from graphkiln.frontends.torch.distributed.whole import DistributedWholeStep
+from graphkiln.frontends.torch.training.pieces import PiecewiseStep
+from graphkiln.frontends.torch.training.rules import RULES
+from graphkiln.frontends.torch.training.step import TrainStep
+from graphkiln.frontends.torch.training.whole import WholeStep
+from graphkiln.runtime.collectives.rounds import Traffic
+
+
+class DistributedStep(TrainStep):
+    """All ranks make it together, and call it together. Either all of them run one program, or all run in pieces."""
+
+    def __init__(self, group: str, shards: bool, *settings: Any) -> None:
+        self._group, self._shards, self._parameter_count = group, shards, -1
+        super().__init__(*settings)
+        with self._replicas.round():
+            if shards and not isinstance(self._optimizer, tuple(RULES)):
+                known = ", ".join(each.__name__ for each in RULES)
+                raise ValueError(f"shard_optimizer needs one of {known}, not {type(self._optimizer).__name__}")
+            self._replicas.adopt(self._loss_fn)
+        if shards:
+            sharded_over[self._optimizer] = self._group
+        keep_own_parts(self._optimizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DistributedStep, (self._group, self._shards, *super().__reduce__()[1])
+
+    @functools.cached_property
+    def _replicas(self) -> Replicas:
+        settings = {"accumulate": self._accumulation.period, "clip_grad_norm": self._limit and float(self._limit)}
+        settings |= {"shard_optimizer": self._shards, "strict": self._options.strict}
+        return Replicas(self._group, self._optimizer, settings)
+
+    @property
+    def traffic(self) -> Traffic:
+        """The collectives of the latest call that succeeded."""
+        return self._replicas.traffic
+
+    def _new_whole_step(self, *settings: Any) -> WholeStep:
+        return DistributedWholeStep(self._replicas, *settings)
+
+    def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
+        return DistributedPiecewiseStep(self._replicas, *settings)
+
+    def _attempt(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (count := len(parameters_of(self._optimizer))) != self._parameter_count:
+            with self._replicas.round():  # for modules among the arguments, and a group that has been added
+                self._replicas.adopt(self._loss_fn, args, kwargs)
+            self._parameter_count = count
+        with self._replicas.round():
+            result = call(args, kwargs)
+            if not self._accumulation.calls:
+                self._replicas.share_buffers()
+            return result
