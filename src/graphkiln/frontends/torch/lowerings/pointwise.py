@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # It defines `prims.fma`.
 
 from graphkiln.frontends.torch.layouts import TORCH_DTYPES, dtype_of
 from graphkiln.frontends.torch.lowerings.registry import (
