@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.scan import scan
 from torch.testing import assert_close
 from ways import Compiled, inputs, line
 
@@ -110,6 +111,21 @@ def test_a_step_with_dropout_is_held_to_the_interpreter_and_training_goes_on_as_
     assert_close(trained(checks=True), trained(checks=False), rtol=0, atol=0)
 
 
+def test_control_flow_is_compared_with_eager():
+    layer = nn.Linear(3, 3)
+
+    def function(x):
+        y = torch.cond(x.sum() > 0, lambda x: layer(x).sin(), lambda x: layer(x).cos(), (x,))
+        _, z = torch.while_loop(lambda n, z: n < 3, lambda n, z: (n + 1, z.tanh()), (torch.tensor(0), x))
+        last, rows = scan(lambda total, row: (total + row, total * row), x[0], x)
+        return y, z, last, rows
+
+    verdict = graphkiln.check(torch.compile(function, backend="graphkiln", fullgraph=True), torch.randn(4, 3))
+    assert verdict and verdict.reference == "eager" and "weight/grad" in {each.name for each in verdict.differences}
+
+
 def test_what_is_not_compiled_is_refused():
     with pytest.raises(TypeError, match="not this function"):
         graphkiln.check(lambda x: x, torch.ones(1))
+    with pytest.raises(ValueError, match="no compiled program"):
+        graphkiln.check(torch.compile(lambda x: x, backend="graphkiln"), torch.ones(1))

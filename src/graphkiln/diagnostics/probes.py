@@ -110,6 +110,8 @@ def probing(probe: Probe) -> Iterator[None]:
             yield
     finally:
         _probes.remove(probe)
-    if (seen := list(probe.names_seen)) and not any(matches(name, probe.patterns) for name in seen):
+    if probe.step < 0:
+        warnings.warn("No compiled program ran inside this block, so it saw no tensor.", stacklevel=3)
+    elif (seen := list(probe.names_seen)) and not any(matches(name, probe.patterns) for name in seen):
         message = f"No tensor is named like {list(probe.patterns)}. Some names are {seen[:_NAMES_SHOWN]}."
         warnings.warn(message, stacklevel=3)

@@ -1,12 +1,16 @@
 """What `graphkiln.check` finds, and how it goes about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, compare, has_fault
 from graphkiln.diagnostics.faults import Culprit, recording_runs
 from graphkiln.ir.text import printable
+from graphkiln.runtime.observers import Execute, Lap, observing
+from graphkiln.runtime.plan import is_collective
+from graphkiln.runtime.program import BoundProgram
 
 _ROWS_SHOWN = 8
 
@@ -46,11 +50,13 @@ class Trial(Protocol):
 def verdict_on(trial: Trial) -> Verdict:
     differences = None
     if eager := trial.eager(None):
-        differences = compare(trial.compiled(), *eager, _coarse(trial))
-        del eager
+        with _requiring_a_run():
+            compiled = trial.compiled()
+        differences = compare(compiled, *eager, _coarse(trial))
+        del compiled, eager
         if not has_fault(differences):
             return Verdict(_worst_first(differences), None, "eager")
-    with recording_runs() as runs:
+    with _requiring_a_run(), recording_runs() as runs:
         trial.compiled()
     own, culprit = list[Difference](), None
     for run in runs:
@@ -61,6 +67,22 @@ def verdict_on(trial: Trial) -> Verdict:
     if differences is None:
         return Verdict(_worst_first(own), culprit, "interpreter")
     return Verdict(_worst_first(differences), culprit or Culprit("capture"), "eager")
+
+
+@contextmanager
+def _requiring_a_run() -> Iterator[None]:
+    seen: list[BoundProgram] = []
+
+    def note(bound: BoundProgram, execute: Execute, *arguments: Any) -> Sequence[Lap]:
+        if any(map(is_collective, bound.program.plan.steps)):
+            raise ValueError("check repeats a call as often as it needs, so it cannot take one that ranks share.")
+        seen.append(bound)
+        return execute(*arguments)
+
+    with observing(note):
+        yield
+    if not seen:
+        raise ValueError("The call ran no compiled program, so there is nothing to check. `explain` tells why.")
 
 
 def _coarse(trial: Trial) -> Callable[[Coarsening], Results]:

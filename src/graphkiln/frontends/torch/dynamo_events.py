@@ -1,5 +1,6 @@
 """What Dynamo knows, while it calls a backend, about why this graph exists."""
 
+import linecache
 import re
 import traceback
 from typing import Any
@@ -44,6 +45,8 @@ def recompiles(module: fx.GraphModule) -> list[Fallback]:
     if not (code := _code(module)) or not (reason := utils.get_metrics_context()._metrics.get("recompile_reason")):
         return []
     guard, *comments = re.split(r"\s+# ", re.sub(r"^\d+/\d+\S*: ", "", _first_line(reason)))
-    lines = re.findall(r"^(\S+:\d+) in ", "\n".join(comments), re.MULTILINE)
-    first_line = None if is_library(code.co_filename) else captured(f"{code.co_filename}:{code.co_firstlineno}")
-    return [Fallback("Dynamo captured the code again", f"this guard failed: {guard}", next(iter(lines), first_line))]
+    # Dynamo leaves off the start of a path, and has read the file in order to quote it.
+    places = re.findall(r"^(\S+):(\d+) in ", "\n".join(comments), re.MULTILINE)
+    lines = [f"{file}:{number}" for end, number in places for file in list(linecache.cache) if file.endswith(end)]
+    lines += [] if is_library(code.co_filename) else [f"{code.co_filename}:{code.co_firstlineno}"]
+    return [Fallback("Dynamo captured the code again", f"this guard failed: {guard}", next(map(captured, lines), None))]

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from graphkiln.diagnostics.comparison import Coarsening, Results
 from graphkiln.frontends.torch.arrays import to_array, to_tensor
 from graphkiln.frontends.torch.layouts import is_plain
+from graphkiln.frontends.torch.plain_control import PlainControl
 from graphkiln.frontends.torch.shadow import Shadow
 from graphkiln.frontends.torch.training.buffers import reachable_modules
 from graphkiln.frontends.torch.training.step import TrainStep
@@ -74,7 +75,7 @@ class TorchTrial:
         shadow = self._shadow = Shadow(way)
         with self._undone():
             before = _generator_states()
-            with torch.compiler.set_stance("force_eager"), shadow:
+            with torch.compiler.set_stance("force_eager"), PlainControl(), shadow:
                 results = self._eager()
             if before != _generator_states() or not shadow.is_comparable:
                 return None  # Compiled code draws other random numbers.
@@ -99,7 +100,10 @@ def callable_trial(compiled: Callable[..., Any], args: Sequence[Any], kwargs: di
     """The results are what it returns, the buffers and inputs that it may change, and gradients where it has any."""
 
     def call() -> Tensors:
-        results = _named("result", compiled(*args, **kwargs))
+        # A write can put an input into the autograd graph, so each call gets an alias of its own.
+        aliases = {id(x): x.detach() for x in _named("", (args, kwargs)).values() if not x.requires_grad}
+        given, named = pytree.tree_map(lambda each: aliases.get(id(each), each), (args, kwargs))
+        results = _named("result", compiled(*given, **named))
         inputs = _named("args", args) | _named("kwargs", kwargs)
         inputs |= _members(compiled, getattr(compiled, "_torchdynamo_orig_callable", None), args, kwargs)
         outputs = [each for each in results.values() if each.requires_grad]
