@@ -31,7 +31,11 @@ class Cuts:
 
     def depth_parts(self, batch: int, rows: int, columns: int, depth: int) -> list[int]:
         """Numbers of parts for a contraction, best first."""
-        return [8, 4, 2] if depth >= max(4096, 4 * rows, 4 * columns) and rows * columns <= 1 << 16 else []
+        side = max(rows, columns)
+        if rows * columns > 1 << 16 or depth < 4 * side:
+            return []
+        # Even where blocks are enough, a thread is spared the rows that another thread has just written.
+        return [each for each in (8, 4, 2) if depth >= 4096 or (batch == 1 and depth >= each * max(240, 4 * side))]
 
 
 _FOR_CPU = Cuts()
@@ -145,6 +149,6 @@ def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
 
 
 def shape_reductions(graph: Graph, cuts: Cuts = _FOR_CPU) -> Graph:
-    splits = (REDUCE, split_long_rows), (REDUCE, split_long_columns), (CONTRACT, split_deep_contraction)
-    rules = [Rule((op,), functools.wraps(split)(functools.partial(split, cuts=cuts))) for op, split in splits]
-    return rewrite(graph, [*simplify.RULES, *RULES, *rules])
+    splits = (CONTRACT, split_deep_contraction), (REDUCE, split_long_rows), (REDUCE, split_long_columns)
+    deep, *long = (Rule((op,), functools.wraps(split)(functools.partial(split, cuts=cuts))) for op, split in splits)
+    return rewrite(graph, [*simplify.RULES, deep, *RULES, *long])  # A thin contraction splits before it is a sum.

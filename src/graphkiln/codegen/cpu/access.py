@@ -62,6 +62,16 @@ class Address:
         else:
             self.start.store(value)
 
+    def store_first(self, value: Register, count: int) -> None:
+        """Contiguous lanes, in whole pieces. Without AVX-512, a masked store can cost as much as a dozen of them."""
+        value = (value.convert("zext", DType.U8) if self.dtype is DType.BOOL else value).splat(self.lanes)
+        done = 0
+        while done < count:
+            length = 1 << (count - done).bit_length() - 1
+            piece = value.shuffle(value, range(done, done + length)) if length > 1 else value.lane(done)
+            self.start.offset(done, self._stored_dtype).store(piece)
+            done += length
+
     def _mask(self, mask: Register | None, lanes: int) -> Register:
         function = self.start.function
         if mask and not mask.is_constant:

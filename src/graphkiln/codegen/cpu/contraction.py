@@ -44,6 +44,7 @@ from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
 
 _PANELS_PACKED_TOGETHER = 8  # so that packing a transposed left operand reads whole cache lines
+_SHALLOWEST_SEARCHED = 64  # Looking for zeros costs a shallower product more than it can save.
 _CHEAP_OPERAND = 2  # vector instructions
 _PADDING = 16  # elements between panels, which keeps them out of each other's cache sets
 
@@ -95,6 +96,12 @@ class _Contraction:
         self._narrow = stored.dtype if node.dtype.is_integer and (stored := stored_behind(node.inputs[0])) else None
         left = self._left = self._operand(roles.rows)
         right = self._right = self._operand(roles.columns)
+        # Packing a narrow matrix gains no locality, and pays only if it is read many times.
+        self._left_in_place = (
+            not left.runs_along_depth
+            and left.stride is not None
+            and max(hint_of(left.stride), hint_of(self._columns)) <= 2 * self._panel_width
+        )
         self._right_in_place = (
             right.stride is not None
             and not right.runs_along_depth
@@ -105,6 +112,8 @@ class _Contraction:
         self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
         # With constant weights there are no gradients, and only padding is likely to be zero.
         self._skips_zeros = not self._narrow and not (self._prepacked and left.stride is not None)
+        self._skips_zeros &= bool(roles.batch) or hint_of(self._depth) >= _SHALLOWEST_SEARCHED
+        self._skips_zeros &= not self._left_in_place
         self._depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
         is_unmoved = self._right_in_place or self._prepacked
         problem = Problem(
@@ -339,6 +348,10 @@ class _Contraction:
             with self._blocks_of(rows, TILE_ROWS, blocks.rows) as (_, panel):
                 yield panel, self._rows_along_depth(left, batch, panel, TILE_ROWS, depth)
             return
+        if self._left_in_place and left.stride is not None:
+            with self._blocks_of(rows, TILE_ROWS, blocks.rows) as (_, panel):
+                yield panel, _Matrix(left.address(batch, panel.first, depth.first), left.stride)
+            return
         together, stride = _PANELS_PACKED_TOGETHER * TILE_ROWS, blocks.depth * PANEL_SLOTS + _PADDING
         packed = program.scratch(self._dtype, _PADDING + _PANELS_PACKED_TOGETHER * stride)
         with self._blocks_of(rows, together, blocks.rows) as (_, group):
@@ -405,6 +418,7 @@ class _Contraction:
                             self._skips_zeros and height == TILE_ROWS,
                             self._fetches(),
                             self._narrow,
+                            self._left_in_place,
                         )
                         offset = skipped * (panel if row_major else right.stride)
                         addresses = [

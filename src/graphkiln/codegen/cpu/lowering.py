@@ -76,6 +76,7 @@ class _Lowering:
         self._indices = Indices(function, self.value)
         self._streams = True  # A contraction does its own prefetching.
         self._tail_mask: Register | None = None
+        self._tail_length: int | None = None  # if the mask is a constant
         self._bound: frozenset[Symbol] = frozenset()
         self._reloads: dict[Value, Load] = {}
         self._pointers = [self._argument(number).load_pointer() for number in range(buffer_count)]
@@ -205,9 +206,7 @@ class _Lowering:
                         if not isinstance(later, Store):
                             break
                         self.value(later.value)
-                    address = self._address(statement.buffer, statement.position)
-                    self._claim_ahead(statement.buffer, address)
-                    address.store(self.value(statement.value), self._tail_mask if self._must_mask(statement) else None)
+                    self._store(statement)
                 case Check():
                     self._check(statement)
                 case Loop():
@@ -218,6 +217,16 @@ class _Lowering:
                 case Intrinsic():
                     pointers = [self._address(*each).start for each in statement.addresses]
                     self.function.call_void(statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)])
+
+    def _store(self, store: Store) -> None:
+        address = self._address(store.buffer, store.position)
+        self._claim_ahead(store.buffer, address)
+        value, mask = self.value(store.value), self._tail_mask if self._must_mask(store) else None
+        is_contiguous = address.lanes > 1 and not address.offsets
+        if mask and self._tail_length and is_contiguous and not self.function.cpu.has("avx512f"):
+            address.store_first(value, self._tail_length)
+        else:
+            address.store(value, mask)
 
     def _claim_ahead(self, buffer: Buffer, address: Address) -> None:
         """A store to a line that another core has read stalls until that copy is gone, unless it is claimed early."""
@@ -293,11 +302,10 @@ class _Lowering:
                 if known is None:
                     self._tail_mask = self.function.vector(range(lanes.count), DType.I32) < left
                 else:
-                    self._tail_mask = self.function.vector(
-                        [i < known % lanes.count for i in range(lanes.count)], DType.BOOL
-                    )
+                    count = self._tail_length = known % lanes.count
+                    self._tail_mask = self.function.vector([i < count for i in range(lanes.count)], DType.BOOL)
                 self._step(loop, totals)
-                self._tail_mask = None
+                self._tail_mask = self._tail_length = None
         self._indices.lanes = None
 
     def _step(self, loop: Loop, totals: list[Variable]) -> None:

@@ -39,7 +39,8 @@ class Dot:
     Arguments: a, b, c, a list of addresses to prefetch, the corner of a later `b` and the note of `LiveSpans`. Then
     a's row stride, b's stride, c's row stride, panels, depth, whether to add, the list's length, how many at its start
     other threads read too, and the bytes of the later `b` to prefetch for each step of a panel.
-    `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`. With `in_place`, `b` is row-major too.
+    `a` is row-major, or if `packed`, `[depth, PANEL_SLOTS]`, or if also `strided`, `[depth, a's stride]`.
+    With `in_place`, `b` is row-major too.
     """
 
     dtype: DType
@@ -50,10 +51,11 @@ class Dot:
     skips_zeros: bool = False
     fetches: int = 0  # of the later `b`, in every `STEPS_PER_PREFETCH` steps
     narrow: DType | None = None  # the type of `a`, if `b` is int8. A step then takes one 32-bit word of `a`.
+    strided: bool = False
 
     @property
     def name(self) -> str:
-        kinds = {"packed": self.packed, "in_place": self.in_place, "skipping": self.skips_zeros}
+        kinds = {"packed": self.packed, "in_place": self.in_place, "skipping": self.skips_zeros, "strided": self.strided}
         suffix = "".join(f"_{kind}" for kind, is_so in kinds.items() if is_so)
         return f"dot_{(self.narrow or self.dtype).value}_{self.rows}x{self.vectors}{suffix}_{self.fetches}"
 
@@ -75,6 +77,7 @@ class _DotWriter:
         self._b_dtype = DType.I8 if dot.narrow else dot.dtype
         self._steps = depth >> self._group.bit_length() - 1
         starts = (row if dot.packed else a_stride * row for row in range(dot.rows))
+        self._a_step = a_stride if dot.strided else PANEL_SLOTS if dot.packed else 1
         self._a_rows = [a.offset(start, dot.narrow or dot.dtype) for start in starts]
         is_unrolled = dot.rows == TILE_ROWS or (dot.fetches and dot.rows > 1)
         self._unrolled = self._steps & -STEPS_PER_PREFETCH if is_unrolled else None
@@ -159,7 +162,7 @@ class _DotWriter:
         places = [each.offset(self._row_start(k), self._b_dtype) for each in b_columns]
         right = [words.load_right(x, dot.narrow, lanes) if dot.narrow else x.load(dot.dtype, lanes) for x in places]
         for start, sums in zip(self._a_rows, totals, strict=True):
-            place = start.offset(k * PANEL_SLOTS if dot.packed else k, dot.dtype)
+            place = start.offset(k * self._a_step, dot.dtype)
             left = words.load_left(place, dot.narrow, lanes) if dot.narrow else place.load(dot.dtype).splat(lanes)
             for factor, total in zip(right, sums, strict=True):
                 total.set((words.multiply_add if dot.narrow else Register.fma)(left, factor, total.get()))
