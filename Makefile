@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep fuzz conformance onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
+.PHONY: demo test examples sweep fuzz conformance onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -9,6 +9,10 @@ demo: .venv/dev.installed
 test: .venv/dev.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -q --target interpreter --one-in 8
+
+# Two of them download a small model from the Hugging Face hub.
+examples: .venv/dev.installed
+	set -e; for each in examples/*.py; do echo $$each; $(BIN)/python $$each; done
 
 sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py

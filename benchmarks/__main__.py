@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.constants import HF_HOME
 from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import table
@@ -49,7 +50,7 @@ def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds:
         each.mkdir(parents=True, exist_ok=True)
     finished = subprocess.run(
         [sys.executable, "-m", "benchmarks.worker", job, suite, name, engine, str(seconds)],
-        env=os.environ | {variable: str(each) for variable, each in folders.items()},
+        env={"HF_HOME": HF_HOME} | os.environ | {variable: str(each) for variable, each in folders.items()},
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphkiln import _accelerate
+
 if TYPE_CHECKING:
     from graphkiln.diagnostics.report import Report
     from graphkiln.diagnostics.timeline import profile
@@ -72,6 +74,8 @@ _HOMES = {
     "watch": "graphkiln.frontends.debugging",
     "whole_state_dict": "graphkiln.frontends.torch.distributed.state",
 }
+
+_accelerate.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,8 @@
 
 import copy
 import logging
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -184,6 +186,15 @@ def test_torch_compile_notices_a_hook_that_is_added_later(kind):
     check()
 
 
+@pytest.mark.parametrize("imports", ["graphkiln, accelerate", "accelerate, graphkiln"])
+def test_accelerate_knows_the_backend_whichever_is_imported_first(imports, tmp_path):
+    (tmp_path / "accelerate" / "utils").mkdir(parents=True)  # The real one takes seconds to import.
+    (tmp_path / "accelerate" / "__init__.py").write_text("from .utils.dataclasses import DynamoBackend")
+    (tmp_path / "accelerate/utils/dataclasses.py").write_text("import enum; DynamoBackend = enum.StrEnum('B', 'NO')")
+    script = f"import {imports}; print(accelerate.DynamoBackend('GRAPHKILN').value)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "GRAPHKILN\n"
+
+
 def test_the_hugging_face_trainer(tmp_path):
     from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 
@@ -192,11 +203,14 @@ def test_the_hugging_face_trainer(tmp_path):
     models = [model := BertForSequenceClassification(config), copy.deepcopy(model)]
     data = [{"input_ids": torch.randint(50, (9,)), "labels": number % 2} for number in range(12)]
     settings = {"per_device_train_batch_size": 4, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no"}
-    trainers = [
-        Trainer(each, TrainingArguments(tmp_path, use_cpu=True, torch_compile_backend=backend, **settings), None, data)
-        for each, backend in zip(models, ["graphkiln", None], strict=True)
-    ]
-    assert_close(*(each.train().training_loss for each in trainers), rtol=1e-5, atol=0)
+    trainers, losses = [], []
+    for each, backend in zip(models, ["graphkiln", None], strict=True):  # A new trainer resets the one before.
+        arguments = TrainingArguments(
+            tmp_path, use_cpu=True, num_train_epochs=1, torch_compile_backend=backend, **settings
+        )
+        trainers.append(Trainer(each, arguments, train_dataset=data))
+        losses.append(trainers[-1].train().training_loss)
+    assert_close(*losses, rtol=1e-5, atol=0)
     assert_close(*(each.state_dict() for each in models))
     report = graphkiln.explain(trainers[0].model_wrapped)
     assert report.kernels

@@ -16,7 +16,7 @@ from graphkiln.passes.rewriter import Rule, Rules, rewrite
 
 RULES = Rules()
 _ROW_PIECE = 4096
-_THIN = 2  # A contraction with a side this short gains nothing from register tiles.
+THIN = 2  # A contraction with a side this short gains nothing from register tiles.
 
 
 @dataclass(frozen=True)
@@ -109,14 +109,14 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     left, right, result = (node.attrs[side] for side in ("left", "right", "result"))
     roles = roles_of(node)
     sizes, extents = roles.sizes, map(roles.extent, (roles.rows, roles.columns, roles.summed))
-    is_thin = any(isinstance(extent, int) and extent <= _THIN for extent in extents)
+    is_thin = any(isinstance(extent, int) and extent <= THIN for extent in extents)
     fastest = next((letter for letter in reversed(result) if sizes[letter] != 1), "")
     if panels_of(node) or (node.dtype.is_float and not is_thin and fastest not in roles.batch):
         return None
     # The larger operand is read in its own order.
     larger, smaller = (left, right) if hint_of(a.numel) >= hint_of(b.numel) else (right, left)
     extra = [letter for letter in smaller if letter not in larger]
-    at_end = fastest in extra and hint_of(sizes[fastest]) > 4 * _THIN
+    at_end = fastest in extra and hint_of(sizes[fastest]) > 4 * THIN
     letters = [*larger, *extra] if at_end else [*extra, *larger]
 
     def spread(x: Node, own: str) -> Node:

@@ -55,7 +55,12 @@ class Dot:
 
     @property
     def name(self) -> str:
-        kinds = {"packed": self.packed, "in_place": self.in_place, "skipping": self.skips_zeros, "strided": self.strided}
+        kinds = {
+            "packed": self.packed,
+            "in_place": self.in_place,
+            "skipping": self.skips_zeros,
+            "strided": self.strided,
+        }
         suffix = "".join(f"_{kind}" for kind, is_so in kinds.items() if is_so)
         return f"dot_{(self.narrow or self.dtype).value}_{self.rows}x{self.vectors}{suffix}_{self.fetches}"
 

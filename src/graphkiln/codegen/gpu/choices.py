@@ -15,7 +15,7 @@ from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, CONTRACT, roles_
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import hint_of
-from graphkiln.passes.reductions import Cuts
+from graphkiln.passes.reductions import THIN, Cuts
 
 _LARGEST_EPILOGUE = 64  # nodes
 _MOST_EPILOGUE_STREAMS = 4
@@ -77,4 +77,4 @@ class GpuCuts(Cuts):
     def depth_parts(self, batch: int, rows: int, columns: int, depth: int) -> list[int]:
         blocks = batch * -(-rows // 64) * -(-columns // 64)
         most = min(self.gpu.multiprocessors * 3 // 2 // max(blocks, 1), depth // 256)
-        return list(range(most, 1, -1))
+        return list(range(most, 1, -1)) if min(rows, columns) > THIN else []  # A sum has its own ways to split.

@@ -269,4 +269,7 @@ def _gelu_backward(context: Context, grad: Node, x: Node, approximate: str = "no
 @lowers("log_sigmoid_forward")
 def _log_sigmoid(context: Context, x: Node) -> tuple[Node, Node]:
     x = context.operand(x)
-    return activations.log_sigmoid(x), ops.elementwise("exp", -ops.elementwise("abs", x))
+    kept = ops.elementwise("exp", -ops.elementwise("abs", x))
+    if (wanted := context.results[1]) and 0 in wanted.shape:  # A GPU keeps nothing for the gradient.
+        kept = ops.constant(0, x.dtype, wanted.shape)
+    return activations.log_sigmoid(x), kept
