@@ -1,5 +1,6 @@
 """Runs programs in another process, so that a crash or a hang is one more failure."""
 
+import gc
 import multiprocessing
 import signal
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +12,7 @@ from fuzzing.generator import Generator
 from fuzzing.oracle import Verdict, check
 from fuzzing.shrink import inputs_for_values, shrink
 
-_MOST_CPU_SECONDS = 60
+_MOST_CPU_SECONDS = 30
 
 
 def _limited(threads, function, argument):
@@ -31,7 +32,7 @@ class Child:
         self.threads, self._pool = 1, None
 
     def _call(self, function, argument):
-        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"), gc.freeze)
         return self._pool.submit(_limited, self.threads, function, argument).result()
 
     def generate(self, seed):

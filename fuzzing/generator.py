@@ -16,7 +16,7 @@ from fuzzing.vocabulary import FLOATS, INTEGERS
 _SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 15, 16, 16, 17, 24, 31, 32, 33]
 _LONG_SIZES = [48, 63, 64, 65, 97, 128, 130, 255, 257, 600, 1025, 4099]
 _METADATA = re.compile(r"\w+\.(shape|size|numel)|full_like\(\w+")
-_SHARES = {"compiled": 0.08, "symbolic": 0.15, "gradients": 0.2, "large": 0.1, "control": 0.07}
+_SHARES = {"compiled": 0.06, "symbolic": 0.12, "gradients": 0.2, "large": 0.1, "control": 0.06}
 
 
 class Value:
@@ -51,7 +51,7 @@ class Generator(random.Random):
         super().__init__(seed)
         self._has = {name: self.random() < share for name, share in _SHARES.items()}
         self._has["gradients"] &= not self._has["control"] or self.chance(0.3)  # PyTorch takes seconds over these.
-        self._most_elements = 300_000 if self._has["large"] else 6_000
+        self._most_elements = 100_000 if self._has["large"] else 6_000
         self._calls = range(CALLS if self._has["symbolic"] else 1)
         self._scopes, self._made = [dict(EAGER) for _ in self._calls], [{} for _ in self._calls]
         self._numbers = itertools.count()
@@ -65,7 +65,7 @@ class Generator(random.Random):
     def program(self):
         self.new(self.new_shape())
         statements, sealed = [], []
-        for _ in range(self.choice([2, 4, 6, 8, 10, 14])):
+        for _ in range(self.choice([2, 3, 4, 5, 6, 8, 12])):
             is_control = self._has["control"] and self.chance(0.25)
             statements += self._statement(self._control_flow if is_control else None)
         if self.chance(0.04):
@@ -108,6 +108,10 @@ class Generator(random.Random):
     def _count(self, shape):
         return max(torch.Size(size_in(each, call) for each in shape).numel() for call in self._calls)
 
+    def require_small(self, shape):
+        if self._count(shape) > self._most_elements:
+            raise ValueError("too large")
+
     def dtype(self):
         return self.choice(self._dtypes if self.chance(0.7) else [*FLOATS, *INTEGERS, torch.bool])
 
@@ -123,8 +127,7 @@ class Generator(random.Random):
 
     def new(self, shape, dtype=None, fill=None, limit=None):
         """A new input."""
-        if self._count(shape) > self._most_elements:
-            raise ValueError("too large")
+        self.require_small(shape)
         name, dtype = f"x{next(self._numbers)}", dtype or self.dtype()
         grad = self._has["gradients"] and dtype.is_floating_point and self.chance(0.8)
         layout = self.choices(LAYOUTS, [6, 2, 2, 0.7])[0]
@@ -171,7 +174,9 @@ class Generator(random.Random):
             return fits and dtype in (None, y.dtype) and (y is not x or self.chance(0.15))
 
         shape = [1 if self.chance(0.25) else size for size in x.shape[self.choice([0, 0, 0, 1, 2, 4]) :]]
-        return (self.chance(0.8) and self.pick(suits)) or self.new(shape, dtype)
+        y = (self.chance(0.8) and self.pick(suits)) or self.new(shape, dtype)
+        self.require_small([a if b == 1 else b for a, b in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1)])
+        return y
 
     def _statement(self, write=None):
         """One statement, or none if no attempt runs."""
@@ -191,7 +196,8 @@ class Generator(random.Random):
                 if is_write:
                     return [Statement(text)]
                 value = self._value(name)
-                if self._count(value.shape) <= self._most_elements and value.rank <= 5:
+                self.require_small(value.shape)
+                if value.rank <= 5:
                     self._values.append(value)
                     return [Statement(text, name)]
             except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, AssertionError, AttributeError):
@@ -228,7 +234,7 @@ class Generator(random.Random):
         kind = self.choice(["cond", "cond", "while_loop", "scan"])
         if kind == "while_loop" and self._has["gradients"]:
             kind = "cond"  # PyTorch's derivative of a loop is wrong at zero trips.
-        sequence = self.pick(lambda y: y.rank) if kind == "scan" else None
+        sequence = self.pick(lambda y: y.rank and self._count(y.shape[:1]) < 40) if kind == "scan" else None
         parameters = {carry: start} | ({row: f"{sequence}[0]"} if kind == "scan" else {})
         bodies = [self._body(parameters, x) for _ in range(1 + (kind == "cond"))]
         outer |= {each.name for each in self._inputs}

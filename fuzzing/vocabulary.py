@@ -110,6 +110,7 @@ def divided(g, x):
 
 
 def product(g, x):
+    g.require_small((*x.shape, 1 + 7 * (x.dtype.itemsize == 2)))  # Eager is slow in half precision.
     if g.chance(0.5):
         found = g.chance(0.6) and g.pick(lambda y: y.dtype == x.dtype and y.rank > 1 and y.shape[-2] == x.shape[-1])
         batch = x.shape[:-2] if g.chance(0.3) else ()
@@ -121,6 +122,7 @@ def product(g, x):
 
 def convolution(g, x):
     rank, channels = x.rank - 2, size_in(x.shape[1], 0)
+    g.require_small((*x.shape, 2))
     groups = g.choice([1, 1, channels])
     weight = g.new((groups * g.choice([1, 2, 9]), channels // groups, *g.choices([1, 2, 3], k=rank)), x.dtype)
     options = f"stride={g.choice([1, 1, 2])}, padding={g.randint(0, 2)}, dilation={g.choice([1, 1, 2])}"
@@ -129,6 +131,7 @@ def convolution(g, x):
 
 def attention(g, x):
     key = g.shaped(replaced(x.shape, -2, g.size()), x.dtype)
+    g.require_small((*x.shape[:-1], key.shape[-2]))
     value, scores = g.shaped(key.shape, x.dtype), f"{x} @ {key}.mT * {g.choice([0.125, 0.3, 1])}"
     hidden = f".masked_fill(torch.ones({x}.shape[-2], {key}.shape[-2]).triu(1).bool(), -inf)" * g.chance(0.4)
     return f"({scores}){hidden}.softmax({g.choice([-1, -1, -2])}) @ {value}"
@@ -141,6 +144,7 @@ def gathered(g, x):
 
 def picks(g, x):
     shape, chosen = g.new_shape(g.choice([1, 1, 2])), g.sample(range(x.rank), min(x.rank, g.choice([1, 1, 2])))
+    g.require_small([*shape, *(size for n, size in enumerate(x.shape) if n not in chosen)])
     return ", ".join(str(g.index(shape, x.shape[n], True)) if n in chosen else ":" for n in range(max(chosen) + 1))
 
 
