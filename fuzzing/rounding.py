@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # IEEE 754 fixes these results, or the op only moves elements.
 _EXACT = frozenset(
-    """add sub rsub mul neg abs sign sgn floor ceil trunc round fmod copysign nan_to_num where masked_fill clone copy
+    """add sub rsub mul neg abs sign sgn floor ceil trunc round copysign nan_to_num where masked_fill clone copy
     _to_copy cat stack flip roll repeat constant_pad_nd tril triu index index_select gather take embedding index_copy
     index_fill masked_select masked_scatter fill zero zeros zeros_like ones ones_like full full_like new_zeros new_ones
     new_full new_empty new_empty_strided empty empty_like scalar_tensor arange eye lift_fresh diag_embed slice_scatter
@@ -20,7 +20,7 @@ _EXACT = frozenset(
 )
 # Which of two zeros these give depends on eager's vector width.
 _CHOICES = frozenset(
-    """maximum minimum fmax fmin max min amax amin clamp clamp_min clamp_max hardtanh relu remainder sort topk cummax
+    """maximum minimum fmax fmin max min amax amin clamp clamp_min clamp_max hardtanh relu fmod remainder sort topk cummax
     cummin max_pool2d_with_indices _unique2""".split()  # noqa: SIM905
 )
 # These have a small relative error. Any other op may cancel inside, so its operands are moved too.
@@ -62,7 +62,10 @@ class Noise(TorchDispatchMode):
                 floor = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
             kept = int(op._schema.is_mutable)
             args = (*args[:kept], *tree_map_only(torch.Tensor, self._moved_operand, args[kept:]))
+        overflows = name in ("fmod", "remainder") and torch.div(*args).abs() > 1e37
         results = op(*args, **kwargs)
+        if torch.is_tensor(overflows):  # Eager's vector code then gives NaN, and its scalar code the remainder.
+            results.data.copy_(torch.where(overflows & results.isnan(), 0, results))
         for x in tree_leaves(results):
             if torch.is_tensor(x) and x.is_floating_point():
                 x.data.copy_(self._with_either_zero(x if name in _CHOICES else self._moved(x, floor)))

@@ -121,10 +121,11 @@ def product(g, x):
 
 
 def convolution(g, x):
+    """Its weights are finite, since only some of eager's kernels multiply them by the padding."""
     rank, channels = x.rank - 2, size_in(x.shape[1], 0)
     g.require_small((*x.shape, 2))
     groups = g.choice([1, 1, channels])
-    weight = g.new((groups * g.choice([1, 2, 9]), channels // groups, *g.choices([1, 2, 3], k=rank)), x.dtype)
+    weight = g.new((groups * g.choice([1, 2, 9]), channels // groups, *g.choices([1, 2, 3], k=rank)), x.dtype, "normal")
     options = f"stride={g.choice([1, 1, 2])}, padding={g.randint(0, 2)}, dilation={g.choice([1, 1, 2])}"
     return f"F.conv{g.choice([n for n in (1, 2) if n == rank])}d({x}, {weight}, {options}, groups={groups})"
 
@@ -133,6 +134,8 @@ def attention(g, x):
     key = g.shaped(replaced(x.shape, -2, g.size()), x.dtype)
     g.require_small((*x.shape[:-1], key.shape[-2]))
     value, scores = g.shaped(key.shape, x.dtype), f"{x} @ {key}.mT * {g.choice([0.125, 0.3, 1])}"
+    if g.chance(0.3):
+        return f"F.scaled_dot_product_attention({x}, {key}, {value}, is_causal={g.chance(0.5)})"
     hidden = f".masked_fill(torch.ones({x}.shape[-2], {key}.shape[-2]).triu(1).bool(), -inf)" * g.chance(0.4)
     return f"({scores}){hidden}.softmax({g.choice([-1, -1, -2])}) @ {value}"
 
@@ -243,10 +246,12 @@ _REDUCTIONS = [
     lambda g, x: f"{x}.{words(g, 'max min')}({axis(g, x)}, {g.chance(0.5)})[{g.randrange(2)}]",
     lambda g, x: f"{x}.{words(g, 'cumsum cumsum softmax softmax log_softmax prod')}({axis(g, x)})",
     lambda g, x: f"{x}.{words(g, 'cumsum softmax log_softmax')}({axis(g, x)})",
+    lambda g, x: g.choice([f"F.batch_norm({x}, None, None, training=True)", f"F.group_norm({x}, {g.randint(1, 2)})"]),
     lambda g, x: f"F.layer_norm({x}, {x}.shape[-1:], {g.choice([None, g.shaped(x.shape[-1:], x.dtype)])})",
 ]
 _PRODUCTS = [
     *[product] * 5,
+    lambda g, x: f"{x}.addmm({g.shaped((x.shape[0], n := g.size()), x.dtype)}, {g.shaped((n, x.shape[1]), x.dtype)})",
     lambda g, x: f"{x}.mT @ {g.shaped(x.shape, x.dtype)}",
     lambda g, x: f"{x} @ {g.shaped(x.shape[-1:], x.dtype)}",
     lambda g, x: f"F.{words(g, 'max_pool2d avg_pool2d')}({x}, {g.randint(2, 3)}, {g.randint(1, 2)}, {g.randint(0, 1)})",

@@ -3,8 +3,9 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -13,6 +14,7 @@ from llvmlite.binding import ffi
 from graphkiln.codegen.cpu.host import Cpu
 
 _parallel_build = threading.RLock()
+_idle_machines: dict[Cpu, list[llvm.TargetMachine]] = {}
 
 # A fork waits until no thread is inside LLVM, or the child would inherit locks that nobody releases.
 # Python takes these in reverse order.
@@ -40,11 +42,23 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _assemble(text: str, cpu: Cpu, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], bytes]) -> bytes:
+@contextmanager
+def _leased_machine(cpu: Cpu) -> Iterator[llvm.TargetMachine]:
+    """A new one spends a tenth of a small kernel's build on its tables."""
     _initialize()
-    target = llvm.Target.from_triple(cpu.triple)
+    idle = _idle_machines.setdefault(cpu, [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        target = llvm.Target.from_triple(cpu.triple)
+        machine = target.create_target_machine(cpu.name, cpu.features, 2, reloc="pic", codemodel="small")
+    yield machine
+    idle.append(machine)
+
+
+def _assemble(text: str, cpu: Cpu, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], bytes]) -> bytes:
     with (
-        target.create_target_machine(cpu.name, cpu.features, 2, reloc="pic", codemodel="small") as machine,
+        _leased_machine(cpu) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
     ):
