@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fuzzing.child import Child
 
-_PROGRAMS_PER_CHILD = 1000
+_PROGRAMS_PER_CHILD = 2500
 
 
 def main():

@@ -65,7 +65,7 @@ class Generator(random.Random):
     def program(self):
         self.new(self.new_shape())
         statements, sealed = [], []
-        for _ in range(self.choice([2, 3, 4, 5, 6, 8, 12])):
+        for _ in range(self.choice([2, 2, 3, 3, 4, 5, 6, 10])):
             is_control = self._has["control"] and self.chance(0.25)
             statements += self._statement(self._control_flow if is_control else None)
         if self.chance(0.04):
@@ -75,7 +75,8 @@ class Generator(random.Random):
         used = _read_by(statements)
         outputs = [x.result for x in statements if x.result and (x.result not in used or self.chance(0.08))]
         route = "compiled" if self._has["compiled"] else "traced"
-        program = Program(tuple(self._inputs), tuple(statements), tuple(outputs), route, self._has["symbolic"]).pruned()
+        inputs = map(_tamed, self._inputs) if any(each.is_empty for each in self._values) else self._inputs
+        program = Program(tuple(inputs), tuple(statements), tuple(outputs), route, self._has["symbolic"]).pruned()
         return program if self._has_gradients(program) else _without_gradients(program)
 
     def _has_gradients(self, program):
@@ -118,9 +119,7 @@ class Generator(random.Random):
     def _declare(self, spec):
         self._inputs.append(spec)
         for call in self._calls:
-            # A stray index is for the check to meet.
-            tame = spec._replace(fill="index") if getattr(spec, "fill", "") == "stray index" else spec
-            self._scopes[call][spec.name] = make_inputs([tame], call, self._made[call])[spec.name][0]
+            self._scopes[call][spec.name] = make_inputs([_tamed(spec)], call, self._made[call])[spec.name][0]
 
     def _value(self, name):
         return Value(name, [scope[name] for scope in self._scopes])
@@ -175,7 +174,9 @@ class Generator(random.Random):
 
         shape = [1 if self.chance(0.25) else size for size in x.shape[self.choice([0, 0, 0, 1, 2, 4]) :]]
         y = (self.chance(0.8) and self.pick(suits)) or self.new(shape, dtype)
-        self.require_small([a if b == 1 else b for a, b in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1)])
+        self.require_small(
+            [a if b == 1 else b for a, b in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1)]
+        )
         return y
 
     def _statement(self, write=None):
@@ -252,12 +253,17 @@ class Generator(random.Random):
         return f"{body}scan({label}, [{start}], [{sequence}], ({fixed}))[{self.randrange(2)}]"
 
 
+def _tamed(spec):
+    """With no index out of range. Whether eager notices one that moves no elements depends on the op."""
+    return spec._replace(fill="index") if getattr(spec, "fill", "") == "stray index" else spec
+
+
 def _read_by(statements):
     """The names whose values reach a result or a write. PyTorch drops other values, and their errors with them."""
     read = set()
     for text, result in statements:
         target = result or names_in(text.rpartition("out=")[2])[0]
-        read |= set(names_in(_METADATA.sub("", text))) - {target}
+        read = (read | set(names_in(_METADATA.sub("", text)))) - {target}
     return read
 
 

@@ -37,13 +37,15 @@ class Noise(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
+        self._least_draw = (-_ULPS, 0, 1)[seed % 3]
 
     def _draws(self, x):
         return torch.randint(-_ULPS, _ULPS + 1, x.shape, generator=self._generator).double()
 
-    def _moved(self, x, floor=0.0):
+    def _moved(self, x, floor=0.0, terms=1):
         limits, wide = torch.finfo(x.dtype), x.double()
         error = (wide.abs() + floor + limits.tiny * (wide != 0)) * limits.eps * self._draws(x)
+        error *= max(1, math.sqrt(terms) / 4 * (x.itemsize > 2))  # Half precision accumulates in float32.
         return torch.where(wide.isfinite() & (error != 0), wide + error, wide).to(x.dtype)
 
     def _with_either_zero(self, x):
@@ -55,9 +57,10 @@ class Noise(TorchDispatchMode):
         if op.is_view or overwrites or (name in _EXACT and "alpha" not in kwargs):
             return op(*args, **kwargs)
         is_compound = name not in _CHOICES and name not in _ELEMENTARY
-        floor = 0.0
+        floor, longest = 0.0, 1
         if is_compound:
             floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
+            longest = max((x.numel() for x in floats), default=1)
             if floats and name not in _SUMS:
                 floor = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
             kept = int(op._schema.is_mutable)
@@ -68,7 +71,8 @@ class Noise(TorchDispatchMode):
             results.data.copy_(torch.where(overflows & results.isnan(), 0, results))
         for x in tree_leaves(results):
             if torch.is_tensor(x) and x.is_floating_point():
-                x.data.copy_(self._with_either_zero(x if name in _CHOICES else self._moved(x, floor)))
+                moved = x if name in _CHOICES else self._moved(x, floor, longest / max(x.numel(), 1))
+                x.data.copy_(self._with_either_zero(moved))
         return results
 
     def _moved_operand(self, x):
@@ -76,7 +80,7 @@ class Noise(TorchDispatchMode):
             return x
         # The order of a sum decides whether huge terms overflow, so they may also be zero or NaN.
         is_huge = x.isfinite() & (x.abs() > math.sqrt(torch.finfo(torch.promote_types(x.dtype, torch.float32)).max))
-        draws = self._draws(x) * is_huge
+        draws = self._draws(x).clamp(min=self._least_draw) * is_huge
         return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
 
 
@@ -93,4 +97,5 @@ def is_within(actual, expected, other):
         return moved
     actual, expected, other = actual.double(), expected.double(), other.double()
     spread = (other - expected).abs()
-    return moved & (~spread.isfinite() | ((actual - expected).abs() <= _SLACK * spread))
+    has_no_digits = ~spread.isfinite() | ((spread > expected.abs() / 2) & actual.isinf())
+    return moved & (has_no_digits | ((actual - expected).abs() <= _SLACK * spread))

@@ -6,7 +6,7 @@ from fuzzing.inputs import CALLS, Input, make_inputs, size_in, size_of
 from fuzzing.program import EAGER, names_in
 
 
-def shrink(program, fails, stand_ins, attempts=120):
+def shrink(program, fails, stand_ins, attempts=60):
     """`fails` tells whether a program still has the fault. `stand_ins` come from `inputs_for_values`."""
     tried = set()
     while len(tried) < attempts:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
+import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -43,12 +44,22 @@ def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, 
     return slots
 
 
+def example_size(size: Any, unknown: int = _LEAST_SYMBOLIC) -> int:
+    """A size's value in the call that is being traced, or `unknown` if data decides it. Reading it adds no guard."""
+    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    return unknown if value is None else int(value)
+
+
 def size_hint(value: int) -> int:
     """A power of two, so that nearby sizes give one graph.
 
     It rounds down: blocks that are cut for less than a call brings lose little, and larger ones leave threads idle.
     """
     return 1 << max(value, 1).bit_length() - 1
+
+
+def _orders(condition: Any) -> bool:
+    return bool(condition.has(sympy.Le, sympy.Lt, sympy.Ge, sympy.Gt))
 
 
 class FakeInputs:
@@ -111,12 +122,13 @@ class FakeInputs:
 
     def translator(self) -> Translator:
         """Call it after tracing, when the symbols' ranges are final."""
-        return Translator(
-            {
-                each: symbol(f"s{number}", int(self.shape_env.var_to_range[each].lower), size_hint(value))
-                for number, (each, (_, value)) in enumerate(self._symbols.items())
-            }
-        )
+        values = {each: value for each, (_, value) in self._symbols.items()}
+        hints = {each: size_hint(value) for each, value in values.items()}
+        # Where an inequality fails, a size such as `n - 5` may be negative, and no plan can be made for it.
+        if any(each.expr.xreplace(hints) == sympy.false for each in self.shape_env.guards if _orders(each.expr)):
+            hints = values
+        lows = {each: int(self.shape_env.var_to_range[each].lower) for each in values}
+        return Translator({each: symbol(f"s{n}", lows[each], hints[each]) for n, each in enumerate(values)})
 
     def signature(self, translator: Translator) -> Signature:
         def size(number: Any) -> Size:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from graphkiln.frontends.torch import corrections, custom_ops, recurrent
+from graphkiln.frontends.torch.fake_inputs import example_size
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.layouts import is_addressable
 from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
@@ -174,20 +175,16 @@ class _Rewriter:
             for node, each in zip(tensors, examples, strict=True)
         ]
         seed, stream = self._draw() if dropout_p else (None, 0)
-        strides = [_hint(each) for each in example.stride()]
+        strides = [example_size(each, 0) for each in example.stride()]
         order = sorted(range(4), key=lambda axis: -strides[axis])
         options = scale and float(scale), bool(is_causal), float(dropout_p), stream, order
         results = self._call(custom_ops.ATTENTION, *(*converted, None)[:4], seed, *options)
         return self._result(operator.getitem, results, 0)
 
 
-def _hint(size: Any) -> int:
-    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
-
-
 def _is_standard_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether the operands have four axes, and none is empty or broadcast along the batch."""
-    q, k, v = ([_hint(size) for size in each.shape] for each in (query, key, value))
+    q, k, v = ([example_size(size, 0) for size in each.shape] for each in (query, key, value))
     return (
         len(q) == len(k) == len(v) == 4 and 0 not in q + k + v and q[0] == k[0] and k[:3] == v[:3] and q[1] % k[1] == 0
     )

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from graphkiln.frontends.torch import corrections
 from graphkiln.frontends.torch.calls import Assumption, Call, Recording, Snapshot
 from graphkiln.frontends.torch.control_ops import record_control
+from graphkiln.frontends.torch.eager_strides import call_fake
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import current_source
@@ -178,7 +179,7 @@ class _Recorder(TorchDispatchMode):
 
     def _record(self, op: Overload, args: Any, kwargs: Any) -> Any:
         given, options = self.snapshots(args), self.snapshots(kwargs)
-        result = op(*args, **kwargs)
+        result = call_fake(op, args, kwargs)
         self.note_assumptions()
         if written_names(op):
             written = [by_name(op, given, options).get(name) for name in written_names(op)]
@@ -250,7 +251,7 @@ class _Recorder(TorchDispatchMode):
         if parts is NotImplemented or written_names(op):
             return parts
         # The op's own results have eager's strides and alias nothing. A decomposition promises neither.
-        result = op(*args, **kwargs)
+        result = call_fake(op, args, kwargs)
         self.note_assumptions()
         for part, whole in zip(leaves(parts), self.new_snapshots(result), strict=True):
             if isinstance(whole, Snapshot):

@@ -22,7 +22,10 @@ def _ones(context: Context, *_: Any) -> Node:
 
 @lowers("full.default full_like new_full fill scalar_tensor")
 def _full(context: Context, *args: Operand) -> Any:
-    return NotImplemented if overflows(args[-1], context.dtype) else as_node(args[-1], context.dtype)
+    if overflows(args[-1], context.dtype):
+        return NotImplemented
+    is_unchecked = context.dtype.is_half and context.result.numel == 1  # Eager has a shortcut for one element.
+    return (as_node if is_unchecked else context.stored)(args[-1], context.dtype)
 
 
 @lowers("arange.start arange.start_step")

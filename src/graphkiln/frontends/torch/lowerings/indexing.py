@@ -7,7 +7,6 @@ from graphkiln.frontends.torch.lowerings.registry import (
     Context,
     Number,
     Operand,
-    as_node,
     at_least_1d,
     fit,
     lowers,
@@ -154,7 +153,7 @@ def _write_slices(
 def _index_fill(context: Context, x: Node, dim: int, index: Node, value: Operand) -> Any:
     if overflows(value, x.dtype):
         return NotImplemented
-    return _write_slices(context, x, dim, index, as_node(value, x.dtype), None, IndexError)
+    return _write_slices(context, x, dim, index, context.stored(value, x.dtype), None, IndexError)
 
 
 @lowers("index_copy.default")
@@ -185,7 +184,7 @@ def _scatter(
     indices = [ops.iota(index.shape, axis) for axis in range(index.rank)]
     indices[dim] = checked_index(context, index, shape[dim], RuntimeError)
     base, targets = _flat(x), _flat(indexing.flat_positions(indices, shape))
-    values = as_node(source, x.dtype)
+    values = context.stored(source, x.dtype)
     values = _flat(ops.remap(values, index.shape, lambda *at: at[: values.rank]))
     combiner = _COMBINERS.get(reduce)
     counts = indexing.occurrences(targets, base.numel)

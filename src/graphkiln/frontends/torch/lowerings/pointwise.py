@@ -226,7 +226,7 @@ def _clamp(context: Context, x: Node, low: Operand | None, high: Operand | None 
     result = context.operand(x)
     for name, bound in (("max", low), ("min", high)):
         if bound is not None:
-            result = ops.elementwise(name, result, context.operand(bound))
+            result = ops.elementwise(name, result, context.operand(context.stored(bound, context.dtype)))
     return result
 
 
@@ -243,7 +243,9 @@ def _where(context: Context, condition: Node, if_true: Operand, if_false: Operan
 
 @lowers("masked_fill")
 def _masked_fill(context: Context, x: Node, mask: Node, value: Operand) -> Any:
-    return NotImplemented if overflows(value, context.dtype) else _where(context, mask, value, x)
+    if overflows(value, context.dtype):
+        return NotImplemented
+    return _where(context, mask, context.stored(value, context.dtype), x)
 
 
 @lowers("threshold_backward")

@@ -160,6 +160,22 @@ class Context:
         node = wide(as_node(value, dtype or self.dtype))
         return fit(node, self.shape) if node.rank else node
 
+    def stored(self, value: Operand, dtype: DType) -> Node:
+        """A number that eager refuses if `dtype` cannot hold it. For a constant, see `overflows`."""
+        source = node_of(value)
+        is_narrowed = source.dtype not in (dtype, DType.BOOL) and dtype is not DType.BOOL
+        if isinstance(value, Expr | Live) and is_narrowed:
+            if not dtype.is_float:
+                lowest = -dtype.highest if dtype is DType.U8 and not source.dtype.is_float else dtype.lowest
+                holds = (source >= lowest) & (source <= min(dtype.highest, source.dtype.highest))
+            elif source.dtype.is_float or dtype is DType.F16:
+                magnitude = ops.elementwise("abs", ops.cast(source, DType.F64))
+                holds = ~((magnitude > torch.finfo(TORCH_DTYPES[dtype]).max) & (magnitude < math.inf))
+            else:
+                return as_node(value, dtype)
+            self.effects.check(holds, RuntimeError, f"value cannot be converted to type {dtype.value} without overflow")
+        return as_node(value, dtype)
+
     def coefficient(self, value: Number) -> Node:
         """A number in the widened dtype, never rounded to half precision."""
         return as_node(value, self.dtype.widened)

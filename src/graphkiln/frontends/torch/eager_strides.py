@@ -1,0 +1,67 @@
+"""Gives a fake result the strides of eager's, for the ops whose fake kernels only guess them.
+
+Strides decide whether a later `reshape` copies, and so what a later write changes. The real kernel is asked, on tiny
+tensors that are laid out like the operands.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
+
+from graphkiln.frontends.torch.fake_inputs import example_size
+from graphkiln.frontends.torch.lowerings.registry import overloads_named
+from graphkiln.frontends.torch.schemas import Overload, leaves, map_leaves
+
+_GUESSED = frozenset(
+    overloads_named(
+        "index.Tensor log_sigmoid_forward floor_divide native_batch_norm _native_batch_norm_legit "
+        "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional"
+    )
+)
+
+
+def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
+    result = op(*args, **kwargs)
+    if op not in _GUESSED:
+        return result
+    tensors = [each for each in leaves(args) if isinstance(each, torch.Tensor)]
+    if not all(each.is_cpu for each in tensors) or all(_order(each) == list(range(each.ndim)) for each in tensors):
+        return result
+    small = map_leaves(lambda each: _Miniature(each) if isinstance(each, torch.Tensor) else each, args)
+    with _disable_current_modes():
+        real = op(*map_leaves(_made, small), **kwargs)
+    return tree_map(_laid_out_as, result, real)
+
+
+def _order(x: torch.Tensor) -> list[int]:
+    """The axes from outermost to innermost."""
+    return sorted(range(x.ndim), key=lambda axis: (-example_size(x.stride(axis)), example_size(x.shape[axis]) == 1))
+
+
+class _Miniature:
+    """Keeps a tensor's order of axes, its gaps and its repeats."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        sizes, self.dtype = list(map(example_size, x.shape)), x.dtype
+        self.shape, self.strides = [min(max(size, 1), 2) for size in sizes], [0] * x.ndim
+        step = dense_step = 1
+        for axis in reversed(_order(x)):
+            if stride := example_size(x.stride(axis)):
+                self.strides[axis] = step = step + (stride > dense_step)
+                step, dense_step = step * self.shape[axis], stride * sizes[axis]
+
+
+def _made(value: Any) -> Any:
+    if not isinstance(value, _Miniature):
+        return 1 if isinstance(value, torch.SymInt | torch.SymFloat) else value
+    memory = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="cpu")
+    # -1 is both an index into any axis and a divisor.
+    return memory.fill_(-1 if value.dtype.is_signed else 1)
+
+
+def _laid_out_as(fake: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    if fake.ndim != real.ndim or _order(fake) == _order(real):
+        return fake
+    return torch.empty_permuted(fake.shape, _order(real), dtype=fake.dtype, device=fake.device)

@@ -1,0 +1,58 @@
+"""Kinds of fault that `make fuzz` has found."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import Traced, assert_matches_eager, assert_raises_as_eager, both_routes
+
+
+@both_routes
+def test_results_have_eagers_strides_where_fake_tensors_guess_others(route):
+    def guessed(x, rows):
+        indexed = x[rows], x[rows, :, rows.t()], x[:, rows], x.transpose(0, 2)[rows[0]]
+        return indexed, F.logsigmoid(x), x // x[0, 0, 0].int().clamp(2), F.batch_norm(x, None, None, training=True)
+
+    assert_matches_eager(guessed, lambda: (torch.randn(5, 4, 3).permute(2, 1, 0), torch.randint(3, (6, 6)).t()), route)
+
+
+def test_a_write_through_a_reshape_reaches_what_it_does_in_eager():
+    def write(x):
+        y = F.logsigmoid(x)
+        y.reshape(-1)[0] = 7
+        return y
+
+    assert_matches_eager(write, lambda: (torch.randn(3, 4).t(),))
+
+
+def test_typical_sizes_keep_to_the_guards():
+    def tails(x):
+        x[5:-1:2] += x[5:-1:2].clone()
+        return x[6:].cumsum(0) * 2, x.unfold(0, 6, 1).sum(1)
+
+    assert_matches_eager(tails, lambda n: (torch.randn(n),), sizes=[7, 12])
+
+
+STORES = {
+    "where": lambda x, number: torch.where(x > 0, x, number),
+    "fill": lambda x, number: torch.full_like(x, number),
+    "masked_fill": lambda x, number: x.masked_fill(x > 0, number),
+    "clamp": lambda x, number: x.clamp(max=number),
+    "index_fill": lambda x, number: x.index_fill(0, torch.tensor([1]), number),
+    "scatter": lambda x, number: x.scatter(0, torch.tensor([1]), number),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fitting", "overflowing"),
+    [(name, torch.int8, -128, 128) for name in STORES]
+    + [("fill", torch.uint8, -255, -256), ("fill", torch.half, 65504, 65505), ("clamp", torch.float, torch.inf, 1e39)],
+)
+def test_a_run_time_number_that_overflows_raises(name, dtype, fitting, overflowing):
+    def store(x, number):
+        return STORES[name](x, number.item())
+
+    def inputs(number):
+        return torch.arange(3).to(dtype), torch.tensor(number, dtype=torch.float64 if type(number) is float else None)
+
+    assert_matches_eager(store, lambda: inputs(fitting))
+    assert_raises_as_eager(Traced(store), store, lambda: inputs(overflowing))
