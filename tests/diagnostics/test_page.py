@@ -6,6 +6,7 @@ import pytest
 import torch
 from browser import CHROMIUM, Browser
 from onnx import helper
+from torch._higher_order_ops.scan import scan
 from ways import Compiled, Net, inputs, line
 
 import graphkiln
@@ -72,6 +73,17 @@ def test_repeated_layers_fold_and_open(browser, tmp_path):
     assert len(browser.texts(".node")) < 7 and "layers.*.fc/linear" in browser.texts(".fold .name")
     browser.click(".heading", "times")
     assert len(browser.texts(".node")) == len(report.kernels) and "layers.4.fc/linear" in browser.texts(".fold .name")
+
+
+def test_what_a_loop_stacks_belongs_to_its_line(browser, tmp_path):
+    def function(x):
+        _, rows = scan(lambda total, row: (total + row, total.sin()), x[0], x)
+        return rows.sum()
+
+    (compiled := torch.compile(function, backend="graphkiln", fullgraph=True))(torch.randn(50, 8))
+    shown(browser, graphkiln.explain(compiled), tmp_path / "report.html")
+    assert "total.sin()" in browser.texts("section:has(.plan) tbody tr")[0]
+    assert any(each.startswith("jump to label") for each in browser.texts(".node"))
 
 
 def test_fallbacks_breaks_and_recompiles_have_reasons_and_lines(browser, tmp_path):

@@ -96,14 +96,14 @@ def test_steps_span_graph_breaks_and_taps_reach_into_branches_and_late_sizes(tmp
     def function(x):
         chosen = torch.cond(x.sum() > 0, lambda x: x.sqrt(), lambda x: x.neg(), (x,))
         torch._dynamo.graph_break()
-        return chosen.sort().values.bfloat16()
+        return chosen[None].mode(0).values.bfloat16()  # `mode` runs on the host.
 
     compiled, x = torch.compile(function, backend="graphkiln"), torch.tensor([4.0, 1.0])
     with graphkiln.dump(tmp_path), graphkiln.watch(), pytest.raises(WatchError, match="sqrt gave NaN in step 2"):
         compiled(x), compiled(-x), compiled(torch.tensor([4.0, -1.0]))
     first, second = (np.load(tmp_path / f"step_{n}.npz") for n in range(2))
-    assert first["sqrt"].tolist() == [2, 1] and first["bfloat16"].tolist() == [1, 2] and "neg" not in first
-    assert second["neg"].tolist() == [4, 1] and second["sort"].tolist() == [1, 4]
+    assert first["sqrt"].tolist() == [2, 1] and first["bfloat16"].tolist() == [2, 1] and "neg" not in first
+    assert second["neg"].tolist() == [4, 1] and second["mode"].tolist() == [4, 1]
 
     session = graphkiln.export(lambda x: x[x < 2].log(), x)
     with graphkiln.watch():

@@ -80,21 +80,23 @@ def _difference(name: str, compiled: Array | None, eager: Array | None, exact: A
     return Difference(name, error, eager_error, _EAGER_FACTOR * eager_error + last_bit)
 
 
+@np.errstate(all="ignore")
+def distances(coarse: Results, exact: Results) -> dict[str, float]:
+    return {name: _yardstick(coarse[name], exact[name]) for name in coarse.keys() & exact.keys()}
+
+
+@np.errstate(all="ignore")
 def compare(
-    compiled: Results, eager: Results, exact: Results, coarse: Callable[[Coarsening], Results]
+    compiled: Results, eager: Results, exact: Results, moved_by: Callable[[Coarsening], Mapping[str, float]]
 ) -> list[Difference]:
     """An error well past eager's is still rounding if coarser rounding moves the float64 result as far."""
-    with np.errstate(all="ignore"):
-        found = [
-            _difference(name, compiled.get(name), eager.get(name), exact.get(name)) for name in {**eager, **compiled}
-        ]
-        for way in COARSENINGS:
-            if any(each.is_fault and math.isfinite(each.compiled_error) for each in found):
-                results = coarse(way)
-                errors = {
-                    name: _COARSE_FACTOR * _yardstick(results[name], exact[name]) for name in results.keys() & exact
-                }
-                found = [replace(x, allowed_error=max(x.allowed_error, errors.get(x.name, 0))) for x in found]
+    found = [_difference(name, compiled.get(name), eager.get(name), exact.get(name)) for name in {**eager, **compiled}]
+    for way in COARSENINGS:
+        if any(each.is_fault and math.isfinite(each.compiled_error) for each in found):
+            moved = moved_by(way)
+            found = [
+                replace(x, allowed_error=max(x.allowed_error, _COARSE_FACTOR * moved.get(x.name, 0))) for x in found
+            ]
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, coarsened, compare
+from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, coarsened, compare, distances
 from graphkiln.diagnostics.lone_kernels import run_on_arrays
 from graphkiln.driver import compile_program
 from graphkiln.ir import DType, Graph, Kind, Node, Ref, Tensor, ops
@@ -59,7 +59,7 @@ class Reference:
     ) -> None:
         self._graph, self._arguments, self._sizes, self._target, self._host = graph, arguments, sizes, target, host
         self._own_programs: dict[Node, tuple[Program, Graph]] = {}
-        self._coarse = functools.cache(self._wide)
+        self._moved: dict[Coarsening, Mapping[str, float]] = {}
 
     @functools.cached_property
     def plain(self) -> Results:
@@ -70,7 +70,12 @@ class Reference:
         return self._wide(None)
 
     def judge(self, results: Results) -> list[Difference]:
-        return compare(results, self.plain, self._exact, self._coarse)
+        return compare(results, self.plain, self._exact, self._moved_by)
+
+    def _moved_by(self, way: Coarsening) -> Mapping[str, float]:
+        if way not in self._moved:
+            self._moved[way] = distances(self._wide(way), self._exact)
+        return self._moved[way]
 
     def results_of(
         self, graph: Graph, run: RunNode | None = None, convert: Callable[[Array], Array] = np.asarray

@@ -14,6 +14,7 @@ import numpy as np
 
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor, located, ops
 from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.collectives import VOTE, is_call
 from graphkiln.ir.ops.control import CONTROL, regions_of
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
@@ -76,6 +77,8 @@ class Tapped:
                 tap(node, value := node.with_inputs(inputs))
                 return value
             flush()  # A NaN could make this op raise, or loop for ever.
+            if is_call(node, VOTE):
+                points.clear()  # The other ranks are now sure to change their state, so this one must too.
             attrs = dict(node.attrs)
             if "regions" in attrs:
                 attrs["regions"] = tuple(self._region(each, node) for each in regions_of(node))

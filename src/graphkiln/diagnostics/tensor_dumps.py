@@ -19,9 +19,10 @@ def add_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
 
 
 class TensorDump(Probe):
-    def __init__(self, folder: Path, *others: Any) -> None:
+    def __init__(self, folder: Path, suffix: str, *others: Any) -> None:
         super().__init__(*others)
         self._folder, self._begun, self._uses = folder.absolute(), -1, Counter[str]()
+        self._suffix = suffix
         folder.mkdir(parents=True, exist_ok=True)
 
     def see_value(self, name: str, value: Array) -> None:
@@ -30,6 +31,6 @@ class TensorDump(Probe):
             return
         if is_first := self._begun != self.step:
             self._begun, self._uses = self.step, Counter()
-        with zipfile.ZipFile(self._folder / f"step_{self.step}.npz", "w" if is_first else "a") as archive:
+        with zipfile.ZipFile(self._folder / f"step_{self.step}{self._suffix}.npz", "w" if is_first else "a") as archive:
             add_array(archive, printable(name) + (f"@{self._uses[name]}" if self._uses[name] else ""), value)
         self._uses[name] += 1

@@ -1,11 +1,12 @@
 """What `graphkiln.check` finds, and how it goes about it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, compare, has_fault
+from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, compare, distances, has_fault
 from graphkiln.diagnostics.faults import Culprit, recording_runs
 from graphkiln.ir.text import printable
 from graphkiln.runtime.observers import Execute, Lap, observing
@@ -13,6 +14,7 @@ from graphkiln.runtime.plan import is_collective
 from graphkiln.runtime.program import BoundProgram
 
 _ROWS_SHOWN = 8
+SHARED_BY_RANKS = "check repeats a call as often as it needs, so it cannot take one that ranks make together."
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +54,7 @@ def verdict_on(trial: Trial) -> Verdict:
     if eager := trial.eager(None):
         with _requiring_a_run():
             compiled = trial.compiled()
-        differences = compare(compiled, *eager, _coarse(trial))
+        differences = compare(compiled, *eager, functools.partial(_moved_by, trial, eager[1]))
         del compiled, eager
         if not has_fault(differences):
             return Verdict(_worst_first(differences), None, "eager")
@@ -75,7 +77,7 @@ def _requiring_a_run() -> Iterator[None]:
 
     def note(bound: BoundProgram, execute: Execute, *arguments: Any) -> Sequence[Lap]:
         if any(map(is_collective, bound.program.plan.steps)):
-            raise ValueError("check repeats a call as often as it needs, so it cannot take one that ranks share.")
+            raise ValueError(SHARED_BY_RANKS)
         seen.append(bound)
         return execute(*arguments)
 
@@ -85,8 +87,8 @@ def _requiring_a_run() -> Iterator[None]:
         raise ValueError("The call ran no compiled program, so there is nothing to check. `explain` tells why.")
 
 
-def _coarse(trial: Trial) -> Callable[[Coarsening], Results]:
-    return lambda way: (trial.eager(way) or ({}, {}))[1]
+def _moved_by(trial: Trial, exact: Results, way: Coarsening) -> dict[str, float]:
+    return distances(coarse[1], exact) if (coarse := trial.eager(way)) else {}
 
 
 def _worst_first(differences: list[Difference]) -> list[Difference]:

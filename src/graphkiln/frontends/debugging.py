@@ -42,11 +42,13 @@ def dump(
     """Saves what the ops of the compiled calls inside compute, as `step_0.npz`, `step_1.npz` and so on.
 
     Args:
-        folder: It is made if it does not exist.
+        folder: It is made if it does not exist. Under `torch.distributed`, each rank has files of its own in it.
         names: Shell patterns for the tensors to save, such as "encoder.*/gelu" or "*/grad".
         steps: The calls to save, counted from zero. The others run at full speed.
     """
-    return probing(TensorDump(Path(folder), names, steps, _call_of_run))
+    ranks = sys.modules.get("torch.distributed")
+    suffix = f"_rank{ranks.get_rank()}" if ranks and ranks.is_available() and ranks.is_initialized() else ""
+    return probing(TensorDump(Path(folder), suffix, names, steps, _call_of_run))
 
 
 def _call_of_run() -> object:

@@ -61,13 +61,9 @@ class Listing:
         return printable(name) + (f"+{offset}" if offset else "")
 
     def _call(self, entry: Entry, describe: Callable[[Value], str]) -> str:
-        if not isinstance(entry.step, KernelStep | HostStep):
-            return self.control_text(entry)
-        reads, writes = (", ".join(map(describe, values)) for values in (entry.reads, entry.writes))
-        return f"{writes and f'{writes} = '}{printable(entry.name)}({reads})"
-
-    def control_text(self, entry: Entry) -> str:
-        step = entry.step
+        if isinstance(step := entry.step, KernelStep | HostStep):
+            reads, writes = (", ".join(map(describe, values)) for values in (entry.reads, entry.writes))
+            return f"{writes and f'{writes} = '}{printable(entry.name)}({reads})"
         settings = [f"{name}={value}" for name, value in zip(step._fields[2:], step[2:], strict=True)]
         return f"{entry.name}({', '.join([*map(self.place, step.locations), *settings])})"
 

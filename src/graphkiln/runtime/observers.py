@@ -21,16 +21,13 @@ Execute = Callable[[Sequence[int], HostHandler | None], Sequence[Lap]]
 # Takes the bound program, what would run it, its addresses and its host handler.
 Observer = Callable[[Any, Execute, Sequence[int], HostHandler | None], Sequence[Lap]]
 
+_TORCH_PROFILER = "torch.autograd.profiler"
 _observers: list[Observer] = []
 _module = sys.modules.get
 
 
-def _torch_is_profiling() -> bool:
-    return getattr(_module("torch.autograd.profiler"), "_is_profiler_enabled", False)
-
-
 def is_observed() -> bool:
-    return True if _observers else getattr(_module("torch.autograd.profiler"), "_is_profiler_enabled", False)
+    return True if _observers else getattr(_module(_TORCH_PROFILER), "_is_profiler_enabled", False)
 
 
 @contextmanager
@@ -47,6 +44,7 @@ def run_observed(bound: Any, addresses: Sequence[int], host: HostHandler | None)
     execute: Execute = bound.execute
     for observer in dict.fromkeys(_observers):
         execute = functools.partial(observer, bound, execute)
-    profiler = sys.modules["torch.autograd.profiler"] if _torch_is_profiling() else None
-    with profiler.record_function(bound.program.title) if profiler else nullcontext():
+    profiler: Any = _module(_TORCH_PROFILER)
+    is_recorded = getattr(profiler, "_is_profiler_enabled", False)
+    with profiler.record_function(bound.program.title) if is_recorded else nullcontext():
         execute(addresses, host)

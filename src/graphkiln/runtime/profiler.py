@@ -73,7 +73,10 @@ class Stopwatch:
 
     def __init__(self, count: int) -> None:
         self._totals, self._log = np.zeros((count, 2), np.int64), np.empty(1 + 2 * _MOST_READINGS, np.int64)
-        self._log[0] = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._totals[:] = self._log[0] = 0
 
     def around(self, launch: Launch, number: int) -> list[Task]:
         """Tasks that run the launch on its own."""

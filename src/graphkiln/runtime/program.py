@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -147,6 +148,7 @@ class BoundProgram:
 
     def _prepare(self) -> None:
         self._schedule, self._pace = Schedule(self._tasks(self._size)), Pace()
+        self._idle_stopwatches: list[tuple[Stopwatch, Schedule]] = []
 
     def _tasks(self, size: Callable[[Size], int], entry: int = 0, stopwatch: Stopwatch | None = None) -> Tasks:
         return Tasks(self.program.template, self._offsets, size, self.program.segment(entry), stopwatch)
@@ -239,8 +241,7 @@ class BoundProgram:
             raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
         if len(addresses) != len(plan.callers) and not program.has_late_outputs:
             raise TypeError(f"The program takes {len(plan.callers)} addresses, not {len(addresses)}.")
-        stopwatch = Stopwatch(len(plan.steps)) if is_profiling() else None
-        schedule = Schedule(self._tasks(self._size, 0, stopwatch)) if stopwatch else self._schedule
+        stopwatch, schedule = self._timed_schedule() if is_profiling() else (None, self._schedule)
         workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, program.template.registers.slots, threads)
         try:
             run = _Run(plan, workspace, threads, host)
@@ -259,7 +260,17 @@ class BoundProgram:
             return ()
         self._profiles.append(list(map(stopwatch.seconds, launches := list(launched_together(plan)))))
         self._runs[:] = map(stopwatch.runs, launches)
-        return stopwatch.laps(launches)
+        laps = stopwatch.laps(launches)
+        stopwatch.reset()
+        self._idle_stopwatches.append((stopwatch, schedule))
+        return laps
+
+    def _timed_schedule(self) -> tuple[Stopwatch, Schedule]:
+        """Making one takes longer than a small program runs, and calls that overlap need one each."""
+        with suppress(IndexError):
+            return self._idle_stopwatches.pop()
+        stopwatch = Stopwatch(len(self.program.plan.steps))
+        return stopwatch, Schedule(self._tasks(self._size, 0, stopwatch))
 
     def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
         plan, workspace, registers, late = (

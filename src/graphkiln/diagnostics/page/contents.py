@@ -11,8 +11,9 @@ from graphkiln.diagnostics.page.repeats import stretches
 from graphkiln.ir.sources import line_of, name_of, op_of, quoted
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.ir.text import to_text
+from graphkiln.memory.buffers import Location
 from graphkiln.runtime.listing import Entry, Value
-from graphkiln.runtime.plan import HostStep, JumpStep, KernelStep
+from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 
@@ -35,6 +36,7 @@ class ProgramContents:
         self._codes: dict[str, dict[str, str]] = {}
         self._nodes: list[dict[str, Any]] = []
         self._writes: dict[tuple[str, int], list[tuple[Value, int]]] = {}  # to each buffer, with their nodes
+        self._pointers: dict[int, tuple[str, int]] = {}  # the buffer that each register points into
         launches = {id(steps[0]): steps for steps in bound.launches if steps}
         entries, host_seconds = iter(self._listing.entries), bound.host_seconds
         for entry in entries:
@@ -44,8 +46,23 @@ class ProgramContents:
                 self._add_node(
                     [entry], kind="host", name=entry.name, title=entry.name, seconds=host_seconds.get(entry.step.call)
                 )
-            elif isinstance(entry.step, JumpStep) or entry.name in ("label", "call", "return"):
-                self._add_node([entry], kind="control", name=(text := self._listing.control_text(entry)), title=text)
+            else:
+                self._add_control(entry)
+
+    def _add_control(self, entry: Entry) -> None:
+        step, title = entry.step, entry.name if entry.name in ("call", "return") else None
+        if isinstance(step, MoveStep | CallStep):
+            self._pointers |= dict(zip(step.registers, map(self._buffer, step.locations), strict=True))
+        elif isinstance(step, LabelStep):
+            title = f"label {step.label}"
+        elif isinstance(step, JumpStep):
+            title = f"jump to label {' or '.join(map(str, step.labels))}"
+        if title:
+            self._add_node([entry], kind="control", name=title, title=title)
+
+    def _buffer(self, location: Location) -> tuple[str, int]:
+        """A loop's rows and a function's arguments are reached through registers."""
+        return self._pointers.get(location.number, location[:2]) if location.space == "pointer" else location[:2]
 
     def _source(self, source: str | None) -> int | None:
         return self._sources.setdefault(source, len(self._sources)) if source else None
@@ -72,7 +89,7 @@ class ProgramContents:
                 after.update(makers := self._makers(value))
                 reads |= {} if number in makers else {value: None}
             for value in (each for each in entry.writes if each.location.space != "tile"):
-                self._writes.setdefault(value.location[:2], []).append((value, number))
+                self._writes.setdefault(self._buffer(value.location), []).append((value, number))
                 writes[value] = None
         sources = dict.fromkeys(source for entry in by_work or entries for source in entry.sources)
         self._nodes.append(
@@ -88,7 +105,7 @@ class ProgramContents:
 
     def _makers(self, value: Value) -> set[int]:
         """The latest to write each part of it."""
-        start, writes = hint_of(value.location.offset), self._writes.get(value.location[:2], [])
+        start, writes = hint_of(value.location.offset), self._writes.get(self._buffer(value.location), [])
         latest = {hint_of(each.location.offset): (_nbytes(each), node) for each, node in writes}
         return {node for at, (nbytes, node) in latest.items() if at < start + _nbytes(value) and start < at + nbytes}
 

@@ -28,7 +28,7 @@ const percent = share => `${(100 * share).toFixed(share < 0.095 ? 1 : 0)}%`;
 
 function scaled(value, step, units) {
   let unit = 0;
-  while (value >= step && unit < units.length - 1) [value, unit] = [value / step, unit + 1];
+  while (value >= step - 0.5 && unit < units.length - 1) [value, unit] = [value / step, unit + 1];
   return `${unit ? rounded(value) : Math.round(value)} ${units[unit]}`;
 }
 const bytes = count => scaled(count, 1024, ["B", "KiB", "MiB", "GiB"]);
@@ -87,7 +87,7 @@ const place = source => quote(source) ?? html("code", {}, placeOf(source));
 
 function sideOf(source) {
   const name = nameOf(source);
-  if (/\/(update|accumulate)$|^clip_grad_norm$/.test(name)) return "update";
+  if (/\/(update|accumulate|exchange)$|^clip_grad_norm$/.test(name)) return "update";
   return name.endsWith(".backward") ? "backward" : program.sources[source] ? "forward" : "other";
 }
 
@@ -123,7 +123,7 @@ function summary() {
   const roomiest = programs.map(each => each.memory).sort((a, b) => b.arena - a.arena)[0] ?? {arena: 0, lowerBound: 0};
   const count = kind => remarks.filter(each => each.kind === kind).length;
   const tiles = html("div", {class: "tiles"},
-    programs.some(isTimed) ? tile(time(secondsOf(programs.flatMap(each => each.nodes))), `a call; kernels at ${ofLimit(kernels)} of the limit`) : tile("–", "not timed"),
+    programs.some(isTimed) ? tile(time(secondsOf(programs.flatMap(each => each.nodes))), `${programs.length > 1 ? `in ${programs.length} programs` : "a call"}; kernels at ${ofLimit(kernels)} of the limit`) : tile("–", "not timed"),
     tile(kernels.length, `kernels, ${new Set(kernels.map(each => each.name)).size} distinct`),
     tile(bytes(roomiest.arena), `arena, ${bytes(roomiest.lowerBound)} live`),
     tile(time(sum(programs.flatMap(each => each.timings), each => each[1])), "in the passes"),
@@ -156,7 +156,7 @@ function kernelsSection() {
     : secondsOf(nodes) ? [time(secondsOf(nodes)), rate(nodes, "flops"), rate(nodes, "bytes"), ofLimit(nodes)] : ["not run", "", "", ""];
   const columns = [["Computes", "clipped"], ["Line", "clipped"], ...["Calls", ...titles, ""].map(each => [each, "number"])];
   const note = "Equal kernels are one row. Click any for its lines and code. " +
-    (program.isTimed ? "The limit is the tighter of this machine's arithmetic and memory, and data in cache can pass it." : "");
+    (program.isTimed ? "The limit is the tighter of this machine's arithmetic and memory, which cached data or skipped zeros can pass." : "");
   return section("Kernels", note, table(columns, groups, nodes => ({
     cells: [nodes[0].title, place(mainOf(nodes[0])), nodes.length, ...figures(nodes), sideBar(nodes, weightOf(groups[0]))],
     pick: () => inspect(nodes),

@@ -9,7 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphkiln.diagnostics.comparison import Coarsening, Results
+from graphkiln.diagnostics.verdict import SHARED_BY_RANKS
 from graphkiln.frontends.torch.arrays import to_array, to_tensor
+from graphkiln.frontends.torch.distributed.step import DistributedStep
 from graphkiln.frontends.torch.layouts import is_plain
 from graphkiln.frontends.torch.plain_control import PlainControl
 from graphkiln.frontends.torch.shadow import Shadow
@@ -83,6 +85,9 @@ class TorchTrial:
 
 
 def step_trial(step: TrainStep, args: Sequence[Any], kwargs: dict[str, Any]) -> TorchTrial:
+    if isinstance(step, DistributedStep):
+        raise ValueError(f"{SHARED_BY_RANKS} Check a step with no process_group.")
+
     def with_state(result: Any) -> Tensors:
         members = _members(step.loss_fn, args, kwargs)
         names = {id(each): name for name, each in members.items()}

@@ -54,7 +54,9 @@ class Lane:
         self.drop_arena()
 
     def drop_arena(self) -> None:
-        self._arena, self._arena_bytes, self._arena_address = torch.empty(0), 0, 0
+        """A finalizer calls this, perhaps in the middle of a trace, so it must make no tensor."""
+        self._arena: torch.Tensor | None = None
+        self._arena_bytes = self._arena_address = 0
 
     def arena_address(self, nbytes: int) -> int:
         if nbytes > self._arena_bytes:

@@ -6,7 +6,6 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -128,7 +127,7 @@ def _backend(
 ) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = LossGraph(module)
-        graph.recompiles = [replace(each, source=None) for each in dynamo_events.recompiles(module)]
+        graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.
         effects = InstructionTranslator.current_tx().output.side_effects
         if effects.tensor_hooks:

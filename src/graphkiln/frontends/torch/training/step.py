@@ -25,6 +25,7 @@ from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMist
 from graphkiln.frontends.torch.training.pieces import PiecewiseStep
 from graphkiln.frontends.torch.training.results import detached
 from graphkiln.frontends.torch.training.whole import WholeStep
+from graphkiln.ir.sources import captured
 from graphkiln.runtime.collectives.transfers import name_of
 
 
@@ -72,7 +73,7 @@ def train_step(
     budget = None if memory_budget is None else int(memory_budget)
     settings = parse_options({"strict": strict, **(options or {})})
     caller = traceback.extract_stack(limit=2)[0]
-    source = f"{caller.filename}:{caller.lineno}"
+    source = captured(f"{caller.filename}:{caller.lineno}")
     arguments = loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source
     if process_group is None:
         return TrainStep(*arguments)
@@ -217,5 +218,8 @@ class TrainStep:
             shown=[whole.latest] if whole.latest else pieces.executables,
             fallbacks=[*self._obstacles, *eager_graphs(pieces)],
             graph_breaks=pieces.graph_breaks,
-            recompiles=[*(replace(each, source=self._source) for each in whole.recompiles), *pieces.recompiles],
+            recompiles=[
+                *(replace(each, source=each.source or self._source) for each in whole.recompiles),
+                *pieces.recompiles,
+            ],
         )
