@@ -9,7 +9,6 @@ from graphkiln.ir.symbolic import Size, at_most, ceil_divide, product
 _DIGIT_BITS = 8
 _LONGEST_COUNTED = 64  # Up to here, comparing all pairs is quicker than a radix sort.
 _MOST_ROUNDS = 8
-_NARROWEST_CHUNK = 8
 
 
 def _sort_keys(x: Node) -> Node:
@@ -35,7 +34,8 @@ def sorting_order(builder: Builder, x: Node, descending: bool = False, count: Si
 def _smallest(builder: Builder, keys: Node, count: Size) -> Node:
     length = keys.shape[-1]
     if isinstance(count, int):
-        if isinstance(length, int) and count > 1 and (width := math.isqrt(length // count)) >= _NARROWEST_CHUNK:
+        width = math.isqrt(length // count) if isinstance(length, int) and count > 1 else 0
+        if width >= (8 if count <= _MOST_ROUNDS else 3):  # Narrow chunks save too little beside a few rounds.
             return _through_chunks(builder, keys, count, width)
         if count <= _MOST_ROUNDS and count != length:
             return _one_by_one(keys, count)

@@ -5,8 +5,9 @@ Most work in float64, with as many terms as the operand's dtype needs, so a floa
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal, localcontext
+from statistics import NormalDist
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from graphkiln.ir.library.arithmetic import copy_sign
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798  # B2, B4, ...
 _STIRLING_FROM = 8
 _TAIL_CENTRE = 4
+_ROOT_SCALE, _ROOT_SHIFT = 106 / 24.5, 28.5 / 24.5
 _ROOT_PI = math.sqrt(math.pi)
 _abs, _exp, _log, _log1p, _round, _sqrt = (
     functools.partial(ops.elementwise, name) for name in ("abs", "exp", "log", "log1p", "round", "sqrt")
@@ -23,9 +25,20 @@ _abs, _exp, _log, _log1p, _round, _sqrt = (
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """From the constant term up."""
+    """From the constant term up. A long one is split into two chains, which a processor can overlap."""
+    if len(coefficients) > 8:
+        square = x * x
+        return _polynomial(square, coefficients[::2]) + _polynomial(square, coefficients[1::2]) * x
     highest = ops.constant(coefficients[-1], x.dtype)
     return functools.reduce(lambda total, each: total * x + each, coefficients[-2::-1], highest)
+
+
+@functools.cache
+def _interpolated(function: Callable[[float], float], degree: int) -> list[float]:
+    """The coefficients of the polynomial that meets a function at Chebyshev's points between -1 and 1."""
+    points = np.polynomial.chebyshev.chebpts1(degree + 1)
+    series = np.linalg.solve(np.polynomial.chebyshev.chebvander(points, degree), [function(x) for x in points])
+    return [float(each) for each in np.polynomial.chebyshev.cheb2poly(series)]
 
 
 def _zeta_minus_one(power: int, start: int = 30) -> float:
@@ -102,20 +115,16 @@ def _exact_scaled_tail(x: float) -> Decimal:
         return Decimal("1.772453850905516027298167483341145182798") * (at * at).exp() - total
 
 
-@functools.cache
-def _scaled_tail_polynomial(degree: int) -> list[float]:
-    """Interpolates `(1 + 2x) * exp(x * x) * erfc(x)` at Chebyshev's points of `(x - 4) / (x + 4)`."""
-    points = np.polynomial.chebyshev.chebpts1(degree + 1)
-    places = _TAIL_CENTRE * (1 + points) / (1 - points)
-    values = [float(_exact_scaled_tail(x) * (1 + 2 * Decimal(x))) / _ROOT_PI for x in places]
-    series = np.linalg.solve(np.polynomial.chebyshev.chebvander(points, degree), values)
-    return [float(each) for each in np.polynomial.chebyshev.cheb2poly(series)]
+def _flattened_tail(squeezed: float) -> float:
+    """`(1 + 2x) * exp(x * x) * erfc(x)`, which hardly varies, where `squeezed` is `(x - 4) / (x + 4)`."""
+    x = _TAIL_CENTRE * (1 + squeezed) / (1 - squeezed)
+    return float(_exact_scaled_tail(x) * (1 + 2 * Decimal(x))) / _ROOT_PI
 
 
 def _scaled_tail(size: Node, dtype: DType) -> Node:
     """`exp(size * size) * erfc(size)`, for a size that is not negative."""
     squeezed = 1 - 2 * _TAIL_CENTRE / (size + _TAIL_CENTRE)
-    return 0.5 * _polynomial(squeezed, _scaled_tail_polynomial(24 if dtype is DType.F64 else 12)) / (size + 0.5)
+    return 0.5 * _polynomial(squeezed, _interpolated(_flattened_tail, 24 if dtype is DType.F64 else 12)) / (size + 0.5)
 
 
 def _exp_of_square(size: Node, sign: int, dtype: DType) -> Node:
@@ -145,19 +154,21 @@ def log_normal_cdf(given: Node) -> Node:
     return ops.cast(ops.select(x < 0, _log(half_tail) + exponent, _log1p(-half_tail * _exp(exponent))), given.dtype)
 
 
-def _erf_root(target: Node, rest: Node, dtype: DType) -> Node:
-    """Where `erf` reaches a target that is not negative. `rest` is `1 - target`, without its rounding.
+def _flattened_root(squeezed: float) -> float:
+    """`erfinv(y) / y / reach`, where `reach` is `sqrt(4 - log(1 - y * y))`. Reaches of 26.5 to 2 become -1 to 1."""
+    reach = _ROOT_SCALE / (squeezed + _ROOT_SHIFT)
+    y = math.sqrt(-math.expm1(4 - reach * reach))
+    return -NormalDist().inv_cdf(math.exp(4 - reach * reach) / (1 + y) / 2) * math.sqrt(0.5) / y / reach
 
-    Newton's method starts from Winitzki's formula. In the tail it works on the logarithm, which is nearly a parabola.
-    """
-    log_rest, is_central, shape = _log(rest), target < 0.5, 0.147
-    spread = ops.select(is_central, _log1p(-target * target), log_rest + _log1p(target))
-    middle = 2 / (math.pi * shape) + spread / 2
-    x = ops.select(target < 0.01, target * (_ROOT_PI / 2), _sqrt(_sqrt(middle * middle - spread / shape) - middle))
-    for _ in range(3 if dtype is DType.F64 else 2):
+
+def _erf_root(target: Node, rest: Node, dtype: DType) -> Node:
+    """Where `erf` reaches a target that is not negative. `rest` is `1 - target`, without its rounding."""
+    reach = _sqrt(4 - _log(rest * (1 + target)))
+    x = target * reach * _polynomial(_ROOT_SCALE / reach - _ROOT_SHIFT, _interpolated(_flattened_root, 22))
+    if dtype is DType.F64:  # One step of Newton's method, which in the tail works on the logarithm.
         scaled = _scaled_tail(x, dtype)
         central = (target - ops.elementwise("erf", x)) * _exp(x * x)
-        x += ops.select(is_central, central, (_log(scaled) - x * x - log_rest) * scaled) * (_ROOT_PI / 2)
+        x += ops.select(target < 0.5, central, (_log(scaled) - x * x - _log(rest)) * scaled) * (_ROOT_PI / 2)
     return ops.select(rest.equals(0), math.inf, x)
 
 

@@ -10,7 +10,7 @@ from graphkiln.ir import Node, ops
 from graphkiln.ir.library import pooling
 from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed, convolution_weight_gradient
 from graphkiln.ir.library.indexing import put_rows
-from graphkiln.ir.symbolic import Shape, product
+from graphkiln.ir.symbolic import Shape, Size, product
 
 
 def _for_each_axis(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -95,9 +95,18 @@ def _adaptive_pool_backward(rank: int, context: Context, grad: Node, x: Node) ->
     return pooling.adaptive_average_pool_gradient(wide(grad), x.shape[-rank:])
 
 
+def _tiles(sizes: Shape, counts: Shape) -> list[Size] | None:
+    """The windows of an adaptive pool, if they are constant and cover each axis evenly."""
+    pairs = list(zip(sizes, counts, strict=True))
+    is_even = is_static(*sizes, *counts) and all(count and size % count == 0 for size, count in pairs)
+    return [size // count for size, count in pairs] if is_even else None
+
+
 def _adaptive_max_pool(rank: int, context: Context, x: Node, _: Any) -> Any:
     if not x.dtype.is_float or 0 in context.shape:
         return NotImplemented
+    if taps := _tiles(x.shape[-rank:], context.shape[-rank:]):
+        return _max_pool(rank, context, x, taps, taps, 0, 1)
     results = pooling.adaptive_max_pool(_batched(wide(x), rank), context.shape[-rank:])
     return [ops.reshape(each, context.shape) for each in results]
 
@@ -108,7 +117,9 @@ def _in_result(rank: int, context: Context, pixels: Node) -> Node:
     return ops.reshape(pixels + ops.iota(pixels.shape) * ops.size_value(product(context.shape[-rank:])), [pixels.numel])
 
 
-def _adaptive_max_pool_backward(rank: int, context: Context, grad: Node, x: Node, chosen: Node) -> Node:
+def _adaptive_max_pool_backward(rank: int, context: Context, grad: Node, x: Node, chosen: Node) -> Any:
+    if taps := _tiles(x.shape[-rank:], grad.shape[-rank:]):
+        return _max_pool_backward(rank, context, grad, x, taps, taps, 0, 1, False, chosen)
     total = ops.scatter_reduce("add", ops.reshape(wide(grad), [grad.numel]), _in_result(rank, context, chosen), x.numel)
     return ops.reshape(total, x.shape)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from graphkiln.frontends.torch import upsampling
 from graphkiln.frontends.torch.lowerings.registry import Context, is_static, lowers, wide
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import resampling
+from graphkiln.ir.library import indexing, resampling, statistics
 from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.symbolic import Shape, Size, at_most, maximum, minimum
 
@@ -93,15 +93,16 @@ for (_mode, _), _name in upsampling.ATEN_NAMES.items():
 @lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
 def _replication_pad_backward(context: Context, grad: Node, x: Node, amounts: list[Size]) -> Node:
     grad = wide(grad)
-    for axis, before in zip(reversed(range(x.rank)), amounts[::2], strict=False):
-        size = x.shape[axis]
-        sources = ops.remap(ops.iota([size]), [grad.shape[axis]], functools.partial(_edge_source, before, size))
-        grad = resampling.blend_gradient(grad, axis, size, [sources])
+    for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
+        size, padded, at = x.shape[axis], grad.shape[axis], indexing.along(ops.iota([x.shape[axis]]), axis, x.rank)
+        starts = [-before if each == axis else 0 for each in range(x.rank)]
+        total = ops.place(ops.constant(0, grad.dtype, _with_size(grad.shape, axis, size)), grad, starts)
+        first, last = (maximum(0, minimum(each, padded)) for each in (before, after))
+        for edge, start, count in ((0, 0, first), (size - 1, padded - last, last)):
+            copies = statistics.total(ops.narrow(grad, axis, start, count), [axis])
+            total += ops.select(at.equals(ops.size_value(edge)), copies, 0)
+        grad = total
     return grad
-
-
-def _edge_source(before: Size, size: Size, at: Size) -> list[Size]:
-    return [maximum(0, minimum(at - before, size - 1))]
 
 
 def _grid_mode(x: Node, grid: Node, interpolation: int, padding: int, aligned: bool) -> resampling.GridMode | None:
