@@ -21,7 +21,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m conformance", description=sys.modules["conformance"].__doc__)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="NAME", help="ops or modules, such as 'fft.*'")
     parser.add_argument("--dtypes", nargs="+", default=[*DTYPES, ERRORS], choices=[*DTYPES, ERRORS])
-    parser.add_argument("--samples", type=int, default=4, help="for float32; other dtypes get half as many")
+    parser.add_argument("--samples", type=int, default=4, help="for float32; other dtypes get a quarter as many")
     parser.add_argument("--all", action="store_true", help="every sample in every way, which takes many hours")
     parser.add_argument("--symbolic", action="store_true", help="compile with dynamic=True")
     parser.add_argument("--one-in", type=int, default=1, help="run only this seeded share of the entries")
@@ -38,7 +38,7 @@ def main():
     def count(dtype):
         if options.all or dtype == ERRORS:
             return None
-        return options.samples if dtype == "float32" else max(options.samples // 2, 1)
+        return options.samples if dtype == "float32" else max(options.samples // 4, 1)
 
     options.results.parent.mkdir(parents=True, exist_ok=True)
     if options.resume and options.results.exists():

@@ -110,7 +110,9 @@ def _strided(x):
 def _op_samples(entry, dtype):
     differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     samples = entry.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point)
-    is_unstable = entry.name in ("topk", "sort", "argsort", "msort") and dtype is not torch.bool
+    is_unstable = entry.name in ("topk", "sort", "argsort", "msort")
+    if is_unstable and dtype is torch.bool:
+        return [each for each in samples if each.kwargs.get("stable") or entry.name == "msort"]
     return [_without_ties(each) if is_unstable and not each.kwargs.get("stable") else each for each in samples]
 
 

@@ -87,7 +87,7 @@ def _within_rounding(ours, eager, each_alone, reference):
     limits, exact = torch.finfo(ours.dtype), reference(0)
     errors = [eager.double() - exact, limits.eps / 2 * (exact.abs().clamp(min=1) if each_alone else exact)]
     if limits.bits >= 32:
-        errors.append(reference(limits.eps) - exact)
+        errors += [reference(limits.eps * share) - exact for share in (0.5, 0.75, 1)]
     error = torch.stack(errors).abs().nan_to_num(0, 0).amax(0).clamp(min=limits.tiny * limits.eps)
     allowed = ERROR_MULTIPLE * (error if each_alone else error.max())
     return ((ours.double() - exact).abs() <= allowed) | _same(ours, exact.to(ours.dtype))

@@ -6,6 +6,8 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.testing._internal.common_utils import noncontiguous_like, set_default_dtype
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from conformance.comparing import Mismatch, Seen, compare
@@ -15,7 +17,7 @@ from graphkiln.frontends.torch.tracing import Unsupported, examples_of, run_grap
 
 COMPILED, FALLBACK = "compiled", "fallback"  # The result is eager's.
 REFUSED = "refused"  # with the type of exception that eager raises
-NOT_CAPTURED = "not captured"  # Dynamo raises before the backend is called.
+NOT_CAPTURED = "not captured"  # Dynamo raises before it runs any graph.
 SKIPPED = "skipped"  # Eager has no kernel for the dtype.
 FAULTS = WRONG, CRASHED = "wrong", "crashed"
 
@@ -46,11 +48,11 @@ def _judge(case, symbolic):
     except Exception as error:
         refusal = error
     is_random = not torch.equal(state, torch.get_rng_state())
-    whole, graphs = CompiledParts(), []
+    whole, calls = CompiledParts(), []
 
     def backend(graph, examples):
-        graphs.append(graph)
-        return _as_one_program(graph, whole) if case.way.one_program else compile_graph(graph, examples)
+        run = _as_one_program(graph, whole) if case.way.one_program else compile_graph(graph, examples)
+        return lambda *inputs: calls.append(graph) or run(*inputs)
 
     function = _with_gradients(case) if case.way.one_program else case.function
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=symbolic)
@@ -62,7 +64,7 @@ def _judge(case, symbolic):
             return Verdict(REFUSED) if refusal else Verdict(FALLBACK, str(error))  # `train_step` goes on in pieces.
         if type(error) is type(refusal):
             return Verdict(REFUSED)
-        if not graphs:
+        if not calls and not isinstance(error, BackendCompilerFailed):
             return Verdict(NOT_CAPTURED, _summary(error))
         raise Mismatch(f"raised {_summary(error)}" + (f", not {_summary(refusal)}" if refusal else "")) from error
     if isinstance(refusal, TypeError):
@@ -157,11 +159,14 @@ def _in_float64(case, nudge):
         if isinstance(value, torch.nn.Module):
             return value.double()
         if torch.is_tensor(value) and value.is_floating_point():
-            return value.detach().double().requires_grad_(value.requires_grad)
+            wide = value.detach().double().requires_grad_(value.requires_grad)
+            # Eager's vector code for fmod gives NaN where a quotient overflows, and its code for strides does not.
+            return noncontiguous_like(wide) if case.way.name == "extremes" else wide
         return value
 
-    arguments, chance = tree_map(widened, _fresh(case)), torch.Generator().manual_seed(0)
+    arguments, chance = tree_map(widened, _fresh(case)), torch.Generator().manual_seed(hash(nudge))
     for x in _tensors(arguments) if nudge else ():
         if x.is_floating_point():
             x.data = x.data * (1 - nudge * torch.randint(3, x.shape, generator=chance).double())
-    return _observe(case, case.function, arguments)
+    with set_default_dtype(torch.float64):
+        return _observe(case, case.function, arguments)

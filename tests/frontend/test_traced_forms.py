@@ -111,6 +111,16 @@ def test_strides_and_shapes_are_eagers():
     assert_matches_eager(function, inputs, "compiled", fallbacks=fallbacks)
 
 
+def test_gradients_at_nan_are_eagers():
+    def function(x, y):
+        return functional.hardswish(x), functional.hardtanh(x), functional.hardshrink(x), functional.smooth_l1_loss(x, y)
+
+    def inputs():
+        return [torch.tensor([torch.nan, -3, 3, 1, -1, 0.5, 0.1, 9]).repeat(16).requires_grad_(), randn(128)]
+
+    assert_matches_eager(function, inputs, backward=True)
+
+
 def test_weight_norm_compiles_with_its_gradients():
     def function(v, g):
         return torch._weight_norm(v, g, 0), torch._weight_norm(v.permute(1, 2, 0).contiguous(), g.reshape(1, 1, 4), 2)

@@ -79,7 +79,7 @@ def compile_graph(
                 return make_sparse(results) if make_sparse else results
             except Unsupported as error:
                 fall_back(error)
-            return module(*inputs)
+            return module.forward(*inputs)
 
         return _boxed(run_backward)
 
@@ -136,7 +136,7 @@ def _with_fallback(
             return compiled(*inputs)
         except Unsupported as error:
             fall_back(error)
-        return module(*inputs)  # AOTAutograd's graph would not do: it takes the inputs to be separate.
+        return module.forward(*inputs)  # AOTAutograd's graph would not do: it takes the inputs to be separate.
 
     return run
 

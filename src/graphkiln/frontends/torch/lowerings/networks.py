@@ -178,6 +178,15 @@ def _binary_cross_entropy(context: Context, x: Node, target: Node, weight: Node 
     return ops.reshape(each, context.shape)
 
 
+@lowers("smooth_l1_loss_backward.default")
+def _smooth_l1_backward(context: Context, grad: Node, x: Node, target: Node, reduction: int, beta: Any) -> Node:
+    """PyTorch's decomposition would hide a NaN."""
+    error, beta = context.operand(x) - context.operand(target), context.coefficient(beta)
+    slope = ops.select(ops.elementwise("abs", error) >= beta, arithmetic.sign(error), error / beta)
+    count = arithmetic.size_as(x.numel if reduction == _MEAN else 1, slope.dtype)
+    return slope * context.operand(grad) / count
+
+
 def _labels_and_weights(x: Node, labels: Node, weight: Node | None, ignored: int) -> tuple[Shape, Node, Node]:
     """The scores' shape with a batch axis, and each label with its weight."""
     shape = x.shape if x.rank > 1 else (1, *x.shape)

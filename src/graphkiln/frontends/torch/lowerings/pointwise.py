@@ -255,7 +255,20 @@ def _threshold_backward(context: Context, grad: Node, x: Node, threshold: Number
 
 @lowers("hardshrink_backward softshrink_backward")
 def _shrink_backward(context: Context, grad: Node, x: Node, limit: Number) -> Node:
-    return ops.select(ops.elementwise("abs", context.operand(x)) <= context.operand(limit), 0, context.operand(grad))
+    return ops.select(ops.elementwise("abs", context.operand(x)) > context.operand(limit), context.operand(grad), 0)
+
+
+@lowers("hardtanh_backward")
+def _hardtanh_backward(context: Context, grad: Node, x: Node, low: Number, high: Number) -> Node:
+    x = context.operand(x)
+    return ops.select((x > context.coefficient(low)) & (x < context.coefficient(high)), context.operand(grad), 0)
+
+
+@lowers("hardswish_backward")
+def _hardswish_backward(context: Context, grad: Node, x: Node) -> Node:
+    """PyTorch's decomposition would hide a NaN."""
+    grad, x = context.operand(grad), context.operand(x)
+    return ops.select(x <= -3, 0, ops.select(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @lowers("gelu")
