@@ -11,7 +11,8 @@ DIFFERENTIAL = (
     "compiler/test_control_flow.py", "frontend/test_control_flow_ops.py", "frontend/test_data_dependent_sizes.py",
     "frontend/test_aliasing.py", "frontend/test_convolution.py", "frontend/test_indexing_ops.py",
     "frontend/test_layer_ops.py", "frontend/test_pointwise_ops.py", "frontend/test_reduction_ops.py",
-    "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py",
+    "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py", "frontend/test_sorting_ops.py",
+    "frontend/test_resampling_and_bags.py", "frontend/test_special_functions.py",
 )  # fmt: skip
 
 

@@ -113,7 +113,12 @@ def test_strides_and_shapes_are_eagers():
 
 def test_gradients_at_nan_are_eagers():
     def function(x, y):
-        return functional.hardswish(x), functional.hardtanh(x), functional.hardshrink(x), functional.smooth_l1_loss(x, y)
+        return (
+            functional.hardswish(x),
+            functional.hardtanh(x),
+            functional.hardshrink(x),
+            functional.smooth_l1_loss(x, y),
+        )
 
     def inputs():
         return [torch.tensor([torch.nan, -3, 3, 1, -1, 0.5, 0.1, 9]).repeat(16).requires_grad_(), randn(128)]

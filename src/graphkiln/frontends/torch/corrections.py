@@ -45,6 +45,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 
 def correct(graph: fx.Graph) -> None:
+    if any("dual" in getattr(node.target, "__name__", "") for node in graph.nodes):
+        return  # graphkiln's own ops have no forward-mode derivative.
     for node in list(graph.nodes):
         stand_in = _FUNCTIONS.get(node.target) if node.op in ("call_function", "call_method") else None
         if stand_in and type(example_of(node)) is FakeTensor and "out" not in node.kwargs:

@@ -66,7 +66,7 @@ class _Checker(TorchDispatchMode):
 def require_accepted_writes(module: fx.GraphModule) -> None:
     """For Dynamo's graph, since AOTAutograd hides which memory an op writes. It repeats the writes that may clash."""
     for node in module.graph.nodes:
-        name = getattr(node.target, "__name__", node.target)
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         if node.op.startswith("call") and (
             name.endswith("_") or node.target in _WRITING_OPERATORS or "out" in node.kwargs
         ):
