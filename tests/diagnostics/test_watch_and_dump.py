@@ -111,6 +111,17 @@ def test_steps_span_graph_breaks_and_taps_reach_into_branches_and_late_sizes(tmp
     assert stopped(session, -x).name == "log"
 
 
+def test_dumps_have_logical_axes_whatever_the_layout(tmp_path):
+    model, x = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), torch.randn(2, 3, 5, 6)
+    expected = model(x)
+    with graphkiln.dump(tmp_path):
+        graphkiln.train_step(lambda x: model(x).square().mean(), torch.optim.SGD(model.parameters(), lr=0.1))(x)
+    saved = np.load(tmp_path / "step_0.npz")
+    assert_close(torch.from_numpy(saved["conv2d"]), expected)
+    assert_close(torch.from_numpy(saved["weight"]), model.weight)
+    assert not any("update" in name for name in saved)
+
+
 def test_a_saved_session_is_watched_past_its_shortcut(tmp_path):
     graphkiln.export(Net(), inputs()).save(tmp_path / "net.kiln")
     session = graphkiln.Session(tmp_path / "net.kiln")

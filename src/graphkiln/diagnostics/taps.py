@@ -135,9 +135,8 @@ def _points(graph: Graph, results: list[Node]) -> dict[Node, Point]:
     feeds: dict[Node, dict[Point, None]] = {}  # the nearest points behind each node
     infinite: set[Node] = set()
     for node in graph.nodes:
-        if (isinstance(node.type, Tensor) and not node.dtype.is_float) or (
-            node.op.kind is Kind.STATE and node.op not in (ITEM, LOAD)
-        ):
+        only_orders = node.op.kind is Kind.STATE and node.op not in (ITEM, LOAD)
+        if only_orders or (isinstance(node.type, Tensor) and not node.dtype.is_float):
             continue
         feeds[node] = {point: None for each in node.inputs for point in feeds.get(each, ())}
         if _holds_infinity(node) or not infinite.isdisjoint(node.inputs):
@@ -155,13 +154,15 @@ def _points(graph: Graph, results: list[Node]) -> dict[Node, Point]:
 
 def _dump_names(graph: Graph, results: list[Node]) -> dict[Node, str]:
     """An op's result has its name, and any others a number too. New state and gradients go by their parameters."""
-    names, is_result = dict[Node, str](), set(results)
+    names, is_result, stored = dict[Node, str](), set(results), set[Node]()
     for node in graph.nodes:
         if node.op is ASSIGN:
             value = node.inputs[1]
-            while value not in is_result and value.op.source_index:
+            # An update's own views only put its result into the order of memory.
+            while value.op.source_index and (value not in is_result or (value.source or "").endswith(UPDATE)):
+                stored.add(value)
                 value = value.inputs[0]
-            if value in is_result:
+            if value in is_result or (value.source or "").endswith(UPDATE):
                 names[value] = node.inputs[0].attrs["name"]
         elif node.source and node.source.endswith(UPDATE):
             gradients = (each for each in node.inputs if each in is_result and each.source != node.source)
@@ -175,7 +176,7 @@ def _dump_names(graph: Graph, results: list[Node]) -> dict[Node, str]:
             return -1
         return min(positions.get(each, len(graph.outputs)) for each in (node, *others))
 
-    for node in sorted((each for each in results if each not in names), key=prominence):
+    for node in sorted((each for each in results if each not in names and each not in stored), key=prominence):
         name = name_of(node.source) or node.op.name
         names[node] = f"{name}:{uses[name]}" if uses[name] else name
         uses[name] += 1
