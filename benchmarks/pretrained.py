@@ -53,7 +53,7 @@ PRETRAINED: dict[str, Callable[[], Workload]] = {
     "distilbert": distilbert,
     "distilgpt2": partial(language_model, "distilbert/distilgpt2", 4),
     "t5-small": t5_small,
-    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M", 2),
+    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M", 1),
     "vit": partial(image_classifier, "google/vit-base-patch16-224", 2, ADAMW),
     "resnet-50": partial(image_classifier, "microsoft/resnet-50", 8, SGD),
     "whisper-tiny": whisper_tiny,

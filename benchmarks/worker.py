@@ -1,5 +1,6 @@
 """One job on one engine, in a process of its own. It prints its result as JSON."""
 
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ FIRST_STEPS = 3
 RESULT_TOLERANCE = 1e-3
 # Adam turns a gradient that is only rounding noise into a full step, so updates agree less closely.
 UPDATE_TOLERANCE = 5e-2
+ROUNDING_FACTOR = 1.5  # over eager's own error, for models that amplify rounding past those tolerances
 
 
 def trial(runner: Any) -> tuple[Any, Any]:
@@ -37,9 +39,27 @@ def require_agreement(ours: tuple[Any, Any], eagers: tuple[Any, Any]) -> None:
 
 
 def check(suite: str, name: str, engine: str) -> None:
-    """With dropout off, an engine's trial must be eager's."""
-    runners = (engines.load(each, name, suites.build(suite, name, dropout=False)) for each in (engine, "eager"))
-    require_agreement(*map(trial, runners))
+    """With dropout off, the first results and the change in the weights must be eager's, or as near to float64's."""
+
+    @functools.cache
+    def trial(which: str, exact: bool = False) -> tuple[Any, Any]:
+        workload = suites.build(suite, name, dropout=False)
+        if exact:
+            workload.model.double()
+            workload.inputs = tuple(x.double() if x.is_floating_point() else x for x in workload.inputs)
+        runner = engines.load(which, name, workload)
+        before = runner.weights()
+        results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
+        changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
+        return results, np.concatenate(changes)
+
+    for part, (what, limit) in enumerate({"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}.items()):
+        actual, expected = trial(engine)[part], trial("eager")[part]
+        error, scale = np.linalg.norm(actual - expected), np.linalg.norm(expected)
+        if not error <= limit * scale:
+            ours, eagers = (np.linalg.norm(each - trial("eager", exact=True)[part]) for each in (actual, expected))
+            if not ours <= ROUNDING_FACTOR * eagers:
+                sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
 
 
 def count_flops(suite: str, name: str) -> int:
