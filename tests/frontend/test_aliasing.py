@@ -104,6 +104,16 @@ def test_inputs_that_overlap_from_the_first_call():
     assert torch.equal(ours, theirs)
 
 
+def test_a_write_through_unfold_keeps_what_lies_between_the_windows():
+    def function(x):
+        y = x * 1
+        y.unfold(0, 2, 3)[0] = -1
+        return y
+
+    x = torch.arange(1.0, 6).requires_grad_()
+    assert kilned(function, strict=False)(x).tolist() == [-1, -1, 3, 4, 5]
+
+
 def test_a_loop_that_runs_zero_times():
     def loop(x, steps):
         state = x.clone()

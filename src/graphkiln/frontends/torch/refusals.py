@@ -63,13 +63,29 @@ class _Checker(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def _name_of(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _is_window(node: Any) -> bool:
+    """Whether it is a result of `unfold`, or a view of one."""
+    while isinstance(node, fx.Node) and node.args and isinstance(base := node.args[0], fx.Node):
+        if not any(_share_storage(a, b) for a in _tensors(example_of(node)) for b in _tensors(example_of(base))):
+            return False
+        if _name_of(node) == "unfold":
+            return True
+        node = base
+    return False
+
+
 def require_accepted_writes(module: fx.GraphModule) -> None:
     """For Dynamo's graph, since AOTAutograd hides which memory an op writes. It repeats the writes that may clash."""
     for node in module.graph.nodes:
-        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        if node.op.startswith("call") and (
-            name.endswith("_") or node.target in _WRITING_OPERATORS or "out" in node.kwargs
-        ):
+        name = _name_of(node)
+        writes = name.endswith("_") or node.target in _WRITING_OPERATORS or "out" in node.kwargs
+        if (writes or node.kwargs.get("inplace")) and _is_window(node.kwargs.get("out", next(iter(node.args), None))):
+            raise Unsupported("a view from `unfold` is written to")  # AOTAutograd would zero what lies between windows.
+        if node.op.startswith("call") and writes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), example_of)
             target, *others = _tensors([kwargs.get("out"), args, {**kwargs, "out": None}]) or [torch.empty(0)]
             if any(_share_storage(target, each) for each in others):
