@@ -7,7 +7,7 @@ import math
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # IEEE 754 fixes these results, or the op only moves elements.
 _EXACT = frozenset(
@@ -20,8 +20,8 @@ _EXACT = frozenset(
 )
 # Which of two zeros these give depends on eager's vector width.
 _CHOICES = frozenset(
-    """maximum minimum fmax fmin max min amax amin clamp clamp_min clamp_max hardtanh relu fmod remainder sort topk cummax
-    cummin max_pool2d_with_indices _unique2""".split()  # noqa: SIM905
+    """maximum minimum fmax fmin max min amax amin clamp clamp_min clamp_max hardtanh relu fmod remainder sort
+    topk cummax cummin max_pool2d_with_indices _unique2""".split()  # noqa: SIM905
 )
 # These have a small relative error. Any other op may cancel inside, so its operands are moved too.
 _ELEMENTARY = frozenset(
@@ -37,6 +37,7 @@ class Noise(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
+        self._is_precise = seed == 1  # Eager's own error may be what differs, and no noise would cancel it exactly.
         self._least_draw = (-_ULPS, 0, 1)[seed % 3]
 
     def _draws(self, x):
@@ -56,6 +57,8 @@ class Noise(TorchDispatchMode):
         overwrites = (name == "index_put" and not any(args[3:4])) or (name == "scatter" and "reduce" not in kwargs)
         if op.is_view or overwrites or (name in _EXACT and "alpha" not in kwargs):
             return op(*args, **kwargs)
+        if self._is_precise:
+            return _precisely(op, args, kwargs)
         is_compound = name not in _CHOICES and name not in _ELEMENTARY
         floor, longest = 0.0, 1
         if is_compound:
@@ -82,6 +85,14 @@ class Noise(TorchDispatchMode):
         is_huge = x.isfinite() & (x.abs() > math.sqrt(torch.finfo(torch.promote_types(x.dtype, torch.float32)).max))
         draws = self._draws(x).clamp(min=self._least_draw) * is_huge
         return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
+
+
+def _precisely(op, args, kwargs):
+    """Computes in float64, and rounds once."""
+    wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
+    if op._schema.is_mutable or "dtype" in kwargs:
+        return op(*args, **kwargs)
+    return tree_map(lambda x, y: x if x is None else x.copy_(y), op(*args, **kwargs), op(*wide, **kwargs))
 
 
 def differs(a, b):

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from against_eager import kilned, with_gradients
+from against_eager import Traced, kilned, with_gradients
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from graphkiln import driver
 from graphkiln.frontends.torch import trace_cache, tracing
@@ -159,3 +160,26 @@ def test_many_threads_make_the_first_calls_at_many_sizes_and_keep_their_errors(g
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+
+
+def test_threads_that_trace_at_once_leave_pytorch_as_it_was():
+    """PyTorch saves and restores process-wide flags around each dispatch mode, which works only if they nest."""
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+
+    def first(x):
+        first_began.set()
+        second_began.wait(0.5)
+        return x + 1
+
+    def second(x):
+        second_began.set()
+        first_ended.wait(60)
+        return x + 2
+
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(Traced(first), torch.zeros(()))]
+        calls[0].add_done_callback(lambda _: first_ended.set())
+        first_began.wait(60)
+        calls.append(pool.submit(Traced(second), torch.zeros(())))
+        assert [each.result()[0].item() for each in calls] == [1, 2]
+    assert not is_in_torch_dispatch_mode()
