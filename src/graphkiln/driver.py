@@ -66,8 +66,8 @@ def plan_kernels(fused: Graph, target: Target, functions: Functions) -> Plan:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Building graphs makes many objects and few cycles, and each full collection walks all of PyTorch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread may be about to enable it for good.
+        gc.disable()
     try:
         yield
     finally:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import Traced, assert_matches_eager, assert_raises_as_eager, both_routes
+from against_eager import Traced, assert_matches_eager, assert_raises_as_eager, both_routes, kilned
 
 
 @both_routes
@@ -56,3 +56,22 @@ def test_a_run_time_number_that_overflows_raises(name, dtype, fitting, overflowi
 
     assert_matches_eager(store, lambda: inputs(fitting))
     assert_raises_as_eager(Traced(store), store, lambda: inputs(overflowing))
+
+
+def test_an_assignment_checks_its_indices_though_nothing_reads_it():
+    def assign(x, rows):
+        y = x * 2
+        total = y.sum()
+        y[rows] = 0
+        return total
+
+    assert_raises_as_eager(kilned(assign), assign, lambda: (torch.randn(4), torch.tensor([4])))
+
+
+def test_an_assignment_passes_on_a_gradient():
+    def assign(x, weight):
+        x[1:] = weight
+
+    x, weight = torch.zeros(3), torch.ones((), requires_grad=True)
+    kilned(assign)(x, weight)
+    assert torch.autograd.grad(x.sum(), weight)[0] == 2

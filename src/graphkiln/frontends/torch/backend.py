@@ -1,6 +1,7 @@
 """The `torch.compile` backend: each graph goes through `trace`, once AOTAutograd has split off any backward."""
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -122,6 +123,8 @@ def _needs_no_autograd(module: fx.GraphModule) -> bool:
     """Nothing takes a gradient, and every call gives a value: one that does not may change PyTorch's global state."""
     computed = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     computed = [node for node in computed if node.target not in _STATEMENTS and body_of(node) is None]
+    # An assignment gives no value, so its operands stand for it.
+    computed = [x for node in computed for x in (node.all_input_nodes if node.target is operator.setitem else [node])]
     leaves = [leaf for node in computed for leaf in tree_leaves([example_of(node)])]
     is_plain = all(type(leaf) in (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool) for leaf in leaves)
     return is_plain and not any(getattr(leaf, "requires_grad", False) for leaf in leaves)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 
 from graphkiln.driver import collector_paused
 from graphkiln.frontends.torch import trace_cache
@@ -59,8 +60,9 @@ def trace(
 
 def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]) -> Imported:
     def attempt(specialised: bool) -> Imported:
-        fakes = FakeInputs(inputs, examples, specialised)
-        return import_recording(record(function, fakes), fakes, names)
+        with compile_lock:  # Dispatch modes save and restore process-wide flags, so traces must not interleave.
+            fakes = FakeInputs(inputs, examples, specialised)
+            return import_recording(record(function, fakes), fakes, names)
 
     try:
         return attempt(specialised=False)
