@@ -66,6 +66,8 @@ class Noise(TorchDispatchMode):
             longest = max((x.numel() for x in floats), default=1)
             if floats and name not in _SUMS:
                 floor = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
+            # With an infinite operand, how a normalisation's terms are grouped decides between infinity and NaN.
+            self._moves_infinity = name.startswith("native_")
             kept = int(op._schema.is_mutable)
             args = (*args[:kept], *tree_map_only(torch.Tensor, self._moved_operand, args[kept:]))
         overflows = name in ("fmod", "remainder") and torch.div(*args).abs() > 1e37
@@ -82,7 +84,9 @@ class Noise(TorchDispatchMode):
         if not x.is_floating_point():
             return x
         # The order of a sum decides whether huge terms overflow, so they may also be zero or NaN.
-        is_huge = x.isfinite() & (x.abs() > math.sqrt(torch.finfo(torch.promote_types(x.dtype, torch.float32)).max))
+        is_huge = (x.isfinite() | self._moves_infinity) & (
+            x.abs() > math.sqrt(torch.finfo(torch.promote_types(x.dtype, torch.float32)).max)
+        )
         draws = self._draws(x).clamp(min=self._least_draw) * is_huge
         return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
 
