@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test examples sweep fuzz conformance onnx-cases lint bench bench-deploy check-install test-gpu bench-gpu
+.PHONY: demo test examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -19,6 +19,7 @@ sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/deploy -k "random_views or mutant"
 	$(BIN)/pytest --numprocesses auto --target interpreter
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py tests/frontend/test_huge_tensors.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/distributed
 
 # For example: make fuzz ARGS="--start 20000 --count 500"
 fuzz: .venv/dev.installed
@@ -44,6 +45,10 @@ bench: .venv/bench.installed
 # For example: make bench-deploy ARGS="--workloads mlp --engines graphkiln-onnx onnxruntime"
 bench-deploy: .venv/bench.installed
 	$(BIN)/python -m benchmarks.deploy $(ARGS)
+
+# For example: make bench-distributed ARGS="--ranks 4 --jobs time"
+bench-distributed: .venv/dev.installed
+	$(BIN)/python -m benchmarks.distributed $(ARGS)
 
 # These two use the Python that has PyTorch for CUDA, and fetch nothing.
 ON_GPU := PYTHONPATH=src:build/gpu OMP_NUM_THREADS=1 $(PYTHON)

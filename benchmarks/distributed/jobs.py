@@ -20,12 +20,12 @@ from benchmarks.distributed.costs import Link, Model
 from benchmarks.engines import eager_step
 from benchmarks.timing import seconds_of, status_bytes
 from benchmarks.worker import FIRST_STEPS, require_agreement, trial
+from graphkiln.runtime.collectives.rounds import Traffic
 from graphkiln.runtime.footprint import release_compiler_memory
 
 OURS, SHARDED, ALONE = "graphkiln", "graphkiln-sharded", "graphkiln-alone"  # The last exchanges nothing.
 PEERS = "ddp-eager", "ddp-inductor"
 WRAPPED = *PEERS, "ddp-graphkiln"
-_ROUNDS = 5
 _PROBE_BYTES = 8 << 20
 
 
@@ -36,10 +36,9 @@ class Runner(NamedTuple):
 
 
 def _rank(rank: int, ranks: int, folder: str, job: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    # Each rank keeps to one core, and no thread that wakes pushes another aside: Gloo would spin on its lock.
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[rank % len(cores)]])
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if os.sched_getscheduler(0) == os.SCHED_BATCH:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[rank % len(cores)]])
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
     result = job(*arguments)
     if not rank:
@@ -99,28 +98,28 @@ def _link() -> Link:
     return Link(short / (2 * ranks - 2), (2 - 2 / ranks) * _PROBE_BYTES / (long - short), memory.nbytes / copy)
 
 
-def time(name: str, engines: Sequence[str], steps: int) -> dict[str, Any]:
-    """The engines take turns, so that a slow minute hits them alike."""
-    runners = {engine: _load(engine, _build(name)) for engine in engines}
-    times: dict[str, list[float]] = {engine: [] for engine in engines}
-    traffic: dict[str, list[Any]] = {engine: [] for engine in (OURS, SHARDED) if engine in engines}
+class Timing(NamedTuple):
+    """Medians."""
 
-    def step(engine: str) -> None:
-        runners[engine].step()
-        if engine in traffic:
-            traffic[engine].append(runners[engine].step.func.traffic)
+    seconds: float
+    traffic: Traffic | None
+    costs: tuple[Model, Link] | None
 
-    for engine in engines:
-        _slowest_ranks(runners[engine].step, FIRST_STEPS)
-    for _ in range(_ROUNDS):
-        for engine in engines:
-            times[engine] += _slowest_ranks(partial(step, engine), -(-steps // _ROUNDS))
-    return {
-        "seconds": {engine: statistics.median(each) for engine, each in times.items()},
-        "traffic": {engine: np.median(each, axis=0).tolist() for engine, each in traffic.items()},
-        "link": _link(),
-        "model": Model.of(_build(name)),
-    }
+
+def time(name: str, engine: str, steps: int) -> Timing:
+    runner, traffic = _load(engine, _build(name)), []
+
+    def step() -> None:
+        runner.step()
+        if engine in (OURS, SHARDED):
+            traffic.append(runner.step.func.traffic)
+
+    _slowest_ranks(runner.step, FIRST_STEPS)
+    return Timing(
+        statistics.median(_slowest_ranks(step, steps)),
+        Traffic(*np.median(traffic, axis=0).tolist()) if traffic else None,
+        (Model.of(_build(name)), _link()) if engine == ALONE else None,
+    )
 
 
 def memory(name: str, engine: str) -> dict[str, int]:

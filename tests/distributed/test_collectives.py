@@ -116,6 +116,19 @@ def test_a_wait_for_a_collective_from_outside_is_left_to_pytorch():
     assert "has not started" in str(graphkiln.explain(compiled).fallbacks)
 
 
+class Summed(torch.nn.Module):
+    def forward(self, x):
+        return collectives.all_reduce(x * 2, "sum", dist.group.WORLD) + 1
+
+
+@on_ranks
+def test_a_session_runs_collectives_but_cannot_save_them(tmp_path):
+    session = graphkiln.export(Summed(), (x := torch.ones(3),))
+    assert_close(session(x), 2 * x * dist.get_world_size() + 1)
+    with pytest.raises(graphkiln.ModelError, match="all_reduce"):
+        session.save(tmp_path / "model.kiln")
+
+
 @on_ranks
 def test_a_loss_that_gathers_its_batch_from_all_ranks():
     def loss(model, x, y):

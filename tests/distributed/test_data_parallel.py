@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import in_sweep, on_ranks
+from ranks import SWEEP, in_sweep, on_ranks
 from replicas import ADAMW, LAMB, SGD, Replica, assert_equal_on_all_ranks, call, classify, mlp, mlp_batch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -139,6 +139,80 @@ def test_a_parameter_is_trained_if_any_rank_uses_it(options):
     assert replica.model.experts[2].weight not in replica.optimizer.state
 
 
+class Tables(nn.Module):
+    """Each is just large enough for its gradient to travel as rows."""
+
+    ROWS = 4099
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(self.ROWS, 64, padding_idx=0) for _ in range(2))
+
+    def forward(self, ids, used):
+        return sum(self.tables[int(each)](ids).sin().sum(1).mean() for each in used)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shards"), [(torch.float32, True), pytest.param(torch.float64, False, marks=in_sweep)], ids=str
+)
+@on_ranks
+def test_a_tables_gradient_travels_as_rows_while_they_are_few(dtype, shards):
+    replica, sent = Replica(Tables().to(dtype), SGD, call, shard_optimizer=shards), []
+
+    def batch(count, rank):
+        ids = torch.randint(Tables.ROWS, (count + 70 * rank,))
+        ids[:4] = torch.tensor([0, 1, 1, Tables.ROWS - 1])
+        return ids, "01" if rank else "0"
+
+    for count in (9, Tables.ROWS) if SWEEP else (9,):
+        sent.append(replica.train(2, partial(batch, count)).step.traffic.nbytes / replica.model.tables[0].weight.nbytes)
+    gathered = 2 if shards else 0
+    assert sent[0] < gathered + 0.6 and all(each >= gathered + 2 for each in sent[1:])
+
+
+class Tied(nn.Module):
+    """A loop, a weight that is used twice, and one that is not row-major."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.cell = nn.Embedding(70, 16), nn.LSTM(16, 16, batch_first=True)
+        self.turned = nn.Parameter(torch.randn(70, 70).T / 8)
+
+    def forward(self, ids):
+        return (self.cell(self.table(ids))[0][:, -1] @ self.table.weight.T) @ self.turned
+
+
+@in_sweep
+@pytest.mark.parametrize("shards", [False, True])
+@on_ranks
+def test_a_recurrent_model_with_tied_and_transposed_weights(shards):
+    def batch(rank):
+        return torch.randint(70, (3, 4 + 3 * rank)), torch.randint(70, (3,))
+
+    Replica(Tied(), ADAMW, batch=batch, shard_optimizer=shards).train()
+
+
+@in_sweep
+@on_ranks
+def test_groups_train_apart_and_weights_of_mixed_dtypes_stay_equal_within_each():
+    group, _ = dist.new_subgroups(dist.get_world_size() // 2)
+    torch.manual_seed(dist.get_rank())
+    model = nn.ModuleList(nn.Linear(6, 200, dtype=each) for each in (torch.bfloat16, torch.float32, torch.float16))
+    theirs = DistributedDataParallel(copy.deepcopy(model), process_group=group)
+
+    def loss(model, x, y):
+        return F.cross_entropy(sum(each(x.to(each.weight.dtype)).float() for each in model), y)
+
+    step = graphkiln.train_step(partial(loss, model), SGD(model.parameters()), process_group=group, strict=True)
+    step(*(batch := mlp_batch(0)))
+    loss(theirs.module, *batch).backward()
+    for each in theirs.parameters():
+        dist.all_reduce(each.grad.div_(group.size()), group=group)
+    SGD(theirs.parameters()).step()
+    assert_close(model.state_dict(), theirs.module.state_dict(), rtol=0.01, atol=1e-3)
+    assert step.traffic.collectives == 3
+
+
 @on_ranks
 def test_a_graph_break_on_one_rank_takes_all_through_pieces():
     def loss(model, x, y, breaks):
@@ -156,14 +230,17 @@ def test_a_graph_break_on_one_rank_takes_all_through_pieces():
 
 @on_ranks
 def test_an_unknown_optimizer_with_sparse_gradients_and_accumulation():
-    model = nn.Sequential(nn.Embedding(40, 3, sparse=True), nn.Flatten())
+    model = nn.ModuleList(nn.Embedding(40, 3, sparse=True) for _ in range(2))
     optimizer = type("Unknown", (torch.optim.SparseAdam,), {})
 
     def batch(rank):
-        return torch.randint(40, (3, 2)), torch.randint(6, (3,))
+        return torch.randint(40, (3, 2)), rank
+
+    def loss(tables, ids, rank):
+        return sum(each(ids).sin().mean() for each in tables[: 1 + rank])
 
     with torch.compiler.set_stance("force_eager"):
-        Replica(model, lambda x: optimizer(list(x), eps=1e-3), batch=batch, strict=False, accumulate=2).train(4)
+        Replica(model, lambda x: optimizer(list(x), eps=1e-3), loss, batch, strict=False, accumulate=2).train(4)
 
 
 @on_ranks

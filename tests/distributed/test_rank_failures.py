@@ -47,6 +47,16 @@ def test_a_mistake_in_pieces_restores_the_buffers_of_all_ranks():
         fails_everywhere(replica, (x, y + 9 * is_culprit()), IndexError, "Rank 1 failed.* IndexError")
 
 
+@on_ranks
+def test_a_watchpoint_in_one_ranks_update_stops_all_before_any_commits():
+    replica = Replica(shard_optimizer=True)
+    replica.optimizer.param_groups[0]["lr"] = 1e30 if is_culprit() else 0.1
+    with graphkiln.watch(above=1e20, names="*bias/update"):
+        fails_everywhere(replica, mlp_batch(0), graphkiln.WatchError, "Rank 1 failed.*WatchError")
+    with pytest.raises(TypeError, match="within one process"):
+        graphkiln.check(replica.step, *mlp_batch(0))
+
+
 @pytest.mark.parametrize("is_late", [False, True])
 @on_ranks
 def test_ctrl_c_on_one_rank_stops_all_before_the_vote_and_none_after_it(is_late):

@@ -50,7 +50,7 @@ class Tapped:
         points = _points(graph, results) if self._measures else {}
         names = _dump_names(graph, [each for each in results if not owner or each.source != owner.source])
         self.names += names.values()
-        token, waiting = ops.update_state(), dict[Point, Node]()
+        token, waiting, votes = ops.update_state(), dict[Point, Node](), list[Node]()
 
         def hand_over(operands: list[Node]) -> str:
             nonlocal token
@@ -73,6 +73,11 @@ class Tapped:
 
         def copy(node: Node, inputs: list[Node]) -> Node:
             nonlocal token
+            if is_call(node, VOTE):
+                return node.with_inputs(inputs)
+            if node.op is ITEM and is_call(vote := inputs[0], VOTE):  # It moves behind the last tap.
+                votes.append(vote)
+                return vote.inputs[0]
             if node.op is not HOST and node.op not in CONTROL:
                 tap(node, value := node.with_inputs(inputs))
                 return value
@@ -90,6 +95,8 @@ class Tapped:
             tap(parameter, parameter)
         copied = graph.rewritten(copy)
         flush()
+        for vote in votes:
+            token = ops.item(vote.with_inputs([token]), 0)
         return Graph(graph.parameters, copied.outputs, [*copied.effects, token])
 
     def _region(self, region: Graph, owner: Node) -> Graph:

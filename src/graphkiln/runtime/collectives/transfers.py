@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 Result = TypeVar("Result")
+_GATHERED_BYTES = 4 << 20
 
 
 def name_of(group: Any) -> str:
@@ -54,6 +55,16 @@ def settle() -> None:
     _thread_of(os.getpid()).submit(int).result()
 
 
+def _all_gather(group: Any, source: torch.Tensor, target: torch.Tensor) -> None:
+    if source.is_cuda:
+        group._allgather_base(target, source).wait()
+        return
+    # Gloo gathers into a buffer of its own, which must not cost the memory that sharding saves.
+    rows, length = target.view(group.size(), len(source)), _GATHERED_BYTES // group.size()
+    for part, parts in zip(source.split(length), rows.split(length, 1), strict=True):
+        dist.all_gather(list(parts), part, group)
+
+
 class Transfer(NamedTuple):
     """One collective on flat, dense tensors. Those that work in place have `source` as their `target`."""
 
@@ -79,7 +90,7 @@ class Transfer(NamedTuple):
             case "broadcast_from":
                 dist.broadcast(source.view(torch.uint8), group=group, group_src=self.detail)
             case "all_gather":
-                group._allgather_base(target.view(torch.uint8), source.view(torch.uint8)).wait()
+                _all_gather(group, source.view(torch.uint8), target.view(torch.uint8))
             case "reduce_scatter":
                 # Each member is cut on its own, so that it can lie in one piece.
                 options, pieces = dist.ReduceScatterOptions(), [each // group.size() for each in self.sizes]

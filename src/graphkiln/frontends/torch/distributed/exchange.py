@@ -8,11 +8,11 @@ from graphkiln.frontends.torch.signature import Slot
 from graphkiln.frontends.torch.training import update
 from graphkiln.frontends.torch.training.loss_graph import Backward
 from graphkiln.frontends.torch.training.rules import Rule, Update
-from graphkiln.ir import DType, Node, located, ops
+from graphkiln.ir import DType, Node, Tensor, located, ops
 from graphkiln.ir.library import optimizers
 from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import SEGMENT_REDUCE
-from graphkiln.ir.ops.views import RESHAPE
+from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import Size, symbol
 
 # The most rows that any rank has in a sparse gradient. It follows the graph's own inputs.
@@ -22,7 +22,7 @@ _CAPACITY = symbol("rows_sent", 0, 1024)
 class Route(NamedTuple):
     """How one weight's gradient travels."""
 
-    index: int  # type: ignore[assignment]  # among the recipe's targets
+    target: int  # among the recipe's
     as_rows: bool
     is_split: bool  # The weight is this rank's alone, and its gradient is complete already.
     shard: Division | None
@@ -47,14 +47,11 @@ def with_capacity(backward: Backward) -> Backward:
 
 def rows_behind(gradient: Node) -> tuple[Node, Node] | None:
     """For a table's gradient that is a sum of rows, those rows and where each belongs."""
-    node = gradient
-    while node.op in (CAST, RESHAPE):
-        node = node.inputs[0]
-    if (
-        node.op is not SEGMENT_REDUCE
-        or node.attrs["combiner"] != "add"
-        or (node.rank, node.shape) != (2, gradient.shape)
-    ):
+    node = without_reshapes(gradient)
+    if node.op is CAST and node.dtype.is_half:  # A half-precision table's sum is wider. Any other cast has to round.
+        node = without_reshapes(node.inputs[0])
+    is_sum = node.op is SEGMENT_REDUCE and node.attrs["combiner"] == "add" and node.rank == 2
+    if not is_sum or node.type != Tensor(gradient.dtype.widened, gradient.shape):
         return None
     return node.inputs[0], node.inputs[1].inputs[0]
 
@@ -73,7 +70,7 @@ class ExchangingBuilder(update.Builder):
         assert isinstance(recipe.exchange, Exchange)
         name, self._ranks, routes = recipe.exchange
         self._group = ops.Group(self._trace.effects, name, self._ranks, purpose="update")
-        self._routes = {each.index: each for each in routes}
+        self._routes = {each.target: each for each in routes}
         self._new_shards: dict[int, Node] = {}
 
     def _gradients(self) -> dict[int, Node]:
@@ -95,15 +92,15 @@ class ExchangingBuilder(update.Builder):
         return total if route.is_split or route.shard else total / self._ranks
 
     def _exchanged(self, route: Route) -> Node:
-        gradient = self._total_gradient(route.index)
+        gradient = self._total_gradient(route.target)
         if route.is_split:
             return gradient
         if route.as_rows:
             return self._from_all_rows(gradient, route.shard)
         share = gradient * (1 / self._ranks)
-        return (
-            self._group.reduce_scatter(_in_parts(share, route.shard)) if route.shard else self._group.all_reduce(share)
-        )
+        if route.shard:
+            return self._group.reduce_scatter(_in_parts(share, route.shard))
+        return self._group.all_reduce(share)
 
     def _from_all_rows(self, gradient: Node, shard: Division | None) -> Node:
         """Only the rows travel, and the dense gradient is never stored."""
@@ -111,7 +108,7 @@ class ExchangingBuilder(update.Builder):
         rows, targets = rows_behind(gradient) or (ops.constant(0, dtype, (1, width)), ops.constant(-1, DType.I64, (1,)))
         # As integers of one size, the rows and their targets share a bucket.
         bits = DType.I64 if dtype is DType.F64 else DType.I32
-        rows = ops.bitcast(_padded(ops.cast(rows, dtype) * (1 / self._ranks), _CAPACITY), bits)
+        rows = ops.bitcast(_padded(rows * (1 / self._ranks), _CAPACITY), bits)
         rows, targets = map(self._group.all_gather, (rows, ops.cast(_padded(targets, _CAPACITY, -1), bits)))
         rows = ops.reshape(ops.bitcast(rows, dtype), (sent, width))
         targets = ops.reshape(ops.cast(targets, DType.I64), (sent,))

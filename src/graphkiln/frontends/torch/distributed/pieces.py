@@ -31,15 +31,13 @@ class DistributedPiecewiseStep(PiecewiseStep):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if id(parameter) not in self._tables:
                 if is_sparse:  # Not every backend adds sparse tensors.
-                    touched[parameter] = gradient._indices()[0].bincount(minlength=len(parameter))
+                    touched[parameter] = gradient.to_sparse(1)._indices()[0].bincount(minlength=len(parameter))
                 dense.append(gradient := gradient.to_dense().div_(self._replicas.ranks))
             parameter.grad = gradient
         self._replicas.add_up([*dense, *touched.values()])
         for parameter, counts in touched.items():
-            rows = counts.nonzero().T
-            parameter.grad = torch.sparse_coo_tensor(
-                rows, parameter.grad[rows[0]], parameter.shape, check_invariants=False
-            )
+            rows, total = counts.nonzero().T, parameter.grad
+            parameter.grad = torch.sparse_coo_tensor(rows, total[rows[0]], total.shape, check_invariants=False)
 
     def _clip(self, trained: list[Any], limit: float) -> None:
         own = [each.grad for each in trained if id(each) in self._tables]

@@ -1,6 +1,5 @@
 """Runs a step as one program on each rank, once the ranks have agreed on which gradients they exchange."""
 
-import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -52,8 +51,7 @@ class DistributedWholeStep(WholeStep):
         return super()._new_snapshot()
 
     def _launch_for(self, graph: LossGraph, inputs: Sequence[Any], snapshot: Snapshot) -> tuple[Launch, Binding]:
-        backward = super()._backward_for(graph, inputs)
-        self._backward = functools.partial(exchange.with_capacity, backward)
+        backward = self._backward = super()._backward_for(graph, inputs)
         require_owned([inputs[each] for each in backward.gradients], snapshot)
         capacity = self._agree(backward, inputs) if self._accumulation.is_due else 0
         found = super()._launch_for(graph, (*inputs, capacity), snapshot)
@@ -61,7 +59,7 @@ class DistributedWholeStep(WholeStep):
         return found
 
     def _backward_for(self, graph: LossGraph, inputs: Sequence[Any]) -> Backward:
-        return self._backward()
+        return exchange.with_capacity(self._backward)
 
     def _agree(self, backward: Backward, inputs: Sequence[Any]) -> int:
         """Gives the rows that each rank sends of a sparse gradient."""
@@ -98,7 +96,6 @@ class DistributedWholeStep(WholeStep):
         indices, routes = {id(weight.parameter): index for index, weight in enumerate(weights)}, []
         for number, is_sparse in self._agreed if self._accumulation.is_due else ():
             is_split = (key := id(self._parameters[number])) in self._tables
-            routes.append(
-                exchange.Route(indices[key], is_sparse, is_split, None if is_split else self._divisions.get(key))
-            )
+            shard = None if is_split else self._divisions.get(key)
+            routes.append(exchange.Route(indices[key], is_sparse, is_split, shard))
         return exchange.Exchange(self._replicas.group, self._replicas.ranks, tuple(routes))
