@@ -20,46 +20,41 @@ RESULT_TOLERANCE = 1e-3
 # Adam turns a gradient that is only rounding noise into a full step, so updates agree less closely.
 UPDATE_TOLERANCE = 5e-2
 ROUNDING_FACTOR = 1.5  # over eager's own error, for models that amplify rounding past those tolerances
+Trial = tuple[Any, Any]  # the first results, and the change in the weights
 
 
-def trial(runner: Any) -> tuple[Any, Any]:
-    """The first results, and the change in the weights."""
+def trial(runner: Any) -> Trial:
     before = runner.weights()
     results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
     changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
     return results, np.concatenate(changes)
 
 
-def require_agreement(ours: tuple[Any, Any], eagers: tuple[Any, Any]) -> None:
-    limits = {"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}
-    for (what, limit), actual, expected in zip(limits.items(), ours, eagers, strict=True):
-        error, scale = np.linalg.norm(actual - expected), np.linalg.norm(expected)
-        if not error <= limit * scale:
-            sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
+def require_agreement(ours: Trial, eagers: Trial, exact: Callable[[], Trial] | None = None) -> None:
+    """Past the tolerances, ours must be about as near to the `exact` trial as eager's is."""
+    for part, (what, limit) in enumerate({"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}.items()):
+        error, scale = np.linalg.norm(ours[part] - eagers[part]), np.linalg.norm(eagers[part])
+        if error <= limit * scale:
+            continue
+        if exact:
+            our_error, eagers_error = (np.linalg.norm(each[part] - exact()[part]) for each in (ours, eagers))
+            if our_error <= ROUNDING_FACTOR * eagers_error:
+                continue
+        sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
 
 
 def check(suite: str, name: str, engine: str) -> None:
     """With dropout off, the first results and the change in the weights must be eager's, or as near to float64's."""
 
     @functools.cache
-    def trial(which: str, exact: bool = False) -> tuple[Any, Any]:
+    def trial_on(which: str, exact: bool = False) -> Trial:
         workload = suites.build(suite, name, dropout=False)
         if exact:
             workload.model.double()
             workload.inputs = tuple(x.double() if x.is_floating_point() else x for x in workload.inputs)
-        runner = engines.load(which, name, workload)
-        before = runner.weights()
-        results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
-        changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
-        return results, np.concatenate(changes)
+        return trial(engines.load(which, name, workload))
 
-    for part, (what, limit) in enumerate({"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}.items()):
-        actual, expected = trial(engine)[part], trial("eager")[part]
-        error, scale = np.linalg.norm(actual - expected), np.linalg.norm(expected)
-        if not error <= limit * scale:
-            ours, eagers = (np.linalg.norm(each - trial("eager", exact=True)[part]) for each in (actual, expected))
-            if not ours <= ROUNDING_FACTOR * eagers:
-                sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
+    require_agreement(trial_on(engine), trial_on("eager"), lambda: trial_on("eager", exact=True))
 
 
 def count_flops(suite: str, name: str) -> int:

@@ -160,6 +160,7 @@ def test_many_threads_make_the_first_calls_at_many_sizes_and_keep_their_errors(g
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_threads_that_trace_at_once_leave_pytorch_as_it_was():

@@ -16,6 +16,7 @@ from benchmarks import suites
 from benchmarks.workloads import TRAINING
 from graphkiln.codegen.gpu.assembler import stack_bytes, triton_kernel
 from graphkiln.codegen.gpu.device import Gpu
+from graphkiln.driver import collector_paused
 from graphkiln.runtime.gpu.lanes import Lane
 from graphkiln.runtime.gpu.races import check_races
 from graphkiln.runtime.gpu.runs import Run
@@ -58,6 +59,7 @@ def test_kernels_compile_for_sm_90_without_spills_and_streams_do_not_race(name, 
     check_races(run.works, run.tasks)
     assert len({task.stream for task in run.tasks}) > 1
     launches = [each for each in bound.program.launches.values() if "text" in each]
-    with ThreadPoolExecutor(2) as pool:
-        spills = pool.map(lambda launch: spilled_bytes(launch), launches)
+    # In Python 3.11, a collection during `ast.parse` lets another thread break the parser.
+    with collector_paused(), ThreadPoolExecutor(2) as pool:
+        spills = pool.map(spilled_bytes, launches)
         assert [launch["entry"] for launch, nbytes in zip(launches, spills, strict=True) if nbytes] == []

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
@@ -107,12 +107,21 @@ def compile_graph(
     except Exception as error:
         compiled = functools.partial(_refuse, str(as_unsupported(error)))
 
+    has_run = False
+
     def run_checked(*inputs: Any) -> Any:
+        nonlocal has_run
         for position in written_later:
             _require_own_storage(inputs, position)
-        return compiled(*inputs)
+        if has_run:
+            return compiled(*inputs)
+        with compile_lock:  # AOTAutograd's first call enters a dispatch mode, which must not interleave with a trace.
+            try:
+                return compiled(*inputs)
+            finally:
+                has_run = True
 
-    return _with_fallback(run_checked if written_later else compiled, gm, parts, fall_back)
+    return _with_fallback(run_checked, gm, parts, fall_back)
 
 
 def _refuse(reason: str, *_: Any) -> Any:
@@ -174,7 +183,6 @@ class _Specialisations:
         self._guarded_by_dynamo, self._from_aot = guarded_by_dynamo, from_aot
         self._executables: list[Executable] = []
         self._refusal: str | None = None
-        self._tracing = threading.Lock()
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         executable, binding = self._find(inputs) or self._specialise(inputs)
@@ -188,7 +196,7 @@ class _Specialisations:
         return None
 
     def _specialise(self, inputs: Sequence[Any]) -> tuple[Executable, Binding]:
-        with self._tracing:
+        with compile_lock:
             if found := self._find(inputs):
                 return found
             if self._refusal:
