@@ -48,6 +48,7 @@ def test_long_sequences(mask):
     assert_matches_eager(attend(mask), lambda: [double(1, 2, 1100, 4) for _ in range(3)], "compiled", backward=True)
 
 
+@pytest.mark.cpu_only  # A GPU has no attention kernel for float64.
 def test_hand_written_attention_keeps_no_scores():
     def layers(x, weight):
         for _ in range(6):
