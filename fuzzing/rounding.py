@@ -38,6 +38,7 @@ class Noise(TorchDispatchMode):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
         self._is_precise = seed == 1  # Eager's own error may be what differs, and no noise would cancel it exactly.
+        self._cancels = seed == 2  # A sum that is within its terms' rounding of zero may be exactly zero.
         self._least_draw = (-_ULPS, 0, 1)[seed % 3]
 
     def _draws(self, x):
@@ -60,23 +61,26 @@ class Noise(TorchDispatchMode):
         if self._is_precise:
             return _precisely(op, args, kwargs)
         is_compound = name not in _CHOICES and name not in _ELEMENTARY
-        floor, longest = 0.0, 1
+        largest, longest = 0.0, 1
         if is_compound:
             floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
             longest = max((x.numel() for x in floats), default=1)
-            if floats and name not in _SUMS:
-                floor = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
+            if floats:
+                largest = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
             # With an infinite operand, how a normalisation's terms are grouped decides between infinity and NaN.
             self._moves_infinity = name.startswith("native_")
             kept = int(op._schema.is_mutable)
             args = (*args[:kept], *tree_map_only(torch.Tensor, self._moved_operand, args[kept:]))
-        overflows = name in ("fmod", "remainder") and torch.div(*args).abs() > 1e37
+        overflows = name in ("fmod", "remainder") and (torch.div(*args).abs() > 1e37) & (args[1] != 0)
         results = op(*args, **kwargs)
         if torch.is_tensor(overflows):  # Eager's vector code then gives NaN, and its scalar code the remainder.
             results.data.copy_(torch.where(overflows & results.isnan(), 0, results))
         for x in tree_leaves(results):
             if torch.is_tensor(x) and x.is_floating_point():
+                floor = 0.0 if name in _SUMS else largest
                 moved = x if name in _CHOICES else self._moved(x, floor, longest / max(x.numel(), 1))
+                if name in _SUMS and self._cancels:
+                    moved = moved * (x.abs() > largest * _SLACK * _ULPS * _sum_limits(x).eps)
                 x.data.copy_(self._with_either_zero(moved))
         return results
 
@@ -84,11 +88,13 @@ class Noise(TorchDispatchMode):
         if not x.is_floating_point():
             return x
         # The order of a sum decides whether huge terms overflow, so they may also be zero or NaN.
-        is_huge = (x.isfinite() | self._moves_infinity) & (
-            x.abs() > math.sqrt(torch.finfo(torch.promote_types(x.dtype, torch.float32)).max)
-        )
+        is_huge = (x.isfinite() | self._moves_infinity) & (x.double().abs() > math.sqrt(_sum_limits(x).max))
         draws = self._draws(x).clamp(min=self._least_draw) * is_huge
         return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
+
+
+def _sum_limits(x):
+    return torch.finfo(torch.promote_types(x.dtype, torch.float32))
 
 
 def _precisely(op, args, kwargs):

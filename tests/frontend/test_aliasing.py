@@ -1,6 +1,6 @@
 import pytest
 import torch
-from against_eager import Traced, assert_matches_eager, both_routes, kilned
+from against_eager import Traced, assert_matches_eager, both_routes, kilned, with_gradients
 
 from graphkiln.frontends.torch.backend import compiled_parts
 from graphkiln.frontends.torch.tracing import Unsupported
@@ -112,6 +112,44 @@ def test_a_write_through_unfold_keeps_what_lies_between_the_windows():
 
     x = torch.arange(1.0, 6).requires_grad_()
     assert kilned(function, strict=False)(x).tolist() == [-1, -1, 3, 4, 5]
+
+
+def expanded_row(y):
+    y[0].expand(3, 17)[1, 2:].mul_(3)
+
+
+def one_of_overlapping_windows(y):
+    y[1].unfold(0, 5, 2)[3].add_(y[2, :5])
+
+
+def bits_of_an_expanded_column(y):
+    y[:, :1].expand(6, 4).detach().view(torch.int32)[:, 0].add_(1 << 23)
+
+
+def overlapping_windows(y):
+    y.unfold(1, 3, 1).add_(1)
+
+
+def through(write):
+    def function(x):
+        write(y := x * 1)
+        return y
+
+    return function
+
+
+@both_routes
+@pytest.mark.parametrize("write", [expanded_row, one_of_overlapping_windows, bits_of_an_expanded_column])
+def test_a_write_to_part_of_a_view_that_repeats_elements(write, route):
+    assert_matches_eager(through(write), lambda: matrices()[:1], route, exact=True)
+    assert_matches_eager(lambda x: write(x) or x + 1, lambda: (torch.randn(6, 34)[:, ::2],), route, exact=True)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("write", [expanded_row, overlapping_windows])
+def test_writes_that_may_be_left_to_eager_give_its_results(write, gradients):
+    function, x = through(write), torch.randn(6, 17, requires_grad=gradients)
+    torch.testing.assert_close(with_gradients(kilned(function, strict=False))(x), with_gradients(function)(x))
 
 
 def test_a_loop_that_runs_zero_times():

@@ -15,6 +15,7 @@ from graphkiln.ir.symbolic import Shape, dot, product
 class View(NamedTuple):
     read: Callable[[Node], Node]
     write: Callable[[Node, Node], Node]  # (the old whole, the new part) -> the new whole
+    may_repeat: bool = False  # Several of its elements may be one in memory.
 
 
 def reshaped(shape: Shape) -> View:
@@ -33,7 +34,7 @@ def scattered(read: Callable[[Node], Node]) -> View:
         flat = [ops.reshape(each, [each.numel]) for each in (whole, positions, part)]
         return ops.reshape(indexing.put_rows(*flat), whole.shape)
 
-    return View(read, write)
+    return View(read, write, may_repeat=True)
 
 
 def strided(layout: Layout) -> View:
@@ -90,6 +91,14 @@ class Alias:
             value = view.read(value)
             alias._value, alias.writes = value, self.root.writes
         return value
+
+    @property
+    def has_repeating_base(self) -> bool:
+        """A write cannot run backwards through such a base, whose unchanged repeats would undo it."""
+        alias = self._parent[0] if self._parent else self
+        while alias._parent and not alias._parent[1].may_repeat:
+            alias = alias._parent[0]
+        return alias._parent is not None
 
     def write(self, value: Node) -> None:
         self.read()

@@ -207,10 +207,13 @@ class _Importer:
         alias = self._aliases[target]
         if alias.root in self._fixed_roots:
             raise Unsupported("an op in a branch or loop changes a tensor that its schema calls read-only")
-        shape, strides = alias.layout.shape, alias.layout.strides
-        if 0 not in shape and any(n != 1 and step == 0 for n, step in zip(shape, strides, strict=True)):
-            raise Unsupported("an expanded tensor is written to")  # Eager raises, for most ops.
-        alias.write(fit(ops.cast(value, alias.layout.dtype), alias.layout.shape))
+        if (layout := alias.layout).may_overlap:  # Eager raises, or its result depends on the order of its loop.
+            raise Unsupported("an expanded or overlapping tensor is written to")
+        value = fit(ops.cast(value, layout.dtype), layout.shape)
+        if alias.has_repeating_base:
+            alias = alias.restrided(_placed(layout))
+            value = value if layout.dtype is alias.root.layout.dtype else ops.bitcast(value, alias.root.layout.dtype)
+        alias.write(value)
 
     def _import_view(self, call: Call, args: list[Any]) -> None:
         base, x = self._aliases[call.args[0]], args[0]

@@ -77,6 +77,17 @@ class Layout(NamedTuple):
         return tuple(order)
 
     @property
+    def may_overlap(self) -> bool:
+        """At typical sizes, whether some axis steps by less than the smaller axes cover."""
+        axes = [(hint_of(step), hint_of(n)) for step, n in zip(self.strides, self.shape, strict=True) if n != 1]
+        covered = 1
+        for step, size in sorted(axes):
+            if step < covered:
+                return 0 not in self.shape
+            covered += step * (size - 1)
+        return False
+
+    @property
     def span(self) -> Size:
         """The number of elements from the first to the last, gaps included."""
         count = product(self.shape)
