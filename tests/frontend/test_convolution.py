@@ -61,6 +61,14 @@ def test_pooling(ceil_mode):
     assert_matches_eager(pools, lambda: [double(2, 3, 8, 10)], backward=True)
 
 
+def test_pooling_windows_that_are_larger_than_the_image():
+    def pools(x):
+        averages = [F.avg_pool2d(x, 640, None, low, True, counts) for low in (0, 3) for counts in (True, False)]
+        return averages, F.max_pool2d(x, 9, 9, 4, ceil_mode=True, return_indices=True), F.avg_pool2d(x, 9, 1, 4)
+
+    assert_matches_eager(pools, lambda: [double(2, 3, 2, 3)], backward=True)
+
+
 def test_max_pooling_picks_among_ties_infinities_and_nans_as_eager():
     def inputs():
         values = torch.tensor([0.0, 1.0, 1.0, -torch.inf, -torch.inf, -torch.inf, torch.nan])

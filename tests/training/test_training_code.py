@@ -80,6 +80,41 @@ def test_custom_ops_with_a_gradient_and_with_an_effect_run_inside_the_program():
     assert {each.why for each in twins.report.fallbacks} == {"the op has no generated code"}
 
 
+strides_seen = []
+
+
+@torch.library.custom_op("training_code::spy", mutates_args=())
+def spy(x: torch.Tensor) -> torch.Tensor:
+    strides_seen.append(x.stride())
+    return x * 2
+
+
+spy.register_fake(torch.empty_like)
+
+
+def test_a_custom_op_gets_a_permuted_tensor_with_eagers_strides():
+    def function(x):
+        return spy(x.permute(2, 0, 1)) + 1
+
+    x = torch.randn(3, 4, 5)
+    torch.testing.assert_close(torch.compile(function, backend="graphkiln")(x), function(x), check_stride=True)
+    assert strides_seen == [(1, 20, 5)] * 2
+
+
+def test_a_model_that_sets_itself_up_in_its_first_call_is_one_program_from_the_second():
+    def loss(model, x, y):
+        if not model.is_ready:
+            torch._dynamo.graph_break()
+            model.is_ready = True
+        return classify(model, x, y)
+
+    model = small_mlp()
+    model.is_ready = False
+    twins = Twins(model, loss=loss, strict=False)
+    twins.train(2)
+    assert any(name.endswith("/update") for each in twins.report.kernels for name in each.names)
+
+
 def test_a_module_that_counts_its_calls_soon_stops_recompiling():
     def loss(model, x, y):
         model.calls += 1

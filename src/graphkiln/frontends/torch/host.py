@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,28 +26,29 @@ class Given(NamedTuple):
     kind: str
     position: int
     device: str = "cpu"
+    axes: tuple[int, ...] = ()  # If any, these permute the operand into the tensor.
 
 
 def describe_call(
-    op: str, args: Sequence[Any], kwargs: dict[str, Any], kept: Sequence[int], late: Sequence[int]
+    op: str, args: Sequence[Any], kwargs: dict[str, Any], kept: Mapping[int, Sequence[int]], late: Sequence[int]
 ) -> str:
-    """The host op gives the flattened results numbered in `kept`, then each written operand.
+    """The host op gives the flattened results numbered in `kept`, in its orders of axes, then each written operand.
 
     If data decides the shapes of those in `late`, it gives their sizes, and `SECOND_HALF` then gives the rest.
     """
 
     def encode(value: Any) -> Any:
         if isinstance(value, Given):
-            return {value.kind: [value.position, value.device]}
+            return {value.kind: [value.position, value.device, value.axes]}
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return {"torch": [str(value).removeprefix("torch."), None]}
+            return {"torch": [str(value).removeprefix("torch."), None, ()]}
         if isinstance(value, torch.device):
             return str(value)
         if isinstance(value, int | float | str | None):
             return value
         raise Unsupported(f"{op} takes a {type(value).__name__}, which a compiled program cannot hold")
 
-    return json.dumps([op, map_leaves(encode, list(args)), map_leaves(encode, kwargs), list(kept), list(late)])
+    return json.dumps([op, map_leaves(encode, list(args)), map_leaves(encode, kwargs), [*kept.items()], list(late)])
 
 
 def _as_tensor(array: Array | torch.Tensor) -> torch.Tensor:
@@ -59,6 +60,10 @@ def _as_tensor(array: Array | torch.Tensor) -> torch.Tensor:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     array = array if array.flags.writeable else array.copy()
     return torch.from_numpy(array.view("int16") if dtype is torch.bfloat16 else array).view(dtype)
+
+
+def _permuted(tensor: Any, axes: Sequence[int]) -> Any:
+    return tensor.permute(axes) if tensor is not None and len(axes) == tensor.ndim > 1 else tensor
 
 
 def _print(text: str, /, *args: Any, **kwargs: Any) -> None:
@@ -94,16 +99,16 @@ def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> t
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
             return [decode(each) for each in value] if isinstance(value, list) else value
-        ((kind, (which, device)),) = value.items()
+        ((kind, (which, device, axes)),) = value.items()
         if kind in ("torch", "size"):
             return getattr(torch, which) if kind == "torch" else int(sizes[which])
-        tensor = _as_tensor(operands[which]).to(device)
+        tensor = _permuted(_as_tensor(operands[which]), axes).to(device)
         if kind == "written":
             written.append(tensor := tensor.clone())
         return tensor.item() if kind == "number" else tensor
 
     flat = list(leaves(op(*decode(args), **{name: decode(each) for name, each in kwargs.items()})))
-    values = [*(flat[each] for each in kept), *written]
+    values = [*(_permuted(flat[each], axes) for each, axes in kept), *written]
     if not late:
         return op, values
     _first_half.results = op, values

@@ -276,18 +276,27 @@ class _Importer:
                 return Given("written", len(operands) - 1, original.device)
             if isinstance(value, Live):
                 return Given("number", len(operands) - 1)
-            return Given("tensor", len(operands) - 1, original.device)
+            # It keeps eager's order in memory, so that a transposed weight is not copied.
+            order = self._aliases[original].layout.memory_order or tuple(range(value.rank))
+            operands[-1] = ops.transpose(value, order)
+            return Given("tensor", len(operands) - 1, original.device, tuple(ops.inverse_order(order)))
 
-        kept = [i for i, each in enumerate(call.results) if each and each not in self._aliases]
-        late = [position for position in kept if self._late.waits_for_data(call.results[position])]
+        made = {position: each for position, each in enumerate(call.results) if each and each not in self._aliases}
+        late = [position for position, each in made.items() if self._late.waits_for_data(each)]
+        kept = {
+            position: (position not in late and self._layout(each).memory_order) or tuple(range(len(each.shape)))
+            for position, each in made.items()
+        }
         name, effects = "print" if call.op is PRINT else str(call.op), self._context.effects
         text = describe_call(name, map_leaves(given, call.args), map_leaves(given, call.kwargs), kept, late)
         if late:
             self._learn_shapes([call.results[position] for position in late], name, text, operands, sizes)
             text, operands, sizes = SECOND_HALF, [], []
-        types = [self._layout(each).tensor for each in (*(call.results[position] for position in kept), *written)]
+        types = [self._layout(each).tensor for each in (*made.values(), *written)]
+        for number, order in enumerate(kept.values()):
+            types[number] = Tensor(types[number].dtype, tuple(types[number].shape[axis] for axis in order))
         values = effects.host(name, text, operands, types, sizes)
-        self._bind([call.results[position] for position in kept], values)
+        self._bind([*made.values()], list(map(ops.transpose, values, map(ops.inverse_order, kept.values()))))
         for target, value in zip(written, values[len(kept) :], strict=True):
             self._write(target, value)
 

@@ -1,11 +1,17 @@
 """Pooling over channels-first tensors, computed channels-last."""
 
 from graphkiln.ir import DType, Node, ops
+from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.library.indexing import flat_positions
 from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, maximum, product
 
 Windows = tuple[Window, ...]
+
+
+def _patches(x: Node, axes: Windows, fill: Scalar = 0) -> Node:
+    """With `ceil_mode`, a window may be far larger than its image."""
+    return windows(x, [axis.trimmed(size)[0] for axis, size in zip(axes, x.shape[1:-1], strict=True)], fill)
 
 
 def _over_taps(combiner: str, patches: Node, keep_axes: bool = False) -> Node:
@@ -42,7 +48,7 @@ def _covering(y: Node, axes: Windows, sizes: Shape) -> Node:
 def max_pool(x: Node, axes: Windows) -> tuple[Node, Node]:
     """The maxima, and the pixel number of each: the first among equals, and the last NaN."""
     numbers = _positions(x.shape[2:])
-    return _peaks(windows(channels_last(x), axes, x.dtype.lowest), windows(numbers, axes, numbers.dtype.highest))
+    return _peaks(_patches(channels_last(x), axes, x.dtype.lowest), _patches(numbers, axes, numbers.dtype.highest))
 
 
 def _peaks(patches: Node, numbers: Node) -> tuple[Node, Node]:
@@ -66,12 +72,12 @@ def _divisors(axes: Windows, sizes: Shape, dtype: DType, counts_padding: bool) -
     if counts_padding:
         sizes = tuple(size - 2 * axis.start for axis, size in zip(axes, sizes, strict=True))
         axes = tuple(axis._replace(start=0) for axis in axes)
-    return _over_taps("add", windows(ops.constant(1, dtype, (1, *sizes, 1)), axes))
+    return _over_taps("add", _patches(ops.constant(1, dtype, (1, *sizes, 1)), axes))
 
 
 @ops.composite
 def average_pool(x: Node, axes: Windows, counts_padding: bool, divisor: int | None) -> Node:
-    totals = _over_taps("add", windows(channels_last(x), axes))
+    totals = _over_taps("add", _patches(channels_last(x), axes))
     return channels_first(totals / (divisor or _divisors(axes, x.shape[2:], x.dtype, counts_padding)))
 
 

@@ -118,7 +118,8 @@ class Capture:
             if isinstance(error, exc.TorchRuntimeError) or graph_break_hints.USER_ERROR[0] in str(error):
                 raise SuspectedMistake(why, source) from error
             self._latest_break = f"graph break: {why}", source
-        self._retry_at = RETRY_FACTOR * self._misses
+        # Many models set something up in their first call, so the second is tried too.
+        self._retry_at = RETRY_FACTOR * (self._misses - 1)
         raise Obstacle(*self._latest_break)
 
 
