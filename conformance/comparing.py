@@ -27,11 +27,11 @@ def _require_equal(name, what, ours, theirs):
         raise Mismatch(f"{name} has the {what} {ours}, not {theirs}")
 
 
-def compare(actual, expected, case, has_values, in_float64):
-    """`in_float64(nudge)` runs eager in float64, and is called only if the bits differ."""
+def compare(actual, expected, case, has_values, reference):
+    """`reference(nudge, dtype=float64)` runs eager again, and is called only if the bits differ."""
     ours, theirs = actual.named(), expected.named()
     _require_equal("the call", "values", list(ours), list(theirs))
-    references = functools.cache(lambda nudge: in_float64(nudge).named())
+    references = functools.cache(lambda *how: reference(*how).named())
     placed = []
     for name, eager in theirs.items():
         x = ours[name]
@@ -72,7 +72,7 @@ def _same(a, b):
 def _compare_values(name, ours, eager, each_alone, references):
     right = _same(ours, eager)
     if ours.is_floating_point() and not right.all():
-        right |= _within_rounding(ours, eager, each_alone, lambda nudge: _plain(references(nudge)[name]).double())
+        right |= _within_rounding(ours, eager, each_alone, lambda *how: _plain(references(*how)[name]).double())
     if not right.all():
         at = tuple((~right).nonzero()[0].tolist())
         count = f"{int((~right).sum())} of {right.numel()}"
@@ -88,6 +88,8 @@ def _within_rounding(ours, eager, each_alone, reference):
     errors = [eager.double() - exact, limits.eps / 2 * (exact.abs().clamp(min=1) if each_alone else exact)]
     if limits.bits >= 32:
         errors += [reference(limits.eps * share) - exact for share in (0.5, 0.75, 1)]
+    if limits.bits == 64 and not each_alone:  # Eager is the reference, so only float32 can show its own error.
+        errors.append((reference(0, torch.float32) - exact) * (limits.eps / torch.finfo(torch.float32).eps))
     error = torch.stack(errors).abs().nan_to_num(0, 0).amax(0).clamp(min=limits.tiny * limits.eps)
     allowed = ERROR_MULTIPLE * (error if each_alone else error.max())
     return ((ours.double() - exact).abs() <= allowed) | _same(ours, exact.to(ours.dtype))

@@ -71,7 +71,7 @@ def _judge(case, symbolic):
         return Verdict(NOT_CAPTURED, "Dynamo rewrites a call that Python refuses")
     if refusal:
         raise Mismatch(f"gave a result, not {_summary(refusal)}")
-    compare(actual, expected, case, case.has_values and not is_random, functools.partial(_in_float64, case))
+    compare(actual, expected, case, case.has_values and not is_random, functools.partial(_reference, case))
     parts = whole if case.way.one_program else compiled_parts(compiled)
     fallbacks = {each.name for executable in parts.executables for each in executable.fallbacks}
     reasons = [*sorted(fallbacks), *parts.eager_reasons]
@@ -150,16 +150,16 @@ def _observe_one_program(case, compiled):
     return Seen(*compiled(arguments, inputs), inputs)
 
 
-def _in_float64(case, nudge):
-    """Eager's results in float64, for inputs that are each up to twice `nudge` of themselves nearer to zero."""
+def _reference(case, nudge, dtype=torch.float64):
+    """Eager's results in `dtype`, for inputs that are each up to twice `nudge` of themselves nearer to zero."""
 
     def widened(value):
         if isinstance(value, torch.dtype):
-            return torch.float64 if value.is_floating_point else value
+            return dtype if value.is_floating_point else value
         if isinstance(value, torch.nn.Module):
-            return value.double()
+            return value.to(dtype)
         if torch.is_tensor(value) and value.is_floating_point():
-            wide = value.detach().double().requires_grad_(value.requires_grad)
+            wide = value.detach().to(dtype).requires_grad_(value.requires_grad)
             # Eager's vector code for fmod gives NaN where a quotient overflows, and its code for strides does not.
             return noncontiguous_like(wide) if case.way.name == "extremes" else wide
         return value
@@ -168,5 +168,5 @@ def _in_float64(case, nudge):
     for x in _tensors(arguments) if nudge else ():
         if x.is_floating_point():
             x.data = x.data * (1 - nudge * torch.randint(3, x.shape, generator=chance).double())
-    with set_default_dtype(torch.float64):
+    with set_default_dtype(dtype):
         return _observe(case, case.function, arguments)

@@ -38,7 +38,8 @@ for which eager has no kernel, and the CUDA-only `jiterator` ops.
 - Results and changed inputs must have eager's dtypes, shapes, strides and sharing of storage, and gradients its dtypes
   and shapes. Integers must be equal, and NaN and infinity must stand where eager or float64 has them.
 - A float's error against eager in float64 may be {multiple} times the largest of these in its tensor: eager's own
-  error, one rounding, and in float32 and float64 the effect of rounding the inputs.
+  error, one rounding, and in float32 and float64 the effect of rounding the inputs. For a float64 case, eager's own
+  error is its error in float32, scaled by the ratio of the two precisions.
 - The values of random and uninitialised results are not compared, and `topk` and unstable sorts get no ties.
 
 | option, as in `make conformance ARGS="..."` | effect |

@@ -12,8 +12,22 @@ from fuzzing.inputs import Input, Number
 _NAME = re.compile(r"\b[vxn]\d+\b")
 
 
+class _WithZeroGradients(torch.autograd.Function):
+    """PyTorch's `cond` gives zeros to an operand that the branch leaves unused, and they can meet an infinity."""
+
+    @staticmethod
+    def forward(context, result, *operands):
+        context.zeros = [torch.zeros_like(each) for each in operands]
+        return result.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, *context.zeros
+
+
 def _python_cond(predicate, if_true, if_false, operands):
-    return (if_true if predicate else if_false)(*operands)
+    results = (if_true if predicate else if_false)(*operands)
+    return tuple(_WithZeroGradients.apply(each, *filter(torch.is_tensor, operands)) for each in results)
 
 
 def _python_while_loop(condition, body, carries, fixed):

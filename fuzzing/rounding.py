@@ -38,7 +38,7 @@ class Noise(TorchDispatchMode):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
         self._is_precise = seed == 1  # Eager's own error may be what differs, and no noise would cancel it exactly.
-        self._cancels = seed == 2  # A sum that is within its terms' rounding of zero may be exactly zero.
+        self._cancels = seed == 2
         self._least_draw = (-_ULPS, 0, 1)[seed % 3]
 
     def _draws(self, x):
@@ -60,13 +60,12 @@ class Noise(TorchDispatchMode):
             return op(*args, **kwargs)
         if self._is_precise:
             return _precisely(op, args, kwargs)
+        if self._cancels:
+            return _with_exact_zeros(name, op(*args, **kwargs), args)
         is_compound = name not in _CHOICES and name not in _ELEMENTARY
-        largest, longest = 0.0, 1
+        floor, longest = 0.0, 1
         if is_compound:
-            floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
-            longest = max((x.numel() for x in floats), default=1)
-            if floats:
-                largest = min(max(float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in floats), _LARGEST_FLOOR)
+            floor, longest = _largest(args) * (name not in _SUMS), max((x.numel() for x in _floats(args)), default=1)
             # With an infinite operand, how a normalisation's terms are grouped decides between infinity and NaN.
             self._moves_infinity = name.startswith("native_")
             kept = int(op._schema.is_mutable)
@@ -75,13 +74,10 @@ class Noise(TorchDispatchMode):
         results = op(*args, **kwargs)
         if torch.is_tensor(overflows):  # Eager's vector code then gives NaN, and its scalar code the remainder.
             results.data.copy_(torch.where(overflows & results.isnan(), 0, results))
-        for x in tree_leaves(results):
-            if torch.is_tensor(x) and x.is_floating_point():
-                floor = 0.0 if name in _SUMS else largest
-                moved = x if name in _CHOICES else self._moved(x, floor, longest / max(x.numel(), 1))
-                if name in _SUMS and self._cancels:
-                    moved = moved * (x.abs() > largest * _SLACK * _ULPS * _sum_limits(x).eps)
-                x.data.copy_(self._with_either_zero(moved))
+        for x in (made := _floats(results)):
+            terms = longest / min(each.numel() for each in made)  # A normalisation also gives its statistics.
+            moved = x if name in _CHOICES else self._moved(x, floor, terms)
+            x.data.copy_(self._with_either_zero(moved))
         return results
 
     def _moved_operand(self, x):
@@ -91,6 +87,24 @@ class Noise(TorchDispatchMode):
         is_huge = (x.isfinite() | self._moves_infinity) & (x.double().abs() > math.sqrt(_sum_limits(x).max))
         draws = self._draws(x).clamp(min=self._least_draw) * is_huge
         return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
+
+
+def _floats(values):
+    return [x for x in tree_leaves(values) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
+
+
+def _largest(values):
+    sizes = (float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in _floats(values))
+    return min(max(sizes, default=0.0), _LARGEST_FLOOR)
+
+
+def _with_exact_zeros(name, results, operands):
+    """A sum may cancel exactly. A variance that overflows gives zero or NaN, by how it was summed."""
+    is_normalisation = name.startswith("native_")
+    for x in _floats(results) if is_normalisation or name in _SUMS else ():
+        has_overflowed = x.isnan() & (is_normalisation and all(each.isfinite().all() for each in _floats(operands)))
+        x.data.masked_fill_(has_overflowed | (x.abs() <= _largest(operands) * _SLACK * _ULPS * _sum_limits(x).eps), 0)
+    return results
 
 
 def _sum_limits(x):

@@ -25,7 +25,7 @@ class Traced:
         for executable in self.parts.executables:
             if executable.accepts(inputs):
                 return executable(inputs)
-        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=not self.dynamic)
+        mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), static_shapes=not self.dynamic)
         examples = [mode.from_tensor(each) if torch.is_tensor(each) else None for each in inputs]
         traced = trace(lambda *fakes: tree_leaves(self.function(*fakes)), inputs, examples)
         self.parts.executables.append(traced.finish())

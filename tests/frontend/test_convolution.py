@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from against_eager import Traced, assert_matches_eager, both_routes, randn, with_gradients
 
+from graphkiln.frontends.torch.reporting import report_on
+
 double = functools.partial(randn, dtype=torch.float64)
 
 
@@ -24,6 +26,36 @@ def test_random_convolutions_and_their_gradients(seed):
     assert_matches_eager(
         convolve, lambda: (double(2, inputs, *space), double(*weight, *taps), double(outputs)), backward=True
     )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_long_kernels_on_short_axes_and_few_outputs(seed):
+    rng = random.Random(seed)
+    rank, groups, transposed = rng.choice([1, 2, 2]), rng.choice([1, 1, 2]), seed % 2
+    inputs, outputs = (groups * rng.choice([1, 3, 9]) for _ in range(2))
+    taps, strides, dilations = ([rng.choice(each) for _ in range(rank)] for each in ([2, 7, 12], [1, 1, 2], [1, 1, 2]))
+    padding = [rng.choice([0, (size - 1) // 2, 0 if transposed else size - 1]) for size in taps]
+    convolve = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    weight = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    least = [
+        1 if transposed else max(gap * (n - 1) + 1 - 2 * low, 1)
+        for n, gap, low in zip(taps, dilations, padding, strict=True)
+    ]
+    assert_matches_eager(
+        functools.partial(convolve, stride=strides, dilation=dilations, padding=padding, groups=groups),
+        lambda more=seed % 3: (
+            double(2, inputs, *(n + more for n in least)),
+            torch.nn.Parameter(double(*weight, *taps)),
+        ),
+        sizes=[2, 9] if seed % 4 > 1 else None,
+        backward=True,
+    )
+
+
+def test_a_kernel_as_wide_as_its_input_wastes_no_arithmetic_in_the_gradient():
+    parts = assert_matches_eager(F.conv2d, lambda: (double(2, 1, 9, 50), double(16, 1, 3, 50)), backward=True)
+    direct = 2 * (2 * 7) * 16 * (3 * 50)
+    assert sum(each.flops for each in report_on([], parts.executables, [], [], []).kernels) < 4 * direct
 
 
 @both_routes

@@ -75,3 +75,29 @@ def test_an_assignment_passes_on_a_gradient():
     x, weight = torch.zeros(3), torch.ones((), requires_grad=True)
     kilned(assign)(x, weight)
     assert torch.autograd.grad(x.sum(), weight)[0] == 2
+
+
+def test_a_result_that_was_changed_in_place_keeps_its_strides():
+    def add_rows(x, rows):
+        return x.T.exp().index_add_(0, torch.tensor([2, 0]), rows)
+
+    def inputs():
+        return torch.randn(4, 3), torch.randn(2, 4, requires_grad=True)
+
+    assert_matches_eager(add_rows, inputs, "compiled", backward=True)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT, lambda x: x[::2], lambda x: x[:1].expand(4, 3, 3)])
+def test_a_host_op_whose_gradient_depends_on_its_operands_strides(view):
+    def gradient(x):
+        return torch.autograd.grad(torch.linalg.det(view(x)).sum(), x)
+
+    x = torch.randn(4, 3, 3, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(Traced(gradient)(x), list(gradient(x)))
+
+
+def test_a_map_of_an_expanded_and_a_permuted_tensor_has_eagers_strides():
+    def inputs():
+        return torch.randn(2, 2, 2).expand(2, 2, 2, 2), torch.randn(2, 2, 2, 2).permute(3, 2, 1, 0)
+
+    assert_matches_eager(torch.add, inputs)

@@ -18,6 +18,7 @@ from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
+from graphkiln.frontends.torch.eager_strides import keep_output_strides
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.fallbacks import as_unsupported
 from graphkiln.frontends.torch.fx_graphs import body_of, example_of
@@ -96,6 +97,7 @@ def compile_graph(
     ]
     try:
         require_accepted_writes(prepared)
+        keep_output_strides(prepared)
         compiled = aot_autograd(
             fw_compiler=compile_forward,
             bw_compiler=compile_backward,

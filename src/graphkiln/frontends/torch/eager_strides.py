@@ -4,13 +4,16 @@ Strides decide whether a later `reshape` copies, and so what a later write chang
 tensors that are laid out like the operands.
 """
 
+from collections import Counter
 from typing import Any
 
 import torch
+from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from graphkiln.frontends.torch.fake_inputs import example_size
+from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.lowerings.registry import overloads_named
 from graphkiln.frontends.torch.schemas import Overload, leaves, map_leaves
 
@@ -24,15 +27,39 @@ _GUESSED = frozenset(
 
 def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     result = op(*args, **kwargs)
-    if op not in _GUESSED:
+    is_map = torch.Tag.pointwise in getattr(op, "tags", ()) and not op._schema.is_mutable
+    if op not in _GUESSED and not is_map:
         return result
     tensors = [each for each in leaves(args) if isinstance(each, torch.Tensor)]
+    if op not in _GUESSED and (len(tensors) < 2 or not any(map(_is_expanded, tensors))):
+        return result
     if not all(each.is_cpu for each in tensors) or all(_order(each) == list(range(each.ndim)) for each in tensors):
         return result
     small = map_leaves(lambda each: _Miniature(each) if isinstance(each, torch.Tensor) else each, args)
     with _disable_current_modes():
         real = op(*map_leaves(_made, small), **kwargs)
     return tree_map(_laid_out_as, result, real)
+
+
+def keep_output_strides(module: fx.GraphModule) -> None:
+    """AOTAutograd replaces an in-place op by one with a contiguous result, so such an output is copied back."""
+    graph, output = module.graph, module.graph.output_node()
+    ends = {node: example_of(node) for node in (*graph.find_nodes(op="placeholder"), *output.all_input_nodes)}
+    tensors = {node: x for node, x in ends.items() if isinstance(x, torch.Tensor) and x.layout is torch.strided}
+    owners = Counter(id(x.untyped_storage()) for x in tensors.values())
+    for node, x in tensors.items():
+        is_own = node.op != "placeholder" and owners[id(x.untyped_storage())] == 1 and not x._is_view()
+        if is_own and not x.is_inference() and x._version and _order(x) != list(range(x.ndim)):
+            with graph.inserting_before(output):
+                place = graph.call_method("size", (node,)), _order(x)
+                empty = graph.call_function(torch.empty_permuted, place, {"dtype": x.dtype, "device": x.device})
+                copy = graph.call_method("copy_", (empty, node))
+            output.replace_input_with(node, copy)
+            module.recompile()
+
+
+def _is_expanded(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and 0 in map(example_size, x.stride())
 
 
 def _order(x: torch.Tensor) -> list[int]:

@@ -27,6 +27,7 @@ class Given(NamedTuple):
     position: int
     device: str = "cpu"
     axes: tuple[int, ...] = ()  # If any, these permute the operand into the tensor.
+    strides: tuple[int, ...] = ()  # For a tensor with gaps or repeats, their positions among the sizes.
 
 
 def describe_call(
@@ -39,9 +40,9 @@ def describe_call(
 
     def encode(value: Any) -> Any:
         if isinstance(value, Given):
-            return {value.kind: [value.position, value.device, value.axes]}
+            return {value.kind: value[1:]}
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return {"torch": [str(value).removeprefix("torch."), None, ()]}
+            return {"torch": [str(value).removeprefix("torch."), None, (), ()]}
         if isinstance(value, torch.device):
             return str(value)
         if isinstance(value, int | float | str | None):
@@ -64,6 +65,14 @@ def _as_tensor(array: Array | torch.Tensor) -> torch.Tensor:
 
 def _permuted(tensor: Any, axes: Sequence[int]) -> Any:
     return tensor.permute(axes) if tensor is not None and len(axes) == tensor.ndim > 1 else tensor
+
+
+def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Results can depend on them: `det` factorises the transpose of a contiguous matrix, and its gradient knows it."""
+    spread = tensor.new_empty_strided(tensor.shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    spread[distinct] = tensor[distinct]
+    return spread
 
 
 def _print(text: str, /, *args: Any, **kwargs: Any) -> None:
@@ -99,10 +108,12 @@ def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> t
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
             return [decode(each) for each in value] if isinstance(value, list) else value
-        ((kind, (which, device, axes)),) = value.items()
+        ((kind, (which, device, axes, strides)),) = value.items()
         if kind in ("torch", "size"):
             return getattr(torch, which) if kind == "torch" else int(sizes[which])
         tensor = _permuted(_as_tensor(operands[which]), axes).to(device)
+        if strides:
+            tensor = _with_strides(tensor, [int(sizes[each]) for each in strides])
         if kind == "written":
             written.append(tensor := tensor.clone())
         return tensor.item() if kind == "number" else tensor

@@ -276,9 +276,12 @@ class _Importer:
                 return Given("written", len(operands) - 1, original.device)
             if isinstance(value, Live):
                 return Given("number", len(operands) - 1)
-            # It keeps eager's order in memory, so that a transposed weight is not copied.
-            order = self._aliases[original].layout.memory_order or tuple(range(value.rank))
-            operands[-1] = ops.transpose(value, order)
+            layout = self._aliases[original].layout
+            if (order := layout.memory_order) is None:
+                sizes.extend(layout.strides)
+                strides = tuple(range(len(sizes) - value.rank, len(sizes)))
+                return Given("tensor", len(operands) - 1, original.device, strides=strides)
+            operands[-1] = ops.transpose(value, order)  # as it lies in memory, so a transposed weight is not copied
             return Given("tensor", len(operands) - 1, original.device, tuple(ops.inverse_order(order)))
 
         made = {position: each for position, each in enumerate(call.results) if each and each not in self._aliases}

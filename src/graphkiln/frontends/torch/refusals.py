@@ -46,7 +46,8 @@ def require_accepted(op: Overload, args: Any, kwargs: Any) -> None:
         is_checked = op.namespace == "aten" and "_foreach" not in op.name()
         if is_checked and any(_clash(op, target, source) for target in targets for source in sources):
             raise Unsupported(f"{op} writes over a part of its own operand")
-        if op is aten.aminmax.out and any(each.dtype != args[0].dtype for each in targets):
+        needed = args[0].dtype if op is aten.aminmax.out else torch.int64 if op is aten.multinomial.out else None
+        if needed and any(each.dtype != needed for each in targets):
             raise Unsupported(f"{op} writes to another dtype")
     if op in (aten.index_add.default, aten.index_add_.default) and args[3].ndim:
         x, axis, source = args[0], args[1] % max(args[0].ndim, 1), args[3]

@@ -78,12 +78,64 @@ def _patches(x: Node, axes: list[Window], groups: int, by_place: bool) -> tuple[
     return ops.remap(windows(one_image, axes), shape, index_map), f"{places}n", taps, sizes
 
 
+def _axis_to_spread(x: Node, axes: list[Window], kept: Size, groups: int) -> int | None:
+    """An axis whose taps are better taken as more outputs: they mostly see padding, or the outputs are too few."""
+    is_narrow = groups == 1 and hint_of(kept) <= _FEW_CHANNELS < hint_of(x.shape[1])
+    for number, axis in reversed(list(enumerate(axes))):
+        if axis.step == 1 and axis.taps != 1 and (is_narrow or _is_short(x.shape[2 + number], axis)):
+            return number
+    return None
+
+
+def _is_short(size: Size, axis: Window) -> bool:
+    return abs(axis.tap_step) == 1 and 0 < 2 * hint_of(size) <= min(hint_of(axis.places), hint_of(axis.taps))
+
+
+def _taps_as_outputs(weight: Node, number: int, groups: int, transposed: bool) -> Node:
+    """Each group's outputs become (tap, output), and one tap is left on that axis."""
+    first, second, *taps = weight.shape
+    weight = weight if transposed else ops.reshape(weight, (groups, first // groups, second, *taps))
+    moved = weight.rank - len(taps) + number
+    weight = ops.transpose(weight, [0, moved, *(axis for axis in range(1, weight.rank) if axis != moved)])
+    count, taps[number] = taps[number], 1
+    return ops.reshape(weight, (first, count * second, *taps) if transposed else (count * first, second, *taps))
+
+
+def _overlap_added(terms: Node, along: int, axis: Window) -> Node:
+    """From `[..., size, ..., groups, taps, outputs]`, sums each window's terms by tap or, if fewer, by element."""
+    size, tap_axis = terms.shape[along], terms.rank - 2
+    before: list[Size] = [0] * terms.rank
+    after = list(before)
+    if is_short := _is_short(size, axis):
+        lowest = -(axis.start + axis.places - 1) if axis.tap_step > 0 else axis.start - size + 1
+        before[tap_axis], after[tap_axis] = Window(axis.places, size, lowest, 1, 1).overhang(axis.taps)
+    else:
+        before[along], after[along] = axis.overhang(size)
+
+    def index_map(*at: Size) -> list[Size]:
+        index, place, term = list(at), at[along], at[tap_axis]
+        if is_short:
+            index[along], index[tap_axis] = term, before[tap_axis] + axis.tap_step * (term - axis.start - place)
+        else:
+            index[along] = before[along] + axis.start + place + axis.tap_step * term
+        return index
+
+    shape = list(terms.shape)
+    shape[along], shape[tap_axis] = axis.places, size if is_short else axis.taps
+    return ops.reduce("add", ops.remap(ops.pad(terms, before, after), shape, index_map), [tap_axis])
+
+
 def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool, frozen: bool = False) -> Node:
     """Sums windows against weights, over the weights' inputs or, if `transposed`, their outputs."""
     axes, skipped = _trimmed(x, axes)
     for number, (axis, first) in enumerate(zip(axes, skipped, strict=True), 2):
         weight = ops.narrow(weight, number, first, axis.taps)
     summed, kept = x.shape[1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
+    if (spread := _axis_to_spread(x, axes, kept, groups)) is not None:
+        axis, axes[spread] = axes[spread], Window(x.shape[2 + spread], 1, 0, 1, 1)
+        terms = _correlate(x, axes, _taps_as_outputs(weight, spread, groups, transposed), groups, transposed, frozen)
+        sums = _overlap_added(ops.reshape(terms, (*terms.shape[:-1], groups, axis.taps, kept)), 1 + spread, axis)
+        return ops.reshape(sums, (*sums.shape[:-2], groups * kept))
     is_quick = _suits_winograd(x, axes, groups, kept, frozen)
     patches, positions, taps, sizes = _patches(x, axes, groups, not is_quick and _is_mostly_border(x, axes, groups))
     # Summing a few channels over all taps, then the next few, reads both operands nearly in order.

@@ -19,8 +19,8 @@ _STIRLING_FROM = 8
 _TAIL_CENTRE = 4
 _ROOT_SCALE, _ROOT_SHIFT = 106 / 24.5, 28.5 / 24.5
 _ROOT_PI = math.sqrt(math.pi)
-_abs, _exp, _log, _log1p, _round, _sqrt = (
-    functools.partial(ops.elementwise, name) for name in ("abs", "exp", "log", "log1p", "round", "sqrt")
+_abs, _erf, _exp, _log, _log1p, _round, _sqrt = (
+    functools.partial(ops.elementwise, name) for name in ("abs", "erf", "exp", "log", "log1p", "round", "sqrt")
 )
 
 
@@ -136,22 +136,30 @@ def _exp_of_square(size: Node, sign: int, dtype: DType) -> Node:
     return _exp(head * head * sign) * _exp((size - head) * (size + head) * sign)
 
 
+def _with_centre(x: Node, outer: Node, central: Node, dtype: DType) -> Node:
+    """Near zero, a form on `erf` is a few bits better than the tail's. Only float64 has those bits."""
+    return ops.select(_abs(x) < 0.5, central, outer) if dtype is DType.F64 else ops.cast(outer, dtype)
+
+
 def erfc(given: Node) -> Node:
     x = ops.cast(given, DType.F64)
     tail = _scaled_tail(_abs(x), given.dtype) * _exp_of_square(_abs(x), -1, given.dtype)
-    return ops.cast(ops.select(x.equals(0), 1, ops.select(x < 0, 2 - tail, tail)), given.dtype)
+    return _with_centre(x, ops.select(x < 0, 2 - tail, tail), 1 - _erf(x), given.dtype)
 
 
 def scaled_erfc(given: Node) -> Node:
     x = ops.cast(given, DType.F64)
     tail = _scaled_tail(_abs(x), given.dtype)
-    return ops.cast(ops.select(x < 0, 2 * _exp_of_square(-x, 1, given.dtype) - tail, tail), given.dtype)
+    outer = ops.select(x < 0, 2 * _exp_of_square(-x, 1, given.dtype) - tail, tail)
+    return _with_centre(x, outer, _exp(x * x) * (1 - _erf(x)), given.dtype)
 
 
 def log_normal_cdf(given: Node) -> Node:
     x = ops.cast(given, DType.F64)
     half_tail, exponent = 0.5 * _scaled_tail(_abs(x) * math.sqrt(0.5), given.dtype), x * -0.5 * x
-    return ops.cast(ops.select(x < 0, _log(half_tail) + exponent, _log1p(-half_tail * _exp(exponent))), given.dtype)
+    outer = ops.select(x < 0, _log(half_tail) + exponent, _log1p(-half_tail * _exp(exponent)))
+    scaled = x * math.sqrt(0.5)
+    return _with_centre(scaled, outer, _log1p(0.5 * _erf(scaled) - 0.5), given.dtype)
 
 
 def _flattened_root(squeezed: float) -> float:
@@ -165,9 +173,9 @@ def _erf_root(target: Node, rest: Node, dtype: DType) -> Node:
     """Where `erf` reaches a target that is not negative. `rest` is `1 - target`, without its rounding."""
     reach = _sqrt(4 - _log(rest * (1 + target)))
     x = target * reach * _polynomial(_ROOT_SCALE / reach - _ROOT_SHIFT, _interpolated(_flattened_root, 22))
-    if dtype is DType.F64:  # One step of Newton's method, which in the tail works on the logarithm.
+    for _ in range(2 * (dtype is DType.F64)):  # Newton's method, which in the tail works on the logarithm.
         scaled = _scaled_tail(x, dtype)
-        central = (target - ops.elementwise("erf", x)) * _exp(x * x)
+        central = (target - _erf(x)) * _exp(x * x)
         x += ops.select(target < 0.5, central, (_log(scaled) - x * x - _log(rest)) * scaled) * (_ROOT_PI / 2)
     return ops.select(rest.equals(0), math.inf, x)
 

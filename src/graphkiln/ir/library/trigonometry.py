@@ -25,8 +25,10 @@ def acos(x: Node) -> Node:
 
 
 def _half_exp(x: Node) -> Node:
-    root = _apply("exp", x * 0.5)
-    return root * 0.5 * root
+    """Only where the exponential might overflow is it a square, which doubles its error."""
+    is_large = x > 88
+    grown = _apply("exp", ops.select(is_large, x * 0.5, x))
+    return grown * 0.5 * ops.select(is_large, grown, 1)
 
 
 def sinh(x: Node) -> Node:
