@@ -61,7 +61,7 @@ class Noise(TorchDispatchMode):
         if self._is_precise:
             return _precisely(op, args, kwargs)
         if self._cancels:
-            return _with_exact_zeros(name, op(*args, **kwargs), args)
+            return _with_exact_zeros(name, op, args, kwargs)
         is_compound = name not in _CHOICES and name not in _ELEMENTARY
         floor, longest = 0.0, 1
         if is_compound:
@@ -84,7 +84,7 @@ class Noise(TorchDispatchMode):
         if not x.is_floating_point():
             return x
         # The order of a sum decides whether huge terms overflow, so they may also be zero or NaN.
-        is_huge = (x.isfinite() | self._moves_infinity) & (x.double().abs() > math.sqrt(_sum_limits(x).max))
+        is_huge = (x.isfinite() | self._moves_infinity) & _is_huge(x)
         draws = self._draws(x).clamp(min=self._least_draw) * is_huge
         return torch.empty_like(x).copy_(self._moved(x).masked_fill(draws > 0, 0).masked_fill(draws < -1, math.nan))
 
@@ -98,13 +98,19 @@ def _largest(values):
     return min(max(sizes, default=0.0), _LARGEST_FLOOR)
 
 
-def _with_exact_zeros(name, results, operands):
+def _with_exact_zeros(name, op, args, kwargs):
     """A sum may cancel exactly. A variance that overflows gives zero or NaN, by how it was summed."""
-    is_normalisation = name.startswith("native_")
-    for x in _floats(results) if is_normalisation or name in _SUMS else ():
-        has_overflowed = x.isnan() & (is_normalisation and all(each.isfinite().all() for each in _floats(operands)))
-        x.data.masked_fill_(has_overflowed | (x.abs() <= _largest(operands) * _SLACK * _ULPS * _sum_limits(x).eps), 0)
+    results = tame = op(*args, **kwargs)
+    if is_normalisation := name.startswith("native_"):
+        tame = op(*tree_map_only(torch.Tensor, lambda x: x.masked_fill(x.isfinite() & _is_huge(x), 1), args), **kwargs)
+    for x, tamed in zip(_floats(results), _floats(tame), strict=True) if is_normalisation or name in _SUMS else ():
+        is_noise = x.abs() <= _largest(args) * _SLACK * _ULPS * _sum_limits(x).eps
+        x.data.masked_fill_(is_noise | (x.isnan() & ~tamed.isnan()), 0)
     return results
+
+
+def _is_huge(x):
+    return x.double().abs() > math.sqrt(_sum_limits(x).max)
 
 
 def _sum_limits(x):

@@ -86,3 +86,14 @@ def test_half_precision_layers_round_once(dtype):
     inputs = [torch.randn(shape).to(dtype) for shape in ((5, 16), (16, 16), (16,))]
     expected = [each.to(dtype) for each in layers(*(each.double() for each in inputs))]
     torch.testing.assert_close(Traced(layers)(*inputs), expected)
+
+
+@pytest.mark.parametrize("length", [2, 3, 12])
+def test_many_short_rows(length):
+    def reductions(x):
+        return x.softmax(1), x.logsumexp(1), x.max(1), x.var(1), (x > 0).any(1), x.T.sin().sum(0)
+
+    def inputs(rows):
+        return (torch.randn(rows, length, dtype=torch.float64, requires_grad=True),)
+
+    assert_matches_eager(reductions, inputs, sizes=[301, 2, 64], backward=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.packed import panels_of
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, identity_of, roles_of
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, identity_of, roles_of, row_length
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
 from graphkiln.passes.rewriter import Rule, Rules, rewrite
@@ -25,6 +25,10 @@ class Cuts:
 
     def splits_rows(self, rows: int, length: int) -> bool:
         return length > 1 << 15 and rows < 16
+
+    def turns_rows(self, rows: int, length: int) -> bool:
+        """Whether lanes had better go across rows, which are too short to fill them."""
+        return length <= 12 and rows >= 256
 
     def column_block(self, rows: int, columns: int, node: Node) -> int | None:
         return None if rows <= 128 else 32 if rows <= 4096 else 128
@@ -91,6 +95,15 @@ def split_long_rows(node: Node, cuts: Cuts) -> Node | None:
     return ops.reshape(ops.reduce(combiner, partial, [1]), node.shape)
 
 
+def turn_short_rows(node: Node, cuts: Cuts) -> Node | None:
+    length = row_length(node)
+    if not isinstance(length, int) or not length or not cuts.turns_rows(hint_of(node.numel), length):
+        return None
+    rows = ops.reshape(node.inputs[0], (node.numel, length))
+    columns = ops.remap(rows, (length, node.numel), lambda term, row: (row, term))
+    return ops.reshape(ops.reduce(node.attrs["combiner"], columns, [0]), node.shape)
+
+
 def split_long_columns(node: Node, cuts: Cuts) -> Node | None:
     (x,), runs, combiner = node.inputs, _runs(node), node.attrs["combiner"]
     if [is_reduced for is_reduced, _ in runs] != [True, False]:
@@ -149,6 +162,11 @@ def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
 
 
 def shape_reductions(graph: Graph, cuts: Cuts = _FOR_CPU) -> Graph:
-    splits = (CONTRACT, split_deep_contraction), (REDUCE, split_long_rows), (REDUCE, split_long_columns)
+    splits = (
+        (CONTRACT, split_deep_contraction),
+        (REDUCE, split_long_rows),
+        (REDUCE, turn_short_rows),
+        (REDUCE, split_long_columns),
+    )
     deep, *long = (Rule((op,), functools.wraps(split)(functools.partial(split, cuts=cuts))) for op, split in splits)
     return rewrite(graph, [*simplify.RULES, deep, *RULES, *long])  # A thin contraction splits before it is a sum.

@@ -68,6 +68,9 @@ class GpuCuts(Cuts):
     def splits_rows(self, rows: int, length: int) -> bool:
         return length > 16384 and rows < self.gpu.multiprocessors // 2
 
+    def turns_rows(self, rows: int, length: int) -> bool:
+        return False  # A tile holds several rows.
+
     def column_block(self, rows: int, columns: int, node: Node) -> int | None:
         is_atomic = node.attrs["combiner"] == "add" and node.dtype.is_float and not self.gpu.deterministic
         if is_atomic:
