@@ -104,8 +104,22 @@ def _run(program, function, call):
     return _Run(None, values, [*results[: len(program.outputs)], *inputs])
 
 
+def _on_one_thread(function):
+    """On several, which of two writes to one place wins is a race."""
+
+    def run(*inputs):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return function(*inputs)
+        finally:
+            torch.set_num_threads(threads)
+
+    return run
+
+
 def check(program):
-    eager = with_gradients(program.function(EAGER))
+    eager = _on_one_thread(with_gradients(program.function(EAGER)))
     if program.route == "traced":
         subject = _Traced(program)
     else:

@@ -5,6 +5,7 @@ An element that those errors move may differ by about as much. One that they lea
 
 import math
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -70,10 +71,10 @@ class Noise(TorchDispatchMode):
             self._moves_infinity = name.startswith("native_")
             kept = int(op._schema.is_mutable)
             args = (*args[:kept], *tree_map_only(torch.Tensor, self._moved_operand, args[kept:]))
-        overflows = name in ("fmod", "remainder") and (torch.div(*args).abs() > 1e37) & (args[1] != 0)
+        remainders = _exact_remainders(name, *args) if name in ("fmod", "remainder") else None
         results = op(*args, **kwargs)
-        if torch.is_tensor(overflows):  # Eager's vector code then gives NaN, and its scalar code the remainder.
-            results.data.copy_(torch.where(overflows & results.isnan(), 0, results))
+        if remainders is not None and results.is_floating_point():
+            results.data.copy_(torch.where(results.isnan(), remainders, results))
         for x in (made := _floats(results)):
             terms = longest / min(each.numel() for each in made)  # A normalisation also gives its statistics.
             moved = x if name in _CHOICES else self._moved(x, floor, terms)
@@ -107,6 +108,12 @@ def _with_exact_zeros(name, op, args, kwargs):
         is_noise = x.abs() <= _largest(args) * _SLACK * _ULPS * _sum_limits(x).eps
         x.data.masked_fill_(is_noise | (x.isnan() & ~tamed.isnan()), 0)
     return results
+
+
+def _exact_remainders(name, *operands):
+    """Where a quotient overflows, eager's vector code gives NaN, and its scalar code the remainder."""
+    with np.errstate(all="ignore"):
+        return torch.as_tensor(getattr(np, name)(*(torch.as_tensor(x).detach().double().numpy() for x in operands)))
 
 
 def _is_huge(x):

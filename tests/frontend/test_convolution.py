@@ -28,12 +28,14 @@ def test_random_convolutions_and_their_gradients(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(20))
 def test_long_kernels_on_short_axes_and_few_outputs(seed):
     rng = random.Random(seed)
     rank, groups, transposed = rng.choice([1, 2, 2]), rng.choice([1, 1, 2]), seed % 2
     inputs, outputs = (groups * rng.choice([1, 3, 9]) for _ in range(2))
-    taps, strides, dilations = ([rng.choice(each) for _ in range(rank)] for each in ([2, 7, 12], [1, 1, 2], [1, 1, 2]))
+    taps, strides, dilations = (
+        [rng.choice(each) for _ in range(rank)] for each in ([2, 7, 12], [1, 1, 2, 3, 6], [1, 1, 2])
+    )
     padding = [rng.choice([0, (size - 1) // 2, 0 if transposed else size - 1]) for size in taps]
     convolve = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
     weight = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)

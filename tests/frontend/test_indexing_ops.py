@@ -93,3 +93,30 @@ def test_a_bad_index_raises_through_torch_compile():
         return torch.tensor([1, 2**40]), torch.randn(4, 4)
 
     assert_raises_as_eager(kilned(lambda *each: F.embedding(*each)), F.embedding, inputs)
+
+
+@pytest.mark.parametrize("picked", [1, 9, 30])
+def test_scatters_into_many_more_places_than_values(picked):
+    def scatters(x, index, values):
+        reduced = [x.scatter_reduce(1, index, values, how, include_self=how != "mean") for how in ("amax", "mean")]
+        return reduced, x.gather(1, index), x.scatter_add(1, index, values), x.scatter(1, index[:, :1], values[:, :1])
+
+    def inputs(width):
+        x, values = (torch.randn(3, each, dtype=torch.float64, requires_grad=True) for each in (width, picked))
+        return x, torch.randint(width, (3, picked)), values
+
+    assert_matches_eager(scatters, inputs, sizes=[67, 5, 200], backward=True)
+
+
+@pytest.mark.parametrize("width", [4, 3])
+def test_a_scatter_whose_index_is_expanded_over_rows(width):
+    def scatters(x, index, values):
+        index = index.expand(-1, -1, width, 5)
+        reduced = [x.scatter_reduce(1, index, values, how, include_self=False) for how in ("amin", "mean")]
+        return reduced, x.gather(-3, index), x.scatter_add(1, index, values), x.scatter(1, index, 7)
+
+    def inputs():
+        x, values = torch.randn(2, 6, 4, 5, requires_grad=True), torch.randn(2, 9, width, 5, requires_grad=True)
+        return x, torch.randint(6, (2, 9, 1, 1)), values
+
+    assert_matches_eager(scatters, inputs, backward=True)

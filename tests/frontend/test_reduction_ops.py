@@ -91,9 +91,9 @@ def test_half_precision_layers_round_once(dtype):
 @pytest.mark.parametrize("length", [2, 3, 12])
 def test_many_short_rows(length):
     def reductions(x):
-        return x.softmax(1), x.logsumexp(1), x.max(1), x.var(1), (x > 0).any(1), x.T.sin().sum(0)
+        return x.softmax(1), x.logsumexp(1), x.max(1), x.var(1), (x > 0).any(1), x.T.sin().sum(0), x.sum(0), x.amax(0)
 
     def inputs(rows):
         return (torch.randn(rows, length, dtype=torch.float64, requires_grad=True),)
 
-    assert_matches_eager(reductions, inputs, sizes=[301, 2, 64], backward=True)
+    assert_matches_eager(reductions, inputs, sizes=[1101, 2, 64], backward=True)

@@ -116,6 +116,8 @@ def test_gradients_at_nan_are_eagers():
         return (
             functional.hardswish(x),
             functional.hardtanh(x),
+            functional.selu(x),
+            functional.elu(x * 1, 0.5, inplace=True),
             functional.hardshrink(x),
             functional.smooth_l1_loss(x, y),
         )

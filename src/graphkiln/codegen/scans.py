@@ -1,12 +1,15 @@
 """Tile programs in which each step depends on the one before."""
 
 from graphkiln.codegen.elements import Elements
-from graphkiln.codegen.tile import Apply, Constant, Index, Load, Loop, Program, Reduction, SoFar, Store, bounded
+from graphkiln.codegen.tile import Apply, Constant, Index, Load, Loop, Program, Reduction, SoFar, Store, When, bounded
 from graphkiln.ir import DType, Graph
+from graphkiln.ir.ops.reductions import identity_of
 from graphkiln.ir.ops.views import unflatten
-from graphkiln.ir.symbolic import Size, ceil_divide, minimum, product
+from graphkiln.ir.symbolic import Size, ceil_divide, hint_of, minimum, product
 
 _PIECE = 64
+_SPARSE, _MOST_RUNS = 64, 16  # elements that a unit fills for each target that it reads
+_CYCLES_PER_SCATTER = 4
 
 
 def scan_program(body: Graph) -> Program:
@@ -52,4 +55,27 @@ def bucket_program(body: Graph) -> Program:
         place = counter(bucket, step) + -1
         program.add(Store(result, bucket, place))
         program.add(Store(result, count + 1 + program.indirect(place, total), Index(total - 1 - step)))
+    return program
+
+
+def scatter_program(body: Graph) -> Program:
+    """Each unit owns a run of the result and reads all targets, so only a result that is mostly empty has several."""
+    (node,), program = body.outputs, Program()
+    elements = Elements(body, program)
+    (values, targets), (count, width) = node.inputs, node.shape
+    combiner, result = node.attrs["combiner"], elements.output_buffer(0)
+    units = min(max(hint_of(node.numel) // max(_SPARSE * hint_of(targets.numel), 1), 1), _MOST_RUNS)
+    length = ceil_divide(count, units)
+    first = minimum(program.grid(units) * length, count)
+    owned = minimum(length, count - first)
+    with program.loop(owned * width, tiled=True) as position:
+        program.add(Store(result, first * width + position, Constant(identity_of(combiner, node.dtype), node.dtype)))
+    with program.loop(targets.numel) as step:
+        target = elements.flat(targets, step)
+        is_owned = Apply("sub", [target, Index(first)]).cast(DType.U64) < Index(owned, DType.U64)
+        with program.inside(When(is_owned)), program.loop(width) as column:
+            position = program.indirect(target, count) * width + column
+            so_far = Load(result, position, after=step)
+            program.add(Store(result, position, Apply(combiner, [so_far, elements.at(values, (step, column))])))
+    program.cycles = _CYCLES_PER_SCATTER * values.numel
     return program

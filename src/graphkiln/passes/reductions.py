@@ -9,13 +9,24 @@ from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.packed import panels_of
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, REDUCE, identity_of, roles_of, row_length
+from graphkiln.ir.ops.reductions import (
+    BLOCK_REDUCE,
+    BUCKET,
+    CONTRACT,
+    REDUCE,
+    SCATTER_IN_ORDER,
+    SEGMENT_REDUCE,
+    identity_of,
+    roles_of,
+    row_length,
+)
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
 from graphkiln.passes.rewriter import Rule, Rules, rewrite
 
 RULES = Rules()
 _ROW_PIECE = 4096
+_SIDE_BY_SIDE = 32
 THIN = 2  # A contraction with a side this short gains nothing from register tiles.
 
 
@@ -29,6 +40,14 @@ class Cuts:
     def turns_rows(self, rows: int, length: int) -> bool:
         """Whether lanes had better go across rows, which are too short to fill them."""
         return length <= 12 and rows >= 256
+
+    def rows_side_by_side(self, rows: int, columns: int) -> int:
+        """How many narrow rows make one, so that a sum of columns has whole vectors."""
+        return _SIDE_BY_SIDE if columns < 16 and columns != 8 and rows >= 1024 else 1
+
+    def scatters_in_order(self, width: int) -> bool:
+        """Sorting the targets pays only if each moves a row that fills vectors."""
+        return width < 8
 
     def column_block(self, rows: int, columns: int, node: Node) -> int | None:
         return None if rows <= 128 else 32 if rows <= 4096 else 128
@@ -109,11 +128,25 @@ def split_long_columns(node: Node, cuts: Cuts) -> Node | None:
     if [is_reduced for is_reduced, _ in runs] != [True, False]:
         return None
     rows = _extent(x, runs[0][1])
+    if (together := cuts.rows_side_by_side(hint_of(rows), hint_of(node.numel))) > 1:
+        count, flat = ceil_divide(rows, together), ops.reshape(x, [x.numel])
+        flat = ops.pad(flat, [0], [count * together * node.numel - x.numel], identity_of(combiner, x.dtype))
+        wide = ops.reduce(combiner, ops.reshape(flat, (count, together * node.numel)), [0])
+        return ops.reshape(ops.reduce(combiner, ops.reshape(wide, (together, node.numel)), [0]), node.shape)
     if (block := cuts.column_block(hint_of(rows), hint_of(node.numel), node)) is None:
         return None
     partial = BLOCK_REDUCE(ops.reshape(x, (rows, node.numel)), combiner=combiner, block=block)
     # For one row this adds zero, which also keeps the accumulator from being anyone's output.
     return ops.reshape(ops.reduce(combiner, partial, [0]), node.shape)
+
+
+def scatter_without_sorting(node: Node, cuts: Cuts) -> Node | None:
+    values, buckets = node.inputs
+    width = product(node.shape[1:])
+    if buckets.op is not BUCKET or not cuts.scatters_in_order(hint_of(width)):
+        return None
+    rows = ops.reshape(values, (values.shape[0], width))
+    return ops.reshape(SCATTER_IN_ORDER(rows, buckets.inputs[0], **node.attrs), node.shape)
 
 
 @RULES.on(CONTRACT)
@@ -167,6 +200,7 @@ def shape_reductions(graph: Graph, cuts: Cuts = _FOR_CPU) -> Graph:
         (REDUCE, split_long_rows),
         (REDUCE, turn_short_rows),
         (REDUCE, split_long_columns),
+        (SEGMENT_REDUCE, scatter_without_sorting),
     )
     deep, *long = (Rule((op,), functools.wraps(split)(functools.partial(split, cuts=cuts))) for op, split in splits)
     return rewrite(graph, [*simplify.RULES, deep, *RULES, *long])  # A thin contraction splits before it is a sum.

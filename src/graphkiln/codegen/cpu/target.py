@@ -11,12 +11,13 @@ from graphkiln.codegen.cpu.turning import turning_program
 from graphkiln.codegen.elements import loop_extent
 from graphkiln.codegen.overwrites import safe_overwrites
 from graphkiln.codegen.rows import rows_program
-from graphkiln.codegen.scans import bucket_program, scan_program
+from graphkiln.codegen.scans import bucket_program, scan_program, scatter_program
 from graphkiln.ir import DType, Graph, Kind, Tensor
-from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, SCAN
+from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, SCAN, SCATTER_IN_ORDER
 from graphkiln.ir.symbolic import Size, Symbol
 
 _BYTES_PER_CYCLE = 16
+_SERIAL = {SCAN: scan_program, BUCKET: bucket_program, SCATTER_IN_ORDER: scatter_program}
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads:
     if contraction := next((node for node in body.nodes if node.op is CONTRACT), None):
         program, routines = contraction_program(body, contraction, cpu, threads)
     else:
-        special = {SCAN: scan_program, BUCKET: bucket_program}.get(body.outputs[0].op, turning_program)
-        program = special(body) or rows_program(body)
+        program = _SERIAL.get(body.outputs[0].op, turning_program)(body) or rows_program(body)
     text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
     return Source(
         text,

@@ -71,6 +71,12 @@ class GpuCuts(Cuts):
     def turns_rows(self, rows: int, length: int) -> bool:
         return False  # A tile holds several rows.
 
+    def rows_side_by_side(self, rows: int, columns: int) -> int:
+        return 1
+
+    def scatters_in_order(self, width: int) -> bool:
+        return False
+
     def column_block(self, rows: int, columns: int, node: Node) -> int | None:
         is_atomic = node.attrs["combiner"] == "add" and node.dtype.is_float and not self.gpu.deterministic
         if is_atomic:

@@ -6,7 +6,7 @@ cancels the transposes between layers. Weights are `[outputs, inputs / groups, *
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library import winograd
@@ -19,6 +19,7 @@ _CHANNEL_BLOCKS = 64, 32
 _FEW_CHANNELS = 7
 _FEWEST_IMAGES = 6  # to fill a register tile
 _MOSTLY_INSIDE = 0.85
+_MOST_PHASES = 2  # along one axis; each is a kernel
 
 
 class Geometry(NamedTuple):
@@ -194,13 +195,33 @@ def _phases(size: Size, taps: Size, stride: int, low: int, dilation: int) -> lis
     return phases
 
 
-@ops.composite
-def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Shape) -> Node:
-    """The gradient of `convolution` for an input of spatial shape `sizes`.
-
-    A stride splits it into dense convolutions, one for each phase, so that no inserted zero is ever multiplied.
-    """
+def _by_whole_strides(y: Node, weight: Node, geometry: Geometry, sizes: Shape, number: int) -> Node:
+    """Along one axis, each element of `y` makes all its taps at once, and they are summed a stride at a time."""
     strides, padding, dilations, groups = geometry
+    along, stride, taps, kept = number + 1, strides[number], weight.shape[2 + number], weight.shape[1]
+
+    def with_axis(values: tuple[Any, ...], value: Size) -> tuple[Any, ...]:
+        return *values[:number], value, *values[along:]
+
+    dense = Geometry(with_axis(strides, 1), with_axis(padding, 0), dilations, groups)
+    terms = _transposed(y, _taps_as_outputs(weight, number, groups, True), dense, with_axis(sizes, y.shape[1 + along]))
+    outer, count = terms.shape[:-1], ceil_divide(taps, stride)
+    terms = ops.reshape(terms, (*outer, groups, taps * kept))
+    terms = ops.pad(terms, [0] * terms.rank, [*[0] * len(outer), 0, (count * stride - taps) * kept])
+    blocks = Window(outer[along] + count - 1, count, 0, 1, -1)
+    sums = _overlap_added(ops.reshape(terms, (*outer, groups, count, stride * kept)), along, blocks)
+    sums, last = ops.reshape(sums, (*sums.shape[:-1], stride, kept)), len(outer)
+    sums = ops.transpose(sums, [*range(along + 1), last + 1, *range(along + 1, last + 1), last + 2])
+    whole = ops.reshape(sums, (y.shape[0], *with_axis(sizes, blocks.places * stride), groups * kept))
+    nothing = ops.constant(0, y.dtype, (y.shape[0], *sizes, groups * kept))
+    return ops.place(nothing, whole, (0, *with_axis((0,) * len(sizes), -padding[number]), 0))
+
+
+def _transposed(y: Node, weight: Node, geometry: Geometry, sizes: Shape) -> Node:
+    strides, padding, dilations, groups = geometry
+    for number in reversed(range(len(sizes))):
+        if strides[number] > _MOST_PHASES and dilations[number] == 1:
+            return _by_whole_strides(y, weight, geometry, sizes, number)
     result = ops.constant(0, y.dtype, (y.shape[0], *sizes, weight.shape[1] * groups))
     for phases in itertools.product(*map(_phases, sizes, weight.shape[2:], strides, padding, dilations)):
         taps = weight
@@ -208,7 +229,16 @@ def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Sha
             taps = ops.narrow(taps, axis, phase.first_tap, phase.window.taps, phase.tap_stride)
         part = _correlate(y, [phase.window for phase in phases], taps, groups, transposed=True)
         result = ops.place(result, part, (0, *(phase.offset for phase in phases), 0), (1, *strides, 1))
-    return channels_first(result)
+    return result
+
+
+@ops.composite
+def convolution_transposed(y: Node, weight: Node, geometry: Geometry, sizes: Shape) -> Node:
+    """The gradient of `convolution` for an input of spatial shape `sizes`.
+
+    No inserted zero is ever multiplied. A short stride splits it into dense convolutions, one for each phase.
+    """
+    return channels_first(_transposed(y, weight, geometry, sizes))
 
 
 @ops.composite

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.ops.views import strides_of
+from graphkiln.ir.ops.sources import CONSTANT
+from graphkiln.ir.ops.views import strides_of, view_chain
 from graphkiln.ir.symbolic import Shape, Size
 
 
@@ -47,7 +48,10 @@ def put_rows(base: Node, targets: Node, rows: Node) -> Node:
 
 def combine_rows(combiner: str, base: Node, targets: Node, rows: Node) -> Node:
     """`base` with `rows[i]` combined into row `targets[i]`."""
-    return ops.elementwise(combiner, base, ops.scatter_reduce(combiner, rows, targets, base.shape[0]))
+    combined, source = ops.scatter_reduce(combiner, rows, targets, base.shape[0]), view_chain(base)[-1]
+    if combiner == "add" and source.op is CONSTANT and source.attrs["value"] == 0 and combined.type == base.type:
+        return combined  # It starts from +0.0 itself.
+    return ops.elementwise(combiner, base, combined)
 
 
 def occurrences(targets: Node, count: Size) -> Node:

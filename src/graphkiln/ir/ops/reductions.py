@@ -103,6 +103,14 @@ def _segment_reduce_reference(values: Any, buckets: Any, combiner: str, count: i
     return result.astype(values.dtype)
 
 
+def _infer_scatter_in_order(values: Tensor, targets: Tensor, combiner: str, count: Size) -> Tensor:
+    return _infer_segment_reduce(values, _infer_bucket(targets, count), combiner, count)
+
+
+def _scatter_in_order_reference(values: Any, targets: Any, combiner: str, count: int) -> Any:
+    return _segment_reduce_reference(values, _bucket_reference(targets, count), combiner, count)
+
+
 REDUCE = Op("reduce", Kind.REDUCE, _infer_reduce, _reduce_reference, cost=1)
 # One partial result for each block of rows. Any kernel that walks those rows can carry it.
 BLOCK_REDUCE = Op("block_reduce", Kind.REDUCE, _infer_block_reduce, _block_reduce_reference, cost=2)
@@ -112,6 +120,8 @@ REPAIR = Op("repair", Kind.VIEW, _infer_repair, _repair_reference, cost=3)
 SCAN = Op("scan", Kind.SCAN, lambda x, combiner, axis: x, _scan_reference, cost=8)
 BUCKET = Op("bucket", Kind.SCAN, _infer_bucket, _bucket_reference, cost=16)
 SEGMENT_REDUCE = Op("segment_reduce", Kind.SCATTER, _infer_segment_reduce, _segment_reduce_reference, cost=4)
+# The two above in one, for a matrix of narrow rows: each row in turn is combined into its target's.
+SCATTER_IN_ORDER = Op("scatter_in_order", Kind.SCAN, _infer_scatter_in_order, _scatter_in_order_reference, cost=1)
 
 
 def reduce(combiner: str, x: Node, axes: Sequence[int], keep_axes: bool = False) -> Node:

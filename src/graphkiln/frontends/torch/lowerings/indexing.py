@@ -16,6 +16,7 @@ from graphkiln.frontends.torch.lowerings.registry import (
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import indexing
 from graphkiln.ir.ops.reductions import identity_of
+from graphkiln.ir.ops.views import BROADCAST
 from graphkiln.ir.symbolic import Shape, Size, product
 
 _COMBINERS = {
@@ -172,6 +173,18 @@ def _index_add(context: Context, x: Node, dim: int, index: Node, source: Node, a
     return _write_slices(context, x, dim, index, values, "add", error)
 
 
+def _scattered_rank(index: Node, shape: Shape, axis: int) -> int:
+    """An index that is expanded over the last axes moves whole rows, which only the axes before them tell apart."""
+    rank = index.rank
+    while (
+        index.op is BROADCAST
+        and rank > axis + 1
+        and (index.inputs[0].shape[rank - 1], index.shape[rank - 1]) == (1, shape[rank - 1])
+    ):
+        rank -= 1
+    return rank
+
+
 @lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
 def _scatter(
     context: Context, x: Node, dim: int, index: Node, source: Operand, reduce: str = "", include_self: bool = True
@@ -181,13 +194,20 @@ def _scatter(
     if 0 in index.shape:
         return x
     shape, index = at_least_1d(x).shape, at_least_1d(index)
-    indices = [ops.iota(index.shape, axis) for axis in range(index.rank)]
+    values, rank = context.stored(source, x.dtype), _scattered_rank(index, shape, dim % index.rank)
+    width, dim = product(shape[rank:]), dim % index.rank
+    values = ops.reshape(
+        ops.remap(values, index.shape, lambda *at: at[: values.rank]), (product(index.shape[:rank]), width)
+    )
+    index = ops.remap(index, index.shape[:rank], lambda *at: (*at, *[0] * (len(shape) - rank)))
+    indices = [ops.iota(index.shape, axis) for axis in range(rank)]
     indices[dim] = checked_index(context, index, shape[dim], RuntimeError)
-    base, targets = _flat(x), _flat(indexing.flat_positions(indices, shape))
-    values = context.stored(source, x.dtype)
-    values = _flat(ops.remap(values, index.shape, lambda *at: at[: values.rank]))
+    base, targets = (
+        ops.reshape(x, (product(shape[:rank]), width)),
+        _flat(indexing.flat_positions(indices, shape[:rank])),
+    )
     combiner = _COMBINERS.get(reduce)
-    counts = indexing.occurrences(targets, base.numel)
+    counts = indexing.along(indexing.occurrences(targets, base.shape[0]), 0, 2)
     if combiner and not include_self:
         base = ops.select(counts > 0, identity_of(combiner, base.dtype), base)
     result = _scatter_rows(base, targets, values, combiner)

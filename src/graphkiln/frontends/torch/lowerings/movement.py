@@ -3,7 +3,6 @@
 from typing import Any
 
 from graphkiln.frontends.torch import custom_ops  # noqa: F401
-from graphkiln.frontends.torch.aliases import scattered
 from graphkiln.frontends.torch.lowerings.registry import (
     Context,
     Number,
@@ -17,7 +16,7 @@ from graphkiln.frontends.torch.lowerings.registry import (
 )
 from graphkiln.frontends.torch.lowerings.views import resolved_start, selected, sliced
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.symbolic import Size, maximum
+from graphkiln.ir.symbolic import Size, maximum, minimum
 
 
 @lowers("clone _to_copy prims.convert_element_type prims.clone")
@@ -129,13 +128,16 @@ def _select_scatter(context: Context, x: Node, part: Node, dim: int, index: Size
 
 @lowers("diagonal_scatter")
 def _diagonal_scatter(context: Context, x: Node, part: Node, offset: Size, first: int, second: int) -> Node:
-    moving = {first % x.rank: maximum(-offset, 0), second % x.rank: maximum(offset, 0)}
+    first, second = first % x.rank, second % x.rank
+    if part.numel == 0:
+        return x
 
     def source(*at: Size) -> list[Size]:
-        others = iter(at)
-        return [at[-1] + moving[axis] if axis in moving else next(others) for axis in range(x.rank)]
+        step = minimum(maximum(at[first] - maximum(-offset, 0), 0), part.shape[-1] - 1)
+        return [*(at[axis] for axis in range(x.rank) if axis not in (first, second)), step]
 
-    return scattered(lambda whole: ops.remap(whole, part.shape, source)).write(x, ops.cast(part, x.dtype))
+    is_diagonal = (ops.iota(x.shape, second) - ops.iota(x.shape, first)).equals(ops.size_value(offset))
+    return ops.select(is_diagonal, ops.remap(ops.cast(part, x.dtype), x.shape, source), x)
 
 
 @lowers("slice_backward")

@@ -271,6 +271,15 @@ def _hardswish_backward(context: Context, grad: Node, x: Node) -> Node:
     return ops.select(x <= -3, 0, ops.select(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
+@lowers("elu_backward.default")
+def _elu_backward(context: Context, grad: Node, *options: Any) -> Node:
+    """PyTorch's decomposition would hide a NaN."""
+    alpha, scale, input_scale = map(context.coefficient, options[:3])
+    grad, is_result, x = context.operand(grad), options[3], context.operand(options[4])
+    slope = x + alpha * scale if is_result else alpha * scale * ops.elementwise("exp", x * input_scale)
+    return grad * ops.select(x > 0, scale, slope * input_scale)
+
+
 @lowers("gelu")
 def _gelu(context: Context, x: Node, approximate: str = "none") -> Node:
     return activations.gelu(context.operand(x), approximate == "tanh")
