@@ -37,8 +37,8 @@ class _Stop(Exception):
 
 def with_gradients(function):
     def forward_and_backward(*inputs):
+        leaves = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]  # A write can make others require it.
         results = function(*inputs)
-        leaves = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]
         ends = [x for x in results if torch.is_tensor(x) and x.requires_grad]
         if not ends:
             return results
