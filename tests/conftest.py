@@ -1,5 +1,4 @@
 import contextlib
-import signal
 import sys
 import zlib
 from collections import Counter
@@ -15,11 +14,6 @@ DIFFERENTIAL = (
     "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py", "frontend/test_sorting_ops.py",
     "frontend/test_resampling_and_bags.py", "frontend/test_special_functions.py",
 )  # fmt: skip
-
-
-def pytest_configure():
-    # A shell starts a background job with Ctrl-C ignored, and the tests that send it would then never end.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -22,6 +22,17 @@ def test_upsampling(mode, options):
     assert_matches_eager(function, lambda: [randn(2, 3, 5, 6)], backward=True)
 
 
+@pytest.mark.parametrize("amounts", [(0, 3), (4, 1, 2, 0), (1, 1, 2, 2, 1, 0), (-1, 2)])
+def test_reflection_padding_and_its_gradient(amounts):
+    def inputs(size):
+        return (torch.randn(2, *(2, 3, size)[-len(amounts) // 2 :], requires_grad=True),)
+
+    left = ["aten.reflection_pad1d_backward.default"] * (min(amounts) < 0)
+    assert_matches_eager(
+        lambda x: torch.nn.functional.pad(x, amounts, "reflect"), inputs, sizes=[19, 5], backward=True, fallbacks=left
+    )
+
+
 @pytest.mark.parametrize(("mode", "padding"), [("bilinear", "reflection"), ("bicubic", "zeros"), ("nearest", "border")])
 def test_grid_sampling(mode, padding):
     def function(x, grid):

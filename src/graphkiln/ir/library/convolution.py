@@ -67,7 +67,9 @@ def _patches(x: Node, axes: list[Window], groups: int, by_place: bool) -> tuple[
     places, taps = "pqr"[: len(axes)], "ijk"[: len(axes)]
     sizes = {"n": x.shape[0]} | dict(zip(places + taps, [x.places for x in axes] + [x.taps for x in axes], strict=True))
     if not by_place:
-        patches = windows(channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _FEW_CHANNELS))
+        patches = windows(
+            channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _CHANNEL_BLOCKS[-1] - 1)
+        )
         return patches, f"n{places}", taps, sizes
     batch, channels, *space = x.shape
     one_image = ops.reshape(_in_order(x, places), (1, *space, batch * channels))

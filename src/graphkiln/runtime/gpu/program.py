@@ -42,6 +42,7 @@ from graphkiln.runtime.plan import (
 from graphkiln.runtime.profiler import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program
 from graphkiln.runtime.resizing import LateSizes, new_frame
+from graphkiln.runtime.table import on_pause
 
 _MOST_STRETCHES = 1024
 
@@ -155,6 +156,8 @@ class BoundGpuProgram(BoundProgram):
                 _raise_for(run(call.bases, call.laps), self.program.plan)
             if at.step == len(steps):
                 break
+            if callback := on_pause.get():
+                callback()
             if isinstance(steps[at.step], OutputStep):
                 assert self.allocate
                 call.add_callers(self.allocate(call.late.sizes))

@@ -105,6 +105,22 @@ def _replication_pad_backward(context: Context, grad: Node, x: Node, amounts: li
     return grad
 
 
+@lowers("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
+def _reflection_pad_backward(context: Context, grad: Node, x: Node, amounts: list[Size]) -> Any:
+    if not all(at_most(0, each) for each in amounts):
+        return NotImplemented
+    grad = wide(grad)
+    for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
+        size, total = x.shape[axis], ops.narrow(grad, axis, before, x.shape[axis])
+        for start, last, count in ((1, before - 1, before), (size - 1 - after, grad.shape[axis] - 1, after)):
+            starts = [start if each == axis else 0 for each in range(x.rank)]
+            total += ops.place(
+                ops.constant(0, grad.dtype, total.shape), ops.narrow(grad, axis, last, count, -1), starts
+            )
+        grad = total
+    return grad
+
+
 def _grid_mode(x: Node, grid: Node, interpolation: int, padding: int, aligned: bool) -> resampling.GridMode | None:
     if x.dtype is not grid.dtype or not x.dtype.is_float or (interpolation == 2 and x.rank != 4):
         return None
