@@ -45,10 +45,10 @@ def compare(actual, expected, case, has_values, reference):
             _compare_values(name, _plain(x), _plain(eager), case.way.name == "extremes", references)
         # Autograd promises nothing about where a gradient lies.
         if not name.startswith("gradients") and x.layout is torch.strided and x.numel():
-            _require_equal(name, "strides", _moving_strides(x), _moving_strides(eager))
+            _require_equal(name, "strides", moving_strides(x), moving_strides(eager))
             placed.append(name)
     for a, b in itertools.combinations(placed, 2):
-        _require_equal(a, f"distance to {b} of", _distance(ours[a], ours[b]), _distance(theirs[a], theirs[b]))
+        _require_equal(a, f"distance to {b} of", distance(ours[a], ours[b]), distance(theirs[a], theirs[b]))
 
 
 def _plain(x):
@@ -56,11 +56,11 @@ def _plain(x):
     return torch.view_as_real(x) if x.is_complex() else x
 
 
-def _moving_strides(x):
+def moving_strides(x):
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
-def _distance(a, b):
+def distance(a, b):
     shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
     return a.data_ptr() - b.data_ptr() if shared else None
 

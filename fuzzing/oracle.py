@@ -10,6 +10,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from conformance.comparing import distance, moving_strides
 from fuzzing import rounding
 from fuzzing.guard_pages import guarded_programs
 from fuzzing.inputs import CALLS, Input, make_inputs
@@ -185,15 +186,6 @@ def _compare_errors(actual, expected):
     raise _Stop("wrong error" if expected else f"raised {type(actual).__name__}", f"{where}; eager: {expected!r:.200}")
 
 
-def _moving_strides(x):
-    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
-
-
-def _distance(a, b):
-    shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-    return a.data_ptr() - b.data_ptr() if shared else None
-
-
 def _compare_metadata(actual, expected):
     def require_equal(kind, where, ours, theirs):
         if ours != theirs:
@@ -205,9 +197,9 @@ def _compare_metadata(actual, expected):
     pairs = enumerate(zip(actual.visible, expected.visible, strict=True))
     tensors = [(i, a, b) for i, (a, b) in pairs if torch.is_tensor(b) and b.numel() and a.shape == b.shape]
     for position, ours, theirs in tensors:
-        require_equal("strides", f"value {position}", _moving_strides(ours), _moving_strides(theirs))
+        require_equal("strides", f"value {position}", moving_strides(ours), moving_strides(theirs))
     for (i, a, eager_a), (j, b, eager_b) in itertools.combinations(tensors, 2):
-        require_equal("sharing", f"the distance of values {i} and {j}", _distance(a, b), _distance(eager_a, eager_b))
+        require_equal("sharing", f"the distance of values {i} and {j}", distance(a, b), distance(eager_a, eager_b))
 
 
 def _has_equal_values(actual, expected, noisy_runs):

@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from conformance.comparing import distance, moving_strides
 from graphkiln.frontends.torch.backend import CompiledParts, compiled_parts
 from graphkiln.frontends.torch.tracing import trace
 
@@ -95,19 +96,10 @@ def _assert_same(actual, expected, exact, tolerances, gradient_layouts):
         if exact and theirs.is_floating_point():
             assert torch.equal(ours.signbit() | ours.isnan(), theirs.signbit() | theirs.isnan()), position
         if theirs.numel() and (gradient_layouts or theirs.requires_grad):
-            assert _moving_strides(ours) == _moving_strides(theirs), position
+            assert moving_strides(ours) == moving_strides(theirs), position
             tensors.append((position, ours, theirs))
     for (i, a, eager_a), (j, b, eager_b) in itertools.combinations(tensors, 2):
-        assert _distance(a, b) == _distance(eager_a, eager_b), f"values {i} and {j} alias differently"
-
-
-def _moving_strides(x):
-    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
-
-
-def _distance(a, b):
-    shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-    return a.data_ptr() - b.data_ptr() if shared else None
+        assert distance(a, b) == distance(eager_a, eager_b), f"values {i} and {j} alias differently"
 
 
 def assert_raises_as_eager(compiled, function, make_inputs):

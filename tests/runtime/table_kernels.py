@@ -15,9 +15,9 @@ from graphkiln.codegen.cpu.emitter import Function
 from graphkiln.codegen.cpu.host import host_cpu
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.arena import Workspace
+from graphkiln.runtime.atomics import Words, wait_until
 from graphkiln.runtime.loader import Library
 from graphkiln.runtime.table import ARENA_SLOT, ZERO_SLOT, Argument, Call, Launch, Table
-from graphkiln.runtime.threads import Words, wait_until
 
 
 def count(function, arguments, first, stop):

@@ -13,9 +13,9 @@ from graphkiln.codegen.cpu.host import host_cpu
 from graphkiln.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
 from graphkiln.runtime.arena import Workspace
+from graphkiln.runtime.cores import default_threads
 from graphkiln.runtime.loader import Library
 from graphkiln.runtime.table import SCRATCH_SLOT, Argument, Call, Launch, Table
-from graphkiln.runtime.threads import default_threads
 
 _CHAINS = 12  # Enough to hide the latency of two FMA units, and few enough for AVX2's registers.
 _ROUNDS = 5_000_000

@@ -11,10 +11,10 @@ import numpy as np
 from graphkiln.codegen.cpu.emitter import Function
 from graphkiln.ir import DType
 from graphkiln.ir.interpreter import HostHandler
+from graphkiln.runtime.atomics import Words
 from graphkiln.runtime.loader import runtime_function
 from graphkiln.runtime.observers import Execute, Lap, observing
 from graphkiln.runtime.table import ZERO_SLOT, Argument, Barrier, Call, Launch, Task
-from graphkiln.runtime.threads import Words
 
 _MOST_READINGS = 1 << 17  # A loop's later trips count in the totals, but have no laps.
 _depth = 0

@@ -25,6 +25,7 @@ from graphkiln.memory.buffers import Location
 from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
 from graphkiln.runtime.binding import FIRST_CHECK_CODE, Schedule, Tasks
+from graphkiln.runtime.cores import default_threads
 from graphkiln.runtime.listing import Listing
 from graphkiln.runtime.loader import Library
 from graphkiln.runtime.observers import Lap, is_observed, run_observed
@@ -35,7 +36,6 @@ from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.recorder import record
 from graphkiln.runtime.resizing import LateSizes, segment_from
 from graphkiln.runtime.template import Addresses, Template, launched_together
-from graphkiln.runtime.threads import default_threads
 
 Allocate = Callable[[Mapping[str, int]], Sequence[int]]
 _PROFILED_RUNS_KEPT = 101

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from graphkiln.codegen.cpu.emitter import Function
 from graphkiln.runtime.arena import FIRST_FREE_SLOT, SLOTS_SLOT, ZERO_SLOT
+from graphkiln.runtime.atomics import Words
 from graphkiln.runtime.loader import runtime_function
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.table import Argument, Call
-from graphkiln.runtime.threads import Words
 
 
 def _emit_store_words(function: Function) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.arena import Control, Workspace
+from graphkiln.runtime.cores import default_threads
 from graphkiln.runtime.program import BoundProgram, Program
 from graphkiln.runtime.table import Barrier, Label, Launch, Table
-from graphkiln.runtime.threads import default_threads, team_address
+from graphkiln.runtime.threads import team_address
 
 STATUS = int(Control.STATUS)
 _FEWEST_SHARED_CYCLES = 40_000  # A shorter run is over before a second thread has joined it.

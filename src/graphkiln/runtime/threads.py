@@ -1,4 +1,4 @@
-"""Teams of native threads, and the atomic words through which their members cooperate.
+"""Teams of native threads.
 
 A team is a record whose first word points to `void fork_join(team, entry, arguments, threads)`. That calls
 `entry(arguments, thread, threads)` as thread 0 on the calling thread, and at most once for each other thread
@@ -6,111 +6,23 @@ number. Any member but thread 0 may be missing, so `entry` must never wait for o
 """
 
 import ctypes
-import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
-from graphkiln.codegen.cpu.emitter import Function, Pointer, Register, Variable
+from graphkiln.codegen.cpu.emitter import Function, Register, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.arena import LINE_WORDS
+from graphkiln.runtime.atomics import Words, call_address, spin_then_yield, wait_until
 from graphkiln.runtime.loader import runtime_function
 
-_SPINS = 256  # About 10 microseconds.
-_YIELDS_BEFORE_NAPPING = 4096
 _YIELDS_WHILE_IDLE = 512
-_NAP_MICROSECONDS = 50
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
-
-
-@dataclass(frozen=True)
-class Words:
-    """Emits accesses to an array of 64-bit words. The atomic ones are sequentially consistent."""
-
-    start: Pointer
-
-    @staticmethod
-    def on_stack(function: Function, values: Sequence[Register]) -> "Words":
-        words = Words(function.allocate(f"[{len(values)} x i64]"))
-        for index, value in enumerate(values):
-            words[index] = value
-        return words
-
-    @staticmethod
-    def at_address(address: Register) -> "Words":
-        return Words(Pointer(address.function, address.function.instruction(f"inttoptr {address} to ptr")))
-
-    def address(self) -> Register:
-        return self.start.function.emit(f"ptrtoint {self.start} to i64", DType.I64)
-
-    def at(self, index: Register | int) -> Pointer:
-        return self.start.offset(index, DType.I64)
-
-    def __getitem__(self, index: Register | int) -> Register:
-        return self.at(index).load(DType.I64)
-
-    def __setitem__(self, index: Register | int, value: Register | int) -> None:
-        self.at(index).store(self._register(value))
-
-    def observe(self, index: Register | int) -> Register:
-        return self.start.function.emit(f"load atomic i64, {self.at(index)} seq_cst, align 8", DType.I64)
-
-    def add(self, index: Register | int, amount: Register | int) -> Register:
-        """Adds atomically, and returns the old value."""
-        text = f"atomicrmw add {self.at(index)}, {self._register(amount)} seq_cst"
-        return self.start.function.emit(text, DType.I64)
-
-    def replace(self, index: Register | int, old: Register | int, new: Register | int) -> Register:
-        """Compares and swaps. Returns whether the word still held `old`."""
-        function = self.start.function
-        text = f"cmpxchg {self.at(index)}, {self._register(old)}, {self._register(new)} seq_cst seq_cst"
-        return function.emit(f"extractvalue {{i64, i1}} {function.instruction(text)}, 1", DType.BOOL)
-
-    def _register(self, value: Register | int) -> Register:
-        return value if isinstance(value, Register) else self.start.function.constant(value)
-
-
-def call_address(address: Register, *arguments: Register | Pointer) -> None:
-    callee = Words.at_address(address).start.name
-    address.function.statement(f"call void {callee}({', '.join(map(str, arguments))})")
-
-
-def spin(function: Function, is_ready: Callable[[], Register], attempts: Register | int) -> None:
-    """Polls, without giving up the core, until `is_ready` or for `attempts` rounds."""
-    with _polling(function, is_ready, attempts):
-        if function.cpu.is_x86:
-            function.call_void("llvm.x86.sse2.pause", [])
-        elif function.cpu.triple.startswith(("aarch64", "arm64")):
-            function.call_void("llvm.aarch64.hint", [function.constant(1, DType.I32)])
-
-
-def wait_until(function: Function, is_ready: Callable[[], Register]) -> None:
-    _spin_then_yield(function, is_ready, _YIELDS_BEFORE_NAPPING)
-    with function.repeat() as ready:
-        function.leave_if(is_ready(), ready)
-        function.call("usleep", [function.constant(_NAP_MICROSECONDS, DType.I32)], DType.I32)
-
-
-def _spin_then_yield(function: Function, is_ready: Callable[[], Register], yields: int) -> None:
-    spin(function, is_ready, _SPINS)
-    with _polling(function, is_ready, yields):
-        function.call("sched_yield", [], DType.I32)
-
-
-@contextmanager
-def _polling(function: Function, is_ready: Callable[[], Register], attempts: Register | int) -> Iterator[None]:
-    ready = function.new_label()
-    with function.loop(0, attempts):
-        function.leave_if(is_ready(), ready)
-        yield
-    function.jump(ready)
-    function.begin(ready)
 
 
 class _OpenMp(IntEnum):
@@ -187,7 +99,7 @@ def _emit_pool_worker(function: Function) -> None:
         return pool.observe(_Pool.GENERATION).differs(seen.get())
 
     with function.repeat():
-        _spin_then_yield(function, has_news, _YIELDS_WHILE_IDLE)
+        spin_then_yield(function, has_news, _YIELDS_WHILE_IDLE)
         with function.when(~has_news()), _locked(function, pool):
             pool.add(_Pool.SLEEPERS, 1)
             with function.repeat() as awake:
@@ -280,32 +192,3 @@ def team_address(threads: int) -> int:
     """
     borrowed = not _is_forked and "torch._C" in sys.modules and _openmp_team()
     return borrowed or _own_pool.team(threads)
-
-
-def default_threads() -> int:
-    """PyTorch's thread count if it is imported, within this process's affinity and CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    return min(torch_threads() if torch_threads else cores, cores, _quota_cores())
-
-
-@cache
-def _quota_cores(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
-    """The tightest quota on this process's control group and those above it, rounded up."""
-    cores = sys.maxsize
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, files = mount, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            root, files = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # No quota reads as a missing file, "max" or -1.
-                text = " ".join((root / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    cores = min(cores, math.ceil(quota / period))
-    return cores

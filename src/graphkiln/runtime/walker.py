@@ -19,8 +19,8 @@ from functools import cache
 from graphkiln.codegen.cpu.emitter import Function, Pointer, Register, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.arena import LINE_WORDS, SCRATCH_SLOT, Control
+from graphkiln.runtime.atomics import Words, call_address, spin, wait_until
 from graphkiln.runtime.loader import runtime_function
-from graphkiln.runtime.threads import Words, call_address, spin, wait_until
 
 PHASE_BITS = 22  # The decision word's low bits name a phase, and the rest count chunks.
 PAUSED = 1 << PHASE_BITS - 1  # Added to a phase, it stops the walk just before it, so that Python can see a signal.

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from graphkiln.ir.interpreter import Array
+from graphkiln.runtime.cores import default_threads
 from graphkiln.runtime.files import mapped
-from graphkiln.runtime.threads import default_threads
 from graphkiln.saved.errors import ModelError
 
 MAGIC = b"\x89KILN\r\n\x1a"

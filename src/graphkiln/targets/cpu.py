@@ -29,11 +29,11 @@ from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
 from graphkiln.runtime.builder import Functions
+from graphkiln.runtime.cores import default_threads
 from graphkiln.runtime.footprint import release_compiler_memory
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 from graphkiln.runtime.table import load_runtime
-from graphkiln.runtime.threads import default_threads
 from graphkiln.targets import Rewrite, Target
 
 

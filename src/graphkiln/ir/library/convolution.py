@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library import winograd
+from graphkiln.ir.library.overlaps import is_short, overlap_added, taps_as_outputs
 from graphkiln.ir.library.windows import Window, channels_first, channels_last, windows
 from graphkiln.ir.ops.reductions import repaired
 from graphkiln.ir.ops.views import flatten
@@ -85,47 +86,9 @@ def _axis_to_spread(x: Node, axes: list[Window], kept: Size, groups: int) -> int
     """An axis whose taps are better taken as more outputs: they mostly see padding, or the outputs are too few."""
     is_narrow = groups == 1 and hint_of(kept) <= _FEW_CHANNELS < hint_of(x.shape[1])
     for number, axis in reversed(list(enumerate(axes))):
-        if axis.step == 1 and axis.taps != 1 and (is_narrow or _is_short(x.shape[2 + number], axis)):
+        if axis.step == 1 and axis.taps != 1 and (is_narrow or is_short(x.shape[2 + number], axis)):
             return number
     return None
-
-
-def _is_short(size: Size, axis: Window) -> bool:
-    return abs(axis.tap_step) == 1 and 0 < 2 * hint_of(size) <= min(hint_of(axis.places), hint_of(axis.taps))
-
-
-def _taps_as_outputs(weight: Node, number: int, groups: int, transposed: bool) -> Node:
-    """Each group's outputs become (tap, output), and one tap is left on that axis."""
-    first, second, *taps = weight.shape
-    weight = weight if transposed else ops.reshape(weight, (groups, first // groups, second, *taps))
-    moved = weight.rank - len(taps) + number
-    weight = ops.transpose(weight, [0, moved, *(axis for axis in range(1, weight.rank) if axis != moved)])
-    count, taps[number] = taps[number], 1
-    return ops.reshape(weight, (first, count * second, *taps) if transposed else (count * first, second, *taps))
-
-
-def _overlap_added(terms: Node, along: int, axis: Window) -> Node:
-    """From `[..., size, ..., groups, taps, outputs]`, sums each window's terms by tap or, if fewer, by element."""
-    size, tap_axis = terms.shape[along], terms.rank - 2
-    before: list[Size] = [0] * terms.rank
-    after = list(before)
-    if is_short := _is_short(size, axis):
-        lowest = -(axis.start + axis.places - 1) if axis.tap_step > 0 else axis.start - size + 1
-        before[tap_axis], after[tap_axis] = Window(axis.places, size, lowest, 1, 1).overhang(axis.taps)
-    else:
-        before[along], after[along] = axis.overhang(size)
-
-    def index_map(*at: Size) -> list[Size]:
-        index, place, term = list(at), at[along], at[tap_axis]
-        if is_short:
-            index[along], index[tap_axis] = term, before[tap_axis] + axis.tap_step * (term - axis.start - place)
-        else:
-            index[along] = before[along] + axis.start + place + axis.tap_step * term
-        return index
-
-    shape = list(terms.shape)
-    shape[along], shape[tap_axis] = axis.places, size if is_short else axis.taps
-    return ops.reduce("add", ops.remap(ops.pad(terms, before, after), shape, index_map), [tap_axis])
 
 
 def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transposed: bool, frozen: bool = False) -> Node:
@@ -136,8 +99,8 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
     summed, kept = x.shape[1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
     if (spread := _axis_to_spread(x, axes, kept, groups)) is not None:
         axis, axes[spread] = axes[spread], Window(x.shape[2 + spread], 1, 0, 1, 1)
-        terms = _correlate(x, axes, _taps_as_outputs(weight, spread, groups, transposed), groups, transposed, frozen)
-        sums = _overlap_added(ops.reshape(terms, (*terms.shape[:-1], groups, axis.taps, kept)), 1 + spread, axis)
+        terms = _correlate(x, axes, taps_as_outputs(weight, spread, groups, transposed), groups, transposed, frozen)
+        sums = overlap_added(ops.reshape(terms, (*terms.shape[:-1], groups, axis.taps, kept)), 1 + spread, axis)
         return ops.reshape(sums, (*sums.shape[:-2], groups * kept))
     is_quick = _suits_winograd(x, axes, groups, kept, frozen)
     patches, positions, taps, sizes = _patches(x, axes, groups, not is_quick and _is_mostly_border(x, axes, groups))
@@ -206,12 +169,12 @@ def _by_whole_strides(y: Node, weight: Node, geometry: Geometry, sizes: Shape, n
         return *values[:number], value, *values[along:]
 
     dense = Geometry(with_axis(strides, 1), with_axis(padding, 0), dilations, groups)
-    terms = _transposed(y, _taps_as_outputs(weight, number, groups, True), dense, with_axis(sizes, y.shape[1 + along]))
+    terms = _transposed(y, taps_as_outputs(weight, number, groups, True), dense, with_axis(sizes, y.shape[1 + along]))
     outer, count = terms.shape[:-1], ceil_divide(taps, stride)
     terms = ops.reshape(terms, (*outer, groups, taps * kept))
     terms = ops.pad(terms, [0] * terms.rank, [*[0] * len(outer), 0, (count * stride - taps) * kept])
     blocks = Window(outer[along] + count - 1, count, 0, 1, -1)
-    sums = _overlap_added(ops.reshape(terms, (*outer, groups, count, stride * kept)), along, blocks)
+    sums = overlap_added(ops.reshape(terms, (*outer, groups, count, stride * kept)), along, blocks)
     sums, last = ops.reshape(sums, (*sums.shape[:-1], stride, kept)), len(outer)
     sums = ops.transpose(sums, [*range(along + 1), last + 1, *range(along + 1, last + 1), last + 2])
     whole = ops.reshape(sums, (y.shape[0], *with_axis(sizes, blocks.places * stride), groups * kept))

@@ -156,7 +156,7 @@ class BoundGpuProgram(BoundProgram):
                 _raise_for(run(call.bases, call.laps), self.program.plan)
             if at.step == len(steps):
                 break
-            if callback := on_pause.get():
+            if isinstance(steps[at.step], JumpStep) and steps[at.step].locations and (callback := on_pause.get()):
                 callback()
             if isinstance(steps[at.step], OutputStep):
                 assert self.allocate
