@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+import warnings
 from functools import partial
 
 import pytest
@@ -51,10 +52,8 @@ def test_a_mistake_in_pieces_restores_the_buffers_of_all_ranks():
 def test_a_watchpoint_in_one_ranks_update_stops_all_before_any_commits():
     replica = Replica(shard_optimizer=True)
     replica.optimizer.param_groups[0]["lr"] = 1e30 if is_culprit() else 0.1
-    with graphkiln.watch(above=1e20, names="*bias/update"):
+    with warnings.catch_warnings(action="error"), graphkiln.watch(above=1e20, names="*bias/update"):
         fails_everywhere(replica, mlp_batch(0), graphkiln.WatchError, "Rank 1 failed.*WatchError")
-    with pytest.raises(TypeError, match="within one process"):
-        graphkiln.check(replica.step, *mlp_batch(0))
 
 
 @pytest.mark.parametrize("is_late", [False, True])

@@ -54,6 +54,7 @@ def test_long_kernels_on_short_axes_and_few_outputs(seed):
     )
 
 
+@pytest.mark.cpu_only
 def test_a_kernel_as_wide_as_its_input_wastes_no_arithmetic_in_the_gradient():
     parts = assert_matches_eager(F.conv2d, lambda: (double(2, 1, 9, 50), double(16, 1, 3, 50)), backward=True)
     direct = 2 * (2 * 7) * 16 * (3 * 50)

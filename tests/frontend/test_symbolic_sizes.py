@@ -72,3 +72,10 @@ def test_a_float_that_an_op_needs_as_a_constant_is_guarded():
 
     parts = assert_matches_eager(normalized, lambda: (torch.randn(9), torch.rand((), dtype=torch.float64)))
     assert len(parts.executables) == 3
+
+
+def test_a_float64_product_first_seen_with_two_rows_keeps_its_precision():
+    def inputs(rows):
+        return torch.randn(rows, 40, dtype=torch.float64), torch.randn(40, 9, dtype=torch.float64)
+
+    assert_matches_eager(torch.mm, inputs, sizes=[2, 30], rtol=1e-12, atol=1e-12)

@@ -97,7 +97,9 @@ def _run(bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: 
     if key not in (known := _variants.setdefault(bound.program, {})):
         known[key] = _Variant(origin, *key)
     for probe in probes:
-        probe.names_seen |= dict.fromkeys(known[key].tapped.names)
+        tapped = known[key].tapped
+        measured = (point.name for points in tapped.peaks.values() for point in points)
+        probe.names_seen |= dict.fromkeys(measured if probe.measures else tapped.names)
     known[key].run(bound, addresses, host, probes)
     return ()
 

@@ -16,6 +16,7 @@ from graphkiln.ir.ops.reductions import (
     REDUCE,
     SCATTER_IN_ORDER,
     SEGMENT_REDUCE,
+    Roles,
     identity_of,
     roles_of,
     row_length,
@@ -149,15 +150,19 @@ def scatter_without_sorting(node: Node, cuts: Cuts) -> Node | None:
     return ops.reshape(SCATTER_IN_ORDER(rows, buckets.inputs[0], **node.attrs), node.shape)
 
 
+def is_thin(roles: Roles) -> bool:
+    extents = map(roles.extent, (roles.rows, roles.columns, roles.summed))
+    return any(isinstance(extent, int) and extent <= THIN for extent in extents)
+
+
 @RULES.on(CONTRACT)
 def thin_contraction_to_reduction(node: Node) -> Node | None:
     a, b = node.inputs
     left, right, result = (node.attrs[side] for side in ("left", "right", "result"))
     roles = roles_of(node)
-    sizes, extents = roles.sizes, map(roles.extent, (roles.rows, roles.columns, roles.summed))
-    is_thin = any(isinstance(extent, int) and extent <= THIN for extent in extents)
+    sizes = roles.sizes
     fastest = next((letter for letter in reversed(result) if sizes[letter] != 1), "")
-    if panels_of(node) or (node.dtype.is_float and not is_thin and fastest not in roles.batch):
+    if panels_of(node) or (node.dtype.is_float and not is_thin(roles) and fastest not in roles.batch):
         return None
     # The larger operand is read in its own order.
     larger, smaller = (left, right) if hint_of(a.numel) >= hint_of(b.numel) else (right, left)

@@ -56,9 +56,9 @@ class GpuPreferences(Preferences):
 def prefers_library(contraction: Node, dtype: DType, gpu: Gpu) -> bool:
     roles = roles_of(contraction)
     rows, columns, depth = (hint_of(roles.extent(each)) for each in roles[1:4])
-    if min(rows, columns, depth) <= 2:
-        return False
-    return dtype is DType.F64 or rows * columns * depth >= (1 << 31 if dtype.is_half else 1 << 28)
+    if dtype is DType.F64:  # A generated product sums in float32.
+        return not is_thin(roles)
+    return min(rows, columns, depth) > THIN and rows * columns * depth >= (1 << 31 if dtype.is_half else 1 << 28)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def choose_tiling(sizes: Sequence[int], dtype: DType, is_crowded: bool, gpu: Gpu
 
 class _Dot(Computed):
     def __init__(self, left: Value, right: Value, at: list[Size], steps: list[Range], tiling: Tiling, gpu: Gpu) -> None:
+        assert DType.F64 not in (left.dtype, right.dtype), "float64 products are the library's"
         super().__init__(DType.F32, at, [left, right])
         self._steps, self._tiling, self._gpu = steps, tiling, gpu
 

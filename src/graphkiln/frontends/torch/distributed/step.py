@@ -1,8 +1,8 @@
 """A training step on one rank of a process group."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from graphkiln.frontends.torch.distributed.pieces import DistributedPiecewiseStep
 from graphkiln.frontends.torch.distributed.replicas import Replicas
@@ -43,9 +43,6 @@ class DistributedStep(TrainStep):
     def traffic(self) -> Traffic:
         """The collectives of the latest call that succeeded."""
         return self._replicas.traffic
-
-    def call_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
-        raise TypeError("check works within one process. Give it a step that has no process_group.")
 
     def _new_whole_step(self, *settings: Any) -> WholeStep:
         return DistributedWholeStep(self._replicas, *settings)
