@@ -15,7 +15,7 @@ from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, CONTRACT, roles_
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import hint_of
-from graphkiln.passes.reductions import THIN, Cuts
+from graphkiln.passes.reductions import THIN, Cuts, is_thin
 
 _LARGEST_EPILOGUE = 64  # nodes
 _MOST_EPILOGUE_STREAMS = 4
