@@ -76,6 +76,11 @@ def source(g, x, shape=None):
     return apart(x, g.beside(x, x.dtype, within=True) if shape is None else g.shaped(shape, x.dtype))
 
 
+def _piece(g, x):
+    """PyTorch takes a minute to trace thousands of pieces."""
+    return max(g.choice([2, 3, 8]), max(x.tensor.shape, default=0) // 64)
+
+
 def split_axis(g, x):
     dim = g.randrange(x.rank)
     factor = g.choice([n for n in (2, 3, 4, 5, 8) if size_in(x.shape[dim], 0) % n == 0])
@@ -202,7 +207,7 @@ _VIEWS = [
     lambda g, x: f"{x}.{words(g, 'squeeze unsqueeze')}({axis(g, x)})",
     lambda g, x: f"{x}.diagonal({g.randint(-2, 2)}, {axis(g, x)}, {axis(g, x)})",
     lambda g, x: f"{x}.unfold({axis(g, x)}, {g.randint(1, 4)}, {g.randint(1, 3)})",
-    lambda g, x: f"{x}.{words(g, 'chunk split')}({g.choice([2, 3, 8])}, {axis(g, x)})[{g.choice([0, 1, -1])}]",
+    lambda g, x: f"{x}.{words(g, 'chunk split')}({_piece(g, x)}, {axis(g, x)})[{g.choice([0, 1, -1])}]",
     lambda g, x: f"{x}.{words(g, 'contiguous contiguous detach')}()",
     split_axis,
     expanded,

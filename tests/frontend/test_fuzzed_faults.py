@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import Traced, assert_matches_eager, assert_raises_as_eager, both_routes, kilned
+from against_eager import Traced, assert_matches_eager, assert_raises_as_eager, both_routes, kilned, randn
 
 
 @both_routes
@@ -101,3 +101,25 @@ def test_a_map_of_an_expanded_and_a_permuted_tensor_has_eagers_strides():
         return torch.randn(2, 2, 2).expand(2, 2, 2, 2), torch.randn(2, 2, 2, 2).permute(3, 2, 1, 0)
 
     assert_matches_eager(torch.add, inputs)
+
+
+def test_halving_small_even_products():
+    def halved(x):
+        return torch.div(((x & 7) - 3) * 6, 2, rounding_mode="trunc"), (x & 7).sub(3).mul(10) // -2
+
+    assert_matches_eager(halved, lambda: [torch.randint(100, (40,))])
+    assert_matches_eager(lambda x: F.adaptive_avg_pool2d(x, (3, 2)), lambda: [randn(24, 8, 6)], backward=True)
+
+
+def test_dropout_that_is_off_gives_its_input_itself():
+    def function(x):
+        return F.dropout(x, 0.5, training=False), F.dropout(x, 0.0), x * 2
+
+    assert_matches_eager(function, lambda: [randn(5)], "compiled", backward=True)
+
+
+def test_the_gradient_of_a_soft_margin_far_on_the_right_side():
+    def inputs():
+        return torch.tensor([15.0, -30, 0.5], requires_grad=True), torch.tensor([1.0, -1, -1])
+
+    assert_matches_eager(F.soft_margin_loss, inputs, backward=True, rtol=1e-5, atol=0)

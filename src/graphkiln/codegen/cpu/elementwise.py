@@ -53,6 +53,10 @@ def _safe_divisor(dividend: Register, divisor: Register) -> Register:
 def _quotient(dividend: Register, divisor: Register) -> Register:
     """Rounds toward zero, and divides by 1 where there is no answer."""
     dtype, safe = dividend.dtype, _safe_divisor(dividend, divisor)
+    if dividend.lanes > 1 and dtype is DType.I64:
+        # On x86, LLVM 22 drops a signed division by 2 of a vector that it knows to hold small even products.
+        sign = (dividend ^ safe) >> 63
+        return (abs(dividend).binary("udiv", abs(safe)) ^ sign) - sign
     if dividend.lanes == 1 or dtype.bits == 64 or divisor.is_constant:
         return dividend / safe
     # Vector units divide only floats. One that holds both operands never rounds up to the next integer.

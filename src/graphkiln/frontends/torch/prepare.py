@@ -139,6 +139,9 @@ class _Rewriter:
     def _dropout(
         self, _: Any, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True
     ) -> fx.Node | None:
+        if training is False or train is False or p == 0:
+            same: fx.Node = input  # Eager gives the tensor itself, and PyTorch's tracing a copy.
+            return same
         if training is not True or train is not True or inplace or not (isinstance(p, float) and 0 < p < 1):
             return None
         return self._result(custom_ops.DROPOUT, input, p, *self._draw())

@@ -187,6 +187,14 @@ def _smooth_l1_backward(context: Context, grad: Node, x: Node, target: Node, red
     return slope * context.operand(grad) / count
 
 
+@lowers("soft_margin_loss_backward.default")
+def _soft_margin_backward(context: Context, grad: Node, x: Node, target: Node, reduction: int) -> Node:
+    """PyTorch's decomposition takes 1 from a sigmoid, which cancels."""
+    x, target = context.operand(x), context.operand(target)
+    count = arithmetic.size_as(x.numel if reduction == _MEAN else 1, x.dtype)
+    return -target * activations.sigmoid(-target * x) * context.operand(grad) / count
+
+
 def _labels_and_weights(x: Node, labels: Node, weight: Node | None, ignored: int) -> tuple[Shape, Node, Node]:
     """The scores' shape with a batch axis, and each label with its weight."""
     shape = x.shape if x.rank > 1 else (1, *x.shape)
