@@ -123,3 +123,7 @@ def test_the_gradient_of_a_soft_margin_far_on_the_right_side():
         return torch.tensor([15.0, -30, 0.5], requires_grad=True), torch.tensor([1.0, -1, -1])
 
     assert_matches_eager(F.soft_margin_loss, inputs, backward=True, rtol=1e-5, atol=0)
+
+
+def test_a_layer_norm_with_a_zero_weight_and_no_bias_gives_positive_zero():
+    assert_matches_eager(lambda x: F.layer_norm(x, (9,), torch.zeros(9)), lambda: [torch.randn(2, 9)], exact=True)

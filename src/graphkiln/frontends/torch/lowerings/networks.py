@@ -27,7 +27,9 @@ from graphkiln.ir.symbolic import Shape
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-def _along_dim(function: Callable[..., Node], context: Context, *args: Any) -> Node:
+def _along_dim(function: Callable[..., Node], context: Context, *args: Any) -> Any:
+    if not context.dtype.is_float:  # Eager refuses it, unless it is empty.
+        return NotImplemented
     tensors = [at_least_1d(context.operand(each, context.dtype.widened)) for each in args if isinstance(each, Node)]
     return ops.reshape(function(*tensors, args[len(tensors)] % tensors[0].rank), context.shape)
 
@@ -61,7 +63,10 @@ def _affine_gradients(grad: Node, standardized: Node, axes: tuple[int, ...]) -> 
 def _layer_norm(context: Context, x: Node, shape: Shape, weight: Any, bias: Any, epsilon: float) -> Any:
     first = x.rank - len(shape)
     standardized, mean, inverse_deviation, _ = normalize(wide(x), tuple(range(first, x.rank)), epsilon)
-    return _as_results(context, affine(standardized, *_shaped(x.shape[first:], weight, bias)), mean, inverse_deviation)
+    result = affine(standardized, *_shaped(x.shape[first:], weight, bias))
+    if weight and not bias:
+        result += 0  # Eager adds a bias of +0.0, which decides the sign where a weight is zero.
+    return _as_results(context, result, mean, inverse_deviation)
 
 
 @lowers("native_layer_norm_backward")
