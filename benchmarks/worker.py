@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from benchmarks import engines, suites
 from benchmarks.timing import median_seconds, seconds_of, status_bytes
@@ -57,12 +58,24 @@ def check(suite: str, name: str, engine: str) -> None:
     require_agreement(trial_on(engine), trial_on("eager"), lambda: trial_on("eager", exact=True))
 
 
+class FlopCounter(TorchDispatchMode):
+    """PyTorch's own counter also hooks modules, which `autograd.grad` refuses."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if formula := flop_registry.get(op.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
 def count_flops(suite: str, name: str) -> int:
     runner = engines.load("eager", name, suites.build(suite, name))
     # The counter does not know the CPU's fused attention.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with sdpa_kernel(SDPBackend.MATH), (counter := FlopCounter()):  # type: ignore[no-untyped-call]
         runner.step()
-    return int(counter.get_total_flops())
+    return counter.total
 
 
 def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, float]:
