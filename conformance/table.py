@@ -41,6 +41,7 @@ for which eager has no kernel, and the CUDA-only `jiterator` ops.
   error, one rounding, and in float32 and float64 the effect of rounding the inputs. For a float64 case, eager's own
   error is its error in float32, scaled by the ratio of the two precisions.
 - The values of random and uninitialised results are not compared, and `topk` and unstable sorts get no ties.
+- Under other seeds, a few sums that cancel can exceed that bound by rounding alone, where eager's own error is lucky.
 
 | option, as in `make conformance ARGS="..."` | effect |
 | --- | --- |
