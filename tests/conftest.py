@@ -1,4 +1,5 @@
 import contextlib
+import signal
 import sys
 import zlib
 from collections import Counter
@@ -14,6 +15,11 @@ DIFFERENTIAL = (
     "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py", "frontend/test_sorting_ops.py",
     "frontend/test_resampling_and_bags.py", "frontend/test_special_functions.py",
 )  # fmt: skip
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and the tests that send it would then fail or never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
