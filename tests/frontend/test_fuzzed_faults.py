@@ -127,3 +127,15 @@ def test_the_gradient_of_a_soft_margin_far_on_the_right_side():
 
 def test_a_layer_norm_with_a_zero_weight_and_no_bias_gives_positive_zero():
     assert_matches_eager(lambda x: F.layer_norm(x, (9,), torch.zeros(9)), lambda: [torch.randn(2, 9)], exact=True)
+
+
+def test_the_gradient_through_a_result_whose_windows_overlap():
+    x = torch.arange(8.0).requires_grad_()
+    windows = kilned(lambda x: (x * 1).unfold(0, 3, 1), strict=False)(x)
+    (gradient,) = torch.autograd.grad(windows, x, torch.arange(18.0).view(6, 3))
+    assert gradient.tolist() == [0, 4, 12, 21, 30, 39, 30, 17]
+
+
+@pytest.mark.parametrize("op", [torch.logical_and, torch.logical_or, torch.logical_xor])
+def test_a_logical_op_on_a_permuted_tensor_has_eagers_strides(op):
+    assert_matches_eager(op, lambda: (torch.randint(2, (1, 1, 1)), torch.randint(2, (2, 3)).T))

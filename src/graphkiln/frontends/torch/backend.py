@@ -26,7 +26,7 @@ from graphkiln.frontends.torch.hook_guards import guard_module_hooks
 from graphkiln.frontends.torch.naming import input_names
 from graphkiln.frontends.torch.partition import partition
 from graphkiln.frontends.torch.prepare import prepare
-from graphkiln.frontends.torch.refusals import require_accepted_writes
+from graphkiln.frontends.torch.refusals import require_accepted_writes, require_distinct_outputs
 from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
 from graphkiln.frontends.torch.sparse_ends import split_sparse_end
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
@@ -97,6 +97,7 @@ def compile_graph(
     ]
     try:
         require_accepted_writes(prepared)
+        require_distinct_outputs(prepared)
         keep_output_strides(prepared)
         compiled = aot_autograd(
             fw_compiler=compile_forward,

@@ -20,7 +20,8 @@ from graphkiln.frontends.torch.schemas import Overload, leaves, map_leaves
 _GUESSED = frozenset(
     overloads_named(
         "index.Tensor log_sigmoid_forward floor_divide native_batch_norm _native_batch_norm_legit "
-        "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional"
+        "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional "
+        "logical_and.default logical_or.default logical_xor.default"
     )
 )
 

@@ -9,9 +9,12 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, sym_eq
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphkiln.frontends.torch.fake_inputs import example_size
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.schemas import Overload, by_name, leaves, written_names
+from graphkiln.ir import DType
 
 aten = torch.ops.aten
 _WRITING_OPERATORS = {operator.setitem, *(each for name, each in vars(operator).items() if name.startswith("__i"))}
@@ -77,6 +80,15 @@ def _is_window(node: Any) -> bool:
             return True
         node = base
     return False
+
+
+def require_distinct_outputs(module: fx.GraphModule) -> None:
+    """AOTAutograd gives a wrong gradient through a result whose windows overlap. An expanded one is safe."""
+    for x in _tensors([example_of(node) for node in module.graph.output_node().all_input_nodes]):
+        shape, strides = (tuple(map(example_size, each)) for each in (x.shape, x.stride()))
+        moving = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
+        if x.requires_grad and Layout(DType.U8, moving, strides).may_overlap:
+            raise Unsupported("a result that takes a gradient has overlapping elements")
 
 
 def require_accepted_writes(module: fx.GraphModule) -> None:
