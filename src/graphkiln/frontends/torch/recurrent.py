@@ -1,13 +1,14 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN` as one op for each layer and direction, whose length stays symbolic."""
 
-import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 
+from graphkiln.compat.patches import patched_kernel
 from graphkiln.frontends.torch.custom_ops import define
 from graphkiln.ir.library.recurrent import CELLS
 
@@ -98,17 +99,8 @@ KINDS: dict[Callable[..., Any], str] = {getattr(torch, kind): kind for kind in C
 @contextmanager
 def lengths_kept_symbolic() -> Iterator[None]:
     """While Dynamo finds a result's shape, PyTorch's own rule would unroll the network and so fix its length."""
-    keys = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
-    ops = {kind: getattr(torch.ops.aten, kind).input for kind in CELLS}
-    stock = {kind: {key: op.py_kernels[key] for key in keys} for kind, op in ops.items()}
-
-    def use(kernels: dict[str, dict[DispatchKey, Any]]) -> None:
-        for kind, op in ops.items():
-            op.py_kernels.update(kernels[kind])
-            op._dispatch_cache.clear()
-
-    use({kind: dict.fromkeys(keys, functools.partial(run_network, kind)) for kind in CELLS})
-    try:
+    with ExitStack() as patches:
+        for kind, key in itertools.product(CELLS, (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)):
+            op = getattr(torch.ops.aten, kind).input
+            patches.enter_context(patched_kernel(op, key, lambda _, *args, kind=kind: run_network(kind, *args)))
         yield
-    finally:
-        use(stock)

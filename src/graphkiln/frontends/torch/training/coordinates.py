@@ -5,17 +5,16 @@ step is traced without AOTAutograd, so here each way to write it becomes a node.
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable, builtin
 
+from graphkiln.compat.patches import patched
 from graphkiln.frontends.torch.training.loss_graph import LossGraph
 
 # PyTorch 2.13 moved this method.
@@ -31,7 +30,7 @@ def require_gradient(tensor: torch.Tensor) -> None:
 
 
 def _is_true(variable: Any) -> bool:
-    return variable is True or (variable.is_python_constant() and variable.as_python_constant() is True)
+    return bool(variable.is_python_constant()) and variable.as_python_constant() is True
 
 
 def _start_requiring(tx: InstructionTranslatorBase, variable: Any) -> bool:
@@ -48,8 +47,9 @@ def _start_requiring(tx: InstructionTranslatorBase, variable: Any) -> bool:
     return True
 
 
-def _method(stock: Callable[..., Any], tensor: Any, tx: Any, requires_grad: Any = True) -> Any:
-    return tensor if _is_true(requires_grad) and _start_requiring(tx, tensor) else stock(tensor, tx, requires_grad)
+def _method(stock: Callable[..., Any], tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    sets_flag = name == "requires_grad_" and all(map(_is_true, (*args, *kwargs.values())))
+    return tensor if sets_flag and _start_requiring(tx, tensor) else stock(tensor, tx, name, args, kwargs)
 
 
 def _assignment(stock: Callable[..., Any], self: Any, tx: Any, owner: Any, name: Any, value: Any) -> Any:
@@ -66,20 +66,11 @@ def _keyword(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwarg
 
 @contextmanager
 def gradient_flags_traced() -> Iterator[None]:
-    thread = threading.get_ident()
-
-    def replace(owner: type, name: str, ours: Callable[..., Any]) -> Any:
-        stock = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return ours(stock, *args, **kwargs) if threading.get_ident() == thread else stock(*args, **kwargs)
-
-        return patch.object(owner, name, method)
-
-    with ExitStack() as patches:
-        patches.enter_context(replace(TensorVariable, "method_requires_grad_", _method))
-        patches.enter_context(replace(*_SETATTR, _assignment))
-        patches.enter_context(replace(TorchInGraphFunctionVariable, "call_function", _keyword))
+    with (
+        patched(TensorVariable, "call_method", _method),
+        patched(*_SETATTR, _assignment),
+        patched(TorchInGraphFunctionVariable, "call_function", _keyword),
+    ):
         yield
 
 

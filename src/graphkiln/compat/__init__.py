@@ -1,0 +1,1 @@
+"""What graphkiln needs of PyTorch's internals, which differ between its releases."""
