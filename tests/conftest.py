@@ -1,4 +1,5 @@
 import contextlib
+import os
 import signal
 import sys
 import zlib
@@ -6,7 +7,8 @@ from collections import Counter
 
 import pytest
 
-# Under `--target`, these files run on the GPU's pipeline. Their tests marked `cpu_only` are about the CPU's own.
+# Under `--target`, these files run on the GPU's pipeline, and under `--isa` on an older CPU's instructions.
+# Their tests marked `cpu_only` are about the CPU's own.
 DIFFERENTIAL = (
     "compiler/test_kernels.py", "compiler/test_random_graphs.py", "compiler/test_effects.py",
     "compiler/test_control_flow.py", "frontend/test_control_flow_ops.py", "frontend/test_data_dependent_sizes.py",
@@ -17,7 +19,9 @@ DIFFERENTIAL = (
 )  # fmt: skip
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.option.isa:
+        os.environ["GRAPHKILN_MAX_ISA"] = config.option.isa
     # A shell starts a background job with Ctrl-C ignored, and the tests that send it would then fail or never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -29,8 +33,9 @@ def pytest_addoption(parser):
         default="cpu",
         help="run the differential tests and tests/gpu in Triton's interpreter or on a GPU",
     )
+    parser.addoption("--isa", help="run the differential tests with no instructions beyond sse2, avx2 or avx512")
     parser.addoption(
-        "--one-in", type=int, default=0, help="with --target, run only this share of the differential tests"
+        "--one-in", type=int, default=0, help="with --target or --isa, run only this share of the differential tests"
     )
 
 
@@ -46,7 +51,9 @@ def _suits_triton(item):
 def pytest_ignore_collect(collection_path, config):
     """Other tests may need packages that a GPU's machine lacks."""
     is_test = collection_path.name.startswith("test_")
-    return (config.option.target != "cpu" and is_test and not _is_listed(collection_path)) or None
+    return (
+        (config.option.target != "cpu" or config.option.isa) and is_test and not _is_listed(collection_path)
+    ) or None
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -64,8 +71,8 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_collection_modifyitems(config, items):
     if config.option.target != "cpu":
         items[:] = filter(_suits_triton, items)
-        if share := config.option.one_in:
-            items[:] = (x for x in items if x.path.parent.name != "gpu" and zlib.crc32(x.nodeid.encode()) % share == 0)
+    if share := config.option.one_in or int(bool(config.option.isa)):
+        items[:] = (x for x in items if x.path.parent.name != "gpu" and zlib.crc32(x.nodeid.encode()) % share == 0)
 
 
 @pytest.fixture(autouse=True)

@@ -53,18 +53,23 @@ class Address:
             vector = function.emit(f"insertelement {vector}, {element}, i32 {lane}", dtype, self.lanes)
         return vector
 
-    def store(self, value: Register, mask: Register | None = None) -> None:
-        value = value.convert("zext", DType.U8) if self.dtype is DType.BOOL else value
-        value = value.splat(self.lanes)
-        if self.offsets or (mask and self.lanes > 1):
-            name, pointers = self._masked("store", "scatter", self.lanes)
-            self.start.function.call_void(name, [value, pointers, self._mask(mask, self.lanes)])
-        else:
-            self.start.store(value)
-
-    def store_first(self, value: Register, count: int) -> None:
-        """Contiguous lanes, in whole pieces. Without AVX-512, a masked store can cost as much as a dozen of them."""
+    def store(self, value: Register, mask: Register | None = None, first: int | None = None) -> None:
+        """`first` is given if the mask is known to hold just that many leading lanes."""
+        function = self.start.function
         value = (value.convert("zext", DType.U8) if self.dtype is DType.BOOL else value).splat(self.lanes)
+        if not self.offsets and not (mask and self.lanes > 1):
+            self.start.store(value)
+        elif first and not self.offsets and not function.cpu.has("avx512f"):
+            self._store_first(value, first)
+        else:
+            name, pointers = self._masked("store", "scatter", self.lanes)
+            if mask and mask.is_constant and not self.offsets:
+                # Where LLVM 22 sees that one lane of a register is on, it stores that lane without narrowing it.
+                mask = mask | function.opaque_false
+            function.call_void(name, [value, pointers, self._mask(mask, self.lanes)])
+
+    def _store_first(self, value: Register, count: int) -> None:
+        """Contiguous lanes, in whole pieces. Without AVX-512, a masked store can cost as much as a dozen of them."""
         done = 0
         while done < count:
             length = 1 << (count - done).bit_length() - 1

@@ -1,6 +1,7 @@
 """What code generation needs to know about a CPU."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,13 @@ import llvmlite.binding as llvm
 from graphkiln.ir.dtypes import DType
 
 _SMALL_L2_BYTES = 512 * 1024
+_AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma"
+# LLVM's name and features for each level of x86-64.
+INSTRUCTION_SETS = {
+    "sse2": ("x86-64", "+sse2"),
+    "avx2": ("x86-64-v3", _AVX2),
+    "avx512": ("x86-64-v4", f"{_AVX2},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,11 +44,23 @@ class Cpu:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    def runs(self, instruction_set: str) -> bool:
+        return self.is_x86 and all(self.has(flag[1:]) for flag in INSTRUCTION_SETS[instruction_set][1].split(","))
+
+    def limited_to(self, instruction_set: str) -> "Cpu":
+        name, features = INSTRUCTION_SETS[instruction_set]
+        return replace(self, name=name, features=features) if self.runs(instruction_set) else self
+
 
 @cache
 def host_cpu() -> Cpu:
     features = llvm.get_host_cpu_features().flatten()
-    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes())
+    cpu = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes())
+    if not (limit := os.environ.get("GRAPHKILN_MAX_ISA")):
+        return cpu
+    if limit not in INSTRUCTION_SETS:
+        raise ValueError(f"GRAPHKILN_MAX_ISA must be one of {', '.join(INSTRUCTION_SETS)}, not {limit!r}")
+    return cpu.limited_to(limit)
 
 
 def _l2_bytes() -> int:

@@ -221,12 +221,7 @@ class _Lowering:
     def _store(self, store: Store) -> None:
         address = self._address(store.buffer, store.position)
         self._claim_ahead(store.buffer, address)
-        value, mask = self.value(store.value), self._tail_mask if self._must_mask(store) else None
-        is_contiguous = address.lanes > 1 and not address.offsets
-        if mask and self._tail_length and is_contiguous and not self.function.cpu.has("avx512f"):
-            address.store_first(value, self._tail_length)
-        else:
-            address.store(value, mask)
+        address.store(self.value(store.value), self._tail_mask if self._must_mask(store) else None, self._tail_length)
 
     def _claim_ahead(self, buffer: Buffer, address: Address) -> None:
         """A store to a line that another core has read stalls until that copy is gone, unless it is claimed early."""
