@@ -9,6 +9,8 @@ import re
 BACKWARD = ".backward"  # ends the name of an op's gradient
 UPDATE = "/update"  # follows a parameter's name, for the optimizer's work on it
 _WITH_LINE = re.compile(r"(.*?:\d+)(?: in (.*))?", re.DOTALL)
+_SCRIPT_PATH = re.compile(r"(?<![\w/:.])/\S[^\n\"':;,]{0,1024}?\.(?:py|ipynb)\b")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 _captured_lines: set[str] = set()
 
 
@@ -34,6 +36,24 @@ def op_of(name: str) -> str:
 def place_of(source: str | None) -> str | None:
     """The line, or for a node that has none, the name."""
     return line_of(source) or source
+
+
+def portable(source: str) -> str:
+    """The source for a file that may be handed on: it names no folder of the machine that it was written on."""
+    line = line_of(source) or ""
+    is_private = line.startswith(("/", "../")) or line in _captured_lines
+    return without_folders(_short_path(line) + source[len(line) :] if is_private else source)
+
+
+def without_folders(text: str) -> str:
+    """Shortens the absolute paths of Python files in any text, such as a message or a stack trace."""
+    return _SCRIPT_PATH.sub(lambda found: _short_path(found[0]), text)
+
+
+def _short_path(path: str) -> str:
+    """The path from an installed package, or else the file's name."""
+    installed = _INSTALLED.fullmatch(path)
+    return installed[1] if installed else path.rpartition("/")[2]
 
 
 def captured(line: str) -> str:

@@ -19,13 +19,14 @@ from graphkiln.driver import collector_paused
 from graphkiln.frontends.sessions.arrays import as_array, gpu_of, in_order, is_tensor
 from graphkiln.frontends.sessions.runner import Binding, Runner
 from graphkiln.frontends.sessions.shortcut import Shortcut, no_shortcut, shortcuts
-from graphkiln.frontends.sessions.sources import Given, Importable, opened
+from graphkiln.frontends.sessions.sources import Given, Importable, opened, portable
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Model, Port
+from graphkiln.saved.privacy import portable_model
 from graphkiln.saved.signature import require_declared
 from graphkiln.saved.writer import save_model
 
@@ -73,7 +74,7 @@ class Session:
         return session
 
     def __getstate__(self) -> Model | Importable:
-        return self._source
+        return portable(self._source)
 
     def __setstate__(self, source: Model | Importable) -> None:
         self._source = source
@@ -218,7 +219,7 @@ class Session:
         """Writes a `.kiln` file, atomically."""
         if isinstance(self._general, str):
             raise ModelError(f"The model cannot be saved, since its graph differs between calls: {self._general}.")
-        save_model(self._general, Path(path), f"graphkiln {__version__}")
+        save_model(portable_model(self._general), Path(path), f"graphkiln {__version__}")
 
     def report(self) -> Report:
         """For the latest call's sizes or, before any, for typical ones."""
