@@ -75,7 +75,6 @@ def test_saving_is_atomic_and_spares_an_open_session(tmp_path, monkeypatch):
     path, text = tmp_path / "model.kiln", "(int64[n] i) => (float[n, 300] y) { y = Gather(w, i) }"
     session_of(text, w=floats(9, 300)).save(path)
     first, other = graphkiln.Session(path), session_of(text, w=floats(2, 300))
-    assert str(path) in Path("/proc/self/maps").read_text()
 
     def fail(file, *_):
         file.write(b"half")

@@ -4,6 +4,7 @@ import time
 from argparse import Namespace
 
 from graphkiln.runtime import cache
+from graphkiln.runtime.files import cache_folder
 
 
 def manage(options: Namespace) -> None:
@@ -16,7 +17,7 @@ def manage(options: Namespace) -> None:
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.last_used))
             print(f"{used}{each.nbytes:>14,}  {each.kind}/{each.path.name}")
     else:
-        print(f"folder   {cache.cache_folder()}\nlimit    {cache.size_limit():,} bytes")
+        print(f"folder   {cache_folder()}\nlimit    {cache.size_limit():,} bytes")
         for kind in [*sorted({each.kind for each in entries}), "total"]:
             sizes = [each.nbytes for each in entries if kind in (each.kind, "total")]
             print(f"{kind:9}{sum(sizes):,} bytes in {len(sizes):,} entries")

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import llvmlite
 
-from graphkiln.runtime.files import DRAFTS, replacing
+from graphkiln.runtime.files import DRAFTS, cache_folder, replacing
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _KEYS = "[0-9a-f]" * 2 * _CHECKSUM_BYTES
 _LONGEST_WRITE_SECONDS = 600
 _DEFAULT_LIMIT = 2 << 30
 _TRIMS_PER_FILL = 64
-_unwritable_folders: set[Path] = set()
+_unwritable_folders: set[Path | None] = set()
 
 
 def _digest(parts: Iterable[bytes]) -> bytes:
@@ -33,14 +33,6 @@ def _digest(parts: Iterable[bytes]) -> bytes:
 
 # Taken at import, so that a later upgrade cannot file this process's output under the new sources.
 _SOURCES = _digest(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-
-
-def _users_caches() -> str | Path:
-    return os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("GRAPHKILN_CACHE_DIR") or Path(_users_caches(), "graphkiln"))
 
 
 def cache_key(*parts: str) -> str:
@@ -63,9 +55,9 @@ def read(kind: str, key: str) -> bytes | None:
 
 
 def write(kind: str, key: str, data: bytes) -> None:
-    folder, limit, checksum = cache_folder(), size_limit(), _checksum(kind, key, data)
+    folder, limit, checksum = None, size_limit(), _checksum(kind, key, data)
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder := cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / kind).mkdir(mode=0o700, exist_ok=True)
         with replacing(folder / kind / key, mode=0o600) as file:
             file.write(checksum + data)
@@ -75,8 +67,9 @@ def write(kind: str, key: str, data: bytes) -> None:
     except OSError as error:
         if folder not in _unwritable_folders:
             _unwritable_folders.add(folder)
+            place = f" in {folder}" if folder else ""
             warnings.warn(
-                f"graphkiln cannot write to its cache in {folder} ({error.strerror}), so each process "
+                f"graphkiln cannot write to its cache{place} ({error.strerror}), so each process "
                 "will compile again. Set GRAPHKILN_CACHE_DIR to a writable folder.",
                 stacklevel=2,
             )

@@ -1,19 +1,55 @@
-"""Maps files, and writes them so that they are never seen half written."""
+"""Reads files so that later changes to them do not matter, and writes them so that they are never seen half written."""
 
+import errno
 import mmap
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 DRAFTS = "." + "[0-9a-f]" * 16 + ".part"  # A writer that is killed leaves one behind.
+_LEAST_MAPPED_BYTES = 1 << 20
+
+
+def cache_folder() -> Path:
+    """Raises `OSError` if there is none. A folder that users share would not do, since the cache holds code."""
+    if given := os.environ.get("GRAPHKILN_CACHE_DIR"):
+        return Path(given)
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if caches == "~/.cache":
+        raise OSError(errno.ENOENT, "the user has no home folder for the cache")
+    return Path(caches, "graphkiln")
 
 
 def mapped(path: Path) -> mmap.mmap | bytes:
+    """The file's bytes as they are now, whatever is done to it later.
+
+    A mapping of the file itself would show later writes, and kill the process after a truncation. So a large file is
+    copied to a nameless one in the cache's folder, whose pages the system can drop while they are not in use.
+    """
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+        before = os.fstat(file.fileno())
+        data = (before.st_size >= _LEAST_MAPPED_BYTES and _mapped_copy(file)) or file.read()
+        after = os.fstat(file.fileno())
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise OSError(f"{path} was written to while it was being read.")
+    return data
+
+
+def _mapped_copy(file: BinaryIO) -> mmap.mmap | None:
+    try:
+        (folder := cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as copy:
+            shutil.copyfileobj(file, copy, _LEAST_MAPPED_BYTES)
+            copy.flush()
+            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) if copy.tell() else None
+    except OSError:  # A fault of the cache costs only memory.
+        file.seek(0)
+        return None
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from graphkiln.runtime.cache import cache_folder
+from graphkiln.runtime.files import cache_folder
 
 _RECORDS_KEPT = 16
 
