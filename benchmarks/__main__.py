@@ -31,6 +31,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--suite", choices=SUITES, default="training")
     parser.add_argument("--workloads", nargs="+", metavar="NAME", help="default: the whole suite")
     parser.add_argument("--engines", nargs="+", choices=(*ENGINES, CLIPPED), default=ENGINES)
+    parser.add_argument("--autocast", choices=["bfloat16"], default="", help="for the forward pass; leaves out JAX")
     parser.add_argument("--seconds", type=float, default=4, help="how long to time steady steps")
     parser.add_argument("--skip-check", action="store_true", help="do not compare results with eager's")
     parser.add_argument("--skip-warm", action="store_true", help="do not compile again with a warm cache")
@@ -43,13 +44,13 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds: float = 0) -> Any:
+def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds: float = 0, autocast: str = "") -> Any:
     """Every cache and temporary file of the job goes under `folder`."""
     folders = {variable: folder / variable.lower() for variable in CACHE_VARIABLES}
     for each in folders.values():
         each.mkdir(parents=True, exist_ok=True)
     finished = subprocess.run(
-        [sys.executable, "-m", "benchmarks.worker", job, suite, name, engine, str(seconds)],
+        [sys.executable, "-m", "benchmarks.worker", job, suite, name, engine, str(seconds), autocast],
         env={"HF_HOME": HF_HOME} | os.environ | {variable: str(each) for variable, each in folders.items()},
         cwd=Path(__file__).parent.parent,
         capture_output=True,
@@ -63,10 +64,10 @@ def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds:
 def run_engine(options: argparse.Namespace, name: str, engine: str, seconds_at_peak: float) -> table.Row:
     with tempfile.TemporaryDirectory() as scratch:
         if engine not in ("eager", "inductor") and not options.skip_check:
-            run_job("check", options.suite, name, engine, Path(scratch, "check"))
+            run_job("check", options.suite, name, engine, Path(scratch, "check"), autocast=options.autocast)
         job = "measure", options.suite, name, engine, Path(scratch, "measure")
-        cold = run_job(*job, seconds=options.seconds)
-        warm = None if options.skip_warm or engine in ("eager", "jax") else run_job(*job)
+        cold = run_job(*job, seconds=options.seconds, autocast=options.autocast)
+        warm = None if options.skip_warm or engine in ("eager", "jax") else run_job(*job, autocast=options.autocast)
     return table.Row(
         workload=name,
         engine=engine,
@@ -83,13 +84,14 @@ def main() -> int:
     threads = torch.get_num_threads()
     peak = peak_flops()
     machine = f"{get_host_cpu_name()}, {threads} threads, {peak / 1e9:.0f} GFLOP/s, torch {torch.__version__}"
-    print(f"{options.suite} on {machine}\n{table.HEADER}", flush=True)
+    precision = f" under {options.autocast} autocast" if options.autocast else ""
+    print(f"{options.suite}{precision} on {machine}\n{table.HEADER}", flush=True)
     rows: list[table.Row] = []
     failures: list[str] = []
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             flops = run_job("flops", options.suite, name, "eager", Path(scratch))
-        for engine in (each for each in options.engines if supports(each, options.suite, name)):
+        for engine in (each for each in options.engines if supports(each, options.suite, name, bool(options.autocast))):
             try:
                 rows.append(run_engine(options, name, engine, flops / peak))
             except JobFailed as failure:
@@ -99,7 +101,7 @@ def main() -> int:
     print(*table.summary(rows), sep="\n")
     if options.json:
         figures = {"machine": machine, "rows": list(map(dataclasses.asdict, rows)), "failures": failures}
-        options.json.write_text(json.dumps({"suite": options.suite, **figures}, indent=1))
+        options.json.write_text(json.dumps({"suite": options.suite, "autocast": options.autocast, **figures}, indent=1))
     return 1 if failures else 0
 
 

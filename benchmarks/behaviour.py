@@ -17,7 +17,7 @@ import torch
 
 import graphkiln
 from benchmarks import engines, suites, workloads
-from benchmarks.timing import median_seconds, seconds_of, status_bytes
+from benchmarks.timing import median_seconds, resident_bytes, seconds_of
 
 MEGABYTE = 1e6
 
@@ -58,7 +58,7 @@ def varying_batches() -> None:
         for _ in range(count):
             step(*batch(rng.randint(2, 8), rng.randint(16, 96)))
         seconds, report = median_seconds(_warm(step, *batch(7, 60)), 2), graphkiln.explain(step)
-        resident = status_bytes("VmRSS") / MEGABYTE
+        resident = resident_bytes() / MEGABYTE
         print(f"  {count} more: {seconds * 1e3:.2f} ms, {report.compilations} compilations, {resident:.0f} MB")
 
     for count in (20, 1000, 1000):
@@ -69,10 +69,10 @@ def many_steps() -> None:
     """Resident memory over 10,000 steps of `mlp`."""
     workload = suites.build("training", "mlp")
     step = _warm(_step(workload), *workload.inputs)
-    before = status_bytes("VmRSS")
+    before = resident_bytes()
     for _ in range(10_000):
         step()
-    print(f"  grew by {(status_bytes('VmRSS') - before) / MEGABYTE:.2f} MB")
+    print(f"  grew by {(resident_bytes() - before) / MEGABYTE:.2f} MB")
 
 
 def depth() -> None:

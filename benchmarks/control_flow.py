@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import graphkiln
 from benchmarks import workloads
 from benchmarks.engines import eager_step
-from benchmarks.timing import seconds_of, status_bytes
+from benchmarks.timing import resident_bytes, seconds_of
 
 Batch = tuple[Tensor, ...]
 
@@ -96,7 +96,7 @@ def many_shapes() -> None:
     for count in range(1, 5001):
         step(*_batch(rng.randint(2, 8), rng.randint(16, 256)))
         if count % 500 == 0:
-            resident, compilations = status_bytes("VmRSS") / 1e6, graphkiln.explain(step).compilations
+            resident, compilations = resident_bytes() / 1e6, graphkiln.explain(step).compilations
             print(f"  {count}: {resident:.0f} MB, {compilations} compilations", flush=True)
 
 

@@ -26,14 +26,17 @@ class Runner:
     state: Callable[[], list[Any]]  # the optimizer's arrays
 
 
-def supports(engine: str, suite: str, name: str) -> bool:
+def supports(engine: str, suite: str, name: str, autocast: bool = False) -> bool:
     if engine == "jax":
-        return suite == "training" and name in JAX_WORKLOADS
+        return suite == "training" and name in JAX_WORKLOADS and not autocast
     return suite != "inference" or engine not in ("graphkiln", CLIPPED)
 
 
-def load(engine: str, name: str, workload: Workload) -> Runner:
-    """Imports the engine, so that loading it counts toward neither compile time nor memory."""
+def load(engine: str, name: str, workload: Workload, autocast: torch.dtype | None = None) -> Runner:
+    """Imports the engine, so that loading it counts toward neither compile time nor memory.
+
+    `autocast` covers the forward pass alone.
+    """
     if engine == "jax":
         from benchmarks.jax_engine import jax_runner
 
@@ -45,14 +48,19 @@ def load(engine: str, name: str, workload: Workload) -> Runner:
         assert optimizer
         limit = 1e6 if engine == CLIPPED else None  # Too high to change the results, which eager checks.
         step = partial(graphkiln.train_step(model, optimizer, clip_grad_norm=limit, strict=True), *workload.inputs)
+        step = _under(autocast, step)
     else:
-        forward = partial(_compiled(engine, model), *workload.inputs)
+        forward = _under(autocast, partial(_compiled(engine, model), *workload.inputs))
         step = partial(eager_step, forward, optimizer) if optimizer else torch.no_grad()(forward)
     return Runner(
         step,
         weights=lambda: [each.detach().float().numpy().copy() for each in model.parameters()],
         state=lambda: [x for each in model.parameters() for x in optimizer.state[each].values()] if optimizer else [],
     )
+
+
+def _under(autocast: torch.dtype | None, run: Callable[[], Any]) -> Callable[[], Any]:
+    return torch.autocast("cpu", autocast)(run) if autocast else run
 
 
 def _compiled(engine: str, model: torch.nn.Module) -> Callable[..., torch.Tensor]:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks import engines, suites
-from benchmarks.timing import median_seconds, seconds_of, status_bytes
+from benchmarks.timing import median_seconds, resident_bytes, seconds_of
 from graphkiln.runtime.footprint import release_compiler_memory
 
 FIRST_STEPS = 3
@@ -44,7 +45,7 @@ def require_agreement(ours: Trial, eagers: Trial, exact: Callable[[], Trial] | N
         sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
 
 
-def check(suite: str, name: str, engine: str) -> None:
+def check(suite: str, name: str, engine: str, autocast: torch.dtype | None) -> None:
     """With dropout off, the first results and the change in the weights must be eager's, or as near to float64's."""
 
     @functools.cache
@@ -53,7 +54,7 @@ def check(suite: str, name: str, engine: str) -> None:
         if exact:
             workload.model.double()
             workload.inputs = tuple(x.double() if x.is_floating_point() else x for x in workload.inputs)
-        return trial(engines.load(which, name, workload))
+        return trial(engines.load(which, name, workload, None if exact else autocast))
 
     require_agreement(trial_on(engine), trial_on("eager"), lambda: trial_on("eager", exact=True))
 
@@ -78,30 +79,31 @@ def count_flops(suite: str, name: str) -> int:
     return counter.total
 
 
-def measure(suite: str, name: str, engine: str, seconds: float) -> dict[str, float]:
+def measure(suite: str, name: str, engine: str, seconds: float, autocast: torch.dtype | None) -> dict[str, float]:
     """Compile time is the first three steps, less three steady ones.
 
-    Memory is the peak resident size during steady steps, less the size before the first step and less
-    the optimizer's state.
+    Memory is the peak resident size during steady steps, without mapped code, less the size before the first step
+    and less the optimizer's state.
     """
-    runner = engines.load(engine, name, suites.build(suite, name))
-    release_compiler_memory()  # Or graphkiln would get credit for giving back pages that loading LLVM touched.
-    size_before = status_bytes("VmRSS")
+    runner = engines.load(engine, name, suites.build(suite, name), autocast)
+    release_compiler_memory()  # Or graphkiln would get credit for giving back what was freed before it ran.
+    size_before = resident_bytes()
     first = sum(seconds_of(runner.step) for _ in range(FIRST_STEPS))
     Path("/proc/self/clear_refs").write_text("5")  # Restarts this process's peak resident size.
     step = median_seconds(runner.step, seconds)
     return {
         "step_seconds": step,
         "compile_seconds": first - FIRST_STEPS * step,
-        "memory_bytes": status_bytes("VmHWM") - size_before - sum(each.nbytes for each in runner.state()),
+        "memory_bytes": resident_bytes(peak=True) - size_before - sum(each.nbytes for each in runner.state()),
     }
 
 
-def main(job: str, suite: str, name: str, engine: str, seconds: str) -> None:
+def main(job: str, suite: str, name: str, engine: str, seconds: str, autocast: str = "") -> None:
+    dtype = getattr(torch, autocast) if autocast else None
     jobs: dict[str, Callable[[], Any]] = {
-        "check": lambda: check(suite, name, engine),
+        "check": lambda: check(suite, name, engine, dtype),
         "flops": lambda: count_flops(suite, name),
-        "measure": lambda: measure(suite, name, engine, float(seconds)),
+        "measure": lambda: measure(suite, name, engine, float(seconds), dtype),
     }
     print(json.dumps(jobs[job]()))
 

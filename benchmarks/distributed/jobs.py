@@ -18,7 +18,7 @@ import graphkiln
 from benchmarks import suites
 from benchmarks.distributed.costs import Link, Model
 from benchmarks.engines import eager_step
-from benchmarks.timing import seconds_of, status_bytes
+from benchmarks.timing import resident_bytes, seconds_of
 from benchmarks.worker import FIRST_STEPS, require_agreement, trial
 from graphkiln.runtime.collectives.rounds import Traffic
 from graphkiln.runtime.footprint import release_compiler_memory
@@ -129,12 +129,12 @@ def memory(name: str, engine: str) -> dict[str, int]:
         "torch._inductor.compile_fx" if engine == "ddp-inductor" else graphkiln.train_step.__module__
     )
     release_compiler_memory()
-    size_before = status_bytes("VmRSS")
+    size_before = resident_bytes()
     runner = _load(engine, workload)
     _slowest_ranks(runner.step, FIRST_STEPS)
     Path("/proc/self/clear_refs").write_text("5")
     _slowest_ranks(runner.step, FIRST_STEPS)
-    peak = status_bytes("VmHWM") - size_before
+    peak = resident_bytes(peak=True) - size_before
     state = sum(each.nbytes for entries in runner.optimizer.state.values() for each in entries.values())
     arena = 0 if engine in WRAPPED else graphkiln.explain(runner.step.func).workspace_bytes
     return {"resident": peak, "state": state, "workspace": arena}
