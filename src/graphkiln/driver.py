@@ -16,6 +16,7 @@ from graphkiln.passes.joins import join_long_concatenations
 from graphkiln.passes.recompute import Recomputation
 from graphkiln.runtime import cache
 from graphkiln.runtime.builder import Functions, build_plan, stored_objects
+from graphkiln.runtime.cores import unbound
 from graphkiln.runtime.linker import link
 from graphkiln.runtime.origin import Origin, compressed
 from graphkiln.runtime.plan import Plan
@@ -112,7 +113,9 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
     functions = target.functions()
     plan = plan_graph(graph, target, functions, memory_budget, is_rewritten)
     plan = plan._replace(names=tuple(each.attrs["name"] for each in graph.parameters))
-    program = stage(target.load, plan, stage(functions.assemble, plan.objects))
+    with unbound():
+        objects = stage(functions.assemble, plan.objects)
+    program = stage(target.load, plan, objects)
     if is_verifying():
         check_placement(*program.typical_placement)
     return program

@@ -19,6 +19,7 @@ from graphkiln.codegen.cpu.emitter import Function, Register, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.arena import LINE_WORDS
 from graphkiln.runtime.atomics import Words, call_address, spin_then_yield, wait_until
+from graphkiln.runtime.cores import unbound
 from graphkiln.runtime.loader import runtime_function
 
 _YIELDS_WHILE_IDLE = 512
@@ -139,7 +140,7 @@ class _OwnPool:
 
     def _grow(self, threads: int) -> None:
         fork_join, worker = runtime_function(_emit_pool_fork_join), runtime_function(_emit_pool_worker)
-        with self._growing:
+        with self._growing, unbound():
             if not self._team:
                 team = _new_team(_Pool.SIZE, fork_join)
                 _libc.pthread_mutex_init(ctypes.c_void_p(team + 8 * _Pool.MUTEX), None)

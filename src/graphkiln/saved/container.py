@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from graphkiln.ir.interpreter import Array
-from graphkiln.runtime.cores import default_threads
+from graphkiln.runtime.cores import default_threads, unbind_thread
 from graphkiln.runtime.files import mapped
 from graphkiln.saved.errors import ModelError
 
@@ -48,7 +48,7 @@ def is_container(model: Path | bytes) -> bool:
 
 
 def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
-    """The manifest, and the bytes of each tensor. Those of a file are mapped, not copied."""
+    """The manifest, and the bytes of each tensor. They do not change if the file does."""
     data = np.frombuffer(mapped(model) if isinstance(model, Path) else model, np.uint8)
     if not MAGIC.startswith(data[: len(MAGIC)].tobytes()):
         raise ModelError("this is not a .kiln file, or it was copied as text: it does not start with the signature")
@@ -72,7 +72,7 @@ def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
         if offset % _ALIGNMENT or not end <= offset <= offset + nbytes <= start:
             raise ModelError("the file is malformed: a tensor lies outside its place")
         tensors.append(data[offset : (end := offset + nbytes)])
-    with ThreadPoolExecutor(default_threads()) as pool:
+    with ThreadPoolExecutor(default_threads(), initializer=unbind_thread) as pool:
         if list(pool.map(zlib.crc32, (each.data for each in tensors))) != [each[2] for each in manifest["extents"]]:
             raise ModelError("the file is damaged: a tensor does not match its checksum")
     return manifest, tensors

@@ -23,6 +23,7 @@ from graphkiln.frontends.sessions.sources import Given, Importable, opened, port
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
+from graphkiln.runtime.cores import unbind_thread
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Model, Port
@@ -94,7 +95,7 @@ class Session:
 
     def _forget_threads(self) -> None:
         self._compiling = threading.Lock()
-        self._queue = ThreadPoolExecutor(1, "graphkiln")  # It starts its thread on first use.
+        self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `shape`, a `type` such as "tensor(float)", and a `dtype`."""

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from graphkiln.runtime.cores import unbind_thread
+
 Result = TypeVar("Result")
 _GATHERED_BYTES = 4 << 20
 
@@ -27,7 +29,7 @@ def group_named(name: str) -> Any:
 
 @functools.cache
 def _thread_of(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, thread_name_prefix="graphkiln-collectives")
+    return ThreadPoolExecutor(1, "graphkiln-collectives", unbind_thread)
 
 
 @functools.cache
