@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +11,15 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config as aot_config
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from graphkiln.compat.patches import IncompatibleTorchError, configured
 from graphkiln.diagnostics.report import Fallback
-from graphkiln.frontends.torch import dynamo_events
+from graphkiln.frontends.torch import dynamo_events, unused_results
+from graphkiln.frontends.torch.capture.numpy_calls import with_numpy_scalars
+from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.eager_strides import keep_output_strides
@@ -38,6 +42,7 @@ _MAX_SPECIALISATIONS = 16
 _RESPECIALISED = Fallback(
     "a graph was compiled again", "its inputs have sizes or strides that no trace of it holds for"
 )
+_STRICT = "The option 'strict' forbids falling back to PyTorch."
 _STATEMENTS = PRINT, torch._check, torch.ops.aten._assert_scalar.default
 
 
@@ -51,6 +56,12 @@ def compile_graph(
     settings = parse_options(options)
     if mode not in (None, "default"):
         raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
+    if refusal := review(gm, may_break=not settings.strict):
+        return functools.partial(_refuse, f"{refusal.why} (at {refusal.source}). {_STRICT}")
+    return with_numpy_scalars(_compile(gm, example_inputs, settings), gm)
+
+
+def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
     parts = CompiledParts(graph_breaks=dynamo_events.graph_breaks(gm), recompiles=dynamo_events.recompiles(gm))
     guard_module_hooks()
     prepared = prepare(gm)
@@ -58,7 +69,7 @@ def compile_graph(
 
     def fall_back(error: Unsupported) -> None:
         if settings.strict:
-            raise Unsupported(f"{error}. The option 'strict' forbids falling back to PyTorch.") from error
+            raise Unsupported(f"{error}. {_STRICT}") from error
         if str(error) not in parts.eager_reasons:
             parts.eager_reasons.append(str(error))
 
@@ -69,6 +80,9 @@ def compile_graph(
         return _boxed(_Specialisations(module, names, settings, parts, guarded_by_dynamo=True).run)
 
     def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        return _boxed(unused_results.pruned_on_demand(module, compile_gradients))
+
+    def compile_gradients(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
         dense, make_sparse = split_sparse_end(module)
         backward = _Specialisations(dense, names, settings, parts, guarded_by_dynamo=False)
 
@@ -83,7 +97,7 @@ def compile_graph(
                 fall_back(error)
             return module.forward(*inputs)
 
-        return _boxed(run_backward)
+        return run_backward
 
     if _needs_no_autograd(gm):
         direct = _Specialisations(prepared, names, settings, parts, guarded_by_dynamo=True, from_aot=False)
@@ -99,13 +113,15 @@ def compile_graph(
         require_accepted_writes(prepared)
         require_distinct_outputs(prepared)
         keep_output_strides(prepared)
-        compiled = aot_autograd(
-            fw_compiler=compile_forward,
-            bw_compiler=compile_backward,
-            partition_fn=partition,
-            keep_inference_input_mutations=True,
-        )(prepared, example_inputs)
-    except TorchDynamoException:
+        unused_results.tie_custom_gradients(prepared)
+        with _backward_outside_autocast(), unused_results.absent_gradients_passed(partition) as split:
+            compiled = aot_autograd(
+                fw_compiler=compile_forward,
+                bw_compiler=compile_backward,
+                partition_fn=split,
+                keep_inference_input_mutations=True,
+            )(prepared, example_inputs)
+    except (TorchDynamoException, IncompatibleTorchError):
         raise  # Some ask Dynamo to start again.
     except Exception as error:
         compiled = functools.partial(_refuse, str(as_unsupported(error)))
@@ -125,6 +141,12 @@ def compile_graph(
                 has_run = True
 
     return _with_fallback(run_checked, gm, parts, fall_back)
+
+
+def _backward_outside_autocast() -> AbstractContextManager[Any]:
+    """By default, AOTAutograd takes it that the caller's autocast covers the backward pass too."""
+    is_chosen = aot_config.backward_pass_autocast != "same_as_forward"
+    return configured(aot_config, {} if is_chosen else {"backward_pass_autocast": "off"})
 
 
 def _refuse(reason: str, *_: Any) -> Any:

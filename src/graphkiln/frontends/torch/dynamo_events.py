@@ -18,9 +18,13 @@ def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
-def _code(module: fx.GraphModule) -> Any:
+def translator_of(module: fx.GraphModule) -> Any:
     """That of the frame being compiled, if the graph is Dynamo's."""
-    return hasattr(module, "compile_subgraph_reason") and InstructionTranslator.current_tx().f_code
+    return hasattr(module, "compile_subgraph_reason") and InstructionTranslator.current_tx()
+
+
+def _code(module: fx.GraphModule) -> Any:
+    return (translator := translator_of(module)) and translator.f_code
 
 
 def graph_breaks(module: fx.GraphModule) -> list[Fallback]:

@@ -1,6 +1,7 @@
 """Runs FX graphs so that a trace knows the user's source lines."""
 
 import operator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +19,15 @@ def example_of(node: fx.Node) -> Any:
 
 def examples_of(module: fx.GraphModule) -> list[Any]:
     return [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
+
+
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of nested graphs."""
+    return (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
+
+
+def op_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def body_of(node: fx.Node) -> fx.GraphModule | None:

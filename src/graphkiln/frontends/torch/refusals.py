@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphkiln.frontends.torch.fake_inputs import example_size
 from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.fx_graphs import example_of, op_name
 from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.schemas import Overload, by_name, leaves, written_names
 from graphkiln.ir import DType
@@ -67,8 +67,15 @@ class _Checker(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _name_of(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+def _writes(node: fx.Node) -> bool:
+    return op_name(node).endswith("_") or node.target in _WRITING_OPERATORS or "out" in node.kwargs
+
+
+def written_tensors(node: fx.Node) -> list[torch.Tensor]:
+    """The examples of what a call in Dynamo's graph changes in place."""
+    if not node.op.startswith("call") or not (_writes(node) or node.kwargs.get("inplace")):
+        return []
+    return _tensors(fx.node.map_arg(node.kwargs.get("out", node.args[:1]), example_of))
 
 
 def _is_window(node: Any) -> bool:
@@ -76,7 +83,7 @@ def _is_window(node: Any) -> bool:
     while isinstance(node, fx.Node) and node.args and isinstance(base := node.args[0], fx.Node):
         if not any(_share_storage(a, b) for a in _tensors(example_of(node)) for b in _tensors(example_of(base))):
             return False
-        if _name_of(node) == "unfold":
+        if op_name(node) == "unfold":
             return True
         node = base
     return False
@@ -94,8 +101,7 @@ def require_distinct_outputs(module: fx.GraphModule) -> None:
 def require_accepted_writes(module: fx.GraphModule) -> None:
     """For Dynamo's graph, since AOTAutograd hides which memory an op writes. It repeats the writes that may clash."""
     for node in module.graph.nodes:
-        name = _name_of(node)
-        writes = name.endswith("_") or node.target in _WRITING_OPERATORS or "out" in node.kwargs
+        writes = _writes(node)
         if (writes or node.kwargs.get("inplace")) and _is_window(node.kwargs.get("out", next(iter(node.args), None))):
             raise Unsupported("a view from `unfold` is written to")  # AOTAutograd would zero what lies between windows.
         if node.op.startswith("call") and writes:

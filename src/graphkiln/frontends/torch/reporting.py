@@ -22,7 +22,7 @@ def report_on(
 
 
 def eager_graphs(parts: backend.CompiledParts) -> list[Fallback]:
-    return [Fallback("a graph runs eagerly", why) for why in parts.eager_reasons]
+    return [*(Fallback("a graph runs eagerly", why) for why in parts.eager_reasons), *parts.eager_code]
 
 
 def report_on_callable(compiled: Any) -> Report:

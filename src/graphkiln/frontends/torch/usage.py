@@ -22,6 +22,7 @@ class CompiledParts:
     eager_reasons: list[str] = field(default_factory=list)
     graph_breaks: list[Fallback] = field(default_factory=list)
     recompiles: list[Fallback] = field(default_factory=list)
+    eager_code: list[Fallback] = field(default_factory=list)  # what was kept out of the graphs
 
 
 # `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
@@ -66,4 +67,5 @@ def compiled_parts(compiled: Any) -> CompiledParts:
         list(reasons),
         [each for parts in used for each in parts.graph_breaks],
         [each for parts in used for each in parts.recompiles],
+        list(dict.fromkeys(code for parts in used for code in parts.eager_code)),
     )

@@ -1,12 +1,13 @@
 """Hands the loss function's graph to a runner through Dynamo, whose guards keep the graph right."""
 
+import functools
 import itertools
 import logging
 import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -14,7 +15,11 @@ from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events
+from graphkiln.frontends.torch.capture.handlers import handled_calls
+from graphkiln.frontends.torch.capture.numpy_calls import with_numpy_scalars
+from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
 from graphkiln.frontends.torch.training.coordinates import Coordinates, gradient_flags_traced
@@ -127,10 +132,16 @@ def _backend(
     runner: weakref.WeakMethod[Runner], optimizer: weakref.ref[torch.optim.Optimizer]
 ) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
+        # The other ranks would not follow one that starts again.
+        may_start_again = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        if refusal := review(module, may_break=False, may_start_again=may_start_again, is_whole_step=True):
+            return functools.partial(_refuse, refusal)
+        translator = InstructionTranslator.current_tx()
+        handled = next(iter(handled_calls(module, translator)), None)
         graph = LossGraph(module)
         graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.
-        effects = InstructionTranslator.current_tx().output.side_effects
+        effects = translator.output.side_effects
         if effects.tensor_hooks:
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
@@ -142,6 +153,25 @@ def _backend(
             assert run, "only its own step calls this code"
             return coordinates.run(run, inputs) if coordinates.candidates else run(graph, inputs)
 
-        return run_step
+        converted = with_numpy_scalars(run_step, module)
+        return _leaving_errors_to_eager(converted, innermost_user_line(handled.stack_trace)) if handled else converted
 
     return graphkiln_train_step
+
+
+def _refuse(refusal: Fallback, *_: Any) -> NoReturn:
+    raise Obstacle(refusal.why, refusal.source)
+
+
+def _leaving_errors_to_eager(run: Callable[..., Any], source: str | None) -> Callable[..., Any]:
+    """A failed program has changed nothing, so eager can start again, and reach the loss function's handlers."""
+
+    def run_step(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except Exception as error:
+            if type(error).__module__.startswith("graphkiln"):
+                raise
+            raise SuspectedMistake("an op failed, and the loss function has a handler for that", source) from error
+
+    return run_step

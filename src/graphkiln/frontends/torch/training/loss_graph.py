@@ -84,7 +84,8 @@ class LossGraph:
             *outputs, loss = run_graph(self._module, *values)
             loss = loss / divisor if divisor > 1 else loss
             wanted = [values[i] for i in (*self._coordinates, *positions)]
-            return [*outputs, *torch.autograd.grad(loss, wanted, allow_unused=True)]
+            with torch._C._DisableAutocast():  # The caller's covers the forward pass alone.
+                return [*outputs, *torch.autograd.grad(loss, wanted, allow_unused=True)]
 
         # The optimizer's state has fixed sizes, so whatever may be a parameter needs them too.
         examples = list(self._examples)

@@ -1,0 +1,80 @@
+"""Custom autograd functions that are differentiated in other ways than by one backward pass.
+
+Under `torch.func` and forward mode, Dynamo inlines `forward` and drops the custom rules. For a second derivative, its
+copy of `backward` has lost the history of the saved tensors. So the graph gets a call of the function itself.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.utils import proxy_args_kwargs
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
+from torch.autograd import forward_ad
+
+from graphkiln.frontends.torch.capture.retrace import Retrace
+from graphkiln.frontends.torch.fx_graphs import all_nodes, op_name
+
+_METHODS = "forward", "setup_context", "backward", "vjp", "jvp", "vmap"
+
+
+def is_library_object(value: Any) -> bool:
+    """A module, function or class of PyTorch, NumPy or Python itself."""
+    if not (inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value)):
+        return False
+    package = str(value.__name__ if inspect.ismodule(value) else value.__module__).partition(".")[0]
+    return package in ("torch", "numpy") or package in sys.stdlib_module_names
+
+
+def _is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _subclasses(base: type) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def may_be_transformed(module: fx.GraphModule, translator: Any) -> bool:
+    names = map(op_name, all_nodes(module))
+    if not _is_transforming() and not any(name.endswith(("increment_nesting", "dual_level")) for name in names):
+        return False
+    forwards = {getattr(function.forward, "__code__", None) for function in _subclasses(torch.autograd.Function)}
+    return not forwards.isdisjoint(translator.output.tracing_context.traced_code)
+
+
+def _is_self_contained(function: Any) -> bool:
+    """Whether its methods name nothing but PyTorch and `math`. Dynamo guards nothing that an opaque call reads."""
+    methods = [getattr(function, name) for name in _METHODS]
+    own = [method for method in methods if not is_library_object(method)]
+    if not all(map(inspect.isfunction, own)):
+        return False
+    codes = [method.__code__ for method in own]
+    if any(inspect.iscode(constant) for code in codes for constant in code.co_consts):
+        return False
+    named = [inspect.getclosurevars(method) for method in own]
+    values = [value for names in named for value in (*names.globals.values(), *names.nonlocals.values())]
+    return all(inspect.ismodule(value) and value.__name__.partition(".")[0] in ("torch", "math") for value in values)
+
+
+def _apply(
+    retrace: Retrace, builds_graph: bool, stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    if builds_graph or _is_transforming():
+        if _is_self_contained(variable.fn_cls):
+            call = produce_trampoline_autograd_apply(variable.fn_cls)
+            return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", call, *proxy_args_kwargs(args, kwargs)))
+        retrace.refuse(f"{variable.fn_cls.__name__} uses outside names, under torch.func or a second derivative")
+    return stock(variable, tx, args, kwargs)
+
+
+def keep_derivatives(retrace: Retrace, module: fx.GraphModule) -> None:
+    gradients = [node for node in all_nodes(module) if node.target is torch.autograd.grad]
+    builds_graph = any(node.kwargs.get("create_graph") or any(node.args[4:5]) for node in gradients)
+    retrace.patch(AutogradFunctionVariable, "call_apply", functools.partial(_apply, retrace, builds_graph))
