@@ -18,6 +18,7 @@ from torch._dynamo.convert_frame import compile_lock
 
 # Called with the function that it replaces, and then with that function's arguments.
 Replacement = Callable[..., Any]
+_THREADS_SHARE_SETTINGS = torch.__version__ < "2.12"
 
 
 class IncompatibleTorchError(RuntimeError):
@@ -132,5 +133,29 @@ def configured(config: Any, settings: Mapping[str, Any]) -> AbstractContextManag
     """Changes settings of one of PyTorch's config modules, such as `torch._dynamo.config`."""
     for name in settings:
         require(config, name)
-    changes: AbstractContextManager[Any] = config.patch(dict(settings))
-    return changes
+    return _shared_settings(config, settings) if _THREADS_SHARE_SETTINGS else config.patch(dict(settings))
+
+
+# For each setting in use: the value that it had, then those of its users in the order of their arrival.
+_values: dict[tuple[Any, str], dict[object, Any]] = {}
+_values_lock = threading.Lock()  # Steady calls come here, and must not wait for another thread's trace.
+
+
+@contextmanager
+def _shared_settings(config: Any, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Threads leave in any order, so the value that one of them found is not the one to put back."""
+    user = object()
+    with _values_lock:
+        for name, value in settings.items():
+            _values.setdefault((config, name), {None: getattr(config, name)})[user] = value
+            setattr(config, name, value)
+    try:
+        yield
+    finally:
+        with _values_lock:
+            for name in settings:
+                values = _values[config, name]
+                del values[user]
+                setattr(config, name, next(reversed(values.values())))
+                if len(values) == 1:
+                    del _values[config, name]

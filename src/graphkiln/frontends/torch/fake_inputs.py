@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from graphkiln.frontends.torch.eager_dtypes import give_eager_dtypes
 from graphkiln.frontends.torch.expressions import Guard, Translator
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.layouts import Layout, dtype_of, is_plain, require_supported
@@ -68,6 +69,7 @@ class FakeInputs:
     def __init__(self, inputs: Sequence[Any], examples: Sequence[Any], specialised: bool) -> None:
         self.shape_env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False)
+        give_eager_dtypes(self.mode)
         self._inputs, self._specialised = inputs, specialised
         self._symbols: dict[Any, tuple[Slot, int]] = {}
         self._watched: dict[Slot, Any] = {}  # read at each call

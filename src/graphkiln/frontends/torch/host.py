@@ -92,13 +92,15 @@ def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], resu
     # The trace holds autocast's casts already.
     with torch.no_grad(), torch._C._DisableAutocast():
         op, values = vars(_first_half).pop("results") if call == SECOND_HALF else _results_of(call, operands, sizes)
-        for array, value in zip(results, values, strict=True):
+        for result, value in zip(map(_as_tensor, results), values, strict=True):
             if value is None:  # A backward op leaves out the gradients that nobody asked for.
-                _as_tensor(array).zero_()
-            elif tuple(value.shape) != tuple(array.shape):
-                raise Unsupported(f"{op} gave the shape {list(value.shape)}, not {list(array.shape)} as it declares")
+                result.zero_()
+            elif value.shape != result.shape:
+                raise Unsupported(f"{op} gave the shape {list(value.shape)}, not {list(result.shape)} as it declares")
+            elif value.dtype is not result.dtype:
+                raise Unsupported(f"{op} gave the dtype {value.dtype}, not {result.dtype} as it declares")
             else:
-                _as_tensor(array).copy_(value)
+                result.copy_(value)
 
 
 def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> tuple[Overload, list[Any]]:

@@ -66,6 +66,12 @@ def _modes_kept() -> Iterator[None]:
             pass
 
 
+def _is_narrower(part: Any, whole: Any) -> bool:
+    """Whether a decomposition has rounded more than the op itself does."""
+    are_floats = all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in (part, whole))
+    return are_floats and torch.promote_types(part.dtype, whole.dtype) is not part.dtype
+
+
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -253,6 +259,8 @@ class _Recorder(TorchDispatchMode):
         # The op's own results have eager's strides and alias nothing. A decomposition promises neither.
         result = call_fake(op, args, kwargs)
         self.note_assumptions()
+        if any(map(_is_narrower, leaves(parts), leaves(result))):
+            return NotImplemented
         for part, whole in zip(leaves(parts), self.new_snapshots(result), strict=True):
             if isinstance(whole, Snapshot):
                 self.calls.append(Call(aten.clone.default, [self._snapshot(part)], {}, [whole], self._source()))
