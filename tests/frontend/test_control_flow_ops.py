@@ -147,6 +147,7 @@ def test_each_trip_draws_its_own_random_numbers():
     assert torch.cat(draws[1:]).unique().numel() == 120
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch refuses such bodies, in eager too")
 def test_bodies_change_outer_tensors_in_place():
     def function(x, counts, total):
         def count():
@@ -163,6 +164,25 @@ def test_bodies_change_outer_tensors_in_place():
 
     with torch.no_grad():
         assert_matches_eager(function, lambda: [torch.randn(5) for _ in range(3)], "compiled")
+
+
+def doubling_rows(xs, ys, total):
+    return map_rows(lambda rows: rows[1].mul_(2) + rows[0], (xs, ys)), ys + 1
+
+
+def summing_into_a_total(xs, ys, total):
+    def step(carry, rows):
+        total.add_(rows[0])
+        return carry + rows[0], carry * rows[1]
+
+    return scan(step, torch.ones(3), (xs, ys))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch refuses such bodies, in eager too")
+@pytest.mark.parametrize("function", [doubling_rows, summing_into_a_total])
+def test_a_map_changes_its_rows_and_a_scan_an_outer_tensor(function):
+    with torch.no_grad():
+        assert_matches_eager(function, lambda: [torch.randn(4, 3), torch.randn(4, 3), torch.randn(3)], "compiled")
 
 
 def test_an_interrupt_ends_a_first_step_that_never_would_and_changes_nothing(monkeypatch):

@@ -105,6 +105,19 @@ def test_a_size_that_breaks_an_op_raises(function):
         assert caught.type in (IndexError, RuntimeError)
 
 
+@pytest.mark.parametrize("loss", [torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss])
+def test_a_loss_over_more_rows_than_labels_raises_and_changes_nothing(loss):
+    weight = torch.ones(4, 3, requires_grad=True)
+    step = graphkiln.train_step(
+        lambda y: loss(weight[y >= 0], target=y[y > 0]), torch.optim.SGD([weight], lr=1), strict=True
+    )
+    step(torch.tensor([1, -1, 2, 2]))
+    before = weight.detach().clone()
+    with pytest.raises((RuntimeError, ValueError), match=r"assumption|batch_size"):
+        step(torch.tensor([1, -1, 0, 2]))
+    assert torch.equal(weight, before)
+
+
 def test_a_loss_over_masked_rows_is_one_program():
     def loss_of(model):
         return lambda x, y: torch.nn.functional.cross_entropy(model[1](model[0](x)[y >= 0]), y[y >= 0])

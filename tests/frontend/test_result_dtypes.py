@@ -96,3 +96,13 @@ def test_a_wrong_fake_kernel_in_a_step_gives_eagers_update(in_shape):
     step(x)
     assert "as it declares" in str(graphkiln.explain(step))
     assert weight == -2 * misdeclared(x, in_shape).sum()
+
+
+def test_a_loss_function_reads_eagers_dtype():
+    def loss(x, y):
+        counts, distance = torch.unique(equal(torch.uint8), return_counts=True)[1], F.huber_loss(x, y)
+        return (weight * torch.tensor(300).to(counts.dtype)).to(distance.dtype)
+
+    weight, inputs = torch.ones((), requires_grad=True), (rising(torch.float32), falling(torch.float64))
+    expected = loss(*inputs)
+    assert_close(graphkiln.train_step(loss, torch.optim.SGD([weight]), strict=True)(*inputs), expected)

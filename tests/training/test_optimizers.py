@@ -54,6 +54,7 @@ def test_every_option_in_a_group_of_its_own(kind, dtype):
     assert twins.report.compilations == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="eager's Adagrad fails on a new group")
 def test_adagrad_starts_a_new_group_from_its_initial_accumulator():
     optimizer = partial(optim.Adagrad, lr=0.1, initial_accumulator_value=0.5)
     twins = Twins(optimizer=optimizer, parameters=lambda model: model[0].parameters())

@@ -35,11 +35,15 @@ def record_control(recorder: Recorder, op: Any, args: Sequence[Any], kwargs: dic
     return _RECORDERS[op](recorder, op, *args, **kwargs)
 
 
-def _body(recorder: Recorder, function: Any, changing: Sequence[Any], fixed: Sequence[Any]) -> Recording:
+def _body(
+    recorder: Recorder, function: Any, changing: Sequence[Any], fixed: Sequence[Any], written: Sequence[int] = ()
+) -> Recording:
+    """Its results are the function's, then the last values of the inputs at the positions in `written`."""
+
     def run(*values: Any) -> list[Any]:
         is_graph = isinstance(function, fx.GraphModule)
         results = run_graph(function, *values, *fixed) if is_graph else function(*values, *fixed)
-        return tree_leaves(results)
+        return [*tree_leaves(results), *(values[position] for position in written)]
 
     return recorder.body(run, changing)
 
@@ -87,16 +91,23 @@ def _scan(
     carries: Sequence[Any],
     sequences: Sequence[torch.Tensor],
     additional_inputs: Sequence[Any],
+    mutated_arg_indices: str = "",
 ) -> Any:
-    changing = [*(_stand_in(recorder, each) for each in carries), *_rows(sequences)]
-    recording, count = _body(recorder, body, changing, additional_inputs), len(carries)
+    changing, count = [*(_stand_in(recorder, each) for each in carries), *_rows(sequences)], len(carries)
+    # Since PyTorch 2.14 a map may write to its rows. They are stand-ins, so they are stacked and copied back.
+    written = [position for position in range(count, len(changing)) if str(position) in mutated_arg_indices.split(",")]
+    recording = _body(recorder, body, changing, additional_inputs, written)
     last = [_stand_in(recorder, each) for each in recording.results[:count]]
     stacks = _stacks(recording.results[count:], sequences[0].shape[0])
-    return recorder.add(scan_op, [recording, carries, sequences], (*last, *stacks))
+    results = list(recorder.add(scan_op, [recording, carries, sequences], (*last, *stacks)))
+    with recorder:
+        for position in reversed(written):
+            sequences[position - count][: sequences[0].shape[0]].copy_(results.pop())
+    return tuple(results)
 
 
-def _map(recorder: Recorder, op: Any, body: Any, sequences: Sequence[torch.Tensor], fixed: Sequence[Any]) -> Any:
-    return _scan(recorder, op, body, [], sequences, fixed)
+def _map(recorder: Recorder, op: Any, body: Any, sequences: Sequence[Any], fixed: Sequence[Any], **options: Any) -> Any:
+    return _scan(recorder, op, body, [], sequences, fixed, **options)
 
 
 def _with_effects(recorder: Recorder, op: Any, token: Any, inner: Any, *args: Any, **kwargs: Any) -> Any:

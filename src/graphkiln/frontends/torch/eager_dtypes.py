@@ -50,11 +50,13 @@ def _can_be_asked(op: Overload) -> bool:
         return False
     schema = op._schema
     makes_tensors = bool(schema.returns) and all("Tensor" in str(x.type) and not x.alias_info for x in schema.returns)
-    return makes_tensors and (torch.Tag.nondeterministic_seeded not in op.tags or _takes_generator(op))
+    return makes_tensors and (torch.Tag.nondeterministic_seeded not in op.tags or bool(_without_draws(op)))
 
 
-def _takes_generator(op: Overload) -> bool:
-    return any(argument.name == "generator" for argument in op._schema.arguments)
+def _without_draws(op: Overload) -> dict[str, Any]:
+    """The arguments that keep a random op away from the user's generator."""
+    choices = {"generator": torch.Generator(), "dropout_p": 0.0}
+    return {argument.name: choices[argument.name] for argument in op._schema.arguments if argument.name in choices}
 
 
 def _is_doubtful(op: Overload, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
@@ -98,9 +100,7 @@ def _real_dtypes(op: Overload, arguments: tuple[tuple[str, Any], ...], default: 
     """Empty if the kernel refuses such operands. The answer can depend on the `default` dtype."""
     with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        named = {name: _made(*frozen) for name, frozen in arguments}
-        if _takes_generator(op):
-            named["generator"] = torch.Generator()
+        named = {name: _made(*frozen) for name, frozen in arguments} | _without_draws(op)
         try:
             return [getattr(result, "dtype", None) for result in leaves(op(**named))]
         except (RuntimeError, IndexError, ValueError, TypeError):

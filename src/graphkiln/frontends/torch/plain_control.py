@@ -32,7 +32,7 @@ def _scan(body: Body, init: Sequence[Any], xs: Sequence[Any], additional_inputs:
     return [*carries, *map(torch.stack, zip(*rows, strict=True))]
 
 
-def _map(body: Body, xs: Sequence[Any], fixed: Sequence[Any]) -> Any:
+def _map(body: Body, xs: Sequence[Any], fixed: Sequence[Any], **_: Any) -> Any:
     return _scan(body, (), xs, fixed)
 
 
