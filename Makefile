@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FRONTEND_TESTS := tests/frontend tests/training tests/deploy/test_export.py
+INTERNALS_TESTS := tests/deploy/test_export.py \
+	$(patsubst %,tests/frontend/test_%.py,control_flow_ops data_dependent_sizes result_dtypes torch_compile) \
+	$(patsubst %,tests/training/test_%.py,patches recurrent second_derivatives traps)
 
-.PHONY: demo test examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed check-install test-gpu bench-gpu
+.PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -14,11 +18,25 @@ test: .venv/dev.installed
 examples: .venv/dev.installed
 	set -e; for each in examples/*.py; do echo $$each; $(BIN)/python $$each; done
 
+# The frontend's tests and the examples, on the oldest and the newest PyTorch that pyproject.toml allows.
+test-versions: .venv-oldest/installed .venv-newest/installed
+	set -e; for bin in $(^:installed=bin); do \
+		$$bin/pytest --numprocesses 2 --dist worksteal $(or $(ARGS),$(FRONTEND_TESTS)); \
+		for example in examples/*.py; do echo $$bin $$example; $$bin/python $$example; done; \
+	done
+
+# The tests that lean most on PyTorch's internals, on whichever release pip picks.
+test-plain-install: .venv-plain/installed
+	.venv-plain/bin/python -c "import torch; print('PyTorch', torch.__version__)"
+	.venv-plain/bin/pytest --numprocesses 2 --dist worksteal -q $(INTERNALS_TESTS)
+	.venv-plain/bin/python examples/physics_informed.py
+
 sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
 	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/deploy -k "random_views or mutant"
 	$(BIN)/pytest --numprocesses auto --target interpreter
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py tests/frontend/test_huge_tensors.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py tests/frontend/test_huge_tensors.py tests/frontend/test_fake_kernels.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/deploy/test_against_onnxruntime.py tests/codegen/test_instruction_sets.py
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/distributed
 
 # For example: make fuzz ARGS="--start 20000 --count 500"
@@ -76,4 +94,14 @@ $(BIN)/python:
 
 .venv/bench.installed: requirements-bench.txt .venv/dev.installed
 	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements-dev.txt -r requirements-bench.txt
+	touch $@
+
+# The development requirements with another PyTorch, which brings its own Triton.
+.venv-oldest/installed: requirements-oldest.txt
+.venv-newest/installed: requirements-newest.txt
+.venv-%/installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	grep -Ev '^(torch|triton)==' requirements-dev.txt > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $(@D)/requirements.txt \
+		$(addprefix -r ,$(wildcard requirements-$*.txt)) -e ".[torch]"
 	touch $@
