@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 from twins import Twins, batch
 
@@ -134,3 +136,9 @@ def test_a_step_names_what_pytorch_lacks_and_changes_nothing(removed, monkeypatc
             twins.step(*batch())
         assert state_of_pytorch() == before
     twins.train(1)
+
+
+def test_hooks_are_never_left_unguarded_silently(monkeypatch):
+    monkeypatch.delattr(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT")
+    with pytest.raises(BackendCompilerFailed, match=r"GuardBuilder\.EMPTY_NN_MODULE_HOOKS_DICT is missing"):
+        torch.compile(lambda x: x + 1, backend="graphkiln")(torch.ones(2))

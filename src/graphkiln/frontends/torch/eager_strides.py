@@ -46,8 +46,8 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
 def keep_output_strides(module: fx.GraphModule) -> None:
     """AOTAutograd replaces an in-place op by one with a contiguous result, so such an output is copied back."""
     # It also drops a cast that its fake tensors call needless. Dynamo makes this mode for one graph's backend.
-    if context := torch._guards.TracingContext.try_get():
-        give_eager_dtypes(context.fake_mode)
+    if mode := torch._guards.detect_fake_mode():
+        give_eager_dtypes(mode)
     graph, output = module.graph, module.graph.output_node()
     ends = {node: example_of(node) for node in (*graph.find_nodes(op="placeholder"), *output.all_input_nodes)}
     tensors = {node: x for node, x in ends.items() if isinstance(x, torch.Tensor) and x.layout is torch.strided}

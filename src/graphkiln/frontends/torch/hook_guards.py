@@ -1,8 +1,11 @@
 """Makes Dynamo compile again when a module gains a hook. By default it goes on without calling it."""
 
+import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator, tls
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from graphkiln.compat.patches import require
 
 GLOBAL_HOOKS = (
     "_global_forward_pre_hooks",
@@ -14,12 +17,14 @@ GLOBAL_HOOKS = (
 
 def guard_module_hooks() -> None:
     """Call it from a backend. It affects only the graph that is being compiled."""
-    if not getattr(tls, "current_tx", None):
+    try:
+        translator = require(InstructionTranslator, "current_tx")()
+    except AttributeError:  # Dynamo is not tracing, and says so by this or by None.
         return
-    translator = InstructionTranslator.current_tx()
-    skipped = [each for each in translator.output.guards if each.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
-    sources = {each.originating_source for each in skipped}
-    if sources:
+    skipped = require(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT")
+    if translator and (sources := {x.originating_source for x in translator.output.guards if x.create_fn is skipped}):
+        for name in GLOBAL_HOOKS:
+            require(torch.nn.modules.module, name)
         modules = translator.import_source("torch.nn.modules.module")
         sources |= {AttrSource(modules, name) for name in GLOBAL_HOOKS}
-        install_guard(*(each.make_guard(GuardBuilder.SEQUENCE_LENGTH) for each in sources))
+        install_guard(*(source.make_guard(require(GuardBuilder, "SEQUENCE_LENGTH")) for source in sources))

@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable, builtin
 
-from graphkiln.compat.patches import patched
+from graphkiln.compat.patches import patched, require
 from graphkiln.frontends.torch.training.fake_results import fake_results_corrected
 from graphkiln.frontends.torch.training.loss_graph import LossGraph
 
@@ -44,6 +44,7 @@ def _start_requiring(tx: InstructionTranslatorBase, variable: Any) -> bool:
         return False
     tx.output.create_proxy("call_function", require_gradient, (variable.as_proxy(),), {})
     example.requires_grad_()
+    require(variable, "requires_grad")
     variable.requires_grad = True
     return True
 
