@@ -83,7 +83,7 @@ WIDTHS = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword"
 MASKED = {
     r"vmovdqu8|vpmov[wdq]b|vpmov[sz]xb[wdq]": 1,
     r"vmovdqu16|vpmov[dq]w|vpmov[sz]xw[dq]|vcvtps2ph": 2,
-    r"vmovdqu32|vmovups|vpmovqd|vpmov[sz]xdq|vmaskmovps|vpmaskmovd|vmovss": 4,
+    r"vmovdqu32|vmovups|vpmovqd|vpmov[sz]xdq|vcvttps2u?qq|vmaskmovps|vpmaskmovd|vmovss": 4,
     r"vmovdqu64|vmovupd|vmaskmovpd|vpmaskmovq|vmovsd": 8,
 }
 
