@@ -52,7 +52,7 @@ class ShapedLike(Cpu):
     vector_registers: int = 32
 
 
-CPUS = [None, *(ShapedLike(*astuple(host_cpu())[:3], 1 << 20, width) for width in (64, 16))]
+CPUS = [None, *(ShapedLike(*astuple(host_cpu())[:3], 1 << 20, (), width) for width in (64, 16))]
 
 
 def on_triton():

@@ -1,19 +1,12 @@
 """Integer products, against the interpreter."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from differential import CPUS, check, check_frozen, tensor
 
-from graphkiln.codegen.cpu import words
-from graphkiln.codegen.cpu.assembler import assemble
-from graphkiln.codegen.cpu.host import Cpu, host_cpu
-from graphkiln.codegen.cpu.routines import Dot, tile_vectors
 from graphkiln.ir import DType, ops
 from graphkiln.ir.library.quantized import integer_matmul
 from graphkiln.ir.symbolic import symbol
-from graphkiln.targets import cpu as cpu_target
 
 N = symbol("n", hint=32)
 BYTES = DType.U8, DType.I8
@@ -64,29 +57,3 @@ def test_constant_weights_are_packed_once_and_scaling_is_an_epilogue():
     program = check_frozen([x, zero], [weight], [y], [{"n": n} for n in (1, 4, 20)])
     assert {"contract", "mul"} <= set(program.kernels[-1].ops)
     assert not any("reduce" in kernel.ops for kernel in program.kernels)
-
-
-@pytest.mark.parametrize("stored", BYTES)
-def test_words_of_four_bytes(stored, monkeypatch):
-    """The layouts of VNNI and of NEON's dot product, with portable arithmetic in place of the instruction."""
-    monkeypatch.setattr(cpu_target, "left_dtype", lambda cpu: stored)
-    monkeypatch.setattr(words, "_dot_instruction", lambda cpu: None)
-    nodes = [tensor(*shape, dtype=DType.U8) for shape in ((14, 803), (803, 37), (), (37,))]
-    # Another cache size keeps the plan apart from those that other tests have cached.
-    cpu = replace(host_cpu(), l2_bytes=(1 << 19) + BYTES.index(stored) + 1)
-    check(nodes, [integer_matmul(*nodes)], cpu=cpu, arrays=extreme_arrays(nodes))
-
-
-@pytest.mark.parametrize(
-    "cpu",
-    [
-        Cpu("x86_64-unknown-linux-gnu", "icelake-server", "+avx2,+avx512f,+avx512bw,+avx512vl,+avx512vnni"),
-        Cpu("x86_64-unknown-linux-gnu", "alderlake", "+avx2,+avxvnni"),
-        Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"),
-    ],
-    ids=lambda cpu: cpu.name,
-)
-def test_dot_instructions_compile(cpu):
-    text = Dot(DType.I32, 6, tile_vectors(cpu), False, False, fetches=2, narrow=words.left_dtype(cpu)).text(cpu)
-    assert ("vpdpbusd" if cpu.is_x86 else "sdot") in text
-    assert assemble(text, cpu).startswith(b"\x7fELF")

@@ -94,6 +94,12 @@ class Value:
     def __and__(self, other: Value) -> Value:
         return self._with("and", other)
 
+    def __or__(self, other: Value) -> Value:
+        return self._with("or", other)
+
+    def __lshift__(self, other: int) -> Value:
+        return self._with("shl", other) if other else self
+
     def __xor__(self, other: Value) -> Value:
         return self._with("xor", other)
 

@@ -25,7 +25,7 @@ def _merged(terms: list[Node]) -> Node:
     if first.op is REDUCE:
         return ops.reduce("add", operands[0], [0, *(axis + 1 for axis in first.attrs["axes"])])
     return CONTRACT(
-        *operands, left="_" + first.attrs["left"], right="_" + first.attrs["right"], result=first.attrs["result"]
+        *operands, **{**first.attrs, "left": "_" + first.attrs["left"], "right": "_" + first.attrs["right"]}
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.ops.maps import CAST, COPY, SUB
@@ -15,6 +15,21 @@ from graphkiln.passes.constants import constant_nodes
 _MANY_USES = 6
 _LARGEST_SHARED_BYTES = 4 << 20
 _NARROWEST = 3  # columns, or terms of the sum; anything less runs as a reduction
+
+
+class OperandFormat(Protocol):
+    """How a microkernel reads its operands."""
+
+    @property
+    def left(self) -> DType: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def group(self) -> int: ...
+
+
+# From the types of the left operand, the right one and the result.
+Formats = Callable[[DType, DType, DType], OperandFormat]
 
 
 def _is_wide(node: Node, roles: Roles) -> bool:
@@ -44,7 +59,7 @@ def _column_side(node: Node) -> int | None:
     return int(roles.columns[0] in node.attrs["right"])
 
 
-def pack_weights(graph: Graph, weights: Collection[Node], panel_width: Callable[[DType], int]) -> Graph:
+def pack_weights(graph: Graph, weights: Collection[Node], formats: Formats) -> Graph:
     """Packs what is constant, and what many contractions would each pack, such as the weight of a recurrence."""
     constants = constant_nodes(graph, weights) if weights else set()
     sides = {node: side for node in graph.nodes if (side := _column_side(node)) is not None and node not in constants}
@@ -65,12 +80,13 @@ def pack_weights(graph: Graph, weights: Collection[Node], panel_width: Callable[
         summed = "".join(letter for letter in other if letter in roles.summed)
         if roles.columns[0] in own:
             order = roles.batch + summed + roles.columns
-            panels = packed(_matrices(weight, own, roles, summed, roles.columns), panel_width(node.dtype))
+            read = formats(x.dtype, weight.dtype, node.dtype)
+            panels = packed(_matrices(weight, own, roles, summed, roles.columns), read.columns, read.group)
             weight = ops.reshape(panels, [roles.sizes[letter] for letter in order])
         else:
             order = roles.batch + roles.rows + summed
             weight = COPY(_ordered(weight, own, order))
-        return CONTRACT(x, weight, left=other, right=order, result=node.attrs["result"])
+        return CONTRACT(x, weight, **{**node.attrs, "left": other, "right": order})
 
     return graph.rewritten(rewrite) if chosen else graph
 
@@ -103,9 +119,9 @@ class _Quantized(NamedTuple):
         return values, _matrices(zero, self.term, once, outer, roles.summed)
 
 
-def pack_integer_products(graph: Graph, left_dtype: DType, panel_width: int) -> Graph:
+def pack_integer_products(graph: Graph, formats: Formats) -> Graph:
     """Multiplies 8-bit operands as they are, and corrects for their zero points afterwards."""
-    group = 4 // left_dtype.itemsize
+    read = formats(DType.U8, DType.I8, DType.I32)
 
     def rewrite(node: Node, inputs: list[Node]) -> Node | None:
         if node.op is not CONTRACT or node.dtype is not DType.I32 or not _is_wide(node, roles := roles_of(node)):
@@ -115,12 +131,11 @@ def pack_integer_products(graph: Graph, left_dtype: DType, panel_width: int) -> 
         left, right = operands if roles.columns[0] in terms[1] else operands[::-1]
         if not left or not right:
             return None
-        a, a_zero = left.as_matrices(left_dtype, roles, roles.rows)
+        a, a_zero = left.as_matrices(read.left, roles, roles.rows)
         b, b_zero = right.as_matrices(DType.I8, roles, roles.columns)
-        padding = (0, 0, 0), (0, 0, -a.shape[2] % group)
-        rows = COPY(ops.pad(ops.cast(a, left_dtype), *padding))
-        columns = ops.transpose(ops.pad(ops.cast(b, DType.I8), *padding), [0, 2, 1])
-        total = ops.contract("bmk,bkn->bmn", ops.cast(rows, DType.I32), packed(columns, panel_width, group))
+        rows = COPY(ops.cast(a, read.left))
+        columns = packed(ops.transpose(ops.cast(b, DType.I8), [0, 2, 1]), read.columns, read.group)
+        total = CONTRACT(rows, columns, left="bmk", right="bkn", result="bmn", dtype=DType.I32)
         a_sums = ops.reduce("add", ops.cast(rows, DType.I32), [2], keep_axes=True)
         b_sums = ops.transpose(ops.reduce("add", b - b_zero, [2], keep_axes=True), [0, 2, 1])
         total = total - a_sums * (ops.transpose(b_zero, [0, 2, 1]) if b_zero.rank else b_zero) - a_zero * b_sums

@@ -1,8 +1,11 @@
 """Half precision is for storage: arithmetic and sums run in float32, and round once."""
 
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor, ops
-from graphkiln.ir.ops.maps import BITCAST, CAST, COPY, SELECT
-from graphkiln.ir.ops.reductions import CONTRACT
+from graphkiln.ir.ops.maps import BITCAST, CAST, COPY, RECOMPUTE, SELECT
+from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
+from graphkiln.ir.ops.sources import CONSTANT
+from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE
+from graphkiln.passes.packing import Formats
 
 _COMPUTING = Kind.MAP, Kind.REDUCE, Kind.SCAN, Kind.SCATTER
 
@@ -20,7 +23,11 @@ def widen_half_precision(graph: Graph) -> Graph:
         if node.op is CAST and node.dtype is DType.F32:
             return unrounded_sums.get(node.inputs[0])
         moves_bits = node.op in (CAST, BITCAST, SELECT, COPY)
-        if moves_bits or not (node.op.kind in _COMPUTING or node.op is CONTRACT) or not any(map(_is_half, inputs)):
+        if (
+            moves_bits
+            or not (node.op.kind in _COMPUTING or (node.op is CONTRACT and "dtype" not in node.attrs))
+            or not any(map(_is_half, inputs))
+        ):
             return None
         wide = node.op(*(ops.cast(each, each.dtype.widened) for each in inputs), **node.attrs)
         if node.op.kind is Kind.REDUCE:
@@ -28,3 +35,43 @@ def widen_half_precision(graph: Graph) -> Graph:
         return ops.cast(wide, node.dtype)
 
     return graph.rewritten(widen)
+
+
+def _before_widening(node: Node) -> Node:
+    return node.inputs[0] if node.op is CAST and node.dtype is DType.F32 and _is_half(node.inputs[0]) else node
+
+
+def _moved_operands(node: Node) -> int:
+    """How many of its leading inputs the op only moves."""
+    if node.op in (PLACE, CONCAT):
+        return len(node.inputs)
+    return int(bool(node.op.source_index) or node.op in (COPY, RECOMPUTE, GATHER))
+
+
+def _in_half_precision(values: list[Node]) -> list[Node] | None:
+    """The same numbers, if all come from one half-precision type or are constants that it holds."""
+    narrow = list(map(_before_widening, values))
+    dtypes = {value.dtype for value in narrow if value.op is not CONSTANT}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()) is values[0].dtype:
+        return None
+    if any(value.op is CONSTANT and dtype.scalar(value.attrs["value"]) != value.attrs["value"] for value in narrow):
+        return None
+    return [ops.constant(x.attrs["value"], dtype, x.shape) if x.op is CONSTANT else x for x in narrow]
+
+
+def narrow_operands(graph: Graph, formats: Formats) -> Graph:
+    """Moves half-precision values before they are widened, and lets contractions read them as they are."""
+
+    def narrow(node: Node, inputs: list[Node]) -> Node | None:
+        if (count := _moved_operands(node)) and (moved := _in_half_precision(inputs[:count])):
+            return ops.cast(node.op(*moved, *inputs[count:], **node.attrs), node.dtype)
+        if node.op not in (CONTRACT, REPAIR) or not any(
+            map(_is_half, operands := list(map(_before_widening, inputs[-2:])))
+        ):
+            return None
+        # A dot instruction gains as much as a fast convolution algorithm, whose transforms would have to stay wide.
+        if node.op is CONTRACT or formats(operands[0].dtype, operands[1].dtype, node.dtype).group > 1:
+            return CONTRACT(*operands, **{**node.attrs, "dtype": node.dtype})
+        return None
+
+    return graph.rewritten(narrow) if any(map(_is_half, graph.nodes)) else graph

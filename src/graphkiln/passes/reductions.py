@@ -162,7 +162,8 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     roles = roles_of(node)
     sizes = roles.sizes
     fastest = next((letter for letter in reversed(result) if sizes[letter] != 1), "")
-    if panels_of(node) or (node.dtype.is_float and not is_thin(roles) and fastest not in roles.batch):
+    has_microkernel = node.dtype.is_float or "dtype" in node.attrs
+    if panels_of(node) or (has_microkernel and not is_thin(roles) and fastest not in roles.batch):
         return None
     # The larger operand is read in its own order.
     larger, smaller = (left, right) if hint_of(a.numel) >= hint_of(b.numel) else (right, left)
@@ -171,7 +172,7 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     letters = [*larger, *extra] if at_end else [*extra, *larger]
 
     def spread(x: Node, own: str) -> Node:
-        ordered = ops.transpose(x, [own.index(letter) for letter in letters if letter in own])
+        ordered = ops.transpose(ops.cast(x, node.dtype), [own.index(letter) for letter in letters if letter in own])
         return ops.reshape(ordered, [sizes[letter] if letter in own else 1 for letter in letters])
 
     summed = [axis for axis, letter in enumerate(letters) if letter not in result]
@@ -191,7 +192,7 @@ def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     letter = next(each for each in roles.summed if roles.sizes[each] != 1)
     if not (parts := next((each for each in choices if divides(each, roles.sizes[letter])), 0)):
         return None
-    operands, attrs = [], {"result": "+" + node.attrs["result"]}
+    operands, attrs = [], {**node.attrs, "result": "+" + node.attrs["result"]}
     for x, side in zip(node.inputs, ("left", "right"), strict=True):
         axis = node.attrs[side].index(letter)
         operands.append(ops.reshape(x, (*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])))

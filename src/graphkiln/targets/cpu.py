@@ -7,12 +7,11 @@ from functools import partial
 
 from graphkiln.codegen.cpu.assembler import assemble_all
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
-from graphkiln.codegen.cpu.routines import tile_columns
+from graphkiln.codegen.cpu.microkernels import choose_microkernel
 from graphkiln.codegen.cpu.target import Source, generate
-from graphkiln.codegen.cpu.words import left_dtype
 from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
-from graphkiln.ir import DType, Graph, Node
+from graphkiln.ir import Graph, Node
 from graphkiln.ir.serial import from_json
 from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.chunks import chunk_huge_intermediates
@@ -23,7 +22,7 @@ from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.packing import pack_integer_products, pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
-from graphkiln.passes.precision import widen_half_precision
+from graphkiln.passes.precision import narrow_operands, widen_half_precision
 from graphkiln.passes.projections import merge_projections
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
@@ -49,12 +48,14 @@ class CpuTarget(Target):
         return f"{self.cpu.name} with {self.threads} thread{'s' * (self.threads > 1)}"
 
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
-        panel_width = partial(tile_columns, self.cpu)
+        formats = partial(choose_microkernel, self.cpu, prepacked=True)
+
+        def keep_operands_narrow(graph: Graph) -> Graph:
+            return narrow_operands(graph, formats)
 
         def pack_operands(graph: Graph) -> Graph:
-            graph = merge_projections(pack_before_loops(graph, panel_width), weights)
-            graph = pack_integer_products(graph, left_dtype(self.cpu), panel_width(DType.I32))
-            return pack_weights(graph, weights, panel_width)
+            graph = merge_projections(pack_before_loops(graph, formats), weights)
+            return pack_weights(pack_integer_products(graph, formats), weights, formats)
 
         return [
             share_softmax_with_gradient,
@@ -62,6 +63,7 @@ class CpuTarget(Target):
             commit_effects,
             widen_half_precision,
             simplify,
+            keep_operands_narrow,
             choose_layouts,
             simplify,
             narrow_contractions,

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.routines import TILE_ROWS, panels_together, tile_columns, tile_vectors
-from graphkiln.ir.dtypes import DType
+from graphkiln.codegen.cpu.microkernels import Microkernel
 from graphkiln.ir.symbolic import Size, hint_of
 
-_DEEPEST = 320
+_DEEPEST = 320  # steps
 _DEEPEST_PREPACKED = 768
 _PREPACKED_BYTES_PER_ROW = 4096  # A thread waits for its first block, which must be small beside its work.
 _USUAL_DEPTH = 256
@@ -19,7 +18,7 @@ _UNIT_CYCLES = 600  # to claim and start a unit
 
 @dataclass(frozen=True)
 class Problem:
-    dtype: DType
+    microkernel: Microkernel
     batch: Size
     rows: Size
     columns: Size
@@ -49,26 +48,25 @@ def _even_block(extent: int, count: int, multiple: int) -> int:
 
 def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     """Keeps a packed block of the right operand in half of L2, and minimises the slowest thread's estimated time."""
-    dtype, panel = problem.dtype, tile_columns(cpu, problem.dtype)
+    microkernel, panel = problem.microkernel, problem.microkernel.columns
     batch, rows, columns, depth = (
         max(1, hint_of(size)) for size in (problem.batch, problem.rows, problem.columns, problem.depth)
     )
     if is_open := not isinstance(problem.rows, int):
         rows = max(rows, _FEWEST_PLANNED_ROWS)
-    depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH
+    depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH * microkernel.group
     deepest, room, together = _DEEPEST, min(cpu.l2_bytes, 1 << 20) // 2, 1
     if problem.prepacked:  # The next block arrives in L2 beside this one.
         deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
-        together = panels_together(cpu, rows)
-    block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest), problem.depth_multiple)
-    widest = max(panel * together, room // (block_depth * dtype.itemsize))
+        together = microkernel.panels_together(rows)
+    block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest * microkernel.group), problem.depth_multiple)
+    widest = max(panel * together, room // (block_depth * microkernel.right.itemsize))
     stays_in_cache = problem.prepacked and batch == 1 and columns <= widest and depth <= block_depth
-    multiply_adds_per_cycle = 2 * panel // tile_vectors(cpu)
 
     def cycles(height: int, width: int) -> float:
         tall, wide = min(height, rows), min(width, columns)
         packing = tall * problem.left_cycles + wide * problem.right_cycles * (not stays_in_cache)
-        unit = depth * (tall * wide / multiply_adds_per_cycle + packing) + _UNIT_CYCLES
+        unit = depth * (tall * wide / microkernel.multiply_adds_per_cycle + packing) + _UNIT_CYCLES
         share = rows * columns / (tall * wide) * batch / threads
         rounds = _ceil(batch * _ceil(rows, height) * _ceil(columns, width), threads)
         # With many rounds, stealing evens out the short last blocks.
@@ -80,7 +78,7 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
             dict.fromkeys(_even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads))
         )
 
-    heights = choices(rows, _TALLEST, problem.row_multiple or (TILE_ROWS if rows > _FEW_ROWS or is_open else 2))
+    heights = choices(rows, _TALLEST, problem.row_multiple or (microkernel.rows if rows > _FEW_ROWS or is_open else 2))
     height, width = min(
         ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple * together)),
         key=lambda each: cycles(*each),

@@ -82,6 +82,12 @@ class Register:
     def bitcast(self, dtype: DType) -> Register:
         return self.convert("bitcast", dtype)
 
+    def reinterpreted(self, dtype: DType) -> Register:
+        """The same bytes, as lanes of another width."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        text = f"bitcast {self} to {llvm_type(dtype, lanes)}"
+        return self if dtype is self.dtype else self.function.emit(text, dtype, lanes)
+
     def binary(self, instruction: str, other: Operand, dtype: DType | None = None) -> Register:
         left, right = same_lanes(self, self.like(other))
         return self.function.emit(f"{instruction} {left}, {right.name}", dtype or self.dtype, left.lanes)

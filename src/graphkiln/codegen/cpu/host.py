@@ -25,6 +25,7 @@ class Cpu:
     name: str
     features: str  # LLVM's form: "+avx2,-avx512f"
     l2_bytes: int = _SMALL_L2_BYTES
+    modelled: tuple[str, ...] = ()  # dot instructions whose layouts are used, with portable code in their place
 
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphkiln.codegen.cpu.indexing import Lanes
 from graphkiln.codegen.tile import Buffer, Load, Program, Range, Value, divisors_of, free_indices, values_below
+from graphkiln.ir.dtypes import DType
 from graphkiln.ir.symbolic import Shape, Size, hint_of, product, substitute
 
 Element = Callable[[Size, Size, Size], Value]
@@ -19,6 +20,7 @@ class Operand:
     """One side of the product, indexed by batch, then its row or column, then the summed index."""
 
     element: Element
+    dtype: DType
     runs_along_depth: bool
     stride: Size | None  # Set if it is a plain matrix in memory: the distance between its contiguous runs.
     run: int | None  # Set if it is contiguous in stretches of this length, each with index arithmetic of its own.
@@ -66,11 +68,13 @@ def probe(element: Element, program: Program, sizes: tuple[Shape, Shape, Shape],
                 inner = element(*at)
                 options.append((_scatter(inner, within, lanes), _divides_index(inner, within), tried, run))
         scatter, _, axis, run = min(options, key=lambda option: option[:2])
-        return Operand(element, axis == 2, None, run or None, cost + lanes * (bool(scatter) + 8 / (run or lanes)))
+        return Operand(
+            element, value.dtype, axis == 2, None, run or None, cost + lanes * (bool(scatter) + 8 / (run or lanes))
+        )
     along, across = ranges[axis], ranges[3 - axis]
     if isinstance(value, Load) and not value.needs:
         origin = substitute(value.position, {along.symbol: 0, across.symbol: 0})
         step = substitute(value.position, {along.symbol: 0, across.symbol: 1}) - origin
         if value.position == origin + step * across.index + along.index and not free_indices(step):
-            return Operand(element, axis == 2, step, None, cost)
-    return Operand(element, axis == 2, None, None, cost + isinstance(value, Load))
+            return Operand(element, value.dtype, axis == 2, step, None, cost)
+    return Operand(element, value.dtype, axis == 2, None, None, cost + isinstance(value, Load))

@@ -46,8 +46,8 @@ def _block_reduce_reference(x: Any, combiner: str, block: int) -> Any:
     return np.array(rows, x.dtype).reshape(len(rows), x.shape[1])
 
 
-def _infer_contract(a: Tensor, b: Tensor, left: str, right: str, result: str) -> Tensor:
-    require(a.dtype is b.dtype, "operands differ in dtype")
+def _infer_contract(a: Tensor, b: Tensor, left: str, right: str, result: str, dtype: DType | None = None) -> Tensor:
+    require(bool(dtype) or a.dtype is b.dtype, "operands differ in dtype")
     require((len(left), len(right)) == (len(a.shape), len(b.shape)), "each axis needs one letter")
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     require(tuple(sizes[letter] for letter in left) == a.shape, "a letter has two sizes")
@@ -56,10 +56,12 @@ def _infer_contract(a: Tensor, b: Tensor, left: str, right: str, result: str) ->
         all(max(counts) == 1 and sum(counts) > 1 for counts in places),
         "each letter stands in two or three terms",
     )
-    return Tensor(a.dtype, tuple(sizes[letter] for letter in result))
+    return Tensor(dtype or a.dtype, tuple(sizes[letter] for letter in result))
 
 
-def _contract_reference(a: Any, b: Any, left: str, right: str, result: str) -> Any:
+def _contract_reference(a: Any, b: Any, left: str, right: str, result: str, dtype: DType | None = None) -> Any:
+    if dtype:
+        a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
     return np.asarray(np.einsum(f"{left},{right}->{result}", _exact(a), _exact(b), optimize=True)).astype(a.dtype)
 
 
@@ -114,6 +116,7 @@ def _scatter_in_order_reference(values: Any, targets: Any, combiner: str, count:
 REDUCE = Op("reduce", Kind.REDUCE, _infer_reduce, _reduce_reference, cost=1)
 # One partial result for each block of rows. Any kernel that walks those rows can carry it.
 BLOCK_REDUCE = Op("block_reduce", Kind.REDUCE, _infer_block_reduce, _block_reduce_reference, cost=2)
+# With a `dtype`, the operands may be narrower: they are widened to it exactly, and it is the result's.
 CONTRACT = Op("contract", Kind.CONTRACT, _infer_contract, _contract_reference, cost=1)
 # A quick formula's result where that is finite, and elsewhere the contraction that it stands for, summed on demand.
 REPAIR = Op("repair", Kind.VIEW, _infer_repair, _repair_reference, cost=3)
