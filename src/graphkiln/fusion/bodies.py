@@ -5,11 +5,24 @@ from typing import Any, NamedTuple
 
 from graphkiln.ir import Graph, Node, located
 from graphkiln.ir.attributes import map_sizes, symbols_in
+from graphkiln.ir.ops.chunks import index_among
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.regions import SizeBindings, item
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, RANDOM
 from graphkiln.ir.ops.views import REMAP, without_reshapes
-from graphkiln.ir.symbolic import Expr, Size, Symbol, atoms_of, constant_term, of_atom, substitute, symbol
+from graphkiln.ir.symbolic import (
+    CALLS,
+    Atom,
+    Call,
+    Size,
+    Symbol,
+    constant_term,
+    hint_of,
+    of_atom,
+    product,
+    symbol,
+    terms_of,
+)
 from graphkiln.passes.lifetimes import data_inputs
 
 _VECTOR = 8
@@ -26,7 +39,7 @@ class _Symbols:
 
     def __init__(self) -> None:
         self.bindings: list[tuple[Size, Size]] = []
-        self._renamed: dict[Symbol, Size] = {}
+        self._renamed: dict[Atom, Size] = {}
 
     def promote(self, value: Size, low: int = 0, hint: int = 64) -> Size:
         inner = symbol(f"n{len(self.bindings):02}", low, hint)
@@ -37,11 +50,30 @@ class _Symbols:
         """Keeps it visible that a slice starts at a whole vector."""
         return self.promote(offset) if offset % _VECTOR else _VECTOR * self.promote(offset // _VECTOR)
 
-    def rename(self, size: Expr) -> Size:
-        for atom in atoms_of(size):
-            if isinstance(atom, Symbol) and atom not in self._renamed and not atom.name.startswith("@"):
-                self._renamed[atom] = self.promote(of_atom(atom), atom.low, atom.hint)
-        return substitute(size, self._renamed)
+    def rename(self, size: Size) -> Size:
+        return sum(factor * product(map(self._rename_atom, monomial)) for monomial, factor in terms_of(size))
+
+    def _rename_atom(self, atom: Atom) -> Size:
+        if atom not in self._renamed:
+            size = of_atom(atom)
+            if isinstance(atom, Symbol):
+                renamed = size if _is_axis(atom) else self.promote(size, atom.low, atom.hint)
+            elif _is_chunk_height(atom):
+                renamed = self.promote(size, hint=hint_of(size))
+            else:
+                renamed = CALLS[atom.function](self.rename(atom.left), self.rename(atom.right))
+            self._renamed[atom] = renamed
+        return self._renamed[atom]
+
+
+def _is_axis(symbol: Symbol) -> bool:
+    return symbol.name.startswith("@")
+
+
+def _is_chunk_height(call: Call) -> bool:
+    """As an argument it is known not to be negative, like any other size."""
+    symbols = of_atom(call).symbols
+    return call.function == "min" and bool(index_among(symbols)) and not any(map(_is_axis, symbols))
 
 
 def _canonical_attrs(node: Node, symbols: _Symbols, inside: set[Node]) -> dict[str, Any]:
@@ -65,7 +97,7 @@ def _parts(node: Node) -> list[Node]:
 def own_symbols(body: Graph) -> dict[str, Symbol]:
     """Those that a kernel takes as arguments, by name."""
     found = symbols_in(tuple(each for node in body.nodes for each in node.attrs.values()))
-    return {each.name: each for each in sorted(found, key=str) if not each.name.startswith("@")}
+    return {each.name: each for each in sorted(found, key=str) if not _is_axis(each)}
 
 
 class Bodies:

@@ -6,12 +6,13 @@ from graphkiln.fusion.order import Order, Ordered
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
 from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
+from graphkiln.ir.ops.chunks import chunk_loops
 from graphkiln.ir.ops.collectives import VOTE, is_call
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, roles_of, row_length
 from graphkiln.ir.ops.regions import ITEM
-from graphkiln.ir.symbolic import Size, hint_of, product
+from graphkiln.ir.symbolic import Size, Symbol, hint_of, product
 from graphkiln.passes.lifetimes import LONG_GAP, Clock, is_large
 
 _LARGEST_CLUSTER = 224  # nodes; more would spill registers and slow compilation
@@ -26,6 +27,7 @@ class Cluster(Ordered):
 
     extent: Size = 0
     time: int = 0  # of its first unit, in contractions
+    loop: Symbol | None = None  # the index of the chunk loop that it is in
     width: Size | None = None
     block: int | None = None
     contraction: Node | None = None
@@ -101,7 +103,14 @@ class _Clustering:
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
         self._admits = preferences.admits
         roots = preferences.roots(graph)
-        self.units = [make_unit(node, roots) for node in graph.nodes if node in roots]
+        self._loops = chunk_loops(graph)
+        ends = {index: node.serial for node, index in self._loops.items()}
+        ordered = sorted(
+            roots, key=lambda root: (ends[self._loops[root]] if root in self._loops else root.serial, root.serial)
+        )
+        self.units = [make_unit(root, roots) for root in ordered]
+        self._loop_reads: dict[Symbol, dict[Node, None]] = {index: {} for index in ends}
+        self._loop_clusters: dict[Symbol, list[Cluster]] = {index: [] for index in ends}
         self.clusters: list[Cluster] = []
         self._order = Order()
         self._homes: dict[Node, Cluster] = {}
@@ -109,6 +118,8 @@ class _Clustering:
         for unit in self.units:
             for value in unit.reads:
                 self._readers.setdefault(value, []).append(unit)
+            if index := self._loops.get(unit.root):
+                self._loop_reads[index] |= {value: None for value in unit.reads if self._loops.get(value) != index}
         self._loads = {node.inputs[0]: node for node in graph.nodes if node.op is LOAD}
         self._clock = Clock(graph)
         self._last_host: list[Cluster] = []
@@ -124,7 +135,10 @@ class _Clustering:
             if scale is not None and self._is_local(unit, cluster, scale) and self._order.add_needs(cluster, needs):
                 break
         else:
-            cluster, scale = Cluster(extent=unit.extent, time=self._clock.times[unit.root]), 1
+            index = self._loops.get(unit.root)
+            cluster, scale = Cluster(extent=unit.extent, time=self._clock.times[unit.root], loop=index), 1
+            if index:
+                self._loop_clusters[index].append(cluster)
             self._order.append(cluster, needs)
             self.clusters.append(cluster)
         cluster.add(unit, scale)
@@ -136,7 +150,7 @@ class _Clustering:
             self._has_voted |= is_call(unit.root, VOTE)
 
     def _scale_in(self, cluster: Cluster, unit: Unit) -> Size | None:
-        scale = cluster.scale_for(unit)
+        scale = cluster.scale_for(unit) if cluster.loop == self._loops.get(unit.root) else None
         return scale if scale is not None and self._admits(cluster, unit) else None
 
     def _merge_producers(self, unit: Unit) -> None:
@@ -160,7 +174,10 @@ class _Clustering:
         return [(reader, reader.reads[old]) for reader in self._readers.get(old, ())] if old else []
 
     def _needs(self, unit: Unit) -> list[Cluster]:
-        producers = (value.inputs[0] if value.op is ITEM else value for value in unit.reads)
+        """A chunk loop runs as one: it starts after all that it reads, and ends before anything that needs a part."""
+        index = self._loops.get(unit.root)
+        reads = [*unit.reads, *(self._loop_reads[index] if index else ())]
+        producers = (value.inputs[0] if value.op is ITEM else value for value in reads)
         needs = [self._homes[each] for each in producers if each in self._homes]
         if unit.root.op is HOST:
             needs += self._fallible if is_call(unit.root, VOTE) else self._last_host
@@ -173,7 +190,8 @@ class _Clustering:
                 self._commit,
                 *(self._homes[reader.root] for reader, _ in self._old_value_readers(unit)),
             ]
-        return needs
+        other_loops = dict.fromkeys(need.loop for need in needs if need.loop and need.loop != index)
+        return needs + [cluster for loop in other_loops for cluster in self._loop_clusters[loop]]
 
     def _candidates(self, unit: Unit) -> list[Cluster]:
         """Producers' clusters, latest first; then those that already stream one of the unit's operands."""

@@ -9,10 +9,11 @@ from graphkiln.fusion.regions import form_regions
 from graphkiln.fusion.roots import with_own_buffers
 from graphkiln.fusion.schedule import schedule
 from graphkiln.ir import Graph, Kind, Node, Tensor, ops
+from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
-from graphkiln.ir.symbolic import Size
+from graphkiln.ir.symbolic import Size, of_atom
 from graphkiln.passes.lifetimes import data_inputs
 
 _LOOP_COSTS = {Kind.CONTRACT: 1 << 20, Kind.REDUCE: 4}  # beside the vector instructions for each element
@@ -59,7 +60,7 @@ class _Builder:
             if node.op is LOAD:
                 self._values[node] = LOAD(node.inputs[0], self._start)
             else:
-                assert node.op in (RESHAPE, ITEM, JOIN) or not node.inputs, f"no kernel computes {node}"
+                assert node.op in (RESHAPE, ITEM, JOIN, CHUNKS) or not node.inputs, f"no kernel computes {node}"
                 self._values[node] = node.with_inputs([self.value(each) for each in node.inputs])
         return self._values[node]
 
@@ -92,6 +93,7 @@ class _Builder:
             body=body,
             sizes=sizes,
             region=region,
+            loop=cluster.loop and of_atom(cluster.loop),
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
             result_sources=tuple(
                 root.source for root in outputs for _ in range(len(root.type) if isinstance(root.type, tuple) else 1)

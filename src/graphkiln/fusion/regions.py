@@ -12,7 +12,7 @@ from graphkiln.ir import Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.reductions import roles_of
 from graphkiln.ir.ops.views import RESHAPE
-from graphkiln.ir.symbolic import Size, divides, hint_of
+from graphkiln.ir.symbolic import Size, Symbol, divides, hint_of
 from graphkiln.passes.lifetimes import LONG_GAP
 
 
@@ -21,6 +21,7 @@ class Region(Ordered):
     """Tile `t` of every cluster reads only slice `t` of the values that the region makes."""
 
     tiles: Size | None = None
+    loop: Symbol | None = None
     clusters: list[Cluster] = field(default_factory=list)
     values: set[Node] = field(default_factory=set)
 
@@ -59,7 +60,9 @@ def _is_recomputed(cluster: Cluster) -> bool:
 
 
 def _can_join(cluster: Cluster, region: Region) -> bool:
-    if region.tiles is None or _is_recomputed(cluster) > _is_recomputed(region.clusters[0]):
+    if region.tiles is None or cluster.loop != region.loop:
+        return False
+    if _is_recomputed(cluster) > _is_recomputed(region.clusters[0]):
         return False
     if cluster.time - region.clusters[-1].time >= LONG_GAP:
         return False  # Joining would pull whatever it needs, rebuilt values too, into the forward pass.
@@ -100,7 +103,7 @@ def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
                 break
         else:
             tiles = _batch_of(cluster)
-            region = Region(tiles=tiles if tiles is not None and hint_of(tiles) >= threads else None)
+            region = Region(tiles=tiles if tiles is not None and hint_of(tiles) >= threads else None, loop=cluster.loop)
             order.append(region, needs)
             regions.append(region)
         region.clusters.append(cluster)

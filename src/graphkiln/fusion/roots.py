@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Kind, Node, Tensor
+from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
 from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
@@ -23,7 +24,7 @@ _ALWAYS_ROOTS = Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
 
 def is_in_memory(node: Node) -> bool:
     """Inputs and non-scalar constants (tensor promotion) are kernel parameters, as are a host op's results."""
-    return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM, JOIN)
+    return node.op.kind is Kind.SOURCE or node.op in (LOAD, ITEM, JOIN, CHUNKS)
 
 
 def is_whole(node: Node) -> bool:
@@ -112,7 +113,7 @@ def choose_roots(graph: Graph, preferred: Collection[Node], free: Collection[Nod
     roots = {without_reshapes(each) for each in graph.outputs}
     contexts: dict[Node, object] = {}
     for node in reversed(graph.nodes):
-        if node.op is JOIN:
+        if node.op in (JOIN, CHUNKS):
             roots.update(node.inputs)
         elif node.op in (ASSIGN, HOST):
             operands = map(without_reshapes, data_inputs(node))

@@ -7,6 +7,7 @@ from graphkiln.fusion.order import Ordered
 from graphkiln.fusion.regions import Region
 from graphkiln.ir import Node
 from graphkiln.ir.ops.collectives import WAIT, is_call
+from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.lifetimes import typical_bytes
 
 _NEGLIGIBLE_BYTES = 256  # An optimizer's scalars must not hold back the update that needs them.
@@ -23,7 +24,9 @@ def schedule(regions: list[Region]) -> list[Region]:
     }
     readers: dict[Node, set[Region]] = {}
     followers: dict[Ordered, list[Region]] = {region: [] for region in regions}
+    loops: dict[Symbol | None, list[Region]] = {}
     for region in regions:
+        loops.setdefault(region.loop, []).append(region)
         for value in reads[region]:
             readers.setdefault(value, set()).add(region)
         for need in region.needs:
@@ -35,20 +38,25 @@ def schedule(regions: list[Region]) -> list[Region]:
         if len(remaining) == 1:
             growth[next(iter(remaining))] -= typical_bytes(value)
     waiting = {region: len(region.needs) for region in regions}
-    ready: list[tuple[bool, int]] = []
+    ready: list[tuple[bool, bool, int]] = []
+    started: set[Symbol | None] = set()
 
     def offer(region: Region) -> None:
         if waiting[region] == 0:
             keeps_its_place = growth[region] > _NEGLIGIBLE_BYTES or any(is_call(x, WAIT) for x in region.values)
-            heapq.heappush(ready, (keeps_its_place, numbers[region]))
+            heapq.heappush(ready, (region.loop not in started, keeps_its_place, numbers[region]))
 
     for region in regions:
         offer(region)
     order: dict[Region, None] = {}
     while ready:
-        if (region := regions[heapq.heappop(ready)[1]]) in order:
+        if (region := regions[heapq.heappop(ready)[-1]]) in order:
             continue
         order[region] = None
+        if region.loop and region.loop not in started:  # Nothing else runs until the loop's end.
+            started.add(region.loop)
+            for member in loops[region.loop]:
+                offer(member)
         for value in reads[region]:
             readers[value].remove(region)
             if len(readers[value]) == 1:

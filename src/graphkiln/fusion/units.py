@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from graphkiln.fusion.roots import is_in_memory, is_whole
 from graphkiln.ir import Kind, Node
+from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REPAIR, row_length
 from graphkiln.ir.ops.sources import RANDOM
@@ -60,7 +61,7 @@ def make_unit(root: Node, roots: set[Node]) -> Unit:
             below = _access_below(node, position, operand, access)
             if operand in roots or is_in_memory(operand):
                 unit.reads.setdefault(operand, set()).add(below)
-                for part in operand.inputs if operand.op is JOIN else ():
+                for part in operand.inputs if operand.op in (JOIN, CHUNKS) else ():
                     unit.reads[part] = {None}
             elif (operand, below) not in seen:
                 seen.add((operand, below))

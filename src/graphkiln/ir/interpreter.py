@@ -9,11 +9,12 @@ import numpy as np
 
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_loops
 from graphkiln.ir.ops.collectives import COLLECTIVES, IN_PLACE, result_type, start_call, start_sizes, wait_call
 from graphkiln.ir.ops.control import CONTROL, LOOP, READ_SIZE, RECURSE, SWITCH, defined_sizes, too_deep, types_of
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECK_ERRORS, HOST, LOAD
 from graphkiln.ir.ops.regions import COMPOSITE, bound_symbols
-from graphkiln.ir.symbolic import Expr, Size, evaluate, substitute
+from graphkiln.ir.symbolic import Expr, Size, Symbol, evaluate, of_atom, substitute
 from graphkiln.ir.types import Tensor
 
 Array = np.ndarray[Any, Any]
@@ -72,17 +73,42 @@ _Run = Generator[Any, list[Any], list[Any]]
 
 def _run_region(graph: Graph, arguments: Sequence[Any], scope: _Scope) -> _Run:
     values, scope = dict(zip(graph.parameters, arguments, strict=True)), scope._replace(sizes=dict(scope.sizes))
-    outputs, users = set(graph.outputs), graph.users
+    users, loops = graph.users, chunk_loops(graph)
+    kept = {*graph.outputs, *(operand for node in loops for operand in node.inputs)}
     for node in graph.nodes:
-        inputs = [values[each] for each in node.inputs]
-        if node.op in CONTROL:
+        if node in loops:
+            continue
+        inputs = [None if each in loops else values[each] for each in node.inputs]
+        if node.op is CHUNKS and node not in values:
+            values |= _run_chunks(graph, loops, loops[node.inputs[0]], values, scope)
+        elif node.op in CONTROL:
             values[node] = (None, *(yield from _run_control(node, inputs[1:], scope)))
         elif node not in values:
             values[node] = scope.run(node, inputs, scope.sizes, scope.host)
         for each in node.inputs:
-            if users[each][-1] is node and each not in outputs:
+            if users[each][-1] is node and each not in kept:
                 values.pop(each, None)
     return [values[node] for node in graph.outputs]
+
+
+def _run_chunks(
+    graph: Graph, loops: Mapping[Node, Symbol], index: Symbol, outside: Mapping[Node, Any], scope: _Scope
+) -> dict[Node, Array]:
+    """Every result of one chunk loop."""
+    assert index.limit is not None
+    ends = [node for node in graph.nodes if node.op is CHUNKS and node.attrs["index"] == of_atom(index)]
+    buffers = {end.attrs["number"]: np.zeros(evaluate(end.numel, scope.sizes), end.dtype.numpy) for end in ends}
+    for chunk in range(evaluate(index.limit, scope.sizes)):
+        values, sizes = dict(outside), {**scope.sizes, index.name: chunk}
+        for node in (node for node, own in loops.items() if own == index):
+            if node.op is PREVIOUS:
+                values[node] = buffers[node.attrs["number"]].reshape([evaluate(n, sizes) for n in node.shape]).copy()
+            else:
+                values[node] = scope.run(node, [values[operand] for operand in node.inputs], sizes, scope.host)
+        for end in ends:
+            part, offset = np.ravel(values[end.inputs[0]]), evaluate(end.attrs["offset"], sizes)
+            buffers[end.attrs["number"]][offset : offset + part.size] = part
+    return {end: buffers[end.attrs["number"]] for end in ends}
 
 
 def _run_control(node: Node, operands: list[Any], scope: _Scope) -> _Run:

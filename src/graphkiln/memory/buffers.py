@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from graphkiln.ir import Graph, Node, Tensor
+from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, in_first_chunk
 from graphkiln.ir.ops.collectives import WAIT, is_call
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
@@ -16,7 +17,8 @@ _SMALL_BYTES = 1 << 17
 
 
 class Location(NamedTuple):
-    """The caller's addresses are the graph's parameters, then its outputs. A tile buffer holds one slice.
+    """The caller's addresses are the graph's parameters, then its outputs. A tile buffer holds one slice,
+    and its offset is how far its value, in a short chunk, falls below the size in the first.
 
     Only control flow makes the others: a "pointer" is the address in a register, a "register" is the register itself,
     and a "number" is just its offset. "after" is the end of the frame that a register points to, until linking ends.
@@ -63,6 +65,10 @@ def region_of(node: Node) -> tuple[int, Size | None] | None:
     return node.attrs.get("region")
 
 
+def _loop_of(node: Node) -> Size | None:
+    return node.attrs.get("loop")
+
+
 def _phases(graph: Graph) -> list[Step]:
     """Small independent kernels share a phase with their neighbours; two large ones would hold twice the memory."""
     steps: list[Step] = []
@@ -79,6 +85,7 @@ def _phases(graph: Graph) -> list[Step]:
             is_large = any(hint_of(tensor.nbytes) > _SMALL_BYTES for tensor in moved)
             continues_region = previous and region_of(node) and region_of(node) == region_of(previous)
             is_alone = any(each and (each.op is HOST or region_of(each)) for each in (node, previous))
+            is_alone |= bool(previous and _loop_of(previous) != _loop_of(node))
             if not continues_region and (is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)):
                 phase, has_large = phase + 1, False
             has_large |= is_large
@@ -101,6 +108,9 @@ class _Assignment:
         self.buffers = Buffers(_phases(graph))
         self._overwrites = overwrites
         self._steps = {step.node: step for step in self.buffers.steps}
+        self._loop_starts = {_loop_of(step.node): step.phase for step in reversed(self.buffers.steps)}
+        self._loop_ends = {_loop_of(step.node): step.phase for step in self.buffers.steps}
+        self._carried: dict[tuple[Size, int], Location] = {}
         self._sources = {node: Location("caller", number) for number, node in enumerate(graph.parameters)}
         self._homes: dict[Result, Location] = {}
         self._readers: dict[Result, list[Step]] = {}
@@ -113,16 +123,32 @@ class _Assignment:
                 self._steps[result[0]].writes_state = True
         for step in self.buffers.steps:
             for operand in map(without_reshapes, step.node.inputs[1:]):
-                for value in operand.inputs if operand.op is JOIN else [operand] if operand.op is ITEM else []:
+                for value in operand.inputs if operand.op in (JOIN, CHUNKS) else [operand] * (operand.op is ITEM):
                     self._readers.setdefault(_result_behind(value), []).append(step)
         for node in graph.nodes:
             if node.op is JOIN:
                 self._join(node)
+            elif node.op is CHUNKS:
+                self._join_chunks(node)
+
+    def _last_phase(self, maker: Step, reader: Step) -> int:
+        """What a chunk loop reads from outside, it reads again for each chunk."""
+        loop = _loop_of(reader.node)
+        return reader.phase if loop in (None, _loop_of(maker.node)) else self._loop_ends[loop]
+
+    def _join_chunks(self, node: Node) -> None:
+        part, loop = _result_behind(node.inputs[0]), node.attrs["index"]
+        maker = self._steps[part[0]]
+        last = max(self._last_phase(maker, step) for step in self._readers[part])
+        home = self._carried[loop, node.attrs["number"]] = Location("arena", len(self.buffers.arena))
+        self.buffers.arena.append(Lifetime(node.tensor.nbytes, self._loop_starts[loop], last))
+        self._sources[node] = home
+        self._homes[part] = home._replace(offset=node.attrs["offset"] * node.dtype.itemsize)
 
     def _join(self, node: Node) -> None:
         parts = list(map(_result_behind, node.inputs))
         first = min(self._steps[maker].phase for maker, _ in parts)
-        last = max(step.phase for part in parts for step in self._readers[part])
+        last = max(self._last_phase(self._steps[part[0]], step) for part in parts for step in self._readers[part])
         home = self._sources[node] = Location("arena", len(self.buffers.arena))
         self.buffers.arena.append(Lifetime(node.tensor.nbytes, first, last))
         for part, value in zip(parts, node.inputs, strict=True):
@@ -142,23 +168,25 @@ class _Assignment:
     def _locate(self, value: Node) -> Location:
         if value.op is ITEM:
             return self._homes[_result_behind(value)]
+        if value.op is PREVIOUS:
+            return self._carried[value.attrs["index"], value.attrs["number"]]
         if value.op is LITERAL and value not in self._sources:
             self._sources[value] = Location("literal", len(self.buffers.literals))
             self.buffers.literals.append(value.attrs["blob"])
         return self._sources[value.inputs[0] if value.op is LOAD else value]
 
     def _allocate(self, step: Step, tensor: Tensor, users: list[Step]) -> Location:
-        region, arena = region_of(step.node), self.buffers.arena
+        region, arena, nbytes = region_of(step.node), self.buffers.arena, in_first_chunk(tensor.nbytes)
         if region and region[1] is not None and all(region_of(user.node) == region for user in users):
             if reused := self._dying_input(step, "tile", tensor):
                 return reused
-            self.buffers.tiles.append(tensor.nbytes)
-            return Location("tile", len(self.buffers.tiles) - 1)
-        last = max(user.phase for user in (step, *users))
+            self.buffers.tiles.append(nbytes)
+            return Location("tile", len(self.buffers.tiles) - 1, tensor.nbytes - nbytes)
+        last = max(self._last_phase(step, user) for user in (step, *users))
         if reused := step.locations[0] if is_call(step.node, WAIT) else self._dying_input(step, "arena", tensor):
             arena[reused.number] = arena[reused.number]._replace(last=last)
             return reused
-        arena.append(Lifetime(tensor.nbytes, step.phase, last))
+        arena.append(Lifetime(nbytes, step.phase, last))
         return Location("arena", len(arena) - 1)
 
     def _dying_input(self, step: Step, space: str, tensor: Tensor) -> Location | None:
@@ -168,10 +196,13 @@ class _Assignment:
             home = step.locations[number]
             if output != len(step.locations) or home.space != space or step.locations.count(home) > 1:
                 continue
-            if space == "arena" and self.buffers.arena[home.number].nbytes != tensor.nbytes:
+            if space == "arena" and self.buffers.arena[home.number].nbytes != in_first_chunk(tensor.nbytes):
                 continue  # It is one part of a joined buffer.
             if without_reshapes(operands[number]).op is ITEM:
-                others = [each for each in self._readers[_result_behind(operands[number])] if each is not step]
+                result = _result_behind(operands[number])
+                maker, others = self._steps[result[0]], [each for each in self._readers[result] if each is not step]
+                if _loop_of(maker.node) != _loop_of(step.node):
+                    continue  # The next chunk reads it again.
                 # Only a region's own slices are ordered within one phase.
                 if all(
                     each.node.serial < step.node.serial if space == "tile" else each.phase < step.phase

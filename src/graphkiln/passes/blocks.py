@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from graphkiln.ir import Graph, Node, Ref, Tensor, ops
 from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.ops.chunks import CHUNKS, chunk_loops
 from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import CONTROL, LOOP
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, LOAD
@@ -88,7 +89,7 @@ class Blocks:
         """A value waits for its first user, with whose work it may fuse, unless computing it gives back memory."""
         last = len(self.controls)
         first_use = dict.fromkeys(graph.outputs, last)
-        last_use = dict(first_use)
+        last_use, loops = dict(first_use), chunk_loops(graph)
 
         def use(node: Node, first: int, final: int) -> None:
             first_use[node] = min(first_use.get(node, first), first)
@@ -106,11 +107,11 @@ class Blocks:
                 self._effects[home].append(node)
             elif node not in first_use or _is_given(node):
                 continue
-            elif _is_cloned(node):
+            elif _is_cloned(node) or node in loops:
                 for operand in data_inputs(node):
                     use(operand, first_use[node], last_use[node])
             else:
-                stays = node.op is ITEM or isinstance(node.type, tuple) or _frees_memory(node)
+                stays = node.op in (ITEM, CHUNKS) or isinstance(node.type, tuple) or _frees_memory(node)
                 home = self._homes[node] = min(first_use[node], positions[node]) if stays else first_use[node]
                 if last_use[node] > home:
                     self._keeps[home].append(node)

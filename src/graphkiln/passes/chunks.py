@@ -1,18 +1,29 @@
 """Tiles a region along its rows, so that a huge intermediate exists only one chunk at a time.
 
-The main case is a projection onto a vocabulary, with its cross-entropy and both gradients. Sums over the rows, such
-as the weight's gradient, become accumulators; results that keep their rows are concatenated.
+The main cases are attention's scores, and a projection onto a vocabulary with its cross-entropy and both gradients.
+Sums over the rows, such as the weight's gradient, become accumulators; results that keep their rows are concatenated.
+A few chunks of a known number are written out. Otherwise the chunk's size is fixed and a loop runs as many as a call
+needs, so that memory does not depend on the sizes that came first.
 """
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
-from graphkiln.ir.ops.maps import CAST
-from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
-from graphkiln.ir.ops.views import BROADCAST, RESHAPE
-from graphkiln.ir.symbolic import Size, hint_of
+from graphkiln.ir import Graph, Node, located, ops
+from graphkiln.ir.library.attention import MOST_SCORES
+from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_index
+from graphkiln.ir.ops.maps import COPY, EXP
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
+from graphkiln.ir.ops.views import flatten
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
+from graphkiln.passes.chunk_regions import Region, RegionFinder, Seed
 from graphkiln.passes.lifetimes import typical_bytes
+from graphkiln.passes.rows import Axes, operand_rows
+
+_FEWEST_QUERIES = 96  # Each chunk packs the keys again.
+_FEWEST_CLASSES = 2048
+_WIDENING = 4  # Up to this many columns for each term of the sum, a result is no larger than a layer's others.
 
 
 class Chunking(NamedTuple):
@@ -20,138 +31,181 @@ class Chunking(NamedTuple):
 
     nbytes: int = 16 << 20
     fewest_rows: int = 256  # Each chunk reads the weights again.
-    most: int = 16
+    most: int = 16  # that are written out
+    can_loop: bool = False
+
+    def height(self, seed: Seed) -> Size:
+        """The rows of one chunk. It never depends on the number of threads, since it orders the sums."""
+        if seed.is_batched:
+            return maximum(_FEWEST_QUERIES, MOST_SCORES // maximum(seed.columns, 1))
+        row_bytes = product(_resized(seed.node.shape, seed.axis, 1)) * seed.node.dtype.itemsize
+        return maximum(self.fewest_rows, self.nbytes // maximum(row_bytes, 1))
+
+    def typical_count(self, seed: Seed) -> int:
+        if seed.is_batched:
+            return hint_of(ceil_divide(seed.rows, self.height(seed)))
+        return min(round(typical_bytes(seed.node) / self.nbytes), hint_of(seed.rows) // self.fewest_rows)
+
+    def loops(self, seed: Seed) -> bool:
+        if not self.can_loop or at_most(seed.rows, self.height(seed)):
+            return False
+        return seed.is_batched or not isinstance(seed.node.numel, int) or self.typical_count(seed) > self.most
 
 
-_FOR_CPU = Chunking()
+_FOR_CPU = Chunking(can_loop=True)
 
 
-def _keeps_rows(node: Node, rows: Size) -> bool:
-    """Whether each row of the result needs only the same row of any operand that has rows."""
-    if not isinstance(node.type, Tensor) or node.shape[:1] != (rows,):
-        return False
-    if node.op is CONTRACT:
-        return all(node.attrs[side].find(node.attrs["result"][0]) <= 0 for side in ("left", "right"))
-    if node.op is REDUCE:
-        return 0 not in node.attrs["axes"]
-    if node.op is RESHAPE:
-        return node.inputs[0].shape[:1] == (rows,)
-    return node.op is BROADCAST or (node.op.kind is Kind.MAP and any(each.rank for each in node.inputs))
+def _resized(shape: Shape, axis: int, size: Size) -> Shape:
+    return *shape[:axis], size, *shape[axis + 1 :]
 
 
-def _sums_rows(node: Node) -> bool:
-    if node.op is CONTRACT:
-        return bool(node.attrs["left"][:1] == node.attrs["right"][:1] not in node.attrs["result"])
-    return node.op is REDUCE and node.attrs["combiner"] == "add" and 0 in node.attrs["axes"]
+def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> dict[Node, Node]:
+    """Each member's part. Masks, and whatever else is as wide as the seed, are also made one chunk at a time."""
+    seed = region.seed.node
+    steps = {(node, axis): axes for node, (axis, axes) in region.members.items()}
+    pending = list(steps)
+    parts: dict[tuple[Node, int | None], Node] = {}
 
+    def cut_through(node: Node, axis: int) -> Axes | None:
+        if node.op in (CONTRACT, REDUCE):
+            return operand_rows(node, axis) if node in region.family else None
+        is_wide = node.numel == seed.numel or (axis < node.rank - 1 and node.shape[-1] == seed.shape[-1])
+        return operand_rows(node, axis) if is_wide else None
 
-def _operands_with_rows(node: Node, rows: Size) -> list[bool]:
-    if node.op is CONTRACT and _keeps_rows(node, rows):
-        return [node.attrs["result"][0] in node.attrs[side] for side in ("left", "right")]
-    return [each.shape[:1] == (rows,) for each in node.inputs]
-
-
-@dataclass
-class _Region:
-    rows: Size
-    nodes: list[Node]
-    sums: set[Node]  # those of its nodes that add up over the rows
-    followers: set[Node]  # everything outside that depends on it
-
-
-def _huge_family(graph: Graph, seed: Node) -> set[Node]:
-    family, pending = {seed}, [seed]
-    while pending:
-        node = pending.pop()
-        for other in (*graph.users[node], *(() if node.op is CONTRACT else node.inputs)):
-            if other not in family and _keeps_rows(other, seed.shape[0]) and other.numel == seed.numel:
-                family.add(other)
-                pending.append(other)
-    return family
-
-
-def _only_rounded(users: list[Node], rows: Size) -> bool:
-    return len(users) == 1 and users[0].op is CAST and users[0].dtype.is_half and _keeps_rows(users[0], rows)
-
-
-def _region_around(graph: Graph, seed: Node) -> _Region | None:
-    rows, family = seed.shape[0], _huge_family(graph, seed)
-    members = family.union(*(graph.users[node] for node in family))
-    # A result that is only rounded next is rounded chunk by chunk.
-    members.update(
-        users[0]
-        for each in list(members)
-        if _keeps_rows(each, rows) and _only_rounded(users := graph.users[each], rows)
-    )
-    below, above = set(members), set(members)
-    for node in graph.nodes:
-        if not below.isdisjoint(node.inputs):
-            below.add(node)
-    for node in reversed(graph.nodes):
-        if node in above:
-            above.update(node.inputs)
-    members = below & above
-    sums = {node for node in members if not _keeps_rows(node, rows)}
-    if not family.isdisjoint(graph.outputs) or not all(map(_sums_rows, sums)):
-        return None
-    for node in members:
-        for operand, has_rows in zip(node.inputs, _operands_with_rows(node, rows), strict=True):
-            if operand in sums or (operand in members and not has_rows):
-                return None
-    return _Region(rows, sorted(members, key=lambda node: node.serial), sums, below - members)
-
-
-def _chunk(region: _Region, new: dict[Node, Node], start: Size, count: Size) -> dict[Node, Node]:
-    chunk: dict[Node, Node] = {}
-    for node in region.nodes:
+    for user, user_axis in pending:
+        for node, axis in zip(user.inputs, steps[user, user_axis], strict=True):
+            if axis is not None and (node, axis) not in steps and (axes := cut_through(node, axis)):
+                steps[node, axis] = axes
+                pending.append((node, axis))
+    for node, axis in sorted(steps, key=lambda step: step[0].serial):
         with located(node.source):
             operands = [
-                chunk.get(each) or (ops.narrow(new[each], 0, start, count) if has_rows else new[each])
-                for each, has_rows in zip(node.inputs, _operands_with_rows(node, region.rows), strict=True)
+                new[x] if rows is None else parts.get((x, rows)) or ops.narrow(new[x], rows, start, count)
+                for x, rows in zip(node.inputs, steps[node, axis], strict=True)
             ]
-            shape = {"shape": (count, *node.shape[1:])} if "shape" in node.attrs else {}
-            chunk[node] = node.op(*operands, **{**node.attrs, **shape})
-            if node in region.sums:
-                new[node] = new[node] + chunk[node] if node in new else chunk[node]
-    return chunk
+            shape = {"shape": _resized(node.shape, axis, count)} if axis is not None and "shape" in node.attrs else {}
+            part = parts[node, axis] = node.op(*operands, **{**node.attrs, **shape})
+            if axis is None:
+                new[node] = new[node] + part if node in new else part
+    return {node: parts[node, axis] for node, (axis, _) in region.members.items()}
 
 
-def _chunked(graph: Graph, region: _Region, count: int) -> Graph:
+def _write_out(region: Region, new: dict[Node, Node], count: int) -> None:
+    edges = [region.seed.rows * number // count for number in range(count + 1)]
+    chunks = [_chunk(region, new, start, stop - start) for start, stop in itertools.pairwise(edges)]
+    for node, (axis, _) in region.members.items():
+        if axis is not None:
+            new[node] = ops.concat([chunk[node] for chunk in chunks], axis)
+
+
+def _loop(region: Region, new: dict[Node, Node], height: Size, loop_number: int) -> None:
+    rows = region.seed.rows
+    index = chunk_index(loop_number, maximum(ceil_divide(rows, height), 1))  # With no rows, sums are still set.
+    numbers = {node: number for number, node in enumerate(region.members)}
+
+    def count_from(start: Size) -> Size:
+        return height if divides(height, rows) and isinstance(rows, int) else minimum(height, rows - start)
+
+    def in_order(chunks: Node, shape: Shape, axis: int) -> Node:
+        """Chunks lie end to end, so one chunk alone is laid out as the whole would be."""
+
+        def position(*at: Size) -> list[Size]:
+            start = at[axis] // height * height
+            within = flatten(_resized(at, axis, at[axis] - start), _resized(shape, axis, count_from(start)))
+            return [start * product(_resized(shape, axis, 1)) + within]
+
+        return ops.reshape(chunks, shape) if product(shape[:axis]) == 1 else ops.remap(chunks, shape, position)
+
+    for node in region.sums:
+        with located(node.source):
+            previous = PREVIOUS(index=index, number=numbers[node], type=node.type)
+            new[node] = ops.select(ops.size_value(index).equals(0), 0, previous)
+    parts = _chunk(region, new, index * height, count_from(index * height))
+    stored = {}
+    for node, (axis, _) in region.members.items():
+        with located(node.source):
+            stored[node] = COPY(new[node] if axis is None else parts[node])
+    for node, (axis, _) in region.members.items():
+        offset = 0 if axis is None else index * height * product(_resized(node.shape, axis, 1))
+        with located(node.source):
+            whole = CHUNKS(stored[node], index=index, number=numbers[node], offset=offset, length=node.numel)
+            new[node] = ops.reshape(whole, node.shape) if axis is None else in_order(whole, node.shape, axis)
+
+
+def _chunked(
+    graph: Graph, regions: list[Region], chunks: Chunking, loop_numbers: Iterator[int]
+) -> tuple[Graph, dict[Node, Node]]:
+    """The regions' spans do not overlap. Also gives the copy of each node."""
     new = {node: node for node in graph.parameters}
+    members = {node for region in regions for node in region.members}
+    ends = {next(reversed(region.members)): region for region in regions}
+    followers: list[Node] = []  # They wait for the end of the region that they depend on.
+    for node in graph.nodes:
+        if region := ends.get(node):
+            if chunks.loops(region.seed):
+                _loop(region, new, chunks.height(region.seed), next(loop_numbers))
+            else:
+                _write_out(region, new, min(chunks.typical_count(region.seed), chunks.most))
+            for follower in followers:
+                new[follower] = follower.with_inputs([new[operand] for operand in follower.inputs])
+            followers = []
+        elif node not in members and node not in new:
+            if all(operand in new for operand in node.inputs):
+                new[node] = node.with_inputs([new[operand] for operand in node.inputs])
+            else:
+                followers.append(node)
+    return Graph(graph.parameters, [new[node] for node in graph.outputs], [new[node] for node in graph.effects]), new
 
-    def copy(nodes: list[Node]) -> None:
-        for node in nodes:
-            if node not in new:
-                new[node] = node.with_inputs([new[each] for each in node.inputs])
 
-    later = region.followers.union(region.nodes)
-    copy([node for node in graph.nodes if node.serial < region.nodes[-1].serial and node not in later])
-    edges = [region.rows * number // count for number in range(count + 1)]
-    chunks = [_chunk(region, new, edges[number], edges[number + 1] - edges[number]) for number in range(count)]
-    for node in region.nodes:
-        if node not in region.sums:
-            new[node] = ops.concat([chunk[node] for chunk in chunks], 0)
-    copy(graph.nodes)
-    return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])
+def _is_wide_softmax(graph: Graph, seed: Seed, family: set[Node]) -> bool:
+    """Attention's scores or a vocabulary's logits, which outgrow all around them whatever the typical sizes are."""
+    roles = roles_of(seed.node)
+    fewest = max(_WIDENING * hint_of(roles.extent(roles.summed)) + 1, 0 if seed.is_batched else _FEWEST_CLASSES)
+    if (isinstance(seed.columns, int) and seed.columns < fewest) or all(node.op is not EXP for node in family):
+        return False
+    return seed.is_batched or any(user.attrs.get("combiner") == "max" for x in family for user in graph.users[x])
 
 
-def _chunk_count(seed: Node, chunks: Chunking) -> int:
-    if seed.op is not CONTRACT or not seed.rank or not _keeps_rows(seed, seed.shape[0]):
-        return 1
-    is_widening = typical_bytes(seed) > sum(map(typical_bytes, seed.inputs)) and not all(
-        _operands_with_rows(seed, seed.shape[0])
-    )
-    return (
-        min(round(typical_bytes(seed) / chunks.nbytes), hint_of(seed.shape[0]) // chunks.fewest_rows, chunks.most)
-        * is_widening
-    )
+def _is_widening(seed: Seed) -> bool:
+    return not seed.is_batched and typical_bytes(seed.node) > sum(map(typical_bytes, seed.node.inputs))
+
+
+def _saves_memory(region: Region, chunks: Chunking) -> bool:
+    whole, count = typical_bytes(region.seed.node), min(chunks.typical_count(region.seed), chunks.most)
+    return count > 1 and whole // count + sum(map(typical_bytes, region.sums)) < 0.8 * whole
+
+
+def _regions(graph: Graph, nodes: Collection[Node], chunks: Chunking) -> Iterator[list[Region]]:
+    """Those of each wide softmax, and of the largest other candidate, which sets the peak."""
+    seeds = [x for x in map(Seed.of, nodes) if x and (chunks.loops(x) or chunks.typical_count(x) > 1)]
+    if not seeds:
+        return
+    large = (seed for seed in seeds if _is_widening(seed) and chunks.typical_count(seed) > 1)
+    largest = max(large, key=lambda seed: typical_bytes(seed.node), default=None)
+    finder, seen = RegionFinder(graph), set[Node]()
+    for seed in sorted(seeds, key=lambda seed: seed != largest):
+        if seed.node not in seen:
+            seen |= (family := finder.family(seed))
+            is_softmax = _is_wide_softmax(graph, seed, family)
+            regions = finder.regions(seed, family) if is_softmax or seed == largest else []
+            can_grow = is_softmax and chunks.loops(seed)
+            if regions and (can_grow or all(_saves_memory(region, chunks) for region in regions)):
+                yield regions
 
 
 def chunk_huge_intermediates(graph: Graph, chunks: Chunking = _FOR_CPU) -> Graph:
-    """Tries only the largest candidate, which sets the peak."""
-    seed = max((node for node in graph.nodes if _chunk_count(node, chunks) > 1), key=typical_bytes, default=None)
-    if not seed or not (region := _region_around(graph, seed)):
-        return graph
-    count = _chunk_count(seed, chunks)
-    needed = typical_bytes(seed) // count + sum(map(typical_bytes, region.sums))
-    return _chunked(graph, region, count) if needed < 0.8 * typical_bytes(seed) else graph
+    """Regions that interleave with others, as two heads of one loss do, wait for a further round."""
+    candidates, loop_numbers = graph.nodes, itertools.count()
+    while True:
+        chosen, waiting, taken = list[Region](), list[Node](), set[int]()
+        for regions in _regions(graph, candidates, chunks):
+            serials = {serial for region in regions for serial in region.span}
+            if taken.isdisjoint(serials):
+                chosen += regions
+                taken |= serials
+            else:
+                waiting.append(regions[0].seed.node)
+        if not chosen:
+            return graph
+        graph, new = _chunked(graph, chosen, chunks, loop_numbers)
+        candidates = [new[node] for node in waiting if new[node] in graph.users]

@@ -2,13 +2,29 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from graphkiln.ir.symbolic import Size, evaluate
+import numpy as np
+
+from graphkiln.ir.symbolic import Size, Symbol, evaluate
 from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep, aligned
 from graphkiln.runtime.profiler import Stopwatch
 from graphkiln.runtime.registers import address_of, store
 from graphkiln.runtime.resizing import Segment, calls_by_function
-from graphkiln.runtime.table import Argument, Barrier, Call, Commit, Host, Jump, Label, Launch, Switch, Table, Task
+from graphkiln.runtime.table import (
+    Argument,
+    ArgumentRows,
+    Barrier,
+    Call,
+    Commit,
+    Host,
+    Jump,
+    Label,
+    Launch,
+    Switch,
+    Table,
+    Task,
+)
 from graphkiln.runtime.template import FIRST_CHECK_CODE, Template
 
 __all__ = ["FIRST_CHECK_CODE", "Schedule", "Tasks"]
@@ -29,6 +45,15 @@ class Schedule:
         return [slots[each.slot] + each.offset for each in self._stops[number]]
 
 
+class _Chunk(NamedTuple):
+    """One trip of a chunk loop, with its own arguments. Steps outside loops count as a first trip."""
+
+    number: int
+    rows: ArgumentRows
+    first_row: int  # of the template, for which `rows` begins
+    shift: int  # from the template's rows to the table's
+
+
 class Tasks:
     """`pieces` has each launch on its own, with the kernels that it runs."""
 
@@ -46,20 +71,45 @@ class Tasks:
         self.template, self.size, self.rows = template, size, template.arguments(offsets, size)
         plan = self._plan = template.plan
         self._stopwatch, self._calls = stopwatch, calls_by_function(plan) if plan.call_depth else {}
-        self._figures: dict[int, tuple[int, int]] = {}
+        self._figures: dict[tuple[int, int], tuple[int, int]] = {}
+        self._later_rows: list[ArgumentRows] = []  # for the chunks after a loop's first
+        self._row_count = len(self.rows)
         self._chain = [template.registers.clear_stack()] if plan.call_depth and not segment.entry else []
         self._chain_cycles = 0
         self._needs_commit = bool(plan.errors)
         if segment.entry:
             self.tasks.append(Jump(("step", segment.entry)))
+        looped = range(0)
         for number in segment.steps:
             if number == segment.entry != 0 or isinstance(plan.steps[number - 1], CallStep):
                 self._add_task(Label(("step", number)))
-            if number in template.phases:
-                self._add_kernels(template.phases[number])
+            if number in template.loops:
+                index, looped = template.loops[number]
+                self._add_loop(index, looped)
+            elif number in template.phases and number not in looped:
+                self._add_kernels(template.phases[number], _Chunk(0, self.rows, 0, 0))
             elif not isinstance(plan.steps[number], KernelStep):
                 self._add_step(number)
         self._add_task(Label(("step", len(plan.steps))))
+        if self._later_rows:
+            self.rows = np.concatenate([self.rows, *self._later_rows])
+
+    def _add_loop(self, index: Symbol, steps: range) -> None:
+        """A chunk loop is written out here, where its count is known, so it costs a run nothing."""
+        template = self.template
+        assert index.limit is not None
+        phases = [template.phases[number] for number in steps if number in template.phases]
+        span = range(template.spans[steps[0]].start, template.spans[steps[-1]].stop)
+        for number in range(self.size(index.limit)):
+            chunk = _Chunk(0, self.rows, 0, 0)
+            if number:
+                rows = self.rows[span.start : span.stop].copy()
+                rows[:, 1] += template.chunk_shifts(span, self.size, number)
+                chunk = _Chunk(number, rows, span.start, self._row_count - span.start)
+                self._later_rows.append(rows)
+                self._row_count += len(rows)
+            for phase in phases:
+                self._add_kernels(phase, chunk)
 
     def _add_task(self, task: Task) -> None:
         self._end_chain(needs_barrier=False)
@@ -89,7 +139,7 @@ class Tasks:
                 if not isinstance(step, HostStep):
                     self._add_task(Jump(("step", len(self._plan.steps))))
 
-    def _add_kernels(self, groups: dict[int, list[KernelStep]]) -> None:
+    def _add_kernels(self, groups: dict[int, list[KernelStep]], chunk: _Chunk) -> None:
         """One phase."""
         if self._needs_commit and any(step.writes_state for steps in groups.values() for step in steps):
             # Checks never share a phase with a write: every write waits for all of them.
@@ -97,7 +147,7 @@ class Tasks:
             self._needs_commit = False
         shared, small = [], []
         for number, steps in groups.items():
-            launch = self._launch(number, steps)
+            launch = self._launch(number, steps, chunk)
             self.pieces.append((launch, steps))
             if self._stopwatch:
                 self._end_chain()
@@ -121,33 +171,34 @@ class Tasks:
             self.tasks += [Barrier()] * needs_barrier
             self._chain, self._chain_cycles = [], 0
 
-    def _units_and_cycles(self, number: int, step: KernelStep) -> tuple[int, int]:
-        if (instance := self.template.instances[number]) not in self._figures:
-            code, sizes = self._plan.codes[step.code], self._plan.sizes_of(step, self.size)
+    def _units_and_cycles(self, number: int, step: KernelStep, chunk: int) -> tuple[int, int]:
+        if (instance := (self.template.instances[number], chunk)) not in self._figures:
+            code, sizes = self._plan.codes[step.code], self._plan.sizes_of(step, self.size, chunk)
             self._figures[instance] = max(evaluate(code.units, sizes), 0), max(evaluate(code.cycles, sizes), 0)
         return self._figures[instance]
 
-    def _place_slices(self, first: int, steps: list[KernelStep]) -> None:
+    def _place_slices(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> None:
         places, reserved = {}, 0
-        for location, nbytes in self._plan.slices(steps, self.size).items():
+        for location, nbytes in self._plan.slices(steps, self.size, chunk.number).items():
             # Kernels address the whole value, so the base moves back by one slice for each tile.
             places[location] = reserved, -nbytes
             reserved += aligned(nbytes)
         for step, span in zip(steps, self.template.spans[first : first + len(steps)], strict=True):
-            for row, location in enumerate(step.locations, span.start):
+            for row, location in enumerate(step.locations, span.start - chunk.first_row):
                 if location.space == "tile":
-                    self.rows[row, 1], self.rows[row, 2] = places[location]
-            self.rows[span.stop - 2, 1] = reserved
+                    chunk.rows[row, 1], chunk.rows[row, 2] = places[location]
+            chunk.rows[span.stop - chunk.first_row - 2, 1] = reserved
 
-    def _launch(self, first: int, steps: list[KernelStep]) -> Launch:
+    def _launch(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> Launch:
         template, threads, region_tiles = self.template, self._plan.threads, steps[0].tiles
         if region_tiles is not None:
-            self._place_slices(first, steps)
+            self._place_slices(first, steps, chunk)
         calls, tiles, cycles = [], 0, 0
         for number, step in enumerate(steps, first):
-            units, step_cycles = self._units_and_cycles(number, step)
+            units, step_cycles = self._units_and_cycles(number, step, chunk.number)
             tiles = units if region_tiles is None else max(self.size(region_tiles), 0)
-            calls.append(Call(template.addresses.functions[step.code], template.spans[number], units // (tiles or 1)))
+            span = range(template.spans[number].start + chunk.shift, template.spans[number].stop + chunk.shift)
+            calls.append(Call(template.addresses.functions[step.code], span, units // (tiles or 1)))
             cycles += step_cycles
         chunks = min(tiles, cycles // _CHUNK_CYCLES, threads * _CHUNKS_PER_THREAD)
         if threads < chunks < tiles:

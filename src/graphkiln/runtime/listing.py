@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from graphkiln.ir import Graph, Tensor
 from graphkiln.ir.attributes import map_sizes
+from graphkiln.ir.ops.chunks import in_chunk
 from graphkiln.ir.serial import from_json
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.ir.text import printable, to_text
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
 
 class Listing:
     def __init__(self, plan: Plan, size: Callable[[Size], int], offsets: Sequence[int]) -> None:
-        self.plan, self.size, self.offsets = plan, size, offsets
+        self.plan, self.size, self.offsets = plan, in_chunk(size, 0), offsets
         self.bodies: dict[str, Graph] = {code.name: from_json(code.body) for code in plan.codes}
         self.entries = list(map(self._entry, plan.steps))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
 from graphkiln.ir import Tensor
+from graphkiln.ir.ops.chunks import in_chunk
 from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
@@ -195,13 +196,14 @@ class Plan(NamedTuple):
             distinct[tuple(map(self.tiles.__getitem__, numbers)), frozenset(map(need, steps))] = steps
         return self._replace(steps=tuple(step for steps in distinct.values() for step in steps))
 
-    def sizes_of(self, step: KernelStep, size: Callable[[Size], int]) -> dict[str, int]:
-        return dict(zip(self.codes[step.code].symbols, map(size, step.sizes), strict=True))
+    def sizes_of(self, step: KernelStep, size: Callable[[Size], int], chunk: int = 0) -> dict[str, int]:
+        return dict(zip(self.codes[step.code].symbols, map(in_chunk(size, chunk), step.sizes), strict=True))
 
-    def slices(self, steps: Sequence[KernelStep], size: Callable[[Size], int]) -> dict[Location, int]:
+    def slices(self, steps: Sequence[KernelStep], size: Callable[[Size], int], chunk: int = 0) -> dict[Location, int]:
         """The bytes of one tile's part of each value that stays inside a region."""
+        size = in_chunk(size, chunk)
         return {
-            each: size(self.tiles[each.number]) // max(size(step.tiles), 1)
+            each: (size(self.tiles[each.number]) + size(each.offset)) // max(size(step.tiles), 1)
             for step in steps
             if step.tiles is not None
             for each in step.locations

@@ -1,12 +1,15 @@
 """The part of a task table that no size changes, so that a new set of sizes costs little Python."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir.symbolic import Size
+from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.ops.chunks import in_chunk, in_first_chunk, index_among
+from graphkiln.ir.symbolic import Size, Symbol
 from graphkiln.memory.buffers import Location
 from graphkiln.runtime.arena import ARENA_SLOT, FIRST_FREE_SLOT, SCRATCH_SLOT, SLOTS_SLOT, STATUS_SLOT, ZERO_SLOT
 from graphkiln.runtime.plan import KernelStep, Plan
@@ -40,11 +43,30 @@ def launched_together(plan: Plan) -> dict[int, list[KernelStep]]:
     return groups
 
 
+def _chunk_loops(plan: Plan) -> dict[int, tuple[Symbol, range]]:
+    """The index and the steps of each loop, by its first step. Its first and last phases always use the index."""
+    loops = {}
+    for is_straight, members in itertools.groupby(enumerate(plan.steps), lambda pair: isinstance(pair[1], KernelStep)):
+        starts: dict[int, int] = {}
+        stops: dict[int, int] = {}
+        phases: dict[Symbol, list[int]] = {}
+        for number, step in members if is_straight else ():
+            assert isinstance(step, KernelStep)
+            starts.setdefault(step.phase, number)
+            stops[step.phase] = number + 1
+            if index := index_among(symbols_in((*step.sizes, *(place.offset for place in step.locations)))):
+                phases.setdefault(index, []).append(step.phase)
+        for index, used in phases.items():
+            loops[starts[used[0]]] = index, range(starts[used[0]], stops[used[-1]])
+    return loops
+
+
 class Template:
     """`spans` says which rows of the arguments are each step's: its locations, and for a kernel the rest of its own."""
 
     def __init__(self, plan: Plan, addresses: Addresses) -> None:
         self.plan, self.addresses, self.registers = plan, addresses, Registers(plan)
+        self.loops = _chunk_loops(plan)
         self.phases: dict[int, dict[int, list[KernelStep]]] = {}  # the launches, by the phase's first step
         for number, steps in launched_together(plan).items():
             if not number or plan.steps[number - 1].phase != steps[0].phase:
@@ -66,14 +88,21 @@ class Template:
         self._fixed = np.array([(x.slot, x.offset if isinstance(x.offset, int) else 0, 0) for x in rows], np.int64)
         numbers = [0 if isinstance(x.offset, int) else symbolic.setdefault(x.offset, len(symbolic)) for x in rows]
         self._sizes, self._size_numbers = list(symbolic), np.array(numbers, np.int64)
+        self._first_sizes = list(map(in_first_chunk, symbolic))
         self._buffers = np.array([each.buffer for each in rows], np.int64)
 
     def arguments(self, offsets: Sequence[int], size: Callable[[Size], int]) -> ArgumentRows:
         """A value that stays inside a region is still to be given its place in scratch."""
         rows = self._fixed.reshape(-1, 3).copy()
-        rows[:, 1] += np.array(list(map(size, self._sizes)), np.int64)[self._size_numbers]
+        rows[:, 1] += np.array(list(map(size, self._first_sizes)), np.int64)[self._size_numbers]
         rows[:, 1] += np.array([*offsets, 0], np.int64)[self._buffers]
         return rows
+
+    def chunk_shifts(self, rows: range, size: Callable[[Size], int], chunk: int) -> list[int]:
+        """What a later chunk adds to these arguments of the first."""
+        numbers, later = self._size_numbers[rows.start : rows.stop].tolist(), in_chunk(size, chunk)
+        shifts = {number: later(self._sizes[number]) - size(self._first_sizes[number]) for number in set(numbers)}
+        return list(map(shifts.__getitem__, numbers))
 
     def _row(self, location: Location) -> _Row:
         space, number, offset = location

@@ -13,6 +13,7 @@ from graphkiln.ir.library.sampling import dropout
 from graphkiln.ir.symbolic import Shape, Size, hint_of, minimum
 
 _SCORES_IN_CACHE = 1 << 17
+MOST_SCORES = 2 * _SCORES_IN_CACHE  # of one head, in one block
 _MOST_BLOCKS = 16
 _SHORTEST_BLOCK = 64
 _MOST_WIDTHS = 4
@@ -43,8 +44,13 @@ class _Block(NamedTuple):
 
 
 def _blocks(queries: Size, keys: Size, options: Options) -> list[_Block]:
-    """Blocks keep one head's scores in cache however long the sequence, and let causal attention skip keys."""
-    count = min(hint_of(queries * keys) // _SCORES_IN_CACHE, _MOST_BLOCKS)
+    """Blocks keep one head's scores in cache, and let causal attention skip keys.
+
+    Where a few blocks are not enough, or the lengths vary, `passes/chunks.py` loops over the queries of each.
+    """
+    scores = queries * keys
+    is_short = isinstance(scores, int) and scores <= _MOST_BLOCKS * MOST_SCORES
+    count = min(hint_of(scores) // _SCORES_IN_CACHE, _MOST_BLOCKS) if is_short else 1
     # Each distinct width costs its own kernels, so causal blocks are no finer than this.
     widths = min(hint_of(queries) // _SHORTEST_BLOCK, _MOST_WIDTHS) if options.causal or options.mask_is_causal else 1
     widths = max(widths, 1) if isinstance(queries, int) else 1
