@@ -99,7 +99,8 @@ def test_attention_scores_never_reach_the_arena():
     q, k, v = (tensor(2, N, 3, 16) for _ in range(3))
     weights = softmax(ops.contract("bshd,bthd->bhst", q, k) * 0.25)
     result = ops.transpose(ops.contract("bhst,bthd->bhsd", weights, v), [0, 2, 1, 3])
-    assert check([q, k, v], [result], sizes=LENGTHS).arena_bytes == 0
+    bound = check([q, k, v], [result], sizes=LENGTHS)
+    assert bound.arena_bytes == 4 * 2 * bound.sizes["n"] * 3 * 16  # the result's chunks
 
 
 def test_gather_clamps_its_indices():
