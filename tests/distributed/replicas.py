@@ -82,11 +82,16 @@ class Replica:
         return state_of(self.model, self.optimizer)
 
     def whole_step(self, batches):
-        accumulate, limit = self.options.get("accumulate", 1), self.options.get("clip_grad_norm")
+        accumulate = self.options.get("accumulate", 1)
         batches = [self.join(batches)] if self.join else batches
         (sum(self.loss(self.whole, *each) for each in batches) / len(batches) / accumulate).backward()
         self.calls += 1
         if self.calls % accumulate == 0:
+            self.whole_flush()
+
+    def whole_flush(self):
+        calls, self.calls, limit = self.calls, 0, self.options.get("clip_grad_norm")
+        if calls:
             if limit is not None:
                 assert nn.utils.clip_grad_norm_(self.whole.parameters(), limit) > limit
             self.whole_optimizer.step()

@@ -61,26 +61,34 @@ class Twins:
         return state_of(self.model, self.optimizer)
 
     def eager_step(self, *inputs):
-        accumulate, limit = self.options.get("accumulate", 1), self.options.get("clip_grad_norm")
+        accumulate = self.options.get("accumulate", 1)
         if self.calls % accumulate == 0:
             self.eager_optimizer.zero_grad()
         loss = self.loss(self.eager_model, *inputs)
         (loss / accumulate).backward()
         self.calls += 1
         if self.calls % accumulate == 0:
+            self.eager_flush()
+        return loss.detach()
+
+    def eager_flush(self):
+        calls, self.calls, limit = self.calls, 0, self.options.get("clip_grad_norm")
+        if calls:
             if limit is not None:
                 groups = self.eager_optimizer.param_groups
                 nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], limit)
             with torch.device("cpu"):  # Where step counts lie for users who set no default device.
                 self.eager_optimizer.step()
             self.eager_optimizer.zero_grad()
-        return loss.detach()
 
     def check(self, *inputs):
         """One step of each, after which losses, weights, buffers and optimizer state must agree."""
         loss = self.step(*inputs)
         assert_close(loss, self.eager_step(*inputs))
         assert not loss.requires_grad
+        self.assert_agree()
+
+    def assert_agree(self):
         assert_close(self.state(), state_of(self.eager_model, self.eager_optimizer))
         assert all(p.grad is None for group in self.optimizer.param_groups for p in group["params"])
 

@@ -15,7 +15,7 @@ from graphkiln.frontends.torch.distributed.step import DistributedStep
 from graphkiln.frontends.torch.layouts import is_plain
 from graphkiln.frontends.torch.plain_control import PlainControl
 from graphkiln.frontends.torch.shadow import Shadow
-from graphkiln.frontends.torch.training.buffers import reachable_modules
+from graphkiln.frontends.torch.training.reach import reachable_modules
 from graphkiln.frontends.torch.training.step import TrainStep
 
 Tensors = dict[str, torch.Tensor]

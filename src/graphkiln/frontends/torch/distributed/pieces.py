@@ -7,6 +7,7 @@ import torch
 from graphkiln.frontends.torch.distributed.divisions import split_tables
 from graphkiln.frontends.torch.distributed.replicas import Replicas, Trained
 from graphkiln.frontends.torch.distributed.state import gathered_state, keep_own_parts
+from graphkiln.frontends.torch.training.accumulation import parameters_of
 from graphkiln.frontends.torch.training.pieces import PiecewiseStep
 from graphkiln.runtime.collectives import rounds
 
@@ -16,14 +17,28 @@ class DistributedPiecewiseStep(PiecewiseStep):
         super().__init__(*settings)
         self._replicas = replicas
 
-    def _after_backward(self, parameters: list[Any]) -> None:
-        self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
-        if self._accumulation.is_due:
-            self._average(parameters)
-        self._replicas.defer_interrupts()
+    def whole_sums(self) -> dict[int, torch.Tensor]:
+        """The accumulated gradients as one process would have them, by their parameters' numbers."""
+        with self._sums_in_grad() as parameters:
+            self._exchange(parameters)
+            sums = {}
+            for number, parameter in enumerate(parameters):
+                if parameter.grad is not None:
+                    table = self._tables.get(id(parameter))
+                    sums[number] = table.gathered(parameter.grad).cpu() if table else parameter.grad
+            return sums
+
+    def _commit(self) -> None:
+        super()._commit()
         rounds.round_on(self._replicas.group).vote()
 
-    def _average(self, parameters: list[Any]) -> None:
+    def _joint_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        share: torch.Tensor = super()._joint_loss(losses) / self._replicas.ranks
+        self._replicas.add_up([share])
+        return share
+
+    def _exchange(self, parameters: list[Any]) -> None:
+        self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
         own = [Trained(n, each.grad.is_sparse) for n, each in enumerate(parameters) if each.grad is not None]
         dense, touched = [], {}
         for number, is_sparse in self._replicas.agree(own)[0]:
@@ -48,11 +63,11 @@ class DistributedPiecewiseStep(PiecewiseStep):
             norms.append(squares.sqrt())
         torch.nn.utils.clip_grads_with_norm_(trained, limit, torch.nn.utils.get_total_norm(norms))
 
-    def _update(self, trained: list[Any]) -> None:
+    def _step_optimizer(self, *closure: Any) -> None:
         """PyTorch's optimizer needs sharded state whole, for as long as its step takes."""
-        for each in trained:
-            if (shard := self._divisions.get(id(each))) and id(each) not in self._tables:
+        for each in parameters_of(self._optimizer):
+            if each.grad is not None and (shard := self._divisions.get(id(each))) and id(each) not in self._tables:
                 state = self._optimizer.state.get(each, {})
                 state.update({key: torch.empty_like(each).copy_(x) for key, x in gathered_state(state, shard)})
-        super()._update(trained)
+        super()._step_optimizer(*closure)
         keep_own_parts(self._optimizer)

@@ -1,7 +1,7 @@
 """Keeps every rank's copy of a model equal to rank 0's, and has the ranks agree on what a step trains."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -9,11 +9,10 @@ import torch
 from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
 
 from graphkiln.frontends.torch.distributed.divisions import split_tables
-from graphkiln.frontends.torch.distributed.state import parameters_of
 from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.training.buffers import reachable_modules
-from graphkiln.frontends.torch.training.interrupts import interrupts_deferred
+from graphkiln.frontends.torch.training.accumulation import parameters_of
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake
+from graphkiln.frontends.torch.training.reach import reachable_modules
 from graphkiln.frontends.torch.training.weights import describe
 from graphkiln.runtime.collectives import rounds
 from graphkiln.runtime.collectives.rounds import RankError, Refusal, Round, Traffic
@@ -36,7 +35,6 @@ class Replicas:
         self.traffic = Traffic()
         self._adopted: dict[int, torch.Tensor] = {}
         self._buffers: dict[tuple[torch.nn.Module, str], None] = {}
-        self._cleanup = ExitStack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, (self.group, self._optimizer, self._settings)
@@ -45,7 +43,7 @@ class Replicas:
     def round(self) -> Iterator[None]:
         """An error inside reaches all ranks. If all that any has met is an obstacle, they all raise one."""
         current = Round(self.group)
-        with current.current(), self._cleanup:
+        with current.current():
             try:
                 yield
             except BaseException as error:
@@ -58,9 +56,10 @@ class Replicas:
                 raise
         self.traffic = current.traffic
 
-    def defer_interrupts(self) -> None:
-        """Until the round ends."""
-        self._cleanup.enter_context(interrupts_deferred())
+    def require_equal_counts(self, topic: str, calls: int) -> None:
+        counts = rounds.round_on(self.group).compare(topic, calls).contents
+        if len(counts) > 1:
+            raise RankError(f"The ranks have accumulated different numbers of calls: {counts}.")
 
     def agree(self, trained: list[Trained], rows: int = 0) -> tuple[tuple[Trained, ...], int]:
         """What any rank trains, in the order of the first that does, and the most rows in a sparse gradient."""

@@ -8,13 +8,11 @@ import torch
 
 from graphkiln.frontends.torch.distributed.divisions import Division, in_shards, split_tables
 from graphkiln.frontends.torch.distributed.embedding import FIRST_ROW
+from graphkiln.frontends.torch.training.accumulation import parameters_of
+from graphkiln.frontends.torch.training.step import TrainStep
 
 OWNER = "graphkiln_part"  # In a parameter group, so that one rank's `state_dict` cannot pass for another's.
 sharded_over: weakref.WeakKeyDictionary[torch.optim.Optimizer, str] = weakref.WeakKeyDictionary()
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def state_divisions(optimizer: torch.optim.Optimizer) -> dict[int, Division]:
@@ -51,15 +49,17 @@ def gathered_state(state: dict[str, Any], division: Division) -> Iterator[tuple[
         yield key, division.gathered(state[key])
 
 
-def whole_state_dict(owner: torch.nn.Module | torch.optim.Optimizer) -> dict[str, Any]:
-    """A model's or an optimizer's `state_dict` as one process would have it. All ranks must call it, and all get it.
+def whole_state_dict(owner: torch.nn.Module | torch.optim.Optimizer | TrainStep) -> dict[str, Any]:
+    """A model's, an optimizer's or a step's `state_dict` as one process would have it. All ranks call it and get it.
 
     What was divided among the ranks comes in host memory. `load_state_dict` takes the result on any number of ranks.
     """
     if isinstance(owner, torch.nn.Module):
         return _whole_model(owner)
+    if isinstance(owner, TrainStep):
+        return owner.whole_state_dict()
     if not isinstance(owner, torch.optim.Optimizer):
-        raise TypeError(f"whole_state_dict takes a module or an optimizer, not {owner!r}")
+        raise TypeError(f"whole_state_dict takes a module, an optimizer or a step, not {owner!r}")
     divisions, saved = keep_own_parts(owner), owner.state_dict()
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(owner), strict=True):

@@ -1,13 +1,18 @@
 """A training step on one rank of a process group."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
+from graphkiln.frontends.torch.distributed.divisions import split_tables
 from graphkiln.frontends.torch.distributed.pieces import DistributedPiecewiseStep
 from graphkiln.frontends.torch.distributed.replicas import Replicas
-from graphkiln.frontends.torch.distributed.state import keep_own_parts, parameters_of, sharded_over
+from graphkiln.frontends.torch.distributed.state import keep_own_parts, sharded_over
 from graphkiln.frontends.torch.distributed.whole import DistributedWholeStep
+from graphkiln.frontends.torch.training.accumulation import parameters_of
+from graphkiln.frontends.torch.training.checkpoints import PART
 from graphkiln.frontends.torch.training.pieces import PiecewiseStep
 from graphkiln.frontends.torch.training.rules import RULES
 from graphkiln.frontends.torch.training.step import TrainStep
@@ -21,6 +26,8 @@ class DistributedStep(TrainStep):
     def __init__(self, group: str, shards: bool, *settings: Any) -> None:
         self._group, self._shards, self._parameter_count = group, shards, -1
         super().__init__(*settings)
+        self._part = f"rank {self._replicas.rank} of {self._replicas.ranks}"
+        self._reach.has_trained = True  # Other ranks may train what this one's first batch does not reach.
         with self._replicas.round():
             if shards and not isinstance(self._optimizer, tuple(RULES)):
                 known = ", ".join(each.__name__ for each in RULES)
@@ -50,13 +57,40 @@ class DistributedStep(TrainStep):
     def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
         return DistributedPiecewiseStep(self._replicas, *settings)
 
-    def _attempt(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (count := len(parameters_of(self._optimizer))) != self._parameter_count:
+    def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        if (count := len(parameters_of(self._optimizer))) != self._parameter_count and arguments:
             with self._replicas.round():  # for modules among the arguments, and a group that has been added
-                self._replicas.adopt(self._loss_fn, args, kwargs)
+                self._replicas.adopt(self._loss_fn, *arguments)
             self._parameter_count = count
+        return super()._attempt(self._in_round, call, *arguments)
+
+    def _in_round(self, call: Callable[..., Any], *arguments: Any) -> Any:
         with self._replicas.round():
-            result = call(args, kwargs)
+            result = call(*arguments)
             if not self._accumulation.calls:
                 self._replicas.share_buffers()
             return result
+
+    def _flush(self) -> None:
+        self._replicas.require_equal_counts("a flush", self._accumulation.calls)
+        super()._flush()
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        with self._lock, self._replicas.round():
+            state, pieces = self.state_dict(), self._pieces
+            self._replicas.require_equal_counts("a checkpoint", state["calls"])
+            if state["batches"]:
+                raise ValueError("The step holds this rank's own batches. Let each rank save its step.state_dict().")
+            assert isinstance(pieces, DistributedPiecewiseStep)
+            state.pop(PART, None)
+            return state | {"gradients": pieces.whole_sums()}
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(state.get("gradients"), Mapping):
+            return state
+        gradients, tables = dict(state["gradients"]), split_tables()
+        for number, parameter in enumerate(parameters_of(self._optimizer)):
+            table, gradient = tables.get(id(parameter)), gradients.get(number)
+            if table and isinstance(gradient, torch.Tensor) and gradient.shape == table.whole:
+                gradients[number] = table.own_part(gradient)
+        return {**state, "gradients": gradients}

@@ -8,8 +8,9 @@ import torch
 from graphkiln.frontends.torch.distributed import exchange
 from graphkiln.frontends.torch.distributed.divisions import split_tables
 from graphkiln.frontends.torch.distributed.replicas import Replicas, Trained
-from graphkiln.frontends.torch.distributed.state import keep_own_parts, parameters_of
+from graphkiln.frontends.torch.distributed.state import keep_own_parts
 from graphkiln.frontends.torch.executable import Binding
+from graphkiln.frontends.torch.training.accumulation import parameters_of
 from graphkiln.frontends.torch.training.loss_graph import Backward, LossGraph
 from graphkiln.frontends.torch.training.snapshot import Snapshot
 from graphkiln.frontends.torch.training.weights import Weight
@@ -55,7 +56,7 @@ class DistributedWholeStep(WholeStep):
         require_owned([inputs[each] for each in backward.gradients], snapshot)
         capacity = self._agree(backward, inputs) if self._accumulation.is_due else 0
         found = super()._launch_for(graph, (*inputs, capacity), snapshot)
-        self._replicas.defer_interrupts()
+        self._deferral.begin(until_pause=True)
         return found
 
     def _backward_for(self, graph: LossGraph, inputs: Sequence[Any]) -> Backward:

@@ -1,17 +1,58 @@
 """Gradients that wait for an update."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 
+class Batch(NamedTuple):
+    """One call, for an optimizer that evaluates the loss again."""
+
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    loss: torch.Tensor
+
+
+class ChangedDuringCall(RuntimeError):
+    pass
+
+
 class Accumulation:
+    # Pickles of earlier releases lack these.
+    batches: tuple[Batch, ...] = ()
+    is_changed = False  # since the running call began
+    _optimizer: torch.optim.Optimizer
+    _origin: tuple[Any, Any] | None = None  # the optimizer's state and first group, as the latest call saw them
+
     def __init__(self, period: int) -> None:
         self.period = period
         self.calls = 0  # since the last update
         # The memory outlives an update, so that programs keep their addresses.
         self.sums: dict[torch.Tensor, torch.Tensor] = {}
         self.pending: dict[torch.Tensor, None] = {}  # the parameters whose sums count, as an ordered set
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.notice_rollback()
+        return {name: getattr(self, name) for name in ("period", "calls", "sums", "pending", "batches")}
+
+    def follow(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._origin = (optimizer.state, optimizer.param_groups[0]) if self.calls else None
+
+    def notice_rollback(self) -> None:
+        """`load_state_dict` replaces both objects. Unlike a hook, that also shows through a wrapped optimizer."""
+        if self._origin:
+            state, group = self._origin
+            if state is not self._optimizer.state and group is not self._optimizer.param_groups[0]:
+                self.discard()
+
+    def require_unchanged(self) -> None:
+        self.notice_rollback()
+        if self.is_changed:
+            raise ChangedDuringCall(
+                "The step was flushed, reset or restored during one of its own calls, so that call was dropped."
+            )
 
     @property
     def is_due(self) -> bool:
@@ -21,10 +62,22 @@ class Accumulation:
     def advance(self, trained: Iterable[torch.Tensor]) -> None:
         """Counts a call that has succeeded."""
         if self.is_due:
-            self.calls, self.pending = 0, {}
+            self.discard()
         else:
-            self.calls += 1
+            self.calls, self.is_changed = self.calls + 1, True
             self.pending.update(dict.fromkeys(trained))
+            self.follow(self._optimizer)
+
+    def discard(self) -> None:
+        if self.calls:
+            self.restore(0, {}, ())
+
+    def restore(self, calls: int, sums: dict[torch.Tensor, torch.Tensor], batches: tuple[Batch, ...]) -> None:
+        """The optimizer's own state may be loaded next, so until a call has run that is no rollback."""
+        pending, sums = dict.fromkeys(sums), self.sums | sums if sums else self.sums
+        # No call lies between these writes, so no signal handler can run between them.
+        self.calls, self.pending, self.sums, self.batches = calls, pending, sums, batches
+        self._origin, self.is_changed = None, True
 
     def sum_for(self, parameter: torch.Tensor) -> torch.Tensor:
         known = self.sums.get(parameter)
@@ -37,3 +90,7 @@ def is_like(value: object, model: torch.Tensor) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     return all(getattr(value, name) == getattr(model, name) for name in ("shape", "dtype", "layout", "device"))
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,31 +1,78 @@
-"""Makes Ctrl-C wait until a change of state is complete. A program that has not begun its change answers at once."""
+"""Makes Python's signal handlers wait until a change of state is complete."""
 
-import signal
+import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, which costs microseconds.
+import ctypes
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextvars import Token
+from functools import partial
+from itertools import compress
+from types import FrameType
+from typing import Any
 
 from graphkiln.runtime.table import on_pause
 
+Handler = Callable[[int, FrameType | None], Any]
+_SIGNALS = tuple(range(1, _signal.NSIG))
+_NativeAction = ctypes.c_char * 256  # room for a `struct sigaction`
+_sigaction = ctypes.PyDLL(None).sigaction
 
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received: list[int] = []
 
-    def deliver() -> None:
-        if received:
-            received.clear()
-            handler(signal.SIGINT, None)
+class SignalDeferral:
+    """A thread's signal mask cannot do this: another thread takes the signal, and Python still runs the handler."""
 
-    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
-    outer = on_pause.set(deliver)
-    try:
-        yield
-    finally:
-        on_pause.reset(outer)
-        signal.signal(signal.SIGINT, handler)
-        deliver()
+    def __init__(self, on_begin: Callable[[], None]) -> None:
+        """`on_begin` runs once no handler can, and may raise if one has spoiled the work so far."""
+        self._on_begin = on_begin
+        self._token: Token[Callable[[], None] | None] | None = None
+        self._restorations: list[Callable[[], None]] = []
+        self._deliveries: list[Callable[[], None]] = []
+
+    def begin(self, until_pause: bool = False) -> None:
+        """With `until_pause`, handlers still run where a program pauses, which is before it changes anything."""
+        if self._token is None and threading.current_thread() is threading.main_thread():
+            self._token = on_pause.set(self._deliver_at_pause if until_pause else None)
+            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+                handler, action = _signal.getsignal(number), _NativeAction()
+                stand_in = partial(self._receive, handler)
+                _sigaction(number, None, action)
+                self._restorations.append(partial(_replace, number, stand_in, handler, action))
+                _replace(number, handler, stand_in, action)
+        self._on_begin()
+
+    def end(self) -> None:
+        """Runs the handlers that have waited."""
+        if self._token is not None:
+            try:
+                on_pause.reset(self._token)
+                _run_all(self._restorations)
+            finally:
+                self._token = None
+                _run_all(self._deliveries)
+
+    def _receive(self, handler: Handler, number: int, frame: FrameType | None) -> None:
+        if self._token is None:  # Code that ran meanwhile has kept the stand-in.
+            handler(number, frame)
+        else:
+            self._deliveries.append(partial(handler, number, frame))
+
+    def _deliver_at_pause(self) -> None:
+        if self._deliveries:
+            self.end()
+            self.begin(until_pause=True)
+
+
+def _replace(number: int, old: Handler, new: Handler, action: "ctypes.Array[ctypes.c_char]") -> None:
+    """Python resets the native action too, which would lose `siginterrupt`, or a native handler before its own."""
+    if _signal.getsignal(number) is old:
+        _signal.signal(number, new)
+        _sigaction(number, action, None)
+
+
+def _run_all(calls: list[Callable[[], None]]) -> None:
+    """Even if one of them raises."""
+    if calls:
+        try:
+            calls.pop(0)()
+        finally:
+            _run_all(calls)

@@ -1,21 +1,21 @@
 """Runs a step as an eager loop would, with as much of the loss function compiled as Dynamo can capture."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo import config, exc
+from torch._dynamo import exc
 
-from graphkiln.frontends.torch.backend import compile_graph
-from graphkiln.frontends.torch.training.accumulation import Accumulation
-from graphkiln.frontends.torch.training.buffers import buffers_restored_on_failure, reachable_modules
-from graphkiln.frontends.torch.training.capture import fresh_copy, guarded_settings
-from graphkiln.frontends.torch.training.interrupts import interrupts_deferred
+from graphkiln.frontends.torch.training.accumulation import Accumulation, Batch, parameters_of
+from graphkiln.frontends.torch.training.buffers import buffers_restored_on_failure
+from graphkiln.frontends.torch.training.closures import StartingPoint, copied, may_ask_for_closure, needs_closure
+from graphkiln.frontends.torch.training.compiled_loss import CompiledLoss
+from graphkiln.frontends.torch.training.interrupts import SignalDeferral
+from graphkiln.frontends.torch.training.reach import Reach, reachable_modules
 from graphkiln.frontends.torch.training.results import loss_of
-
-
-def _call(loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return loss_fn(*args, **kwargs)
+from graphkiln.frontends.torch.training.watching import BackwardWatch, NeedsEager, mentions_backward
 
 
 class PiecewiseStep:
@@ -24,69 +24,174 @@ class PiecewiseStep:
         loss_fn: Callable[..., Any],
         optimizer: torch.optim.Optimizer,
         accumulation: Accumulation,
+        deferral: SignalDeferral,
+        reach: Reach,
         limit: float | None,
         target: str | None,
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation, self._limit = loss_fn, optimizer, accumulation, limit
-        self.compiled = torch.compile(
-            fresh_copy(_call), backend=compile_graph, options={"target": target} if target else None
-        )
-        self._dynamo_fails = False
+        self._deferral, self._reach = deferral, reach
+        self.compiled_loss = CompiledLoss(loss_fn, target)
+        self.inner_backward = BackwardWatch()
+        self.needs_closure = needs_closure(optimizer)
+        self._may_call_backward = mentions_backward(loss_fn)
+        self._dynamo_fails = self._was_compiled = False
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], eagerly: bool) -> Any:
-        if eagerly or self._dynamo_fails:
-            return self._step(_call, args, kwargs)
+    def __call__(
+        self, args: Sequence[Any], kwargs: dict[str, Any], eagerly: bool, before_commit: Callable[[], None]
+    ) -> Any:
+        step = functools.partial(self._step, args, kwargs, before_commit)
+        if eagerly or self._dynamo_fails or self._may_call_backward or self.inner_backward.line:
+            result = step(is_compiled=False)
+            self._may_call_backward = False
+            return result
+        restore_generators, dynamo_fails = _generators_now(), False
         try:
-            return self._step(self._call_compiled, args, kwargs)
+            return step(is_compiled=True)
+        except NeedsEager:
+            pass
         except exc.TorchDynamoException:
-            pass  # Dynamo wraps a mistake in the user's code, which eager raises as it is.
-        result = self._step(_call, args, kwargs)
-        self._dynamo_fails = True
+            dynamo_fails = True  # Or it wraps a mistake in the user's code, which eager raises as it is.
+        restore_generators()
+        result = step(is_compiled=False)
+        self._dynamo_fails = dynamo_fails
         return result
 
-    def _call_compiled(self, *arguments: Any) -> Any:
-        with config.patch(guarded_settings()):
-            return self.compiled(*arguments)
+    def flush(self) -> None:
+        batches = self._accumulation.batches
+        with self._sums_in_grad() as parameters, buffers_restored_on_failure(reachable_modules(self._loss_fn, batches)):
+            self._update(parameters, self._accumulation.calls, batches, self._was_compiled)
 
-    def _step(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        accumulation = self._accumulation
-        parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
+    @contextmanager
+    def _sums_in_grad(self) -> Iterator[list[torch.Tensor]]:
+        """They are copies, since a backward pass or an update may fail halfway."""
+        accumulation, parameters = self._accumulation, parameters_of(self._optimizer)
         try:
-            with buffers_restored_on_failure(reachable_modules(self._loss_fn, args, kwargs)):
-                for each in parameters:
-                    # A copy, since a backward pass may fail halfway.
-                    each.grad = accumulation.sums[each].clone() if each in accumulation.pending else None
-                result = call(self._loss_fn, args, kwargs)
-                loss = loss_of(result)
-                (loss / accumulation.period if accumulation.period > 1 else loss).backward()
-                self._after_backward(parameters)
-            with interrupts_deferred():
-                self._use_gradients([each for each in parameters if each.grad is not None])
+            for parameter in parameters:
+                parameter.grad = accumulation.sums[parameter].clone() if parameter in accumulation.pending else None
+            yield parameters
         finally:
-            for each in parameters:
-                each.grad = None
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _step(
+        self, args: Sequence[Any], kwargs: dict[str, Any], before_commit: Callable[[], None], is_compiled: bool
+    ) -> Any:
+        accumulation, modules = self._accumulation, reachable_modules(self._loss_fn, args, kwargs)
+        with self._sums_in_grad() as parameters, buffers_restored_on_failure(modules):
+            try:
+                result = self._differentiate(args, kwargs, is_compiled)
+            except RuntimeError:
+                accumulation.require_unchanged()  # Autograd fails if a signal handler has updated the weights.
+                raise
+            accumulation.require_unchanged()
+            trained = _with_gradients(parameters)
+            self._reach.check(trained)
+            before_commit()
+            self._was_compiled = is_compiled
+            batches = () if self.needs_closure is False else (Batch(args, kwargs, loss_of(result).detach()),)
+            if accumulation.is_due:
+                self._update(parameters, accumulation.period, accumulation.batches + batches, is_compiled)
+            else:
+                self._commit()
+                accumulation.batches += copied(batches) if batches else ()
+                accumulation.sums.update({parameter: parameter.grad for parameter in trained})
+                accumulation.advance(trained)
         return result
 
-    def _after_backward(self, parameters: list[Any]) -> None:
-        """The last chance to fail with nothing changed."""
+    def _differentiate(self, args: Sequence[Any], kwargs: dict[str, Any], is_compiled: bool) -> Any:
+        with self.inner_backward.watching(is_compiled):
+            result = self.compiled_loss(args, kwargs) if is_compiled else self._loss_fn(*args, **kwargs)
+            loss, period = loss_of(result), self._accumulation.period
+            (loss / period if period > 1 else loss).backward()
+        return result
+
+    def _update(self, parameters: list[torch.Tensor], calls: int, batches: Sequence[Batch], is_compiled: bool) -> None:
+        self._finish_gradients(parameters)
+        if self.needs_closure is False:
+            self._commit()
+            self._step_optimizer()
+        else:
+            self._deferral.begin()
+            start = StartingPoint(self._optimizer)
+            try:
+                if self.needs_closure or not self._steps_without_closure(start):
+                    self._step_with_closure(start, calls, batches, is_compiled)
+                self._commit()
+            except BaseException:
+                start.restore()
+                raise
+        self._accumulation.discard()
+
+    def _steps_without_closure(self, start: StartingPoint) -> bool:
+        try:
+            self._step_optimizer()
+        except Exception as error:
+            if not may_ask_for_closure(error):
+                raise
+            start.restore()
+            return False
+        self.needs_closure = False
+        return True
+
+    def _step_with_closure(self, start: StartingPoint, calls: int, batches: Sequence[Batch], is_compiled: bool) -> None:
+        if len(batches) != calls:
+            raise RuntimeError(
+                f"{type(self._optimizer).__name__} evaluates the loss again, but the restored state has no batches "
+                "for the accumulated gradients. Drop them with step.zero_grad()."
+            )
+
+        def evaluate() -> torch.Tensor:
+            parameters = parameters_of(self._optimizer)
+            for parameter in parameters:
+                parameter.grad = None
+            losses = [loss_of(self._differentiate(args, kwargs, is_compiled)).detach() for args, kwargs, _ in batches]
+            self._finish_gradients(parameters)
+            return self._joint_loss(losses)
+
+        self._step_optimizer(start.closure(self._joint_loss([batch.loss for batch in batches]), evaluate))
+        self.needs_closure = True
+
+    def _finish_gradients(self, parameters: list[torch.Tensor]) -> None:
+        self._exchange(parameters)
+        if self._limit is not None:
+            self._clip(_with_gradients(parameters), self._limit)
+
+    def _exchange(self, parameters: list[Any]) -> None:
+        """For other ranks, if there are any."""
 
     def _clip(self, trained: list[Any], limit: float) -> None:
         torch.nn.utils.clip_grad_norm_(trained, limit)
 
-    def _update(self, trained: list[Any]) -> None:
-        self._optimizer.step()
+    def _joint_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        first, *others = (loss / self._accumulation.period for loss in losses)
+        return sum(others, first)
 
-    def _use_gradients(self, trained: list[Any]) -> None:
-        if self._accumulation.is_due:
-            if self._limit is not None:
-                self._clip(trained, self._limit)
-            self._update(trained)
-        else:
-            self._accumulation.sums.update({each: each.grad for each in trained})
-        self._accumulation.advance(trained)
+    def _commit(self) -> None:
+        """The last chance to fail with nothing changed."""
+        self._deferral.begin()
+
+    def _step_optimizer(self, *closure: Any) -> None:
+        self._optimizer.step(*closure)
 
     def raise_users_error(self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Exception) -> None:
         """Runs the loss function only to see what it raises."""
         with buffers_restored_on_failure(reachable_modules(self._loss_fn, args, kwargs)):
             loss_of(self._loss_fn(*args, **kwargs))
             raise otherwise
+
+
+def _with_gradients(parameters: list[torch.Tensor]) -> list[Any]:
+    return [parameter for parameter in parameters if parameter.grad is not None]
+
+
+def _generators_now() -> Callable[[], None]:
+    """Gives a function that puts PyTorch's default generators back."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return restore

@@ -9,24 +9,29 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from graphkiln.diagnostics.report import Fallback, Report
-from graphkiln.frontends.torch import backend
+from graphkiln.frontends.torch.backend import CompiledParts
 from graphkiln.frontends.torch.devices import Options, parse_options
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.reporting import eager_graphs, report_on
 from graphkiln.frontends.torch.second_derivatives import SecondDerivative
-from graphkiln.frontends.torch.training.accumulation import Accumulation
+from graphkiln.frontends.torch.training import advice, checkpoints
+from graphkiln.frontends.torch.training.accumulation import Accumulation, ChangedDuringCall, parameters_of
 from graphkiln.frontends.torch.training.capture import Capture
+from graphkiln.frontends.torch.training.interrupts import SignalDeferral
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake, refuse_foreign_code
 from graphkiln.frontends.torch.training.pieces import PiecewiseStep
+from graphkiln.frontends.torch.training.reach import Reach
 from graphkiln.frontends.torch.training.results import detached
 from graphkiln.frontends.torch.training.whole import WholeStep
-from graphkiln.ir.sources import captured
+from graphkiln.ir.sources import captured, portable
 from graphkiln.runtime.collectives.transfers import name_of
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def train_step(
@@ -44,7 +49,8 @@ def train_step(
     """Compiles forward, backward and the optimizer's update into one program.
 
     Calling the result equals `zero_grad(); loss.backward(); clip; optimizer.step(); zero_grad()`, and gives
-    what `loss_fn` returns, detached. A call that fails changes nothing.
+    what `loss_fn` returns, detached. A call that fails changes nothing. Gradients that wait for an update are
+    reached through the result's `flush`, `zero_grad`, `state_dict` and `load_state_dict`.
 
     Args:
         loss_fn: A module or function. It returns the loss, or a tuple, dict or model output whose first item
@@ -55,7 +61,7 @@ def train_step(
         process_group: Trains on all its ranks, as `DistributedDataParallel` does. They make and call the step together.
         shard_optimizer: Gives each rank only its share of the optimizer's state, and of the update.
         memory_budget: The most bytes for intermediate values. More is recomputed until the step fits.
-        strict: Raises `graphkiln.Unsupported` instead of leaving any part of the step to PyTorch.
+        strict: Raises `graphkiln.Unsupported` instead of warning and leaving a part of a call to PyTorch.
         options: As for `torch.compile`, such as `{"target": "triton"}`.
     """
     if not callable(loss_fn):
@@ -86,14 +92,16 @@ def _is_positive(value: Any, kind: type) -> bool:
     return not isinstance(value, bool) and isinstance(value, kind) and float(value) > 0  # type: ignore[arg-type]
 
 
-def _outside_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
+def _outside_dynamo(method: Method) -> Method:
     """An outer `torch.compile` must not trace the step's own machinery."""
-    disabled: Callable[..., Any] = torch.compiler.disable(method)
+    disabled: Method = torch.compiler.disable(method)
     return disabled
 
 
 class TrainStep:
     """What `train_step` gives. Calls from several threads take turns."""
+
+    _part: str | None = None  # which of several ranks this is
 
     def __init__(
         self,
@@ -104,22 +112,33 @@ class TrainStep:
         memory_budget: int | None,
         options: Options,
         source: str,
+        reached: Sequence[int] = (),
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
         self._limit, self._memory_budget, self._options, self._source = limit, memory_budget, options, source
-        self._whole = self._new_whole_step(optimizer, accumulation, limit, memory_budget, options)
+        accumulation.follow(optimizer)
+        self._deferral, self._reach = SignalDeferral(accumulation.require_unchanged), Reach(loss_fn, optimizer, reached)
+        self._whole = self._new_whole_step(
+            optimizer, accumulation, self._deferral, self._reach, limit, memory_budget, options
+        )
         self._capture = Capture(loss_fn, optimizer, self._whole.run, always_retry=options.strict)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
         self._pieces_lack_derivatives = False
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._limit, self._memory_budget, self._options, self._source
-        return TrainStep, (self._loss_fn, self._optimizer, self._accumulation, *settings)
+        settings = self._limit, self._memory_budget, self._options, portable(self._source)
+        return TrainStep, (
+            self._loss_fn,
+            self._optimizer,
+            self._accumulation,
+            *settings,
+            self._reach.expected_of_copy(),
+        )
 
     @functools.cached_property
     def _pieces(self) -> PiecewiseStep:
-        settings = self._accumulation, self._limit, self._options.target
+        settings = self._accumulation, self._deferral, self._reach, self._limit, self._options.target
         return self._new_piecewise_step(self._loss_fn, self._optimizer, *settings)
 
     def _new_whole_step(self, *settings: Any) -> WholeStep:
@@ -131,32 +150,50 @@ class TrainStep:
     @_outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
+            self._reach.arguments = args, kwargs
             try:
-                result = self._attempt(self._call_whole, args, kwargs)
-            except Unsupported as error:
-                obstacle = error if isinstance(error, Obstacle) else Obstacle(str(error))
-            else:
-                if not self._accumulation.calls:
-                    self._optimizer.__dict__["_opt_called"] = True  # Schedulers warn without it.
-                return detached(result)
-            return detached(self._attempt(functools.partial(self._call_despite, obstacle), args, kwargs))
+                return detached(self._call(args, kwargs))
+            except ChangedDuringCall:  # By a signal's handler. The call now counts as having come after it.
+                if self._part:  # The other ranks have given up theirs.
+                    raise
+                self._reach.arguments = args, kwargs
+                return detached(self._call(args, kwargs))
+            finally:
+                self._reach.arguments = ()
 
-    def _attempt(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return call(args, kwargs)
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._attempt(self._call_whole, args, kwargs)
+        except Unsupported as error:
+            obstacle = error if isinstance(error, Obstacle) else Obstacle(str(error))
+        return self._attempt(functools.partial(self._call_despite, obstacle), args, kwargs)
+
+    def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Signals wait from wherever the call begins to change state, until it has ended."""
+        accumulation = self._accumulation
+        if accumulation.calls:
+            accumulation.notice_rollback()
+        was_changed, accumulation.is_changed = accumulation.is_changed, False
+        try:
+            return call(*arguments)
+        finally:
+            accumulation.is_changed |= was_changed  # for a call that this one has interrupted
+            self._deferral.end()
 
     def _call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse_foreign_code(self._optimizer)
-        return self._capture(args, kwargs)
+        result = self._capture(args, kwargs)
+        if self._whole.unreviewed:
+            self._whole.review(result)
+        if not self._accumulation.calls:
+            self._optimizer.__dict__["_opt_called"] = True  # Schedulers warn without it.
+        return result
 
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         obstacle.needs_eager |= self._pieces_lack_derivatives
-        what = "the step runs eagerly" if obstacle.needs_eager else "the step runs in pieces"
-        fallback = Fallback(what, str(obstacle), obstacle.source or self._source)
         if self._options.strict:
-            refusal = Unsupported(
-                f"train_step cannot make one compiled program: {fallback.why} (at {fallback.source}). "
-                "Without strict=True, PyTorch would do that part of the work."
-            )
+            why = advice.explained(self._fallback_for(obstacle))
+            refusal = Unsupported(f"{why} Without strict=True, PyTorch would do that part of the work.")
             refusal.__cause__ = obstacle.__cause__
             if isinstance(obstacle, SuspectedMistake):
                 self._pieces.raise_users_error(args, kwargs, otherwise=refusal)
@@ -164,14 +201,73 @@ class TrainStep:
         self._whole.latest = None
         self._whole.forget_addresses()  # Accumulated gradients are about to move.
         try:
-            result = self._pieces(args, kwargs, eagerly=obstacle.needs_eager)
+            return self._pieces(args, kwargs, obstacle.needs_eager, functools.partial(self._note, obstacle))
         except SecondDerivative:
             if obstacle.needs_eager:  # The user compiled a part of the model.
                 raise
             self._pieces_lack_derivatives = True
             return self._call_despite(obstacle, args, kwargs)
-        self._obstacles[fallback] = None
-        return result
+
+    def _fallback_for(self, obstacle: Obstacle) -> Fallback:
+        what = "the step runs eagerly" if obstacle.needs_eager else "the step runs in pieces"
+        return Fallback(what, str(obstacle), obstacle.source or self._source)
+
+    def _note(self, obstacle: Obstacle) -> None:
+        """It comes after the loss function has proved sound, and before the update, since a warning may raise."""
+        if line := self._pieces.inner_backward.line:
+            obstacle = Obstacle("the loss function calls backward", line, needs_eager=True)
+        if (fallback := self._fallback_for(obstacle)) not in self._obstacles:
+            advice.warn(fallback)
+            self._obstacles[fallback] = None
+
+    @_outside_dynamo
+    def flush(self) -> None:
+        """Clips and updates now, from the sum of the gradients of `loss / accumulate` over the calls so far.
+
+        It does nothing if there have been no calls since the last update. The optimizer's own `step` does the work.
+        """
+        with self._lock:
+            if self._accumulation.period > 1:
+                self._attempt(self._flush)
+
+    def _flush(self) -> None:
+        if self._accumulation.calls:
+            self._pieces.flush()
+
+    @_outside_dynamo
+    def zero_grad(self) -> None:
+        """Discards the accumulated gradients and restarts the count, as the optimizer's `load_state_dict` does."""
+        with self._lock:
+            self._accumulation.discard()
+
+    @_outside_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the accumulated gradients and their count. Save the model's and the optimizer's beside it."""
+        with self._lock:
+            with_batches = bool(self._accumulation.batches) and self._pieces.needs_closure is not None
+            state = checkpoints.saved_state(self._accumulation, parameters_of(self._optimizer), with_batches)
+            return state | {checkpoints.PART: self._part} if self._part and state["calls"] else state
+
+    @_outside_dynamo
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` gave, before or after the optimizer's own state.
+
+        Raises `ValueError`, with nothing changed, for that of a step with other parameters or another `accumulate`.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"load_state_dict takes what a step's state_dict gives, not a {type(state).__name__}")
+        with self._lock:
+            self._whole.forget_addresses()
+            checkpoints.load_state(
+                self._accumulation, parameters_of(self._optimizer), self._own_part(state), self._part
+            )
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return state
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """What `graphkiln.whole_state_dict` gives for the step."""
+        return self.state_dict()
 
     @property
     def loss_fn(self) -> Callable[..., Any]:
@@ -179,15 +275,14 @@ class TrainStep:
 
     def call_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self._lock:
-            return detached(self._pieces(args, kwargs, eagerly=True))
+            return detached(self._attempt(self._pieces, args, kwargs, True, lambda: None))
 
     def trained_state(self) -> dict[torch.Tensor, dict[str, Any]]:
         """What the step keeps for each of the optimizer's parameters."""
         state, waiting = self._optimizer.state, self._accumulation
         return {
             each: {**state.get(each, {}), **({"sum": waiting.sums[each]} if each in waiting.pending else {})}
-            for group in self._optimizer.param_groups
-            for each in group["params"]
+            for each in parameters_of(self._optimizer)
         }
 
     @contextmanager
@@ -196,7 +291,8 @@ class TrainStep:
         with self._lock:
             state, gradients = self._optimizer.state, {each: each.grad for each in self.trained_state()}
             tables = {each: (table, dict(table)) for each, table in state.items()}
-            waiting = {name: copy.copy(each) for name, each in vars(self._accumulation).items()}
+            accumulation = self._accumulation
+            waiting = {name: copy.copy(value) for name, value in accumulation.__getstate__().items()}
             try:
                 yield
             finally:
@@ -207,12 +303,13 @@ class TrainStep:
                     state[each] = table
                 for each, gradient in gradients.items():
                     each.grad = gradient
-                vars(self._accumulation).update(waiting)
+                vars(accumulation).update(waiting)
+                accumulation.follow(self._optimizer)
                 self._whole.forget_addresses()
 
     def report(self) -> Report:
         whole = self._whole
-        pieces = backend.compiled_parts(self._pieces.compiled) if self._obstacles else backend.CompiledParts()
+        pieces = self._pieces.compiled_loss.parts() if self._obstacles else CompiledParts()
         return report_on(
             built=[*whole.executables, *pieces.executables],
             shown=[whole.latest] if whole.latest else pieces.executables,

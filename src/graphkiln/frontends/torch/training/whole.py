@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.devices import Options
@@ -13,9 +14,10 @@ from graphkiln.frontends.torch.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing import Executable
 from graphkiln.frontends.torch.training import update
 from graphkiln.frontends.torch.training.accumulation import Accumulation, is_like
-from graphkiln.frontends.torch.training.interrupts import interrupts_deferred
+from graphkiln.frontends.torch.training.interrupts import SignalDeferral
 from graphkiln.frontends.torch.training.loss_graph import Backward, LossGraph
 from graphkiln.frontends.torch.training.obstacles import Obstacle
+from graphkiln.frontends.torch.training.reach import Reach
 from graphkiln.frontends.torch.training.snapshot import Snapshot
 from graphkiln.frontends.torch.training.weights import Weight, describe, refuse_shared_memory
 from graphkiln.ir.sources import place_of
@@ -39,7 +41,7 @@ class Launch:
     tensors: list[torch.Tensor]
     storages: set[int]
     other_inputs: Picker  # the tensors that are not trained
-    needs_bookkeeping: bool
+    needs_bookkeeping: bool | None  # whether Python changes state after the program; None until `review` knows
 
 
 class WholeStep:
@@ -49,11 +51,14 @@ class WholeStep:
         self,
         optimizer: torch.optim.Optimizer,
         accumulation: Accumulation,
+        deferral: SignalDeferral,
+        reach: Reach,
         limit: float | None,
         memory_budget: int | None,
         options: Options,
     ) -> None:
         self._optimizer, self._accumulation, self._options = optimizer, accumulation, options
+        self._deferral, self._reach = deferral, reach
         self._limit = None if limit is None else array("d", [limit])
         self._memory_budget = memory_budget
         self._snapshot: Snapshot | None = None
@@ -61,6 +66,7 @@ class WholeStep:
         self._programs: dict[tuple[Hashable, update.Recipe], update.StepProgram] = {}
         self.latest: Executable | None = None
         self.recompiles: list[Fallback] = []
+        self.unreviewed: tuple[Launch, Sequence[Any]] | None = None
 
     @property
     def executables(self) -> list[Executable]:
@@ -82,15 +88,21 @@ class WholeStep:
         launch, binding = self._launch_for(graph, inputs, snapshot)
         if not launch.storages.isdisjoint(map(_storage_of, launch.other_inputs(inputs))):
             raise Obstacle("the loss function reads optimizer state, or a weight that only earlier calls trained")
-        if launch.needs_bookkeeping:
-            with interrupts_deferred():
-                outputs = self._execute(launch, binding, inputs)
-                self._record_success(launch)
-        else:
-            outputs = self._execute(launch, binding, inputs)
-        if snapshot.has_gradients():
+        if not (has_gradients := snapshot.has_gradients()) and launch.needs_bookkeeping is False:
+            return self._execute(launch, binding, inputs)
+        self._deferral.begin(until_pause=True)
+        outputs = self._execute(launch, binding, inputs)
+        self._record_success(launch)
+        if has_gradients:
             self._optimizer.zero_grad()
+        self.unreviewed = (launch, outputs) if launch.needs_bookkeeping is None else None
         return outputs
+
+    def review(self, result: Any) -> None:
+        """An output that the call has not returned went into an attribute of the user's, or into an input's `grad`."""
+        assert self.unreviewed
+        (launch, outputs), self.unreviewed = self.unreviewed, None
+        launch.needs_bookkeeping = not set(map(id, outputs)) <= set(map(id, tree_leaves(result)))
 
     def _new_snapshot(self) -> Snapshot:
         return Snapshot(self._optimizer)
@@ -111,10 +123,12 @@ class WholeStep:
     def _execute(self, launch: Launch, binding: Binding, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             outputs = launch.executable.run(binding, inputs, launch.addresses)
-        except KeyboardInterrupt:  # Python may raise it just after native code has changed everything.
+            _increment_versions(launch.tensors)
+        except (IndexError, RuntimeError, FloatingPointError):  # A check has failed, and nothing has changed.
+            raise
+        except BaseException:  # A signal's handler may raise just after native code has changed everything.
             _increment_versions([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
             raise
-        _increment_versions(launch.tensors)
         self.latest = launch.executable
         return outputs
 
@@ -156,13 +170,14 @@ class WholeStep:
             tensors,
             set(map(_storage_of, tensors)),
             picker([i for i, layout in layouts if layout and i not in backward.gradients]),
-            needs_bookkeeping=self._accumulation.period > 1 or any(weight.new_state for weight in weights),
+            needs_bookkeeping=True if self._accumulation.period > 1 else None,
         )
 
     def _gather_weights(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> list[Weight]:
         accumulation, groups = self._accumulation, snapshot.group_numbers
         positions: dict[torch.Tensor, int | None] = {inputs[each]: each for each in backward.gradients}
         require_owned(list(positions), snapshot)
+        self._reach.check(positions)
         if accumulation.is_due:
             positions |= {each: None for each in self._also_trained() if each not in positions and id(each) in groups}
         weights = [Weight(each, position, groups[id(each)]) for each, position in positions.items()]
