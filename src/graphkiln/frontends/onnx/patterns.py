@@ -19,6 +19,7 @@ from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE
 
 _MOST_FACTORS = 8
+_LARGEST_FACTOR = 2**12  # Moving a more extreme one could cause an overflow, or hide one.
 
 
 def swapped(x: Node) -> Node:
@@ -32,15 +33,20 @@ def _number(context: Context, x: Node) -> float | None:
     return number
 
 
+def _movable_factor(context: Context, x: Node) -> float | None:
+    number = _number(context, x)
+    return number if number and 1 / _LARGEST_FACTOR <= abs(number) <= _LARGEST_FACTOR else None
+
+
 def _factors(context: Context, x: Node) -> tuple[float, list[Node]]:
     """A product, as its constant factor and the others."""
     constant, others, pending = 1.0, list[Node](), [x]
     for node in pending:
-        if (number := _number(context, node)) is not None:
+        if number := _movable_factor(context, node):
             constant *= number
         elif len(pending) < _MOST_FACTORS and node.op is MUL:
             pending += node.inputs
-        elif len(pending) < _MOST_FACTORS and node.op is DIV and (divisor := _number(context, node.inputs[1])):
+        elif len(pending) < _MOST_FACTORS and node.op is DIV and (divisor := _movable_factor(context, node.inputs[1])):
             constant /= divisor
             pending.append(node.inputs[0])
         else:
@@ -78,12 +84,22 @@ def gelu(context: Context, product: Node) -> Node | None:
     return None
 
 
-def normalization(quotient: Node) -> Node | None:
-    """Division by one root for each row, as in layer, group and RMS norm. A root's reciprocal cannot overflow."""
+def normalization(context: Context, quotient: Node) -> Node | None:
+    """`x / sqrt(mean(x * x) + epsilon)`, as in layer, group and RMS norm. The whole ops take the reciprocal too."""
     x, divisor = quotient.inputs
-    if quotient.dtype.is_half or divisor.op is not BROADCAST or divisor.inputs[0].op is not SQRT:
+    if quotient.dtype.is_half or divisor.op is not BROADCAST or (root := divisor.inputs[0]).op is not SQRT:
         return None
-    return x * (1 / divisor.inputs[0])
+    mean = _other_term(root.inputs[0], lambda term: (_number(context, term) or 0) > 0)
+    if not mean or mean.op is not DIV or not (summed := _reduced(mean.inputs[0], "add")):
+        return None
+    squares = summed.inputs[0]
+    return x * (1 / root) if squares.op is MUL and all(_is_repeat(factor, x) for factor in squares.inputs) else None
+
+
+def _is_repeat(a: Node, b: Node) -> bool:
+    """Some exports subtract the mean twice."""
+    sources = [[x.inputs[0] if x.op is BROADCAST else x for x in node.inputs] for node in (a, b)]
+    return a is b or (a.op is b.op is SUB and a.shape == b.shape and sources[0] == sources[1])
 
 
 def log_of_exponentials(shifted: Node, axes: Sequence[int]) -> Node:
@@ -112,6 +128,8 @@ def log_softmax(total: Node) -> Node | None:
     if not (summed := _reduced(total, "add")) or (weights := _uncast(summed.inputs[0])).op is not EXP:
         return None
     if (shifted := weights.inputs[0]).op is not SUB or not (largest := _reduced(shifted.inputs[1], "max")):
+        return None
+    if total.op is BROADCAST or total.dtype is not shifted.dtype:
         return None
     if _uncast(largest.inputs[0]) is not shifted.inputs[0] or largest.attrs["axes"] != summed.attrs["axes"]:
         return None
@@ -166,5 +184,6 @@ def attention(context: Context, result: Node) -> Node | None:
     # The library gives NaN for a row with a NaN score, and zeros for one that sees no key.
     if drops_nan:
         return ops.select(arithmetic.is_nan(output), statistics.total(value * 0, [2]), output)
+    unseen = ops.select(ops.size_value(value.shape[2]) > 0, ops.constant(math.nan, output.dtype), 0)
     # Stored head by head, the result can read the rows' statistics while the scores are still in scratch.
-    return COPY(ops.select(reciprocal.equals(0), math.nan, output))
+    return COPY(ops.select(reciprocal.equals(0), unseen, output))

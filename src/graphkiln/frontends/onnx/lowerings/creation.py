@@ -59,8 +59,7 @@ def _range(context: Context, start: Node, limit: Node, delta: Node, stash_type: 
         count: Size = maximum(ceil_divide(stop - first if step > 0 else first - stop, abs(step)), 0)
     else:
         begin, end, stride = (ops.cast(each, DType.F64) for each in (start, limit, delta))
-        span = end - begin if start.dtype.is_integer else ops.cast(limit - start, DType.F64)
-        steps = ops.elementwise("max", ops.elementwise("ceil", span / stride), 0)
+        steps = ops.elementwise("max", ops.elementwise("ceil", (end - begin) / stride), 0)
         (count,) = context.sizes(ops.cast(steps, DType.I64), "its length")
     positions = ops.cast(ops.iota([count]), start.dtype)
     scaled = positions if step == 1 else positions * delta

@@ -78,7 +78,7 @@ def _checked_divisor(context: Context, divisor: Node) -> Node:
 @lowers("Div")
 def _divide(context: Context, x: Node, y: Node) -> Node:
     quotient = _combined("div", context, x, _checked_divisor(context, y))
-    return patterns.normalization(quotient) or quotient
+    return patterns.normalization(context, quotient) or quotient
 
 
 @lowers("Mod", widens=True)

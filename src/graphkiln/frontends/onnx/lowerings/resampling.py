@@ -1,4 +1,8 @@
-"""Ops that read a tensor between its elements."""
+"""Ops that read a tensor between its elements.
+
+The specification does not say in which precision positions and sizes are computed, and a rounding can pick another
+element. They are float32 here, with the operations in ONNX Runtime's order.
+"""
 
 import functools
 import itertools
@@ -15,9 +19,11 @@ from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing, resampling, statistics
 from graphkiln.ir.library.arithmetic import size_as
-from graphkiln.ir.symbolic import Size
+from graphkiln.ir.symbolic import Size, hint_of, maximum
 
 Tap = tuple[Node, Node]  # a position along one axis, and its weight
+_TIE = 1e-6  # A position that is this near to halfway between two elements counts as halfway.
+_WHOLE = 1e-4  # An interpolated integer that is this near to a whole number has missed it only by rounding.
 
 
 def _floor(x: Node) -> Node:
@@ -33,54 +39,63 @@ def neighbours(position: Node) -> list[Tap]:
 
 
 class _Axis(NamedTuple):
-    """How one axis is resized. `scale` is a float64 scalar, and `crop` holds two."""
+    """How one axis is resized. `scale` is a float32 scalar."""
 
     old: Size
     new: Size
     scale: Node
-    crop: Sequence[Node]
 
-    def sources(self, mode: str) -> Node:
+    def sources(self, mode: str, crop: Sequence[float], dtype: DType) -> Node:
         """The position in the old axis of each new element."""
-        at, (old, new) = ops.cast(ops.iota([self.new]), DType.F64), (size_as(n, DType.F64) for n in self[:2])
-        centred, start, stop = (at + 0.5) / self.scale - 0.5, *self.crop
-        cropped = ops.select(new > 1, at * (stop - start) * (old - 1) / (new - 1), (stop - start) * (old - 1) / 2)
+        at, (old, new) = ops.cast(ops.iota([self.new]), dtype), (size_as(n, dtype) for n in self[:2])
+        scale, (start, stop) = ops.cast(self.scale, dtype), (ops.constant(each, dtype) for each in crop)
+        centred = (at + 0.5) / scale - 0.5
+        cropped = start * (old - 1) + at * (stop - start) * (old - 1) / (new - 1)
+        offset, wide_at, wide_scale = (ops.cast(x, DType.F64) for x in (old / 2 * (1 - new / (scale * old)), at, scale))
         forms = {
             "half_pixel": centred,
-            "half_pixel_symmetric": old / 2 * (1 - new / (self.scale * old)) + centred,
+            "half_pixel_symmetric": ops.cast(offset + (wide_at + 0.5) / wide_scale - 0.5, dtype),
             "pytorch_half_pixel": ops.select(new > 1, centred, 0),
             "align_corners": ops.select(new > 1, at * (old - 1) / (new - 1), 0),
-            "asymmetric": at / self.scale,
-            "tf_half_pixel_for_nn": (at + 0.5) / self.scale,
-            "tf_crop_and_resize": cropped + start * (old - 1),
+            "asymmetric": at / scale,
+            "tf_half_pixel_for_nn": (at + 0.5) / scale,
+            "tf_crop_and_resize": ops.select(new > 1, cropped, 0.5 * (start + stop) * (old - 1)),
         }
         return chosen(mode, forms)
 
 
-def _ratio(scale: float) -> Fraction:
-    """The fraction that was meant, so that ten times a float32 0.7 is seven."""
+def _scaled_size(context: Context, size: Size, scale: float) -> Size:
+    """`floor(size * scale)` in float32. Where a fraction gives the same, it stays a symbolic size."""
     require(0 < scale < math.inf, "a scale must be positive")
-    simple = Fraction(scale).limit_denominator(4096)
-    return simple if np.float32(float(simple)) == scale else Fraction(scale)
+    ratio = Fraction(scale).limit_denominator(4096)
+    scaled = size * ratio.numerator // ratio.denominator
+    if ratio == scale:
+        return scaled
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    # Whole products must round back up to themselves, and the others must stay too small to round to a whole number.
+    if -(2**-24) <= 1 - Fraction(scale) / ratio <= 2**-25 and context.is_below(scaled * ratio.denominator, 2**22) == 1:
+        return scaled
+    return context.read_size(ops.cast(size_as(size, DType.F32) * scale, DType.I64), int(hint_of(size) * scale))
 
 
-def _new_sizes(context: Context, old: list[Size], scales: Any, sizes: Any, policy: str) -> list[tuple[Size, Node]]:
+def _resized_axes(context: Context, old: list[Size], scales: Any, sizes: Any, policy: str) -> list[_Axis]:
     require(bool(scales) != bool(sizes), "it takes either scales or sizes")
     if scales:
-        factors = context.numbers(scales, "its scales")
-        pairs = zip(old, map(_ratio, factors), factors, strict=True)
-        return [(n * ratio.numerator // ratio.denominator, ops.constant(x, DType.F64)) for n, ratio, x in pairs]
-    if not (pick := chosen(policy, {"stretch": None, "not_larger": min, "not_smaller": max})):
-        new = context.sizes(sizes, "its sizes")
-        return [(b, size_as(b, DType.F64) / size_as(a, DType.F64)) for a, b in zip(old, new, strict=True)]
-    fixed = [context.numbers(ops.size_value(each), "its input's sizes")[0] for each in old]
-    scale = pick(b / a for a, b in zip(fixed, context.numbers(sizes, "its sizes"), strict=True))
-    return [(int(scale * each + 0.5), ops.constant(scale, DType.F64)) for each in fixed]
+        pairs = zip(old, context.numbers(scales, "its scales"), strict=True)
+        return [_Axis(size, _scaled_size(context, size, scale), ops.constant(scale, DType.F32)) for size, scale in pairs]
+    pairs = zip(old, context.sizes(sizes, "its sizes"), strict=True)
+    axes = [_Axis(size, new, size_as(new, DType.F32) / size_as(size, DType.F32)) for size, new in pairs]
+    if not (pick := chosen(policy, {"stretch": None, "not_larger": "min", "not_smaller": "max"})):
+        return axes
+    scale = functools.reduce(functools.partial(ops.elementwise, pick), (axis.scale for axis in axes))
+    lengths = (ops.cast(ops.cast(scale * size_as(size, DType.F32), DType.F64) + 0.5, DType.I64) for size in old)
+    return [_Axis(size, context.sizes(new, "its sizes")[0], scale) for size, new in zip(old, lengths, strict=True)]
 
 
 _ROUNDINGS: dict[str, Callable[[Node], Node]] = {
-    "round_prefer_floor": lambda x: -_floor(0.5 - x),
-    "round_prefer_ceil": lambda x: _floor(x + 0.5),
+    "round_prefer_floor": lambda x: _floor(x) + ops.cast(x - _floor(x) - 0.5 > _TIE, x.dtype),
+    "round_prefer_ceil": lambda x: _floor(x) + ops.cast(x - _floor(x) - 0.5 >= -_TIE, x.dtype),
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
 }
@@ -114,24 +129,32 @@ def _resize(
         x = wide(x) if dtype.is_float else ops.cast(x, DType.F64)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     corners = context.numbers(roi, "its region") if crops and roi else [0] * len(listed) + [1] * len(listed)
-    resized = _new_sizes(context, [x.shape[axis] for axis in listed], scales, sizes, keep_aspect_ratio_policy)
-    for number, (axis, (size, scale)) in enumerate(zip(listed, resized, strict=True)):
-        old, crop = x.shape[axis], corners[number :: len(listed)]
-        if size == old and crop == [0, 1] and (sizes or context.number(scale) == 1):
+    plans = _resized_axes(context, [x.shape[axis] for axis in listed], scales, sizes, keep_aspect_ratio_policy)
+    growth = sum(maximum(plan.new - plan.old, plan.old - plan.new) for plan in plans)
+    working = DType.F64 if smoothing and dtype is DType.F64 else DType.F32
+    for number, (axis, plan) in enumerate(zip(listed, plans, strict=True)):
+        old, scale, crop = plan.old, plan.scale, corners[number :: len(listed)]
+        is_stretched = sizes and keep_aspect_ratio_policy == "stretch"
+        if plan.new == old and crop == [0, 1] and (is_stretched or growth == 0 or context.number(scale) == 1):
             continue
         context.require(old - 1, "an empty axis cannot be resized")
-        plan = _Axis(old, size, scale, [ops.constant(each, DType.F64) for each in crop])
-        sources = plan.sources(coordinate_transformation_mode)
+        sources = plan.sources(coordinate_transformation_mode, crop, working)
+        if not crops:  # Nothing moves along an axis whose scale is one, or at any scale if no size changes.
+            stays = scale.equals(1) | ops.size_value(growth).equals(0)
+            sources = ops.select(stays, ops.cast(ops.iota([plan.new]), working), sources)
         if smoothing:
             stretch = min(context.numbers(scale, "its scales")[0], 1) if antialias else 1
             x = _interpolated(x, axis, sources, smoothing[0], smoothing[1], stretch, exclude_outside)
         else:
             x = indexing.take(x, ops.cast(chosen(nearest_mode, _ROUNDINGS)(sources), DType.I64), axis)
         if crops:
-            is_inside = (sources >= 0) & (sources <= size_as(old - 1, DType.F64))
+            is_inside = (sources >= 0) & (sources <= size_as(old - 1, working))
             x = ops.select(indexing.along(is_inside, axis, x.rank), x, extrapolation_value)
     if smoothing and not dtype.is_float:
-        x = clamp(ops.elementwise("round", x), dtype.lowest, dtype.highest)
+        whole = ops.elementwise("round", x)
+        if mode == "linear" and not antialias:  # The cast truncates, as ONNX Runtime's does.
+            whole = ops.select(ops.elementwise("abs", x - whole) < _WHOLE, whole, x)
+        x = clamp(whole, dtype.lowest, dtype.highest)
     return ops.cast(x, dtype)
 
 
@@ -139,7 +162,7 @@ def _interpolated(
     x: Node, axis: int, sources: Node, reach: int, kernel: Callable[[Node], Node], stretch: float, drops_outside: int
 ) -> Node:
     """A `stretch` below one widens the kernel, against aliasing."""
-    reach = math.ceil(reach / stretch)
+    reach, sources = math.ceil(reach / stretch), ops.cast(sources, DType.F64)
     shape = (2 * reach, sources.numel)
     places = _floor(sources) + ops.cast(ops.iota(shape, 0) + (1 - reach), DType.F64)
     weights, positions = kernel((places - sources) * stretch), ops.cast(places, DType.I64)
