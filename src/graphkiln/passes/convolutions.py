@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.library.convolution import Geometry, frozen_convolution
-from graphkiln.ir.ops.maps import ADD, DIV, MUL, SUB
+from graphkiln.ir.ops.maps import ADD, MUL, SUB
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.views import BROADCAST
 from graphkiln.passes.constants import constant_nodes
@@ -29,8 +29,7 @@ class _Layer(NamedTuple):
         if node.op in (ADD, SUB):
             alone = vector if node.op is ADD else -vector
             return self._replace(shift=self.shift + alone if self.shift else alone)
-        scale = self.scale or ops.constant(1, vector.dtype, vector.shape)
-        return _Layer(self.call, node.op(scale, vector), self.shift and node.op(self.shift, vector))
+        return _Layer(self.call, self.scale * vector if self.scale else vector, self.shift and self.shift * vector)
 
 
 def freeze_convolutions(graph: Graph, weights: Collection[Node], merging: bool) -> Graph:
@@ -54,7 +53,7 @@ def freeze_convolutions(graph: Graph, weights: Collection[Node], merging: bool) 
         layer = None
         if node.op is ITEM and (call := node.inputs[0]).op is COMPOSITE and call.attrs["name"] == "convolution":
             layer = _Layer(inputs[0]) if call.inputs[1] in constants else None
-        elif merging and node.op in (ADD, SUB, MUL, DIV):
+        elif merging and node.op in (ADD, SUB, MUL):  # A division that merged would miss exact quotients.
             layer = extended(node, inputs, 0) or (extended(node, inputs, 1) if node.op in (ADD, MUL) else None)
         if not layer:
             return None
