@@ -1,6 +1,7 @@
 """A graph with its weights and its interface."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ class Model:
     conditions: tuple[Condition, ...]
     pinned: Mapping[int, Array] = field(default_factory=dict)  # inputs whose values are built in, by position
     host: HostHandler | None = None
+    # Makes the graphs for sizes at which this one does not hold. They are seldom needed, so they are made on demand.
+    fallbacks: Callable[[], Iterable["Model"]] = tuple
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -66,7 +69,8 @@ class Model:
         return len(self.inputs) + len(self.weights) < len(self.graph.parameters)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (to_json((self.graph, self.conditions)), self.interface, self.weights, self.pinned, self.host)
+        text, fallbacks = to_json((self.graph, self.conditions)), functools.partial(tuple, list(self.fallbacks()))
+        return _restored, (text, self.interface, self.weights, self.pinned, self.host, fallbacks)
 
 
 def _restored(text: str, interface: Interface, weights: tuple[Array, ...], *rest: Any) -> Model:

@@ -1,7 +1,8 @@
 """Builds a model from a `.kiln` file, trusting nothing in it. `safety.py` then bounds what its graph can reach."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,7 +56,28 @@ def described_model(manifest: Any, extents: list[Array]) -> Model:
     with _well_formed():
         if (opset := _typed(manifest["opset"], int)) != OPSET:
             raise ModelError(f"the file uses op set {opset}, and this graphkiln reads {OPSET}. Upgrade graphkiln")
-        return _Reader(manifest["sizes"], extents).model(manifest)
+        reader = _Reader(manifest["sizes"], extents)
+        usual = reader.model(manifest, range(_count(manifest["weights"], len(extents))))
+    # Most files never meet the sizes that their fallbacks are for, and open sooner without them.
+    return dataclasses.replace(usual, fallbacks=functools.cache(lambda: _fallbacks(manifest, extents, usual.weights)))
+
+
+def _fallbacks(manifest: Any, extents: list[Array], shared: Sequence[Array]) -> tuple[Model, ...]:
+    """A weight that the usual graph has too is the same array, so it is saved and pickled once."""
+
+    def fallback(given: Any) -> Model:
+        numbers = _each(_count, given["weights"])
+        model = _Reader(given["sizes"], extents).model({**manifest, **given}, numbers)
+        pairs = zip(numbers, model.weights, strict=True)
+        weights = (shared[n] if n < len(shared) and _same_type(shared[n], own) else own for n, own in pairs)
+        return dataclasses.replace(model, weights=tuple(weights))
+
+    with _well_formed():
+        return _each(fallback, manifest.get("fallbacks", []))
+
+
+def _same_type(a: Array, b: Array) -> bool:
+    return (a.dtype, a.shape) == (b.dtype, b.shape)
 
 
 @contextmanager
@@ -169,12 +191,12 @@ class _Reader:
         require(kind.dtype is not DType.BOOL or self._extents[extent].max(initial=0) <= 1, "a bool is neither 0 nor 1")
         return np.require(self._extents[extent].view(kind.dtype.numpy).reshape(shape), requirements=["A"])
 
-    def model(self, manifest: Mapping[str, Any]) -> Model:
+    def model(self, manifest: Mapping[str, Any], weight_extents: Sequence[int]) -> Model:
         graph, inputs, outputs = (
             self._graph(manifest["graph"]),
             *(_each(_port, manifest[x]) for x in ("inputs", "outputs")),
         )
-        first_weight = len(graph.parameters) - _count(manifest["weights"], len(graph.parameters) - len(inputs))
+        first_weight = len(graph.parameters) - _count(len(weight_extents), len(graph.parameters) - len(inputs))
         require(
             [x.type for x in graph.parameters[len(inputs) : first_weight]] in ([], [_SEED]), "a parameter has no value"
         )
@@ -188,7 +210,7 @@ class _Reader:
         return Model(
             graph,
             Interface(inputs, outputs, {key: _typed(each, str) for key, each in manifest["metadata"].items()}),
-            tuple(self._array(number, each.tensor) for number, each in enumerate(graph.parameters[first_weight:])),
+            tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:]))),
             _each(
                 lambda each: Condition(self._size(each["slack"]), _typed(each["reason"], str)), manifest["conditions"]
             ),

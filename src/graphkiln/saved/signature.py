@@ -1,13 +1,14 @@
 """Checks a call's arrays against a model, and finds the values of its symbols."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.ir.graph import require
+from graphkiln.ir.graph import GraphError, require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import Size, Symbol, evaluate, of_atom, substitute, symbols_of
-from graphkiln.saved.errors import InputError
+from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Condition, Model, Port
 
 _SEARCHED_SIZES = 1 << 16
@@ -83,6 +84,15 @@ class Signature:
                 return f"{self._given(position, axis, shapes)}, but the model expects {wanted}"
         given = " and ".join(self._given(*self._places[atom][:2], shapes) for atom in suspects[::-1])
         return f"{given or 'No input'}, which the model cannot take"
+
+
+def fallback_for(model: Model, arrays: Sequence[Array]) -> Model:
+    """The first of a model's other graphs that holds for these inputs."""
+    for fallback in model.fallbacks():
+        with contextlib.suppress(InputError, GraphError):
+            Signature(fallback, ()).sizes_for([array.shape for array in arrays])
+            return fallback
+    raise ModelError("none of its graphs holds for these sizes")
 
 
 def _described(allowed: Array, given: int) -> str:

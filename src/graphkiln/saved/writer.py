@@ -1,5 +1,6 @@
 """Describes a model in the terms of the `.kiln` format."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from graphkiln.saved.reader import described_model
 def save_model(model: Model, path: Path, producer: str) -> None:
     if hosted := sorted({x.attrs.get("name", x.op.name) for x in all_nodes(model.graph) if x.op in HOSTED}):
         raise ModelError(f"The model cannot be saved, since these ops run through PyTorch: {', '.join(hosted)}.")
-    writer = _Writer(model.weights)
+    arrays = list(model.weights)
     manifest = {
         "opset": OPSET,
         "producer": producer,
@@ -35,17 +36,29 @@ def save_model(model: Model, path: Path, producer: str) -> None:
         "inputs": list(map(_port, model.interface.inputs)),
         "outputs": list(map(_port, model.interface.outputs)),
         "weights": len(model.weights),
-        "conditions": [{"slack": writer.value(slack), "reason": reason} for slack, reason in model.conditions],
-        "graph": writer.graph(model.graph),
-        "sizes": writer.sizes,
+        **_Writer(arrays).model(model),
     }
-    tensors = [np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in writer.tensors]
+    tensors = list(map(_bytes_of, arrays))
     try:
         described_model(manifest, tensors)  # Better now than on the machine that serves it.
     except ModelError as error:
         raise ModelError(f"The model cannot be saved, since it would not open again: {error}.") from error
+    fallbacks = []
+    try:
+        for fallback in model.fallbacks():
+            writer = _Writer(arrays)
+            described = {"weights": writer.extents(fallback.weights), **writer.model(fallback)}
+            tensors += map(_bytes_of, arrays[len(tensors) :])
+            described_model(manifest | {"fallbacks": [described]}, tensors).fallbacks()
+            fallbacks.append(described)
+    except ModelError as error:
+        warnings.warn(f"{path} will refuse some sizes that the session takes: {error}.", stacklevel=3)
     with saving(path) as file:
-        write_container(file, manifest, tensors)
+        write_container(file, manifest | {"fallbacks": fallbacks} if fallbacks else manifest, tensors)
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _port(port: Port) -> dict[str, Any]:
@@ -53,10 +66,22 @@ def _port(port: Port) -> dict[str, Any]:
 
 
 class _Writer:
-    def __init__(self, weights: Sequence[Array]) -> None:
-        self.tensors = list(weights)
+    """Describes one graph, and adds to `tensors` those that it needs."""
+
+    def __init__(self, tensors: list[Array]) -> None:
+        self.tensors = tensors
         self.sizes: list[list[Any]] = []
         self._entries: dict[Any, dict[str, int]] = {}
+
+    def model(self, model: Model) -> dict[str, Any]:
+        conditions = [{"slack": self.value(slack), "reason": reason} for slack, reason in model.conditions]
+        return {"conditions": conditions, "graph": self.graph(model.graph), "sizes": self.sizes}
+
+    def extents(self, weights: Sequence[Array]) -> list[int]:
+        known = set(map(id, self.tensors))
+        self.tensors += [weight for weight in weights if id(weight) not in known]
+        numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
+        return [numbers[id(weight)] for weight in weights]
 
     def value(self, value: Any) -> Any:
         match value:

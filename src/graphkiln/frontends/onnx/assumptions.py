@@ -1,6 +1,7 @@
 """Decisions about the inputs' sizes. Each becomes a condition, which is checked whenever a call brings new sizes.
 
-A symbol's hint is its size in the example call, if there is one, and otherwise a typical size.
+A symbol's hint is its size in the example call, if there is one, and otherwise a typical size. A requirement holds
+for every valid call. A guess holds for the hints, and spares the graph the other case.
 """
 
 from collections.abc import Collection, Iterator
@@ -35,13 +36,13 @@ class NeedsHints(Exception):
         self.hints = hints
 
 
-def _suitable_hints(slack: Size) -> dict[Symbol, int]:
-    """The nearest one value for the sizes that are largest now, such as an image's height and width."""
-    hints = {each.name: each.hint for each in symbols_of(slack)}
-    for chosen in (
-        [each for each in symbols_of(slack) if each.hint >= least] for least in sorted(hints.values())[::-1]
-    ):
-        trials = np.arange(max(2, *(each.low for each in chosen)), _SEARCHED_HINTS, dtype=float)
+def suitable_hints(slack: Size, smallest: int = 2) -> dict[Symbol, int]:
+    """The nearest one value for the sizes that are largest now, such as an image's height and width, or for one."""
+    symbols = sorted(symbols_of(slack), key=lambda atom: atom.name)
+    hints = {atom.name: atom.hint for atom in symbols}
+    groups = [[atom for atom in symbols if atom.hint >= least] for least in sorted(hints.values())[::-1]]
+    for chosen in (*groups, *([atom] for atom in symbols)):
+        trials = np.arange(max(smallest, *(each.low for each in chosen)), _SEARCHED_HINTS, dtype=float)
         allowed = trials[evaluate(slack, hints | {each.name: trials for each in chosen}) >= 0]
         if allowed.size:
             # A least size is seldom typical, and later layers would ask for more.
@@ -51,8 +52,12 @@ def _suitable_hints(slack: Size) -> dict[Symbol, int]:
 
 
 class Assumptions:
-    def __init__(self, symbols: Collection[Symbol], has_example: bool) -> None:
-        self._symbols, self._has_example = frozenset(symbols), has_example
+    """With `is_general`, it guesses only where the graph's structure leaves no choice."""
+
+    def __init__(self, symbols: Collection[Symbol], has_example: bool, is_general: bool) -> None:
+        self._symbols, self._has_example, self.is_general = frozenset(symbols), has_example, is_general
+        self._may_not_run = False
+        self.guesses: dict[Size, None] = {}  # the slack of each comparison that was decided by the hints
         self._reasons: dict[Size, str] = {}
         self.learned: dict[Symbol, Size] = {}  # tighter symbols or equal sizes, with which a second import is simpler
         self.place = ""  # what is being imported
@@ -64,15 +69,15 @@ class Assumptions:
     @contextmanager
     def trial(self, may_not_run: bool = False) -> Iterator[None]:
         """An error takes back what was assumed inside. What may not run cannot ask for other sizes than the hints."""
-        before, has_example = (dict(self._reasons), dict(self.learned)), self._has_example
-        self._has_example |= may_not_run
+        before, outer = (dict(self._reasons), dict(self.learned)), self._may_not_run
+        self._may_not_run |= may_not_run
         try:
             yield
         except Exception:
             self._reasons, self.learned = before
             raise
         finally:
-            self._has_example = has_example
+            self._may_not_run = outer
 
     def hint(self, size: Size) -> int:
         return hint_of(substitute(size, self.learned))
@@ -81,14 +86,21 @@ class Assumptions:
         """Whether the inputs' shapes give these sizes, so that no kernel has to run first."""
         return all(symbols_of(size) <= self._symbols for size in sizes)
 
+    def may_guess(self, *sizes: Size) -> bool:
+        return not self.is_general and self.covers(*sizes)
+
+    def may_require(self, size: Size) -> bool:
+        """To require something for a branch that may not run is to guess that it runs."""
+        return self.may_guess(size) if self._may_not_run and not isinstance(size, int) else self.covers(size)
+
     def require(self, slack: Size, problem: str) -> None:
         """`slack` must not be negative."""
         if at_most(0, slack):
             return
-        require(hint_of(slack) >= 0 or not (self._has_example or isinstance(slack, int)), problem)
+        require(hint_of(slack) >= 0 or not (self._has_example or self._may_not_run or isinstance(slack, int)), problem)
         reason = self._reasons.setdefault(slack, f"at {self.place}, {problem}")
         if self.hint(slack) < 0:
-            raise NeedsHints(reason, _suitable_hints(slack))
+            raise NeedsHints(reason, suitable_hints(slack))
         match terms_of(slack):
             case (((Symbol() as atom,), factor), ((), offset)) if factor > 0 and atom not in self.learned:
                 low = ceil_divide(-offset, factor)
@@ -112,14 +124,23 @@ class Assumptions:
 
     def is_at_most(self, left: Size, right: Size) -> bool:
         holds = self.hint(right - left) >= 0
-        self.require(right - left if holds else left - right - 1, "sizes compare otherwise than was assumed")
+        self.require(
+            self._guessed(right - left if holds else left - right - 1), "sizes compare otherwise than was assumed"
+        )
         return holds
 
     def is_equal(self, left: Size, right: Size) -> bool:
         difference = left - right
         if self.hint(difference) == 0:
+            self._guessed(-maximum(difference, -difference))
             self.require_equal(left, right, "sizes differ that were assumed to be equal")
             return True
         if not at_most(1, difference) and not at_most(difference, -1):
-            self.require(maximum(difference, -difference) - 1, "sizes are equal that were assumed to differ")
+            slack = self._guessed(maximum(difference, -difference) - 1)
+            self.require(slack, "sizes are equal that were assumed to differ")
         return False
+
+    def _guessed(self, slack: Size) -> Size:
+        if not at_most(0, slack):
+            self.guesses[slack] = None
+        return slack

@@ -86,7 +86,7 @@ class Context:
         if isinstance(x.numel, Expr):
             raise NeedsValue(ops.size_value(x.numel), f"the length of {what}")
         require(is_small(x) and x.dtype.is_integer, f"{what} must be at most {LARGEST_FOLDED} integers")
-        return self._decided.elements(x)
+        return (self._proved if self.assumptions.is_general else self._decided).elements(x)
 
     def sizes(self, x: Given, what: str, signed: bool = False) -> list[Size]:
         """Elements as symbolic sizes. The program reads those that data decides."""
@@ -96,9 +96,10 @@ class Context:
     def at_least(self, low: int, size: Size, problem: str) -> Size:
         """A size from data is planned for before its check has run, so it is kept from being negative."""
         self.require(size - low, problem)
-        return size if self.assumptions.covers(size) else maximum(size, 0)
+        return size if self.assumptions.may_require(size) else maximum(size, 0)
 
-    def size(self, element: Size | Unknown, signed: bool = False) -> Size:
+    def size(self, element: Size | Unknown, signed: bool = False, reach: Size = _FAR) -> Size:
+        """A signed size from data is clamped to `reach` on both sides, so that arithmetic on it cannot overflow."""
         if not isinstance(element, Unknown):
             return element
 
@@ -106,12 +107,13 @@ class Context:
             value = element_of(element)
             if not signed:
                 return self.read_size(value)
-            above, below = (ops.elementwise("max", each, 0) for each in (value, -ops.elementwise("max", value, -_FAR)))
-            return self.read_size(ops.elementwise("min", above, _FAR)) - self.read_size(below, hint=0)
+            limit = ops.size_value(reach)
+            value = ops.elementwise("min", ops.elementwise("max", value, -limit), limit)
+            above, below = (ops.elementwise("max", each, 0) for each in (value, -value))
+            return self.read_size(above) - self.read_size(below, hint=0)
 
-        size: Size = (
-            self._late[element, False] if (element, False) in self._late else self.once((element, signed), read)
-        )
+        unsigned = element, False, _FAR
+        size: Size = self._late[unsigned] if unsigned in self._late else self.once((element, signed, reach), read)
         return size
 
     def read_size(self, value: Node, hint: int = 64) -> Size:
@@ -120,13 +122,13 @@ class Context:
 
     def require(self, slack: Size, problem: str) -> None:
         """`slack` must not be negative."""
-        if self.assumptions.covers(slack):
+        if self.assumptions.may_require(slack):
             self.assumptions.require(slack, problem)
         elif not at_most(0, slack):
             self.check(ops.size_value(slack) >= 0, ValueError, f"at {self.assumptions.place}, {problem}")
 
     def require_equal(self, left: Size, right: Size, problem: str) -> None:
-        if self.assumptions.covers(left - right):
+        if self.assumptions.may_require(left - right):
             self.assumptions.require_equal(left, right, problem)
         else:
             self.require(-maximum(left - right, right - left), problem)
@@ -137,7 +139,7 @@ class Context:
 
     def is_below(self, left: Size, right: Size) -> Size:
         """One if `left < right`, and otherwise zero."""
-        if self.assumptions.covers(left - right):
+        if self.assumptions.may_guess(left - right):
             return int(self.assumptions.is_at_most(left + 1, right))
         return minimum(maximum(right - left, 0), 1)
 
@@ -164,7 +166,7 @@ class Context:
         if len(sizes := [each for each in sizes if each != 1]) < 2:
             return sizes[0] if sizes else 1
         sizes.sort(key=lambda size: (hint_of(size) == 1, isinstance(size, Expr), length_of(size)))
-        if isinstance(sizes[0], int) or self.assumptions.covers(*sizes):
+        if isinstance(sizes[0], int) or self.assumptions.may_guess(*sizes):
             return sizes[0]
         members = frozenset().union(*(self._members.get(each, {each}) for each in sizes))
         largest: Size = 0
@@ -184,7 +186,7 @@ class Context:
         for axis, (old, new) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
             if old in (1, new):
                 kept.append(old)
-            elif self.assumptions.covers(old, new):
+            elif isinstance(old, int) or self.assumptions.may_guess(old, new):
                 kept.append(1 if hint_of(old) == 1 != hint_of(new) else new)
                 self.require_equal(old, kept[-1], problem)
             else:

@@ -40,7 +40,8 @@ class Unknown:
 
 
 def is_small(node: Node) -> bool:
-    return isinstance(node.type, Tensor) and isinstance(node.numel, int) and node.numel <= LARGEST_FOLDED
+    is_fixed = isinstance(node.type, Tensor) and all(isinstance(size, int) for size in node.shape)
+    return is_fixed and at_most(node.numel, LARGEST_FOLDED)
 
 
 def _is_foldable(node: Node) -> bool:

@@ -1,16 +1,17 @@
 """Turns an ONNX model into a graph with symbolic sizes."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import re
 from collections import ChainMap, Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.frontends.onnx.assumptions import Assumptions, NeedsHints
+from graphkiln.frontends.onnx.assumptions import Assumptions, NeedsHints, suitable_hints
 from graphkiln.frontends.onnx.context import Context, NeedsValue, Value
 from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
 from graphkiln.frontends.onnx.lowerings import LOWERINGS
@@ -21,12 +22,17 @@ from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
+from graphkiln.ir.serial import to_json
 from graphkiln.ir.symbolic import Shape, Size, Symbol, substitute, symbol
 from graphkiln.saved.errors import MALFORMED, ModelError
 from graphkiln.saved.limits import MOST_NODES, require_tame
 from graphkiln.saved.model import Condition, Model, Port, typical_size
 
 _MOST_ATTEMPTS = 16
+_MOST_FALLBACKS = 16
+_PLACEHOLDER = re.compile(
+    r"\W*|-1|none|null|unk|unknown|any|dyn|dynamic", re.IGNORECASE
+)  # Such a name says only "free".
 _BUILT_IN_SCALARS = 16  # Each distinct one makes distinct kernels, and a quantised model has hundreds.
 
 
@@ -36,11 +42,59 @@ class NeedsExample(Exception):
 
 def import_model(source: Source, examples: Sequence[Array] | None = None) -> Model:
     """With `examples`, the graph holds for those inputs, and for as many others as its structure allows."""
-    shapes, pinned = _input_shapes(source, examples), dict[int, Array]()
-    labelled, has_learned = functools.partial(_with_labels, source.interface.inputs, shapes), False
-    attempts = itertools.count()
+    by_name, by_axis = (_input_shapes(source, examples, trusts_names) for trusts_names in (True, False))
+    try:
+        model = _settled(source, by_name, examples).model
+    except (ModelError, NeedsExample):
+        if by_name == by_axis:
+            raise
+        model = _settled(source, by_axis, examples).model
+    if examples is not None:
+        return model
+    return dataclasses.replace(model, fallbacks=functools.partial(_fallbacks, source, model))
+
+
+class _Settled(NamedTuple):
+    model: Model
+    shapes: Sequence[Shape]  # with the hints that decided its guesses
+    guesses: Sequence[Size]
+
+
+def _fallbacks(source: Source, usual: Model) -> Iterator[Model]:
+    """Graphs for the sizes that the usual one guessed against: one, or one for each structure that sizes can pick."""
+    pending, seen = [_input_shapes(source, None, trusts_names=False)], set[frozenset[str]]()
+    if not symbols_in(tuple(pending[0])):
+        return
+    for shapes in pending:
+        try:
+            model, hinted, guesses = _settled(source, shapes, None, is_general=True)
+        except (ModelError, NeedsExample) as error:
+            if seen:
+                continue  # The model cannot take such sizes.
+            if shapes != _input_shapes(source, None, trusts_names=True):
+                with contextlib.suppress(NeedsExample):
+                    yield _settled(source, shapes, None).model
+            raise ModelError(str(error)) from error
+        if (structure := frozenset(map(str, guesses))) in seen:
+            continue
+        if len(seen) == _MOST_FALLBACKS:
+            raise ModelError(f"its sizes pick between more than {_MOST_FALLBACKS} graphs")
+        seen.add(structure)
+        pending += [_with_hints(hinted, hints) for slack in guesses if (hints := suitable_hints(-slack - 1, 0))]
+        if to_json((model.graph, model.conditions)) != to_json((usual.graph, usual.conditions)):
+            yield model
+
+
+def _settled(
+    source: Source, shapes: Sequence[Shape], examples: Sequence[Array] | None, is_general: bool = False
+) -> _Settled:
+    """Imports until the hints suit the model and all that its structure needs is known."""
+    labelled, attempts = functools.partial(_with_labels, source.interface.inputs, shapes), itertools.count()
+    pinned: dict[int, Array] = {}
+    first: _Settled | None = None
     while True:
-        importer = _Importer(source, shapes, pinned, has_example=examples is not None)
+        assumptions = Assumptions(symbols_in(tuple(shapes)), examples is not None, is_general)
+        importer = _Importer(source, shapes, pinned, assumptions)
         try:
             model = importer.imported()
         except ModelError as error:
@@ -48,11 +102,10 @@ def import_model(source: Source, examples: Sequence[Array] | None = None) -> Mod
         except NeedsHints as need:
             if not need.hints or next(attempts) > _MOST_ATTEMPTS:
                 raise NeedsExample(labelled(str(need))) from None
-            hinted = {each: symbol(each.name, each.low, hint) for each, hint in need.hints.items()}
-            shapes = _substituted(shapes, hinted)
+            shapes = _with_hints(shapes, need.hints)
             continue
         except NeedsValue as need:
-            reason = f"{importer.context.assumptions.place} needs to know {need}"
+            reason = f"{assumptions.place} needs to know {need}"
             inputs, free = importer.causes_of(need.node)
             if not inputs and not free:
                 raise ModelError(f"{reason}, which only running the model gives") from None
@@ -63,10 +116,12 @@ def import_model(source: Source, examples: Sequence[Array] | None = None) -> Mod
             pinned |= {position: examples[position].copy() for position in inputs}
             shapes = _substituted(shapes, {each: each.hint for each in free})
             continue
-        if has_learned or not (learned := importer.context.assumptions.learned):
+        is_final = first is not None or not assumptions.learned
+        first = first or _Settled(model, shapes, list(assumptions.guesses))
+        if is_final:
             conditions = tuple(Condition(slack, labelled(reason)) for slack, reason in model.conditions)
-            return dataclasses.replace(model, conditions=conditions)
-        shapes, has_learned = _substituted(shapes, learned), True
+            return first._replace(model=dataclasses.replace(model, conditions=conditions))
+        shapes = _substituted(shapes, assumptions.learned)
 
 
 def _with_labels(ports: Sequence[Port], shapes: Sequence[Shape], message: str) -> str:
@@ -83,15 +138,22 @@ def _substituted(shapes: Sequence[Shape], values: Mapping[Symbol, Size]) -> list
     return [tuple(substitute(size, values) for size in shape) for shape in shapes]
 
 
-def _input_shapes(source: Source, examples: Sequence[Array] | None) -> list[Shape]:
+def _with_hints(shapes: Sequence[Shape], hints: Mapping[Symbol, int]) -> list[Shape]:
+    return _substituted(shapes, {atom: symbol(atom.name, atom.low, hint) for atom, hint in hints.items()})
+
+
+def _input_shapes(source: Source, examples: Sequence[Array] | None, trusts_names: bool) -> list[Shape]:
+    """That axes of one name are equal is only a guess, since ONNX Runtime does not hold a call to it."""
     symbols: dict[Any, Size] = {}
+    typical: dict[Any, int] = {}
 
     def size_of(position: int, axis: int, declared: int | str | None) -> Size:
-        hint = typical_size(axis) if examples is None else examples[position].shape[axis]
-        if isinstance(declared, int) or hint == 0:
-            return declared if isinstance(declared, int) else 0
-        key = declared or (position, axis), None if examples is None else hint
-        return symbols.setdefault(key, symbol(f"size{len(symbols)}", hint=hint))
+        if isinstance(declared, int):
+            return declared
+        name = (position, axis) if not declared or _PLACEHOLDER.fullmatch(declared) else declared
+        hint = typical.setdefault(name, typical_size(axis)) if examples is None else examples[position].shape[axis]
+        key = name if trusts_names else (position, axis), hint
+        return symbols.setdefault(key, symbol(f"size{len(symbols)}", hint=hint)) if hint else 0
 
     shapes = []
     for position, port in enumerate(source.interface.inputs):
@@ -131,7 +193,9 @@ class _Frame(NamedTuple):
 
 
 class _Importer:
-    def __init__(self, source: Source, shapes: Sequence[Shape], pinned: Mapping[int, Array], has_example: bool) -> None:
+    def __init__(
+        self, source: Source, shapes: Sequence[Shape], pinned: Mapping[int, Array], assumptions: Assumptions
+    ) -> None:
         self._source, self._pinned = source, pinned
         self._weights = {
             ops.parameter(f"weight{number}", Tensor(DType(array.dtype.name), array.shape)): array
@@ -139,7 +203,7 @@ class _Importer:
         }
         self._nodes = {id(array): node for node, array in self._weights.items()}
         self._operations = itertools.count()
-        self.context = Context(Assumptions(symbols_in(tuple(shapes)), has_example), self._weights)
+        self.context = Context(assumptions, self._weights)
         self.inputs = [
             ops.parameter(port.name, Tensor(port.dtype, shape))
             for port, shape in zip(source.interface.inputs, shapes, strict=True)

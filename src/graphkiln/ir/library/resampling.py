@@ -65,6 +65,7 @@ class GridMode(NamedTuple):
     reach: int  # zero for the nearest element
     padding: str  # "zeros", "border" or "reflection"
     aligns_corners: bool
+    rounds_first: bool = False  # The nearest element is picked before the reflection, which turns ties the other way.
 
 
 def _grid_taps(coordinate: Node, size: Size, mode: GridMode) -> list[Tap]:
@@ -88,7 +89,7 @@ def _grid_taps(coordinate: Node, size: Size, mode: GridMode) -> list[Tap]:
     if mode.reach == 2:
         taps = [each._replace(place=padded(each.place)[0]) for each in taps_around(at, 2)]
     else:
-        at, direction = padded(at)
+        at, direction = padded(ops.elementwise("round", at) if mode.rounds_first and not mode.reach else at)
         scale *= direction
         taps = taps_around(at, 1) if mode.reach else [Tap(ops.elementwise("round", at), one, one)]
     return [

@@ -70,7 +70,8 @@ def _divide(x: Any, y: Any) -> Any:
 
 def _power(x: Any, y: Any) -> Any:
     if x.dtype.kind == "f":
-        return np.power(x, y)
+        # NumPy takes a square root for an exponent of one half, which is not C's result at -0.0 and minus infinity.
+        return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x), y)
     inverse = np.where(abs(x) == 1, np.power(x, y & 1), 0)
     return np.where(y < 0, inverse, np.power(x, np.maximum(y, 0)))
 

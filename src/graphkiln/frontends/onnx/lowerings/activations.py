@@ -33,6 +33,10 @@ def _selu(x: Node, alpha: float = 1.6732632423543772, gamma: float = 1.050700987
     return gamma * _elu(x, alpha)
 
 
+def _celu(x: Node, alpha: float = 1) -> Node:
+    return ops.select(x < 0, alpha * ops.elementwise("expm1", x / alpha), x)
+
+
 def _shrink(x: Node, bias: float = 0, lambd: float = 0.5) -> Node:
     return ops.select(x < -lambd, x + bias, ops.select(x > lambd, x - bias, 0))
 
@@ -48,6 +52,7 @@ ACTIVATIONS: dict[str, Callable[..., Node]] = {
     "HardSigmoid": _hard_sigmoid,
     "Elu": _elu,
     "Selu": _selu,
+    "Celu": _celu,
     "Shrink": _shrink,
     "Gelu": _gelu,
 }

@@ -13,7 +13,7 @@ from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing, pooling
 from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed
-from graphkiln.ir.symbolic import Shape, Size, ceil_divide, maximum, minimum, product
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, maximum, minimum, product
 from graphkiln.saved.limits import require_tame_windows
 
 _IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
@@ -31,9 +31,13 @@ class _Axis(NamedTuple):
     def span(self) -> Size:
         return self.dilation * (self.taps - 1) + 1
 
-    def sharing(self, total: Size, auto_pad: str) -> "_Axis":
-        low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        return self._replace(low=low, high=total - low)
+    def sharing(self, total: Size, auto_pad: str, crops: bool = False) -> "_Axis":
+        """Splits the padding. With `crops`, a negative total is split too, and rounds toward zero."""
+        extra, padding = int(auto_pad != "SAME_UPPER"), maximum(total, 0)
+        low = (padding + extra) // 2
+        if crops and not at_most(self.stride, self.span + 1):
+            low -= maximum(-total - extra, 0) // 2
+        return self._replace(low=low, high=padding - low)
 
 
 def _axes(
@@ -52,13 +56,13 @@ def _axes(
 
 
 def _sliding(
-    context: Context, sizes: Shape, auto_pad: str = "NOTSET", ceil_mode: int = 0, **attributes: Any
+    context: Context, sizes: Shape, is_pool: bool, auto_pad: str = "NOTSET", ceil_mode: int = 0, **attributes: Any
 ) -> tuple[list[_Axis], Shape]:
     """The axes with their padding, and how many windows each has."""
     axes, counts = _axes(False, sizes, **attributes), []
     if chosen(auto_pad, _IS_SAME):
         totals = ((ceil_divide(each.size, each.stride) - 1) * each.stride + each.span - each.size for each in axes)
-        axes = [axis.sharing(maximum(total, 0), auto_pad) for axis, total in zip(axes, totals, strict=True)]
+        axes = [axis.sharing(total, auto_pad, is_pool) for axis, total in zip(axes, totals, strict=True)]
     for axis in axes:
         room = axis.low + axis.size + axis.high - axis.span
         counts.append(room // axis.stride + 1)
@@ -89,7 +93,7 @@ def convolve(
     context: Context, x: Node, weight: Node, bias: Any = None, group: int = 1, kernel_shape: Any = None, **rest: Any
 ) -> Node:
     x = _grouped(context, x, weight.shape[1] * group, weight, group)
-    axes, counts = _sliding(context, x.shape[2:], kernel_shape=_taps(weight, kernel_shape), **rest)
+    axes, counts = _sliding(context, x.shape[2:], False, kernel_shape=_taps(weight, kernel_shape), **rest)
     result = convolution(x, weight, _geometry(axes, group), counts)
     return result + per_channel(context, result, bias) if bias else result
 
@@ -113,7 +117,7 @@ def _convolve_transposed(
     full = [axis.stride * (axis.size - 1) + extra + axis.span for axis, extra in extras]
     same = [axis.size * axis.stride for axis in axes] if chosen(auto_pad, _IS_SAME) else []
     if sizes := tuple(output_shape[-len(axes) :] or same):
-        axes = [axis.sharing(maximum(a - b, 0), auto_pad) for axis, a, b in zip(axes, full, sizes, strict=True)]
+        axes = [axis.sharing(a - b, auto_pad) for axis, a, b in zip(axes, full, sizes, strict=True)]
     else:
         sizes = tuple(size - axis.low - axis.high for axis, size in zip(axes, full, strict=True))
     sizes = tuple(context.at_least(1, size, "its pads leave nothing") for size in sizes)
@@ -129,7 +133,7 @@ def _windows(axes: Sequence[_Axis], counts: Shape) -> pooling.Windows:
 
 @lowers("MaxPool", widens=True)
 def _max_pool(context: Context, x: Node, storage_order: int = 0, **attributes: Any) -> list[Node]:
-    peaks, pixels = pooling.max_pool(x, _windows(*_sliding(context, x.shape[2:], **attributes)))
+    peaks, pixels = pooling.max_pool(x, _windows(*_sliding(context, x.shape[2:], True, **attributes)))
     space = x.shape[2:]
     if storage_order:
         column_major = ops.transpose(ops.reshape(ops.iota([product(space)]), space[::-1]), range(len(space))[::-1])
@@ -140,8 +144,9 @@ def _max_pool(context: Context, x: Node, storage_order: int = 0, **attributes: A
 
 @lowers("AveragePool", widens=True)
 def _average_pool(context: Context, x: Node, count_include_pad: int = 0, **attributes: Any) -> Node:
-    axes, counts = _sliding(context, x.shape[2:], **attributes)
-    if count_include_pad and "pads" not in attributes:  # ONNX then counts even what `ceil_mode` reaches past the end.
+    axes, counts = _sliding(context, x.shape[2:], True, **attributes)
+    # What `ceil_mode` reaches past the padding does not count, but in the one form where ONNX's own tests count it.
+    if count_include_pad and "pads" not in attributes and any(axis.dilation > 1 for axis in axes):
         return pooling.average_pool(x, _windows(axes, counts), False, math.prod(attributes["kernel_shape"]))
     if count_include_pad:
         x = ops.pad(x, (0, 0, *(axis.low for axis in axes)), (0, 0, *(axis.high for axis in axes)))
@@ -151,7 +156,7 @@ def _average_pool(context: Context, x: Node, count_include_pad: int = 0, **attri
 
 @lowers("LpPool", since=2, widens=True)
 def _lp_pool(context: Context, x: Node, p: int = 2, **attributes: Any) -> Node:
-    windows = _windows(*_sliding(context, x.shape[2:], **attributes))
+    windows = _windows(*_sliding(context, x.shape[2:], True, **attributes))
     return norm(x, p, lambda each: pooling.average_pool(each, windows, False, 1))
 
 

@@ -26,7 +26,7 @@ def _reshape(context: Context, x: Node, shape: Node, allowzero: int = 0) -> Node
             return ops.select(element_of(size).equals(0), ops.size_value(old), element_of(size))
         if isinstance(size, Expr) and size != old:
             # Zero would stand for the old size, which is right only if that is zero too.
-            is_early = context.assumptions.covers(size) and old != 0
+            is_early = context.assumptions.may_guess(size) and old != 0
             context.require(size - 1 if is_early else size - minimum(old, 1), "a size in its shape is not positive")
         return old if size == 0 else size
 
@@ -122,12 +122,13 @@ def _split(context: Context, x: Node, split: Given | None = None, axis: int = 0,
 
 @lowers("Slice")
 def _slice(context: Context, x: Node, starts: Given, ends: Given, axes: Any = None, steps: Any = None) -> Node:
-    firsts, stops = (context.sizes(each, "its bounds", signed=True) for each in (starts, ends))
+    firsts, stops = (context.elements(each, "its bounds") for each in (starts, ends))
     listed = axes_in(context, x.rank, range(len(firsts)) if axes is None else axes)
     strides = [1] * len(firsts) if steps is None else context.numbers(steps, "its steps")
-    for axis, first, stop, step in zip(listed, firsts, stops, strides, strict=True):
+    for axis, start, end, step in zip(listed, firsts, stops, strides, strict=True):
         require(step != 0, "a step is zero")
         size, step = x.shape[axis], max(-MOST_ELEMENTS, min(step, MOST_ELEMENTS))
+        first, stop = (context.size(bound, signed=True, reach=size + 1) for bound in (start, end))
         if {first, stop} & {1, -1}:
             context.is_below(0, size)  # Where an axis is known not to be empty, its ends are simple.
         back = int(step < 0)

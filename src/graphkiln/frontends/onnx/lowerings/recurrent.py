@@ -153,7 +153,8 @@ def _over_time(
         return kept, [ops.select(time < lengths, new[0], 0)]
 
     last, (outputs,) = context.builder.scan(trip, states, [gates, ops.iota(gates.shape[:1])])
-    return [outputs, *last]
+    # The last state of an empty sequence is not defined, and ONNX Runtime gives zeros.
+    return [outputs, *(ops.select(lengths > 0, state, 0) if lengths else state for state in last)]
 
 
 for _name, _kind in (

@@ -9,7 +9,9 @@ from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, lowers
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import statistics
+from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.ops.reductions import identity_of
+from graphkiln.ir.symbolic import maximum, product
 
 Reduction = Callable[[Node, Sequence[int]], Node]
 
@@ -20,6 +22,11 @@ def _combining(combiner: str) -> Reduction:
 
 def _in_floats(function: Reduction) -> Reduction:
     return lambda x, axes: ops.cast(function(x if x.dtype.is_float else ops.cast(x, DType.F64), axes), x.dtype)
+
+
+def _mean(x: Node, axes: Sequence[int]) -> Node:
+    """The mean of nothing is not defined, and ONNX Runtime gives zero."""
+    return statistics.total(x, axes) / size_as(maximum(product(x.shape[axis] for axis in axes), 1), x.dtype)
 
 
 def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
@@ -43,7 +50,7 @@ def _norm_over(order: int, x: Node, axes: Sequence[int]) -> Node:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "Sum": statistics.total,
-    "Mean": statistics.mean,
+    "Mean": _mean,
     "Prod": _combining("mul"),
     "Max": _combining("max"),
     "Min": _combining("min"),

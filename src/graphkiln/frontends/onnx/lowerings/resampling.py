@@ -83,7 +83,9 @@ def _resized_axes(context: Context, old: list[Size], scales: Any, sizes: Any, po
     require(bool(scales) != bool(sizes), "it takes either scales or sizes")
     if scales:
         pairs = zip(old, context.numbers(scales, "its scales"), strict=True)
-        return [_Axis(size, _scaled_size(context, size, scale), ops.constant(scale, DType.F32)) for size, scale in pairs]
+        return [
+            _Axis(size, _scaled_size(context, size, scale), ops.constant(scale, DType.F32)) for size, scale in pairs
+        ]
     pairs = zip(old, context.sizes(sizes, "its sizes"), strict=True)
     axes = [_Axis(size, new, size_as(new, DType.F32) / size_as(size, DType.F32)) for size, new in pairs]
     if not (pick := chosen(policy, {"stretch": None, "not_larger": "min", "not_smaller": "max"})):
@@ -199,4 +201,6 @@ def _grid_sample(
     grid = ops.cast(context.fit(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2)), x.dtype)
     reach = chosen(mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
     chosen(padding_mode, dict.fromkeys(("zeros", "border", "reflection")))
-    return resampling.grid_sample(x, grid, resampling.GridMode(reach, padding_mode, bool(align_corners)))
+    return resampling.grid_sample(
+        x, grid, resampling.GridMode(reach, padding_mode, bool(align_corners), rounds_first=True)
+    )
