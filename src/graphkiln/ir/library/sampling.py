@@ -26,6 +26,25 @@ def uniform(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
     return _fraction((wide_bits if dtype is DType.F64 else ops.random_bits)(seed, shape, stream), dtype)
 
 
+def open_uniform(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
+    """In (0, 1), widened, for a logarithm. Small values keep the digits that `uniform` drops."""
+    dtype = dtype.widened
+    bits = (wide_bits if dtype is DType.F64 else ops.random_bits)(seed, shape, stream)
+    whole = ops.bitcast(ops.elementwise("shr", bits, 1), DType(f"int{dtype.bits}"))
+    return ops.elementwise("min", (ops.cast(whole, dtype) + 0.5) * 2.0 ** (1 - dtype.bits), 1 - 2.0 ** -_DIGITS[dtype])
+
+
+def exponential(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
+    """At a rate of one, widened. It is positive and finite, in float16 too."""
+    return -ops.elementwise("log", open_uniform(seed, shape, stream, dtype))
+
+
+def cauchy(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
+    """Widened. The angle stays short of a quarter turn, where rounding could change the tangent's sign."""
+    unit = ops.elementwise("max", uniform(seed, shape, stream, dtype.widened), 2.0 ** -_DIGITS[dtype.widened])
+    return ops.elementwise("tan", (unit - 0.5) * math.pi)
+
+
 def normal(seed: Node, shape: Shape, first_stream: int, second_stream: int, dtype: DType) -> Node:
     """By the Box-Muller transform, widened."""
     length, turn = (uniform(seed, shape, each, dtype.widened) for each in (first_stream, second_stream))

@@ -51,7 +51,7 @@ def _uniform(context: Context, _: Node, low: float, high: float, generator: Any 
     if generator or low > high:
         return NotImplemented
     values = wide(ops.cast(_rand(context) * (high - low) + low, context.dtype))
-    return ops.select(values.equals(context.dtype.scalar(high)), low, values)  # Rounding can reach the end.
+    return ops.select(values >= context.dtype.scalar(high), low, values)  # Rounding can reach the end.
 
 
 @lowers("randn.default randn_like.default")
@@ -79,6 +79,29 @@ def _normal_in_place(context: Context, *args: Any, generator: Any = None) -> Any
         return NotImplemented
     context.writes[0] = _normal_like(context, *args)
     return None
+
+
+@lowers("exponential.default")
+def _exponential(context: Context, _: Node, rate: float, generator: Any = None) -> Any:
+    """PyTorch's decomposition takes the logarithm of a uniform draw, which may be zero."""
+    if generator or not (context.dtype.is_float and rate > 0):
+        return NotImplemented
+    return sampling.exponential(context.seed, context.shape, context.new_stream(), context.dtype) * (1 / rate)
+
+
+@lowers("geometric.default")
+def _geometric(context: Context, _: Node, probability: float, generator: Any = None) -> Any:
+    if generator or not 0 < probability < 1:
+        return NotImplemented
+    wait = sampling.exponential(context.seed, context.shape, context.new_stream(), DType.F64)
+    return ops.elementwise("ceil", wait / -math.log1p(-probability))
+
+
+@lowers("cauchy.default")
+def _cauchy(context: Context, _: Node, median: float, sigma: float, generator: Any = None) -> Any:
+    if generator or not (context.dtype.is_float and sigma > 0):
+        return NotImplemented
+    return sampling.cauchy(context.seed, context.shape, context.new_stream(), context.dtype) * sigma + median
 
 
 @lowers("randint.low")
@@ -126,10 +149,11 @@ def _multinomial(context: Context, x: Node, count: Size, replaces: bool, generat
     x = ops.cast(x, DType.F64)
     is_valid = (x >= 0) & (x < math.inf) & (ops.reduce("add", x, [-1], keep_axes=True) > 0)
     context.effects.check(is_valid, RuntimeError, "multinomial takes finite probabilities >= 0 whose sum is not 0")
-    unit = sampling.uniform(context.seed, context.shape if draws_again else x.shape, context.new_stream(), DType.F64)
     if draws_again:
+        unit = _unit(context, DType.F64)
         totals = ops.scan("add", x, -1)
         reached = (1 - unit) * ops.narrow(totals, -1, length - 1, 1)
         return sorting.insertion_points(context.effects, totals, reached, after_equals=False)
     # Each choice waits an exponential time, at its own rate, and the first to come are drawn.
-    return sorting.sorting_order(context.effects, x / -ops.elementwise("log", unit), descending=True, count=count)
+    waits = sampling.exponential(context.seed, x.shape, context.new_stream(), DType.F64)
+    return sorting.sorting_order(context.effects, x / waits, descending=True, count=count)
