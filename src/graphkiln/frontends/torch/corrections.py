@@ -1,6 +1,7 @@
 """Stand-ins for ops whose traced form in PyTorch differs from its eager kernel, in checks, shapes or strides."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -8,13 +9,14 @@ import torch
 from torch import fx
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.nn import functional
 
 from graphkiln.frontends.torch import masks, upsampling
 from graphkiln.frontends.torch.fx_graphs import example_of
 
 aten = torch.ops.aten
+_FOLDED = operator.add, operator.sub, operator.mul, operator.iadd, operator.isub, operator.imul
 
 
 def one_hot(input: torch.Tensor, num_classes: int = -1) -> Any:
@@ -31,6 +33,15 @@ def multilabel_margin_loss(input: torch.Tensor, *args: Any, **kwargs: Any) -> An
     return loss if input.ndim > 1 else loss.reshape(())
 
 
+def _interpolation(mode: str) -> Callable[..., Any]:
+    def interpolate(input: torch.Tensor, size: Any, *options: Any) -> Any:
+        """`torch.export` gives ATen's op, whose traced form is gathers."""
+        *aligned, scale_factor = options
+        return upsampling.interpolate(input, size, scale_factor, mode, *aligned)
+
+    return interpolate
+
+
 # For the functions in Dynamo's graph that would be taken apart before any ATen op is seen.
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.masked_select: masks.masked_select,  # PyTorch cannot trace its own gradient.
@@ -41,6 +52,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.interpolate: upsampling.interpolate,
     functional.upsample: upsampling.interpolate,
     functional.upsample_nearest: upsampling.interpolate,
+    **{getattr(aten, name).vec: _interpolation(mode) for (mode, _), name in upsampling.ATEN_NAMES.items()},
 }
 
 
@@ -53,6 +65,17 @@ def correct(graph: fx.Graph) -> None:
             if stand_in is masks.masked_select:
                 _drop_false_bound(node)
             node.op, node.target = "call_function", stand_in
+        elif node.target in _FOLDED and any(user.target in _FOLDED for user in node.users):
+            _keep_rounding(node)
+
+
+def _keep_rounding(node: fx.Node) -> None:
+    """SymPy makes `n * 0.1 * 3` into `n * 0.30000000000000004`. It leaves a division by one as it is."""
+    if isinstance(example := example_of(node), torch.SymFloat) and not free_unbacked_symbols(example):
+        with node.graph.inserting_after(node):
+            rounded = node.graph.call_function(operator.truediv, (node, 1.0))
+        rounded.meta = dict(node.meta)
+        node.replace_all_uses_with(rounded, lambda user: user.target in _FOLDED)
 
 
 def _drop_false_bound(selection: fx.Node) -> None:

@@ -107,6 +107,7 @@ class _Fakes(FakeInputs):
         with self.mode:
             self.values = [self._like(each) if isinstance(each, torch.Tensor) else each for each in examples]
         self.is_symbolic = bool(self._ours)
+        self._translator = Translator(self._sizes)
 
     def _like(self, example: torch.Tensor) -> torch.Tensor:
         require_supported(example)
@@ -136,7 +137,7 @@ class _Fakes(FakeInputs):
             self.labels[self._sizes[ours]] = label
 
     def translator(self) -> Translator:
-        return Translator(self._sizes)
+        return self._translator
 
     def signature(self, translator: Translator) -> Signature:
         """A session checks its inputs by `conditions` instead."""
@@ -144,7 +145,9 @@ class _Fakes(FakeInputs):
 
     def conditions(self) -> list[Condition]:
         exported = self.conditions_for([*(each.expr for each in self._exported.guards), *self._limits])
-        return exported + self._conditions(each.expr for each in self.shape_env.guards)
+        traced = self._conditions(each.expr for each in self.shape_env.guards)
+        limits = [Condition(_slack(guard), "a size comes from a float") for guard in self._translator.limits]
+        return exported + traced + limits
 
     def conditions_for(self, guards: Sequence[Any]) -> list[Condition]:
         """From guards in the export's symbols."""

@@ -1,8 +1,10 @@
 """Translates PyTorch's SymPy expressions to IR sizes, guards and scalars."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import sympy
@@ -10,6 +12,7 @@ import sympy
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import arithmetic
+from graphkiln.ir.scaled_sizes import Scaled, scaled
 from graphkiln.ir.symbolic import Size, at_most, evaluate, maximum, minimum, product
 
 # A truth value, or (relation, size, size), or (connective, guard, ...).
@@ -31,6 +34,8 @@ _FLOAT_FUNCTIONS = {
     "FloatTrueDiv": "div", "IntTrueDiv": "div", "FloatPow": "pow", "Pow": "pow", "TruncToFloat": "trunc",
     **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "sin", "cos", "tan", "tanh")},
 }  # fmt: skip
+_Ratio = tuple[Size, Fraction]  # their product
+_FINEST_EXACT, _LARGEST_EXACT = 2**10, 2**32  # A size, a factor and a denominator this large fill no double.
 
 
 def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
@@ -46,6 +51,8 @@ class Translator:
     def __init__(self, symbols: Mapping[Any, Size]) -> None:
         self.sizes: dict[object, Size] = dict(symbols)
         self.items: dict[Any, Node] = {}  # the symbols that stand for numbers read out of tensors
+        self._given = set(symbols)  # before any data is read, so that guards can limit them
+        self.limits: list[Guard] = []  # within which the sizes that come from floats are right
 
     def size(self, expression: object) -> Size:
         if expression not in self.sizes:
@@ -58,6 +65,8 @@ class Translator:
         if expression.is_Symbol:
             raise Unsupported("a size depends on the values in a tensor")
         name = type(expression).__name__
+        if name in _ROUNDINGS and expression.free_symbols <= self._given:
+            return self._rounded(_ROUNDINGS[name], expression.args[0])
         parts: list[Size] = [self.size(each) for each in expression.args]
         if name in _SIZE_FOLDS:
             return functools.reduce(_SIZE_FOLDS[name], parts)
@@ -66,6 +75,64 @@ class Translator:
         if name in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
             return product([parts[0]] * parts[1])
         raise Unsupported(f"the size {expression} has no symbolic form")
+
+    def _rounded(self, rounding: str, number: Any) -> Size:
+        if rounding == "round":  # Doubling is exact, and a tie goes to the even side.
+            floor, ceiling, *_ = self._scaled(number, 2)
+            return (floor + 1) // 2 - (1 + floor - ceiling) * ((floor + 2) % 4 // 3)
+        floor, ceiling, *_ = self._scaled(number, 1)
+        if rounding == "trunc":
+            self._require(0, floor)
+        return ceiling if rounding == "ceil" else floor
+
+    def _scaled(self, number: Any, multiple: int) -> Scaled:
+        """A float that is rounded once, and perhaps added to whole numbers, times a power of two."""
+        terms = [(term, self._exact(term)) for term in sympy.Add.make_args(number)]
+        wholes = [exact[0] * int(exact[1]) for _, exact in terms if exact and exact[1].denominator == 1]
+        rest = [term for term, exact in terms if not exact or exact[1].denominator != 1]
+        if ratio := self._exact(number) or (len(rest) == 1 and self._ratio(rest[0])):
+            size, factor = ratio
+            offset = 0 if self._exact(number) else sum(wholes) * multiple
+            result = scaled(size, factor * multiple) if factor > 0 else None
+            if result and (result.is_faithful or offset == 0):
+                self._require(0, size)
+                self._require(size + maximum(offset, -offset) * math.ceil(1 / factor), result.limit)
+                return result._replace(floor=result.floor + offset, ceiling=result.ceiling + offset)
+        raise Unsupported(f"the size {number} has no symbolic form")
+
+    def _ratio(self, number: Any) -> _Ratio | None:
+        """The true value of one product or quotient of exact numbers, before it is rounded."""
+        if type(number).__name__ == "FloatTrueDiv" and number.args[1] == sympy.Float(1):
+            return self._exact(number.args[0]) or self._ratio(number.args[0])
+        name, parts = type(number).__name__, [self._exact(part) for part in number.args]
+        if name not in ("Mul", "FloatTrueDiv", "IntTrueDiv") or len(parts) != 2 or not (parts[0] and parts[1]):
+            return None
+        (left, left_factor), (right, right_factor) = parts[0], parts[1]
+        if name == "Mul":
+            return left * right, left_factor * right_factor
+        return (left, left_factor / (right * right_factor)) if isinstance(right, int) and right * right_factor else None
+
+    def _exact(self, number: Any) -> _Ratio | None:
+        """A number that is given, or whose arithmetic needs so few digits that nothing is rounded."""
+        if number.is_Number:
+            return (1, Fraction(float(number))) if number.is_finite else None
+        if number.is_integer or type(number).__name__ == "ToFloat":
+            return self.size(number if number.is_integer else number.args[0]), Fraction(1)
+        if number.is_Add:
+            terms = [exact for term in number.args if (exact := self._exact(term))]
+            unit = Fraction(1, max((factor.denominator for _, factor in terms), default=1))
+            total = sum(size * int(factor / unit) for size, factor in terms)
+            ratio = (total, unit) if len(terms) == len(number.args) else None
+        else:
+            ratio = self._ratio(number)
+        if not ratio or _FINEST_EXACT % ratio[1].denominator or abs(ratio[1]) > _FINEST_EXACT:
+            return None
+        self._require(maximum(ratio[0], -ratio[0]), _LARGEST_EXACT)
+        return ratio
+
+    def _require(self, low: Size, high: Size) -> None:
+        if not at_most(low, high) and (guard := ("<=", low, high)) not in self.limits:
+            self.limits.append(guard)
 
     def guard(self, expression: Any) -> Guard:
         if expression in (sympy.true, sympy.false):

@@ -18,12 +18,14 @@ from graphkiln.driver import collector_paused
 from graphkiln.frontends.torch import trace_cache
 from graphkiln.frontends.torch.aliases import Alias
 from graphkiln.frontends.torch.executable import Executable, Home
+from graphkiln.frontends.torch.expressions import Translator
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Fallback, Unsupported, as_unsupported
 from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
 from graphkiln.frontends.torch.importer import Imported, Result, import_recording
 from graphkiln.frontends.torch.layouts import Layout
 from graphkiln.frontends.torch.recording import record
+from graphkiln.frontends.torch.signature import Signature
 from graphkiln.frontends.torch.trace_cache import graph_key
 from graphkiln.ir import DType, Graph, Node, Ref, ops
 from graphkiln.ir.attributes import symbols_in
@@ -58,10 +60,20 @@ def trace(
     return Trace(trace_cache.cached(key, inputs, examples, lambda: _import(function, inputs, examples, names)), writes)
 
 
+class _LimitedInputs(FakeInputs):
+    def signature(self, translator: Translator) -> Signature:
+        signature = super().signature(translator)
+        if translator.limits:
+            signature = signature._replace(guards=(*translator.limits, *signature.guards))
+            if signature.sizes_for(self._inputs) is None:
+                raise Unsupported("a size that comes from a float is out of the range of its symbolic form")
+        return signature
+
+
 def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]) -> Imported:
     def attempt(specialised: bool) -> Imported:
         with compile_lock:  # Dispatch modes save and restore process-wide flags, so traces must not interleave.
-            fakes = FakeInputs(inputs, examples, specialised)
+            fakes = _LimitedInputs(inputs, examples, specialised)
             return import_recording(record(function, fakes), fakes, names)
 
     try:

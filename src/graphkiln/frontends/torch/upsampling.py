@@ -23,9 +23,18 @@ ATEN_NAMES = {
 
 @torch.library.custom_op("graphkiln::upsample", mutates_args=())
 def upsample(
-    x: torch.Tensor, sizes: Sequence[int], mode: str, aligned: bool, scales: Sequence[float], backward: bool
+    x: torch.Tensor,
+    sizes: Sequence[int],
+    mode: str,
+    aligned: bool,
+    scales: Sequence[float],
+    backward: bool,
+    is_unambiguous: bool = False,
 ) -> torch.Tensor:
-    """`sizes` are the result's, and a scale of zero is none. With `backward` it is the transposed map."""
+    """`sizes` are the result's, and a scale of zero is none. With `backward` it is the transposed map.
+
+    `is_unambiguous` says that guards rule out the sizes at which eager's kernels disagree about a scale.
+    """
     op = overload_named(f"aten.{ATEN_NAMES[mode, len(sizes)]}{'_backward' * backward}.default")
     shapes = (x.shape[2:], (*x.shape[:2], *sizes)) if backward else (sizes,)
     result: torch.Tensor = op(x, *shapes, *[aligned] * ("nearest" not in mode), *(each or None for each in scales))
@@ -38,11 +47,11 @@ def _fake(x: torch.Tensor, sizes: Sequence[int], *_: Any) -> torch.Tensor:
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
-    x, _, *options, backward = inputs
-    ctx.arguments = x.shape[2:], *options, not backward
+    x, _, *options, backward, is_unambiguous = inputs
+    ctx.arguments = x.shape[2:], *options, not backward, is_unambiguous
 
 
-upsample.register_autograd(lambda ctx, grad: (upsample(grad, *ctx.arguments), *[None] * 5), setup_context=_remember)
+upsample.register_autograd(lambda ctx, grad: (upsample(grad, *ctx.arguments), *[None] * 6), setup_context=_remember)
 upsample.register_autocast("cuda", torch.float32)
 
 
@@ -64,4 +73,11 @@ def interpolate(
     sizes = upsample_compute_output_size(input.shape, None, numbers) if size is None else numbers
     keeps_scales = size is None and not recompute_scale_factor and not align_corners
     scales = [float(each) if keeps_scales else 0.0 for each in numbers]
-    return upsample(input, sizes, mode, bool(align_corners), scales, False)
+    axes = zip(input.shape[2:], sizes, scales, strict=True)
+    is_unambiguous = all(new > int(scale) * old for old, new, scale in axes if can_be_ambiguous(scale))
+    return upsample(input, sizes, mode, bool(align_corners), scales, False, is_unambiguous)
+
+
+def can_be_ambiguous(scale: float) -> bool:
+    """Some of eager's kernels ignore a scale that leaves a size as it is, or doubles it, and others do not."""
+    return 1 < scale < 3 and scale != 2

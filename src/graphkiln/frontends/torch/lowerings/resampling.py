@@ -23,8 +23,8 @@ class _Axis(NamedTuple):
     scale: float | None
 
     def is_ambiguous(self) -> bool:
-        """Some of eager's kernels ignore a scale that leaves a size as it is, or doubles it, and others do not."""
-        return any(k < (self.scale or 0) < k + 1 and not at_most(k * self.old + 1, self.new) for k in (1, 2))
+        scale = self.scale or 0
+        return upsampling.can_be_ambiguous(scale) and not at_most(int(scale) * self.old + 1, self.new)
 
     def copies(self, mode: str) -> int | None:
         """How often each element is repeated, where no more than that happens and rounding cannot change it."""
@@ -54,7 +54,14 @@ def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 @lowers("graphkiln.upsample")
 def _upsample(
-    context: Context, x: Node, _: Any, mode: str, aligned: bool, scales: Sequence[Any], backward: bool
+    context: Context,
+    x: Node,
+    _: Any,
+    mode: str,
+    aligned: bool,
+    scales: Sequence[Any],
+    backward: bool,
+    is_unambiguous: bool = False,
 ) -> Any:
     if not is_static(*scales) or not (x.dtype.is_float or (x.dtype is DType.U8 and not _REACH[mode])):
         return NotImplemented
@@ -62,7 +69,7 @@ def _upsample(
     axes = [_Axis(i, old[i], new[i], scale if scale and scale > 0 else None) for i, scale in enumerate(scales, 2)]
     # For the nearest float64, eager's kernels also differ in how they round positions.
     is_unsure = not _REACH[mode] and x.dtype is DType.F64 and not all(each.copies(mode) for each in axes)
-    if is_unsure or any(each.is_ambiguous() for each in axes):
+    if is_unsure or (not is_unambiguous and any(axis.is_ambiguous() for axis in axes)):
         return NotImplemented
     x, dtype = wide(x), DType.F64 if x.dtype is DType.F64 else DType.F32
     for axis in axes if backward else reversed(axes):
