@@ -68,16 +68,6 @@ def test_a_language_model_by_keyword(tmp_path):
             assert_close(each(input_ids=ids), model(ids).logits)
 
 
-@pytest.mark.parametrize(
-    "function", [lambda x: x + 1 if x.shape[0] == 1 else x * 2, lambda x: x.squeeze(0) * 2, lambda x: x[:2] * 2]
-)
-def test_a_size_of_one_is_refused_where_the_graph_would_be_wrong(function):
-    session = graphkiln.export(function, torch.zeros(3, 4), [{0: Dim.AUTO}])
-    assert_close(session(x := torch.randn(5, 4)), function(x))
-    with pytest.raises(graphkiln.InputError, match=r"'x' has size 1 on axis 0 .* at least 2"):
-        session(torch.randn(1, 4))
-
-
 def test_derived_sizes_nested_results_and_half_precision(tmp_path):
     def function(x, y):
         x.add_(1)

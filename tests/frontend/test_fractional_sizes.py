@@ -55,7 +55,7 @@ def test_eight_lengths_take_two_compilations(function):
 
 @pytest.mark.parametrize("function", [resized, sliced])
 def test_an_export_serves_every_length(function, tmp_path):
-    graphkiln.export(function, torch.zeros(2, 3, 40), [{2: Dim.DYNAMIC}]).save(tmp_path / "model.kiln")
+    graphkiln.export(function, torch.zeros(2, 3, 40), [{2: Dim("length")}]).save(tmp_path / "model.kiln")
     session = graphkiln.Session(tmp_path / "model.kiln")
     for length in LENGTHS:
         assert_close(list(session(x := torch.randn(2, 3, length))), function(x), atol=1e-4, rtol=0)

@@ -1,11 +1,11 @@
 """`graphkiln.export`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from graphkiln.frontends.sessions.session import Session
 from graphkiln.frontends.torch.export import exported_model
+from graphkiln.saved.signature import WithFallbacks
 
 
 def export(model: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any = None) -> Session:
@@ -17,8 +17,5 @@ def export(model: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any =
             an input of the session, and anything else is fixed.
         dynamic_shapes: The sizes that may differ between calls, as for `torch.export.export`.
     """
-    exported, doubts = exported_model(model, example_inputs, dynamic_shapes)
-    session = Session.of(exported)
-    if needed := doubts.upheld(exported, session):
-        return Session.of(dataclasses.replace(exported, conditions=(*exported.conditions, *needed)))
-    return session
+    exported = exported_model(model, example_inputs, dynamic_shapes)
+    return Session.of(WithFallbacks(exported) if exported.fallbacks() else exported)

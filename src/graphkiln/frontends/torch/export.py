@@ -1,9 +1,11 @@
 """Turns a module into a model with fixed weights, through `torch.export`."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,10 +19,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from graphkiln.compat.patches import patched
 from graphkiln.driver import collector_paused
 from graphkiln.frontends.torch import size_one
 from graphkiln.frontends.torch.arrays import to_array
-from graphkiln.frontends.torch.expressions import Guard, Translator
+from graphkiln.frontends.torch.control_ops import CONTROL_OPS
+from graphkiln.frontends.torch.expressions import Guard, Translator, is_rounded
 from graphkiln.frontends.torch.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.fallbacks import Unsupported
 from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
@@ -32,8 +36,11 @@ from graphkiln.frontends.torch.recording import record
 from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.interpreter import Array
-from graphkiln.ir.symbolic import Size, at_most, hint_of, maximum, minimum, symbol
+from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, evaluate, hint_of, maximum, minimum, of_atom, substitute, symbol, symbols_of
 from graphkiln.saved.model import Condition, Interface, Model, Port
+
+_MOST_FALLBACKS = 80  # Enough for four axes, each of which may be zero, one or more.
+_Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which the tensor keeps from being used again
 
 
 class _Function(nn.Module):
@@ -42,7 +49,47 @@ class _Function(nn.Module):
         self.forward = function
 
 
-def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) -> tuple[Model, size_one.Doubts]:
+class _Example(NamedTuple):
+    """The arguments of one trace."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dims: list[dict[int, Any]]  # for each tensor among them, its dynamic axes
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def fixed_sizes(self) -> tuple[tuple[int | None, ...], ...]:
+        pairs = zip(self.tensors, self.dims, strict=True)
+        return tuple(tuple(None if axis in dims else n for axis, n in enumerate(x.shape)) for x, dims in pairs)
+
+    def with_shapes(self, new_shapes: Iterable[Sequence[int]]) -> "_Example":
+        """On dense, separate tensors. Tracing reads no values."""
+        remaining = iter(new_shapes)
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda tensor: tensor.new_zeros(next(remaining)), (self.args, self.kwargs)
+        )
+        return _Example(args, kwargs, self.dims)
+
+    def fixing(self, sizes: Sequence[Shape], values: Mapping[str, int]) -> "_Example":
+        """`sizes` are the tensors' with some symbol replaced by a number, and `values` are for the others."""
+        dims = [
+            {axis: dim for axis, dim in dims.items() if not isinstance(shape[axis], int)}
+            for shape, dims in zip(sizes, self.dims, strict=True)
+        ]
+        return self.with_shapes([evaluate(size, values) for size in shape] for shape in sizes)._replace(dims=dims)
+
+    def dynamic_shapes(self, module: nn.Module) -> Any:
+        collection = shapes.ShapesCollection()  # type: ignore[no-untyped-call]
+        for tensor, dims in zip(self.tensors, self.dims, strict=True):
+            collection[tensor] = dims
+        return collection.dynamic_shapes(module, self.args, self.kwargs)  # type: ignore[no-untyped-call]
+
+
+def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) -> Model:
+    """Its fallbacks are the graphs for sizes of one and zero, where the model treats those apart."""
     if not callable(model):
         raise TypeError(f"export takes a module or a function, not a {type(model).__name__}")
     module = model if isinstance(model, nn.Module) else _Function(model)
@@ -50,43 +97,103 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection` or `AdditionalInputs`
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    args, kwargs = _examples(module, args, kwargs, dynamic_shapes)
+    snapshots: _Snapshots = {}
+    general, pending = _traced(module, _example(module, args, kwargs, dynamic_shapes), dynamic_shapes, snapshots)
+    fallbacks, tried = [], set()
+    while pending and len(tried) < _MOST_FALLBACKS:
+        example = pending.pop(0)
+        if example.fixed_sizes not in tried:
+            tried.add(example.fixed_sizes)
+            with suppress(Exception):  # The model may raise anything at such a size. The session then refuses it.
+                fallback, further = _traced(module, example, example.dynamic_shapes(module), snapshots)
+                pending += further
+                if _result_types(fallback) == _result_types(general):
+                    fallbacks.append(fallback)
+    return dataclasses.replace(general, fallbacks=functools.partial(tuple, fallbacks))
+
+
+def _result_types(model: Model) -> list[tuple[str, DType]]:
+    return [(port.name, port.dtype) for port in model.interface.outputs]
+
+
+def _example(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> _Example:
+    """One in which no dynamic size is below two: PyTorch would fix it."""
+    example = _Example(args, kwargs, [])
+    example = example.with_shapes(tensor.shape for tensor in example.tensors)
+    dynamic: dict[int, dict[int, Any]] = {}
+
+    def note(_: Any, tensor: Any, dims: Any) -> None:
+        if isinstance(tensor, torch.Tensor) and isinstance(dims, dict | tuple | list):
+            axes = dims.items() if isinstance(dims, dict) else enumerate(dims)
+            free = ((axis, dim) for axis, dim in axes if not isinstance(dim, int | None) and dim != shapes.Dim.STATIC)
+            dynamic[id(tensor)] = dict(free)
+
+    if dynamic_shapes:
+        named = shapes._combine_args(module, example.args, example.kwargs)
+        given = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+        shapes._tree_map_with_path(note, given, dynamic_shapes, tree_name="inputs")
+    example = example._replace(dims=[dynamic.get(id(tensor), {}) for tensor in example.tensors])
+    return example.with_shapes(
+        [max(size, 2) if axis in dims else size for axis, size in enumerate(tensor.shape)]
+        for tensor, dims in zip(example.tensors, example.dims, strict=True)
+    )
+
+
+def _traced(
+    module: nn.Module, example: _Example, dynamic_shapes: Any, snapshots: _Snapshots
+) -> tuple[Model, list[_Example]]:
+    """The model, and examples of the small sizes for which it needs other graphs."""
     # Choosing a library for a convolution would add guards on the batch size.
     no_libraries = torch.backends.nnpack.flags(False), torch.backends.mkldnn.flags(False, None, None, None)
     with torch.no_grad(), no_libraries[0], no_libraries[1]:
-        try:
-            with size_one.watching_branches() as branches:
-                program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        except RuntimeError as error:
-            if "Cache" in str(error):
-                error.add_note("A language model returns its cache of keys and values unless `use_cache=False`.")
-            raise
+        program, comparisons = _program(module, example, dynamic_shapes)
         with collector_paused():
             fakes = _Fakes(examples_of(program.graph_module))
-            result = _imported(program, fakes)
-    doubts = fakes.conditions_for([*branches, *size_one.unsqueezed(program)])
-    return result, size_one.Doubts(doubts, fakes.example_sizes, module, (args, kwargs))
+            model = _imported(program, fakes, snapshots)
+            special = fakes.special_sizes(program.graph_module, comparisons, model.conditions)
+    reason = "the model treats a size of one apart, and could not be exported for these sizes"
+    conditions = (*model.conditions, *(Condition(of_atom(atom) - 2, reason) for atom, size in special if size == 1))
+    examples = []
+    for atom, size in special:
+        sizes = [tuple(substitute(extent, {atom: size}) for extent in node.shape) for node in model.inputs]
+        if all(evaluate(extent, fakes.example_sizes) >= 0 for shape in sizes for extent in shape):
+            examples.append(example.fixing(sizes, fakes.example_sizes))
+    return dataclasses.replace(model, conditions=conditions), examples
 
 
-def _examples(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
-    """Dense, separate tensors, in which no dynamic size is one: PyTorch would fix it."""
-    doubled: dict[int, set[int]] = {}
+def _program(
+    module: nn.Module, example: _Example, dynamic_shapes: Any
+) -> tuple[ExportedProgram, list[size_one.Comparison] | None]:
+    """Also gives the model's comparisons of sizes, or None if Dynamo ran some of its code and hid them."""
+    export = functools.partial(torch.export.export, module, example.args, example.kwargs, dynamic_shapes=dynamic_shapes)
+    truncations = []
 
-    def note(_: Any, example: Any, dims: Any) -> None:
-        if isinstance(example, torch.Tensor) and isinstance(dims, dict | tuple | list):
-            axes = dims.items() if isinstance(dims, dict) else enumerate(dims)
-            free = (axis for axis, dim in axes if not isinstance(dim, int | None) and dim != shapes.Dim.STATIC)
-            doubled[id(example)] = {axis for axis in free if 0 <= axis < example.ndim and example.shape[axis] == 1}
+    def truncate(stock: Callable[..., int], number: torch.SymFloat) -> int:
+        truncations.append(number)
+        return stock(number)
 
-    def prepared(example: torch.Tensor) -> torch.Tensor:
-        shape = [2 if axis in doubled.get(id(example), ()) else size for axis, size in enumerate(example.shape)]
-        return example.detach().expand(shape).clone(memory_format=torch.contiguous_format)
+    with patched(ShapeEnv, "produce_guards_verbose", _without_roundings):
+        try:
+            with size_one.watching_comparisons() as comparisons, patched(torch.SymFloat, "__int__", truncate):
+                outcome: ExportedProgram | Exception = export()
+        except Exception as error:
+            outcome = error
+        if truncations:  # `int(n * 0.75)` must give a true int, which fixes n. Dynamo keeps it symbolic.
+            with suppress(Exception):
+                return export(strict=True), None
+    if isinstance(outcome, Exception):
+        if isinstance(outcome, RuntimeError) and "Cache" in str(outcome):
+            outcome.add_note("A language model returns its cache of keys and values unless `use_cache=False`.")
+        raise outcome
+    graphs = (part.graph for part in outcome.graph_module.modules() if isinstance(part, fx.GraphModule))
+    has_bodies = any(node.target in CONTROL_OPS for graph in graphs for node in graph.nodes)
+    return outcome, None if has_bodies else comparisons
 
-    if dynamic_shapes:
-        named = shapes._combine_args(module, args, kwargs)
-        given = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-        shapes._tree_map_with_path(note, given, dynamic_shapes, tree_name="inputs")
-    return pytree.tree_map_only(torch.Tensor, prepared, (args, kwargs))
+
+def _without_roundings(stock: Callable[..., Any], shape_env: ShapeEnv, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch can prove nothing of a size such as `int(n / 2)`, and would refuse its `Dim`. The session checks it."""
+    guards = shape_env.guards if kwargs.get("guards") is None else kwargs["guards"]
+    return stock(shape_env, *args, **kwargs | {"guards": [guard for guard in guards if not is_rounded(guard.expr)]})
 
 
 class _Fakes(FakeInputs):
@@ -144,14 +251,36 @@ class _Fakes(FakeInputs):
         return Signature((), (), (), (), ())
 
     def conditions(self) -> list[Condition]:
-        exported = self.conditions_for([*(each.expr for each in self._exported.guards), *self._limits])
+        guards = *(guard.expr for guard in self._exported.guards), *self._limits
+        exported = self._conditions(sympy.S(self._exported.replace(guard).xreplace(self._ours)) for guard in guards)
         traced = self._conditions(each.expr for each in self.shape_env.guards)
         limits = [Condition(_slack(guard), "a size comes from a float") for guard in self._translator.limits]
         return exported + traced + limits
 
-    def conditions_for(self, guards: Sequence[Any]) -> list[Condition]:
-        """From guards in the export's symbols."""
-        return self._conditions(sympy.S(self._exported.replace(each).xreplace(self._ours)) for each in guards)
+    def special_sizes(
+        self, module: fx.GraphModule, comparisons: Sequence[size_one.Comparison] | None, conditions: Sequence[Condition]
+    ) -> list[tuple[Symbol, int]]:
+        """Each symbol that needs another graph at one or at zero, with that size."""
+        atoms = {theirs: atom for theirs, ours in self._ours.items() for atom in symbols_of(self._sizes[ours])}
+
+        def may_branch(theirs: Any, size: int) -> bool:
+            return comparisons is None or any(test.may_differ(theirs, size, self._exported) for test in comparisons)
+
+        def holds(sizes: Mapping[str, int]) -> bool:
+            return all(evaluate(slack, sizes) >= 0 for slack, _ in conditions if {x.name for x in symbols_of(slack)} <= sizes.keys())
+
+        def least_sizes(ones: Collection[Any]) -> dict[Any, int]:
+            sizes = self.example_sizes | {atoms[theirs].name: 1 for theirs in ones}
+            for theirs, atom in atoms.items():
+                if theirs not in ones and atom.low < 2 and holds(sizes | {atom.name: 2}):
+                    sizes[atom.name] = 2
+            return {theirs: sizes[atom.name] for theirs, atom in atoms.items()}
+
+        at_one = {theirs for theirs in atoms if may_branch(theirs, 1)}
+        accepted = [theirs for theirs, atom in atoms.items() if atom.low < 2 and holds({atom.name: 1})]
+        at_one |= size_one.reshaping_symbols(module, set(accepted) - at_one, least_sizes)
+        at_zero = at_one | {theirs for theirs in atoms if may_branch(theirs, 0)}
+        return [(atom, size) for size, found in ((1, at_one), (0, at_zero)) for theirs, atom in atoms.items() if theirs in found]
 
     def _conditions(self, guards: Iterable[Any]) -> list[Condition]:
         """Those on sizes from data are left out, since the graph checks them."""
@@ -183,7 +312,7 @@ def _prepared(program: ExportedProgram) -> fx.GraphModule:
     return prepare(program.graph_module)
 
 
-def _imported(program: ExportedProgram, fakes: _Fakes) -> Model:
+def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: _Snapshots) -> Model:
     signature, examples = program.graph_signature, fakes.values
     if any(each.kind is not OutputKind.USER_OUTPUT for each in signature.output_specs):
         raise Unsupported("the model has effects besides its results")
@@ -204,7 +333,7 @@ def _imported(program: ExportedProgram, fakes: _Fakes) -> Model:
         if spec.kind is InputKind.USER_INPUT:
             inputs[spec.arg.name] = node
         elif node in used:
-            weights[node] = _snapshot(state[spec.target], node)
+            weights[node] = _snapshot(state[spec.target], node, snapshots)
     labels = dict(fakes.labels)
     ports = (tuple(_port(name, node, labels) for name, node in nodes.items()) for nodes in (inputs, outputs))
     graph = Graph(
@@ -214,10 +343,12 @@ def _imported(program: ExportedProgram, fakes: _Fakes) -> Model:
     return Model(graph, interface, tuple(weights.values()), tuple(fakes.conditions()), host=run_host_op)
 
 
-def _snapshot(tensor: Any, node: Node) -> Array:
-    """A copy of the memory that the tensor covers."""
-    memory = tensor.detach().as_strided([hint_of(node.numel)], [1])
-    return to_array(memory).copy().reshape(list(map(hint_of, node.shape)))
+def _snapshot(tensor: Any, node: Node, snapshots: _Snapshots) -> Array:
+    """A copy of the memory that the tensor covers. All graphs of one export share it."""
+    if (key := (tensor.device, tensor.data_ptr(), node.type)) not in snapshots:
+        memory = tensor.detach().as_strided([hint_of(node.numel)], [1])
+        snapshots[key] = tensor, to_array(memory).copy().reshape(list(map(hint_of, node.shape)))
+    return snapshots[key][1]
 
 
 def _outputs(program: ExportedProgram, imported: Imported) -> dict[str, Node]:

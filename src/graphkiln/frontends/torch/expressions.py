@@ -47,6 +47,11 @@ def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
     return bool(_RELATIONS[name](*(evaluate(part, sizes) for part in parts)))
 
 
+def is_rounded(expression: Any) -> bool:
+    """Whether it holds an integer that was made from a float."""
+    return any(type(part).__name__ in _ROUNDINGS for part in sympy.preorder_traversal(expression))
+
+
 class Translator:
     def __init__(self, symbols: Mapping[Any, Size]) -> None:
         self.sizes: dict[object, Size] = dict(symbols)

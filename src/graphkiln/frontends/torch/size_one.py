@@ -1,92 +1,128 @@
-"""Whether an exported graph also holds where a dynamic size is one.
+"""Finds the dynamic sizes for which an exported graph may be wrong at one, or may be another at zero.
 
-PyTorch takes such a size to be at least two, so it records no guard for `if len(x) == 1`. Nearly all such branches are
-shortcuts to the same result, and a batch of one is too common to refuse. So they are noted, and then put to the test.
+PyTorch takes a dynamic size to be at least two, so it records no guard for `if x.shape[0] == 1`, and gives `x[:2]` two
+rows. So the comparisons that the model makes are noted, and the graph's shapes are inferred again at a size of one.
 """
 
-import itertools
+import functools
+import operator
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import sympy
 import torch
-from torch.export import ExportedProgram
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
-from graphkiln.frontends.torch.fx_graphs import example_of
-from graphkiln.ir.symbolic import evaluate, symbols_of
-from graphkiln.saved.model import Condition, Model
+from graphkiln.compat.patches import patched
+from graphkiln.frontends.torch.fx_graphs import body_of, example_of, examples_of
 
-aten = torch.ops.aten
-_MOST_TESTED_SIZES = 4
-_truth_of: Callable[[Any], bool] = torch.SymBool.__bool__
-_watching = threading.RLock()
+_SYMBOLIC = torch.SymInt, torch.SymFloat
+_LAYERS = "torch.nn.", "torch.functional", "torch.distributions."  # The rest of PyTorch asks only about layouts.
+
+
+class Comparison(NamedTuple):
+    relation: Callable[[Any, Any], Any]
+    difference: Any  # of its two sides, in the export's symbols
+    outcome: bool
+
+    def may_differ(self, symbol: Any, size: int, shape_env: ShapeEnv) -> bool:
+        """At this size, for any positive values of the other symbols."""
+        if symbol not in (difference := shape_env.replace(self.difference)).free_symbols:
+            return False
+        try:
+            difference = difference.xreplace({symbol: sympy.Integer(size)})
+        except ZeroDivisionError:
+            return True
+        return bool(self.relation(difference, 0) != sympy.S(self.outcome))
+
+
+def _expression(number: Any) -> Any:
+    return number.node.expr if isinstance(number, _SYMBOLIC) else sympy.Number(number + 0)
 
 
 @contextmanager
-def watching_branches() -> Iterator[list[Any]]:
-    """Lists what the model's own code finds true of sizes."""
-    found, thread = list[Any](), threading.get_ident()
+def watching_comparisons() -> Iterator[list[Comparison]]:
+    """Lists what the model's own code asks of sizes. SymPy may answer at once, so the question is noted whole."""
+    comparisons: list[Comparison] = []
 
-    def watched(condition: torch.SymBool) -> bool:
-        is_true = _truth_of(condition)
-        if threading.get_ident() == thread and not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
-            found.append(condition.node.expr if is_true else ~condition.node.expr)
-        return is_true
+    def compare(relation: Callable[..., Any], stock: Callable[..., Any], left: Any, *others: Any) -> Any:
+        result, caller = stock(left, *others), sys._getframe(2).f_globals.get("__name__", "")
+        if caller.partition(".")[0] not in ("torch", "sympy") or caller.startswith(_LAYERS):
+            outcome = result.node.hint if isinstance(result, torch.SymBool) else result
+            if isinstance(outcome, bool):
+                comparisons.append(Comparison(relation, _expression(left) - _expression(*others or [0]), outcome))
+        return result
 
-    with _watching, mock.patch.object(torch.SymBool, "__bool__", watched):
-        yield found
-
-
-def unsqueezed(program: ExportedProgram) -> Iterator[Any]:
-    """That each dynamic size which a `squeeze` has kept differs from one. Other ops mean the same at one, or fail."""
-    for node in program.graph.nodes:
-        if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
-            shape = example_of(node.args[0]).shape
-            sizes = [shape[axis] for axis in pytree.tree_leaves(node.args[1:]) or range(len(shape))] if shape else ()
-            yield from (sympy.Ne(each.node.expr, 1) for each in sizes if isinstance(each, torch.SymInt))
+    relations = {"eq": sympy.Eq, "ne": sympy.Ne, "bool": sympy.Ne}
+    relations |= {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
+    with ExitStack() as patches:
+        for kind in _SYMBOLIC:
+            for name, relation in relations.items():
+                patches.enter_context(patched(kind, f"__{name}__", functools.partial(compare, relation)))
+        yield comparisons
 
 
-class Doubts(NamedTuple):
-    conditions: Sequence[Condition]  # Each holds for sizes from two on.
-    sizes: Mapping[str, int]  # of the examples
-    module: Callable[..., Any]
-    examples: Any  # arguments and keyword arguments
+class _ShapeChecker(fx.Interpreter):
+    """Runs a graph on fixed sizes, and raises where a shape or a number is not the traced one at those sizes."""
 
-    def upheld(self, model: Model, compiled: Callable[..., Any]) -> list[Condition]:
-        """The conditions without which the graph differs from eager PyTorch."""
-        names = sorted({each.name for slack, _ in self.conditions for each in symbols_of(slack)})
-        if len(names) > _MOST_TESTED_SIZES:
-            return list(self.conditions)
-        needed: list[Condition] = []
-        for ones in itertools.product((False, True), repeat=len(names)):
-            sizes = {**self.sizes, **dict.fromkeys(itertools.compress(names, ones), 1)}
-            broken = [each for each in self.conditions if evaluate(each.slack, sizes) < 0]
-            if broken and not set(broken) & set(needed) and not self._agrees(model, compiled, sizes):
-                needed += broken
-        return needed
+    def __init__(self, module: fx.GraphModule, sizes: Mapping[Any, Any]) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._sizes = False, sizes
 
-    def _agrees(self, model: Model, compiled: Callable[..., Any], sizes: Mapping[str, int]) -> bool:
-        shapes, generator = (each.shape for each in model.inputs), torch.Generator().manual_seed(0)
+    def fixed(self, number: Any) -> Any:
+        return number.node.expr.xreplace(self._sizes) if isinstance(number, _SYMBOLIC) else number
 
-        def shrunk(example: torch.Tensor) -> torch.Tensor:
-            """Examples are often zeros, on which different formulas agree."""
-            part = example[tuple(slice(evaluate(size, sizes)) for size in next(shapes))]
-            return torch.rand(part.shape, generator=generator).to(part) if part.is_floating_point() else part.clone()
+    def run_node(self, node: fx.Node) -> Any:
+        if body := body_of(node):
+            return _ShapeChecker(body, self._sizes).run
+        result = super().run_node(node)
+        if node.op == "call_function":
+            for found, traced in zip(_numbers(result), map(self.fixed, _numbers(example_of(node))), strict=False):
+                is_known = not isinstance(found, _SYMBOLIC) and not getattr(traced, "free_symbols", None)
+                if is_known and float(found) != float(traced):
+                    raise ValueError(f"{node} has {found} where it was traced with {traced}")
+        return result
 
-        args, kwargs = pytree.tree_map_only(torch.Tensor, shrunk, self.examples)
-        try:
-            actual = compiled(*(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)))
-            with torch.no_grad(), torch.random.fork_rng([]):
-                expected = [each for each in pytree.tree_leaves(self.module(*args, **kwargs)) if each is not None]
-            for ours, theirs in zip(pytree.tree_leaves(actual), map(torch.as_tensor, expected), strict=True):
-                slack = torch.finfo(ours.dtype).eps ** 0.5 if ours.is_floating_point() else 0
-                scale = float(theirs.double().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
-                torch.testing.assert_close(ours, theirs.to(ours), rtol=0, atol=slack * scale, equal_nan=True)
-        except Exception:  # The model's own code may raise anything at such a size.
-            return False
-        return True
+
+def _numbers(value: Any) -> Iterator[Any]:
+    yield len(leaves := pytree.tree_leaves(value))
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            yield from (leaf.ndim, *leaf.shape)
+        elif isinstance(leaf, (int, float, *_SYMBOLIC)):
+            yield leaf
+
+
+def keeps_shapes(module: fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
+    """Whether each op has its traced shapes at these sizes, as a `squeeze` or a slice may not."""
+    checker = _ShapeChecker(module, {symbol: sympy.Integer(size) for symbol, size in sizes.items()})
+
+    def fixed(example: torch.Tensor) -> torch.Tensor:
+        shape = [int(checker.fixed(size)) for size in example.shape]
+        if example.is_contiguous():
+            return torch.empty(shape, dtype=example.dtype, device=example.device)
+        return torch.empty_strided(shape, example.stride(), dtype=example.dtype, device=example.device)
+
+    try:
+        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+            checker.run(*pytree.tree_map_only(torch.Tensor, fixed, examples_of(module)), enable_io_processing=False)
+    except Exception:  # An op may refuse such a size with any error.
+        return False
+    return True
+
+
+def reshaping_symbols(
+    module: fx.GraphModule, candidates: Collection[Any], least_sizes: Callable[[Collection[Any]], Mapping[Any, int]]
+) -> set[Any]:
+    """The symbols at which a size of one changes some shape, alone or together.
+
+    `least_sizes` gives all symbols small values, and one to those that it is given.
+    """
+    found = {symbol for symbol in candidates if not keeps_shapes(module, least_sizes([symbol]))}
+    rest = set(candidates) - found
+    return found | rest if len(rest) > 1 and not keeps_shapes(module, least_sizes(rest)) else found
