@@ -38,4 +38,5 @@ def portable_model(model: Model) -> Model:
         graph=portable_graph(model.graph),
         interface=portable_interface(model.interface),
         conditions=tuple(Condition(slack, without_folders(reason)) for slack, reason in model.conditions),
+        fallbacks=lambda: map(portable_model, model.fallbacks()),
     )

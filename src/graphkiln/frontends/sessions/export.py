@@ -5,7 +5,6 @@ from typing import Any
 
 from graphkiln.frontends.sessions.session import Session
 from graphkiln.frontends.torch.export import exported_model
-from graphkiln.saved.signature import WithFallbacks
 
 
 def export(model: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any = None) -> Session:
@@ -17,5 +16,4 @@ def export(model: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any =
             an input of the session, and anything else is fixed.
         dynamic_shapes: The sizes that may differ between calls, as for `torch.export.export`.
     """
-    exported = exported_model(model, example_inputs, dynamic_shapes)
-    return Session.of(WithFallbacks(exported) if exported.fallbacks() else exported)
+    return Session.of(exported_model(model, example_inputs, dynamic_shapes))

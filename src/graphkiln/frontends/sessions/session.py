@@ -28,7 +28,7 @@ from graphkiln.runtime.program import BoundProgram
 from graphkiln.saved.errors import InputError, ModelError
 from graphkiln.saved.model import Model, Port
 from graphkiln.saved.privacy import portable_model
-from graphkiln.saved.signature import require_declared
+from graphkiln.saved.signature import fallback_for, require_declared
 from graphkiln.saved.writer import save_model
 
 _MOST_SPECIAL_RUNNERS = 8
@@ -194,13 +194,12 @@ class Session:
             return binding
         general = self._runners[:1] if isinstance(self._general, Model) else []
         complaint = str(general[0].binding_for(arrays)) if general else None
-        if isinstance(self._source, Model):
-            raise InputError(complaint)
         with self._compiling, collector_paused():
             if binding := self._known_binding(arrays):
                 return binding
             try:
-                model = self._source.imported(arrays)
+                source = self._source
+                model = fallback_for(source, arrays) if isinstance(source, Model) else source.imported(arrays)
                 assert isinstance(model, Model)
                 runner = Runner(model)
             except ModelError as error:

@@ -36,7 +36,20 @@ from graphkiln.frontends.torch.recording import record
 from graphkiln.frontends.torch.signature import Signature
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.interpreter import Array
-from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, evaluate, hint_of, maximum, minimum, of_atom, substitute, symbol, symbols_of
+from graphkiln.ir.symbolic import (
+    Shape,
+    Size,
+    Symbol,
+    at_most,
+    evaluate,
+    hint_of,
+    maximum,
+    minimum,
+    of_atom,
+    substitute,
+    symbol,
+    symbols_of,
+)
 from graphkiln.saved.model import Condition, Interface, Model, Port
 
 _MOST_FALLBACKS = 80  # Enough for four axes, each of which may be zero, one or more.
@@ -267,7 +280,11 @@ class _Fakes(FakeInputs):
             return comparisons is None or any(test.may_differ(theirs, size, self._exported) for test in comparisons)
 
         def holds(sizes: Mapping[str, int]) -> bool:
-            return all(evaluate(slack, sizes) >= 0 for slack, _ in conditions if {x.name for x in symbols_of(slack)} <= sizes.keys())
+            return all(
+                evaluate(slack, sizes) >= 0
+                for slack, _ in conditions
+                if {x.name for x in symbols_of(slack)} <= sizes.keys()
+            )
 
         def least_sizes(ones: Collection[Any]) -> dict[Any, int]:
             sizes = self.example_sizes | {atoms[theirs].name: 1 for theirs in ones}
@@ -280,7 +297,12 @@ class _Fakes(FakeInputs):
         accepted = [theirs for theirs, atom in atoms.items() if atom.low < 2 and holds({atom.name: 1})]
         at_one |= size_one.reshaping_symbols(module, set(accepted) - at_one, least_sizes)
         at_zero = at_one | {theirs for theirs in atoms if may_branch(theirs, 0)}
-        return [(atom, size) for size, found in ((1, at_one), (0, at_zero)) for theirs, atom in atoms.items() if theirs in found]
+        return [
+            (atom, size)
+            for size, found in ((1, at_one), (0, at_zero))
+            for theirs, atom in atoms.items()
+            if theirs in found
+        ]
 
     def _conditions(self, guards: Iterable[Any]) -> list[Condition]:
         """Those on sizes from data are left out, since the graph checks them."""
