@@ -85,7 +85,7 @@ def compile_program(
     With `is_rewritten`, the graph has been through the target's rewrites, though its regions have not.
     """
     target = target or CpuTarget()
-    with Compilation(graph).running() as compilation:
+    with Compilation(graph, target).running() as compilation:
         key = cache.cache_key(repr((target, memory_budget, is_rewritten)), description := stage(to_json, graph))
         if not (program := _stored(compilation.read(_PLANS, key), target)):
             program = _build(graph, target, memory_budget, is_rewritten)

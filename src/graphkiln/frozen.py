@@ -101,7 +101,7 @@ def _split(
     """The last output of its `once` tells whether merging kept the meaning."""
     numbers = {node: number for number, node in enumerate(graph.parameters)}
     key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), description)
-    with Compilation(graph).running() as compilation:
+    with Compilation(graph, target).running() as compilation:
         if cached := compilation.read(_SPLITS, key):
             return Split(*from_json(cached.decode())), compilation.timings
         graph = stage(freeze_convolutions, entering(graph), weights, merging)

@@ -12,13 +12,16 @@ from graphkiln.ir import Graph
 from graphkiln.ir.text import to_text
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import BudgetError
+from graphkiln.passes import reductions, simplify
 from graphkiln.runtime import cache
 from graphkiln.runtime.dumps import Dumps
+from graphkiln.runtime.extensions import is_from
 from graphkiln.runtime.listing import typical_listing
 from graphkiln.runtime.origin import Timing
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.recorder import record
 from graphkiln.runtime.settings import dump_folder, is_verifying
+from graphkiln.targets import Target
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -61,9 +64,11 @@ def listening(listener: Listener, afresh: bool = False) -> Iterator[None]:
 
 
 class Compilation:
-    """A cache entry holds the timings of the compilation that made it."""
+    """A cache entry holds the timings of the compilation that made it. What a user's code shapes is not cached."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        rewrites = (rule.rewrite for rule in (*simplify.RULES, *reductions.RULES))
+        self._is_cacheable = all(is_from(code, "graphkiln") for code in (type(target), *rewrites))
         self.was_cached = False
         self._graph, self._seconds = graph, dict[str, float]()
         self._latest: tuple[str, Graph] = INPUT, graph
@@ -75,7 +80,7 @@ class Compilation:
         return tuple(map(Timing._make, self._seconds.items()))
 
     def read(self, kind: str, key: str) -> bytes | None:
-        if _is_afresh.get() or not (entry := cache.read(kind, key)):
+        if _is_afresh.get() or not self._is_cacheable or not (entry := cache.read(kind, key)):
             return None
         timings, _, data = entry.partition(b"\n")
         self._seconds, self.was_cached = json.loads(timings), True
@@ -83,7 +88,8 @@ class Compilation:
 
     def write(self, kind: str, key: str, data: bytes) -> None:
         self.was_cached = False
-        cache.write(kind, key, json.dumps(self._seconds).encode() + b"\n" + data)
+        if self._is_cacheable:
+            cache.write(kind, key, json.dumps(self._seconds).encode() + b"\n" + data)
 
     def finish(self, plan: Plan) -> None:
         if self._dumps:

@@ -18,7 +18,7 @@ BRANCHES = {
     "shape": lambda x: x.abs() if x.shape == (1, 3) else -x,
     "quotient": lambda x: x.abs() if x.shape[0] // 2 == 0 else -x,
     "float": lambda x: x.abs() if x.shape[0] / 2 < 1 else -x,
-    "number": lambda x: x * min(x.shape[0], 2),
+    "number": lambda x: x * 2 if min(x.shape[0], 2) < 2 else x,
     "squeeze": lambda x: x.squeeze(0) * 2,
     "slice": lambda x: x[:2] * 2,
     "cond": lambda x: torch.cond(x.sum() < 0, lambda x: x.abs() if x.shape[0] == 1 else x * 2, torch.sin, (x,)),

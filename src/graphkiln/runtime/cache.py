@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite
+import numpy as np
 
 from graphkiln.runtime.files import DRAFTS, cache_folder, replacing
 
@@ -36,8 +37,8 @@ _SOURCES = _digest(path.read_bytes() for path in sorted(Path(__file__).parents[1
 
 
 def cache_key(*parts: str) -> str:
-    """Covers `parts`, graphkiln's source files and the version of llvmlite."""
-    return _digest([_SOURCES, *(part.encode() for part in (llvmlite.__version__, *parts))]).hex()
+    """Covers `parts`, graphkiln's source files and the versions of llvmlite and of NumPy, which folds constants."""
+    return _digest([_SOURCES, *(part.encode() for part in (llvmlite.__version__, np.__version__, *parts))]).hex()
 
 
 def read(kind: str, key: str) -> bytes | None:

@@ -3,28 +3,31 @@
 import hashlib
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from graphkiln.frontends.torch.control_ops import CONTROL_OPS
 from graphkiln.frontends.torch.fake_inputs import size_hint, varying_slots
 from graphkiln.frontends.torch.fx_graphs import body_of
 from graphkiln.frontends.torch.importer import Imported
 from graphkiln.frontends.torch.layouts import DEVICE_TYPES
+from graphkiln.frontends.torch.lowerings import LOWERINGS, VIEWS
 from graphkiln.frontends.torch.naming import source_of
 from graphkiln.frontends.torch.signature import Slot
 from graphkiln.runtime import cache
+from graphkiln.runtime.extensions import is_from
 
 _BUILT_IN_PACKAGES = ("torch", "_operator", "operator", "builtins", "math", "graphkiln")
 _BUILT_IN_NAMESPACES = ("aten", "prims", "graphkiln")
 _PLAIN_ARGUMENTS = (fx.Node, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout,
                     torch.memory_format)  # fmt: skip
-_PYTHON_METHODS = {
-    name for name, each in vars(torch.Tensor).items() if getattr(each, "__module__", "") == "torch._tensor"
-}
+_TRACED_KEYS = re.compile("Autograd|Autocast|Composite")  # of the dispatcher, whose kernels run on fake tensors
 _MAX_SPECIALISATIONS = 8  # A lookup reads through all that share a key.
 _MAX_IN_MEMORY = 64
 _in_memory: dict[str, Imported] = {}
@@ -39,15 +42,30 @@ def _is_built_in(node: fx.Node) -> bool:
         return False
     target = node.target
     if isinstance(target, str):
-        return node.op != "call_method" or hasattr(torch._C.TensorBase, target) or target in _PYTHON_METHODS
+        return node.op != "call_method" or _is_stock(getattr(torch.Tensor, target, None))
     if target in CONTROL_OPS:
         return True
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES
     if inspect.isfunction(target) and getattr(inspect.getmodule(target), target.__name__, None) is not target:
         return False  # A closure's name does not tell what it does.
-    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
-    return not isinstance(target, torch._ops.OperatorBase) and module.partition(".")[0] in _BUILT_IN_PACKAGES
+    return not isinstance(target, torch._ops.OperatorBase) and _is_stock(target)
+
+
+def _is_stock(code: Any) -> bool:
+    return is_from(code, *_BUILT_IN_PACKAGES)
+
+
+def _is_extended() -> bool:
+    """Whether a user's code may run in a trace of PyTorch's own ops."""
+    decompositions = (code for op, code in list(decomposition_table.items()) if op.namespace in _BUILT_IN_NAMESPACES)
+    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    kernels = (name.split("/") for name in list(torch.library._impls))
+    return (
+        not all(map(_is_stock, {*LOWERINGS.values(), *VIEWS.values(), *decompositions, *map(type, modes)}))
+        or any(namespace == "aten" and _TRACED_KEYS.match(key) for namespace, _, key in kernels)
+        or bool(torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(False))
+    )
 
 
 def graph_key(module: fx.GraphModule, *also: object) -> str | None:
@@ -84,9 +102,14 @@ def _global_state() -> object:
         [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in DEVICE_TYPES],
         torch.is_autocast_cache_enabled(),
         torch.backends.cudnn.enabled,
-        torch.cuda.is_initialized() and torch.cuda.current_device(),
+        torch.cuda.is_initialized() and (torch.cuda.current_device(), torch.cuda.get_device_capability()),
         torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        torch._C._get_deterministic_fill_uninitialized_memory(),
         torch.backends.mkldnn.enabled,
+        torch._C._get_nnpack_enabled(),
+        torch.backends.opt_einsum.enabled and torch.backends.opt_einsum.strategy,
+        torch._C._get_sdp_priority_order(),
         torch.backends.cpu.get_cpu_capability(),
         attention.flash_sdp_enabled(),
         attention.math_sdp_enabled(),
@@ -118,7 +141,7 @@ def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
 
 def cached(key: str | None, inputs: Sequence[Any], examples: Sequence[Any], make: Callable[[], Imported]) -> Imported:
     """The first stored specialisation whose guards hold, or else a new one."""
-    if key is None:
+    if key is None or _is_extended():
         return make()
     circumstances = repr((_global_state(), _input_metadata(inputs, examples)))
     number = 0
