@@ -39,7 +39,7 @@ def test_a_failed_guard_traces_another_specialisation():
 
 def test_a_size_with_no_symbolic_form_is_specialised():
     parts = assert_matches_eager(
-        lambda x: x.new_ones(torch.sym_int(x.shape[0] * 1.5)) * x[0], lambda n: (torch.randn(n),), sizes=[4, 6, 4]
+        lambda x: x.new_ones(torch.sym_int(x.shape[0] ** 1.5)) * x[0], lambda n: (torch.randn(n),), sizes=[4, 6, 4]
     )
     assert len(parts.executables) == 2
 

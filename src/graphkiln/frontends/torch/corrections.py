@@ -16,6 +16,7 @@ from graphkiln.frontends.torch import masks, upsampling
 from graphkiln.frontends.torch.fx_graphs import example_of
 
 aten = torch.ops.aten
+_EXPORTED_UPSAMPLES = {getattr(aten, name).vec: mode for (mode, _), name in upsampling.ATEN_NAMES.items()}
 _FOLDED = operator.add, operator.sub, operator.mul, operator.iadd, operator.isub, operator.imul
 
 
@@ -33,9 +34,11 @@ def multilabel_margin_loss(input: torch.Tensor, *args: Any, **kwargs: Any) -> An
     return loss if input.ndim > 1 else loss.reshape(())
 
 
-def _interpolation(mode: str) -> Callable[..., Any]:
+def _interpolation(op: Any, mode: str) -> Callable[..., Any]:
     def interpolate(input: torch.Tensor, size: Any, *options: Any) -> Any:
         """`torch.export` gives ATen's op, whose traced form is gathers."""
+        if input.dtype is (torch.float64 if "nearest" in mode else torch.uint8):
+            return op(input, size, *options)  # Ours has no generated code for these, so it could not be saved.
         *aligned, scale_factor = options
         return upsampling.interpolate(input, size, scale_factor, mode, *aligned)
 
@@ -52,7 +55,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.interpolate: upsampling.interpolate,
     functional.upsample: upsampling.interpolate,
     functional.upsample_nearest: upsampling.interpolate,
-    **{getattr(aten, name).vec: _interpolation(mode) for (mode, _), name in upsampling.ATEN_NAMES.items()},
+    **{op: _interpolation(op, mode) for op, mode in _EXPORTED_UPSAMPLES.items()},
 }
 
 

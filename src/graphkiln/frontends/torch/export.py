@@ -95,10 +95,10 @@ class _Example(NamedTuple):
         return self.with_shapes([evaluate(size, values) for size in shape] for shape in sizes)._replace(dims=dims)
 
     def dynamic_shapes(self, module: nn.Module) -> Any:
-        collection = shapes.ShapesCollection()  # type: ignore[no-untyped-call]
+        collection = shapes.ShapesCollection()
         for tensor, dims in zip(self.tensors, self.dims, strict=True):
             collection[tensor] = dims
-        return collection.dynamic_shapes(module, self.args, self.kwargs)  # type: ignore[no-untyped-call]
+        return collection.dynamic_shapes(module, self.args, self.kwargs)
 
 
 def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) -> Model:
@@ -112,7 +112,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     snapshots: _Snapshots = {}
     general, pending = _traced(module, _example(module, args, kwargs, dynamic_shapes), dynamic_shapes, snapshots)
-    fallbacks, tried = [], set()
+    fallbacks, tried = [], set[object]()
     while pending and len(tried) < _MOST_FALLBACKS:
         example = pending.pop(0)
         if example.fixed_sizes not in tried:

@@ -58,7 +58,8 @@ def _is_stock(code: Any) -> bool:
 
 def _is_extended() -> bool:
     """Whether a user's code may run in a trace of PyTorch's own ops."""
-    decompositions = (code for op, code in list(decomposition_table.items()) if op.namespace in _BUILT_IN_NAMESPACES)
+    table: list[tuple[Any, Any]] = list(decomposition_table.items())
+    decompositions = (code for op, code in table if op.namespace in _BUILT_IN_NAMESPACES)
     modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
     kernels = (name.split("/") for name in list(torch.library._impls))
     return (
