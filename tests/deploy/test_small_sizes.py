@@ -1,6 +1,7 @@
 """Exports at sizes of one and zero, which PyTorch's tracing assumes away."""
 
 import itertools
+import logging.handlers
 import pickle
 
 import pytest
@@ -63,12 +64,15 @@ def test_several_axes_share_their_weights(tmp_path):
         assert data.count(weights) == 1 and __file__.encode() not in data
 
 
-@pytest.mark.parametrize("function", [lambda x: x[1] * 2, lambda x: x * 2 if x.shape[0] > 1 else x.missing()])
-def test_a_size_that_the_model_refuses_is_refused(function):
+@pytest.mark.parametrize("function", [lambda x: x.topk(2, 0)[0], lambda x: x * 2 if x.shape[0] > 1 else x.missing()])
+def test_a_size_that_the_model_refuses_is_refused(function, monkeypatch):
+    log = logging.handlers.BufferingHandler(100)
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [log])
     session = graphkiln.export(function, torch.zeros(3, 4), [{0: Dim.AUTO}])
     assert_close(session(x := torch.randn(5, 4)), function(x))
     with pytest.raises(graphkiln.InputError, match=r"'x' has size 1 on axis 0 .* at least 2"):
         session(torch.randn(1, 4))
+    assert not log.buffer
 
 
 def test_a_model_without_branches_keeps_one_graph():

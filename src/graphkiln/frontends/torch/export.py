@@ -117,7 +117,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
         example = pending.pop(0)
         if example.fixed_sizes not in tried:
             tried.add(example.fixed_sizes)
-            with suppress(Exception):  # The model may raise anything at such a size. The session then refuses it.
+            with size_one.tolerating_errors():  # The session then refuses these sizes.
                 fallback, further = _traced(module, example, example.dynamic_shapes(module), snapshots)
                 pending += further
                 if _result_types(fallback) == _result_types(general):

@@ -5,10 +5,12 @@ rows. So the comparisons that the model makes are noted, and the graph's shapes 
 """
 
 import functools
+import logging
 import operator
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import sympy
@@ -67,6 +69,18 @@ def watching_comparisons() -> Iterator[list[Comparison]]:
         yield comparisons
 
 
+@contextmanager
+def tolerating_errors() -> Iterator[None]:
+    """A model or an op may raise anything at such a size, and PyTorch would log it with a traceback."""
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+    log.addFilter(is_from_elsewhere := lambda record: record.thread != thread)
+    try:
+        with suppress(Exception):
+            yield
+    finally:
+        log.removeFilter(is_from_elsewhere)
+
+
 class _ShapeChecker(fx.Interpreter):
     """Runs a graph on fixed sizes, and raises where a shape or a number is not the traced one at those sizes."""
 
@@ -108,12 +122,10 @@ def keeps_shapes(module: fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
             return torch.empty(shape, dtype=example.dtype, device=example.device)
         return torch.empty_strided(shape, example.stride(), dtype=example.dtype, device=example.device)
 
-    try:
-        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
-            checker.run(*pytree.tree_map_only(torch.Tensor, fixed, examples_of(module)), enable_io_processing=False)
-    except Exception:  # An op may refuse such a size with any error.
-        return False
-    return True
+    with tolerating_errors(), FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+        checker.run(*pytree.tree_map_only(torch.Tensor, fixed, examples_of(module)), enable_io_processing=False)
+        return True
+    return False
 
 
 def reshaping_symbols(
