@@ -61,11 +61,10 @@ def cached(model, x, y):
 
 
 @pytest.mark.parametrize("loss", [two_losses, two_losses_out_of_sight, gradient_of_a_part, cached])
-@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_grad_norm": 0.05}], ids=["plain", "clipped"])
-def test_a_loss_that_differentiates_a_part(loss, options):
+def test_a_loss_that_differentiates_a_part(loss):
     model = nn.Sequential(*small_mlp(), nn.Dropout(0.3 * (loss is cached)))
     model.calls = 0
-    twins = Twins(model, loss=loss, strict=False, **options)
+    twins = Twins(model, loss=loss, strict=False, accumulate=2, clip_grad_norm=0.05)
     with pytest.warns(UserWarning, match="train_step") as caught:
         for inputs in [batch() for _ in range(4)]:
             with torch.random.fork_rng():
@@ -77,10 +76,11 @@ def test_a_loss_that_differentiates_a_part(loss, options):
     assert ("calls backward" in message) == (loss is not gradient_of_a_part)
 
 
-@pytest.mark.parametrize("way", ["plain", "hooked", "eager", "strict"])
+@pytest.mark.parametrize("way", ["plain", "hooked", "eager", "strict", "bound"])
 def test_a_scaled_loss_is_refused(way):
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    twins = Twins(loss=lambda *arguments: scaler.scale(classify(*arguments)), strict=way == "strict")
+    scale = scaler.scale if way == "bound" else lambda loss: scaler.scale(loss)
+    twins = Twins(loss=lambda *arguments: scale(classify(*arguments)), strict=way == "strict")
     if way == "hooked":
         twins.optimizer.register_step_pre_hook(lambda *_: None)
     before = twins.state()

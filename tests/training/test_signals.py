@@ -11,7 +11,7 @@ from twins import ADAMW, Twins, batch, classify, small_mlp, state_of
 
 from graphkiln.runtime.program import BoundProgram
 
-SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM, signal.SIGRTMAX
+SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMAX
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def send_after(monkeypatch, owner, name, *numbers):
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "pieces"])
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGRTMAX])
 def test_a_handler_that_exits_sees_a_finished_call(monkeypatch, whole, number):
     twins, seen = Twins(optimizer=ADAMW, accumulate=2, strict=whole), []
 

@@ -63,11 +63,11 @@ class DistributedPiecewiseStep(PiecewiseStep):
             norms.append(squares.sqrt())
         torch.nn.utils.clip_grads_with_norm_(trained, limit, torch.nn.utils.get_total_norm(norms))
 
-    def _step_optimizer(self, *closure: Any) -> None:
+    def _step_optimizer(self, **closure: Any) -> None:
         """PyTorch's optimizer needs sharded state whole, for as long as its step takes."""
         for each in parameters_of(self._optimizer):
             if each.grad is not None and (shard := self._divisions.get(id(each))) and id(each) not in self._tables:
                 state = self._optimizer.state.get(each, {})
                 state.update({key: torch.empty_like(each).copy_(x) for key, x in gathered_state(state, shard)})
-        super()._step_optimizer(*closure)
+        super()._step_optimizer(**closure)
         keep_own_parts(self._optimizer)

@@ -16,7 +16,8 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool | None:
     if (closure := arguments.get("closure")) and closure.default is closure.empty:
         return True
     is_known = str(getattr(optimizer.step, "__module__", "")).startswith(("torch.optim.", "graphkiln."))
-    return False if is_known or not arguments.keys() - {"self"} else None
+    takes_closure = closure or any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    return None if takes_closure and not is_known else False
 
 
 def may_ask_for_closure(error: Exception) -> bool:

@@ -4,7 +4,6 @@ import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of ea
 import ctypes
 import threading
 from collections.abc import Callable
-from contextvars import Token
 from functools import partial
 from itertools import compress
 from types import FrameType
@@ -24,34 +23,35 @@ class SignalDeferral:
     def __init__(self, on_begin: Callable[[], None]) -> None:
         """`on_begin` runs once no handler can, and may raise if one has spoiled the work so far."""
         self._on_begin = on_begin
-        self._token: Token[Callable[[], None] | None] | None = None
+        self._is_active = False
         self._restorations: list[Callable[[], None]] = []
         self._deliveries: list[Callable[[], None]] = []
 
     def begin(self, until_pause: bool = False) -> None:
         """With `until_pause`, handlers still run where a program pauses, which is before it changes anything."""
-        if self._token is None and threading.current_thread() is threading.main_thread():
-            self._token = on_pause.set(self._deliver_at_pause if until_pause else None)
+        if not self._is_active and threading.current_thread() is threading.main_thread():
+            self._is_active = True
             for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
                 handler, action = _signal.getsignal(number), _NativeAction()
                 stand_in = partial(self._receive, handler)
                 _sigaction(number, None, action)
                 self._restorations.append(partial(_replace, number, stand_in, handler, action))
                 _replace(number, handler, stand_in, action)
+            token = on_pause.set(self._deliver_at_pause if until_pause else None)
+            self._restorations.insert(0, partial(on_pause.reset, token))
         self._on_begin()
 
     def end(self) -> None:
         """Runs the handlers that have waited."""
-        if self._token is not None:
+        if self._is_active:
             try:
-                on_pause.reset(self._token)
                 _run_all(self._restorations)
             finally:
-                self._token = None
+                self._is_active = False
                 _run_all(self._deliveries)
 
     def _receive(self, handler: Handler, number: int, frame: FrameType | None) -> None:
-        if self._token is None:  # Code that ran meanwhile has kept the stand-in.
+        if not self._is_active:  # Code that ran meanwhile has kept the stand-in.
             handler(number, frame)
         else:
             self._deliveries.append(partial(handler, number, frame))

@@ -15,7 +15,7 @@ from graphkiln.frontends.torch.training.compiled_loss import CompiledLoss
 from graphkiln.frontends.torch.training.interrupts import SignalDeferral
 from graphkiln.frontends.torch.training.reach import Reach, reachable_modules
 from graphkiln.frontends.torch.training.results import loss_of
-from graphkiln.frontends.torch.training.watching import BackwardWatch, NeedsEager, mentions_backward
+from graphkiln.frontends.torch.training.watching import LossWatch, NeedsEager, mentions_backward
 
 
 class PiecewiseStep:
@@ -32,16 +32,16 @@ class PiecewiseStep:
         self._loss_fn, self._optimizer, self._accumulation, self._limit = loss_fn, optimizer, accumulation, limit
         self._deferral, self._reach = deferral, reach
         self.compiled_loss = CompiledLoss(loss_fn, target)
-        self.inner_backward = BackwardWatch()
+        self.watch = LossWatch()
         self.needs_closure = needs_closure(optimizer)
         self._may_call_backward = mentions_backward(loss_fn)
-        self._dynamo_fails = self._was_compiled = False
+        self._dynamo_fails = False
 
     def __call__(
         self, args: Sequence[Any], kwargs: dict[str, Any], eagerly: bool, before_commit: Callable[[], None]
     ) -> Any:
         step = functools.partial(self._step, args, kwargs, before_commit)
-        if eagerly or self._dynamo_fails or self._may_call_backward or self.inner_backward.line:
+        if eagerly or self._dynamo_fails or self._may_call_backward or self.watch.backward_line:
             result = step(is_compiled=False)
             self._may_call_backward = False
             return result
@@ -60,7 +60,7 @@ class PiecewiseStep:
     def flush(self) -> None:
         batches = self._accumulation.batches
         with self._sums_in_grad() as parameters, buffers_restored_on_failure(reachable_modules(self._loss_fn, batches)):
-            self._update(parameters, self._accumulation.calls, batches, self._was_compiled)
+            self._update(parameters, self._accumulation.calls, batches, is_compiled=False)
 
     @contextmanager
     def _sums_in_grad(self) -> Iterator[list[torch.Tensor]]:
@@ -88,7 +88,6 @@ class PiecewiseStep:
             trained = _with_gradients(parameters)
             self._reach.check(trained)
             before_commit()
-            self._was_compiled = is_compiled
             batches = () if self.needs_closure is False else (Batch(args, kwargs, loss_of(result).detach()),)
             if accumulation.is_due:
                 self._update(parameters, accumulation.period, accumulation.batches + batches, is_compiled)
@@ -100,11 +99,13 @@ class PiecewiseStep:
         return result
 
     def _differentiate(self, args: Sequence[Any], kwargs: dict[str, Any], is_compiled: bool) -> Any:
-        with self.inner_backward.watching(is_compiled):
+        def differentiate() -> Any:
             result = self.compiled_loss(args, kwargs) if is_compiled else self._loss_fn(*args, **kwargs)
             loss, period = loss_of(result), self._accumulation.period
             (loss / period if period > 1 else loss).backward()
-        return result
+            return result
+
+        return self.watch.run(differentiate, is_compiled)
 
     def _update(self, parameters: list[torch.Tensor], calls: int, batches: Sequence[Batch], is_compiled: bool) -> None:
         self._finish_gradients(parameters)
@@ -149,7 +150,7 @@ class PiecewiseStep:
             self._finish_gradients(parameters)
             return self._joint_loss(losses)
 
-        self._step_optimizer(start.closure(self._joint_loss([batch.loss for batch in batches]), evaluate))
+        self._step_optimizer(closure=start.closure(self._joint_loss([batch.loss for batch in batches]), evaluate))
         self.needs_closure = True
 
     def _finish_gradients(self, parameters: list[torch.Tensor]) -> None:
@@ -171,8 +172,8 @@ class PiecewiseStep:
         """The last chance to fail with nothing changed."""
         self._deferral.begin()
 
-    def _step_optimizer(self, *closure: Any) -> None:
-        self._optimizer.step(*closure)
+    def _step_optimizer(self, **closure: Any) -> None:
+        self._optimizer.step(**closure)
 
     def raise_users_error(self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Exception) -> None:
         """Runs the loss function only to see what it raises."""

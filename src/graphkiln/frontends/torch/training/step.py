@@ -214,7 +214,7 @@ class TrainStep:
 
     def _note(self, obstacle: Obstacle) -> None:
         """It comes after the loss function has proved sound, and before the update, since a warning may raise."""
-        if line := self._pieces.inner_backward.line:
+        if line := self._pieces.watch.backward_line:
             obstacle = Obstacle("the loss function calls backward", line, needs_eager=True)
         if (fallback := self._fallback_for(obstacle)) not in self._obstacles:
             advice.warn(fallback)

@@ -2,9 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import CodeType, FrameType
+from collections import defaultdict
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class NeedsEager(BaseException):
     """Ends a compiled attempt. The loss function's own handlers must not catch it."""
 
 
-class BackwardWatch:
+class LossWatch:
     """Compiled pieces cannot serve a loss that calls `backward`.
 
     A piece is one node of autograd's graph, so the backward pass of one of its results frees what the others need. And
@@ -30,39 +30,42 @@ class BackwardWatch:
     """
 
     def __init__(self) -> None:
-        self.line: str | None = None  # of the latest such call
-        self._is_compiled = False
+        self.backward_line: str | None = None  # of the latest such call
+        self._is_active = self._is_compiled = False
 
-    @contextmanager
-    def watching(self, is_compiled: bool) -> Iterator[None]:
-        self._is_compiled = is_compiled
+    def run(self, function: Callable[[], Any], is_compiled: bool) -> Any:
         with (
             patched(torch.autograd, "_engine_run_backward", self._run_engine),
-            patched(torch.amp.GradScaler, "scale", _refuse_scaling),
+            patched(torch.amp.GradScaler, "scale", self._refuse_scaling),
+            # It shows the first use of a `scale` that was bound earlier, or that a subclass has replaced.
+            patched(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", self._refuse_scaling),
         ):
-            yield
+            try:  # A signal's handler that raises may keep a patch from being removed.
+                self._is_active, self._is_compiled = True, is_compiled
+                return function()
+            finally:
+                self._is_active = False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_engine(
         self, stock: Callable[..., Any], roots: Any, seeds: Any, retains: bool, *rest: Any, **options: Any
     ) -> Any:
-        if line := _users_line():
+        if self._is_active and (line := _users_line()):
             if options["accumulate_grad"]:
-                self.line = captured(line)
+                self.backward_line = captured(line)
                 if self._is_compiled:
                     raise NeedsEager
             retains = retains or self._is_compiled  # For `torch.autograd.grad`, keeping the piece is enough.
         return stock(roots, seeds, retains, *rest, **options)
 
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _refuse_scaling(stock: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-    if scaler.is_enabled():
-        raise RuntimeError(
-            "loss_fn calls GradScaler.scale, but the step would apply the scaled gradients as they are. "
-            "Return the loss unscaled. Autocast to bfloat16 needs no scaler."
-        )
-    return stock(scaler, outputs)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _refuse_scaling(self, stock: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_active and scaler.is_enabled():
+            raise RuntimeError(
+                "loss_fn calls GradScaler.scale, but the step would apply the scaled gradients as they are. "
+                "Return the loss unscaled. Autocast to bfloat16 needs no scaler."
+            )
+        return stock(scaler, *args, **kwargs)
 
 
 def _package_of(frame: FrameType) -> str:
@@ -82,14 +85,19 @@ def _users_line() -> str | None:
 def mentions_backward(loss_fn: Callable[..., Any]) -> bool:
     """A guess, which spares such a loss function an attempt whose Python side effects would then be repeated."""
     found = [*reachable(loss_fn), *reachable_modules(loss_fn)]
-    classes = {base for kind in set(map(type, found)) for base in kind.__mro__}
-    functions = filter(inspect.isfunction, [*found, *(member for kind in classes for member in vars(kind).values())])
-    return any(
-        _names_backward(function.__code__)
-        for function in functions
-        if str(function.__module__).partition(".")[0] not in _OWN_PACKAGES
-    )
+    methods = defaultdict(list)
+    for base in {base for kind in set(map(type, found)) for base in kind.__mro__}:
+        for name, member in vars(base).items():
+            methods[name].append(member)
+    pending = [*found, *methods.pop("__call__", ()), *methods.pop("forward", ())]
+    while pending:
+        function = pending.pop()
+        if type(function) is FunctionType and str(function.__module__).partition(".")[0] not in _OWN_PACKAGES:
+            if "backward" in (names := _names_in(function.__code__)):
+                return True
+            pending += [method for name in names for method in methods.pop(name, ())]
+    return False
 
 
-def _names_backward(code: CodeType) -> bool:
-    return "backward" in code.co_names or any(map(_names_backward, filter(inspect.iscode, code.co_consts)))
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*map(_names_in, filter(inspect.iscode, code.co_consts)))
