@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from against_eager import kilned
 from torch._decomp import decomposition_table
 
+import graphkiln
 from graphkiln.driver import compile_program
 from graphkiln.frontends.torch import trace_cache
 from graphkiln.frontends.torch.lowerings import LOWERINGS
@@ -37,6 +38,14 @@ def test_a_lowering_and_what_it_closes_over(monkeypatch):
     assert compiled_result(torch.relu) == 15
     monkeypatch.undo()
     assert compiled_result(torch.relu) == 3
+
+
+def test_a_lowering_of_an_op_that_has_run_alone(monkeypatch):
+    for factor in (2, 5):
+        monkeypatch.setitem(LOWERINGS, aten.relu.default, lambda context, x, factor=factor: x * factor)
+        with graphkiln.op_by_op():
+            result = torch.ones(1).relu()
+        assert result == factor
 
 
 def test_a_decomposition(monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphkiln.frontends.torch.lowerings import is_view
+from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.schemas import Overload, is_query, leaves, map_leaves
 from graphkiln.frontends.torch.tracing import Executable, Unsupported, trace
 
@@ -43,7 +43,8 @@ def run_alone(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise Unsupported("sparse, nested and lazily negated tensors are not supported")
     # The text tells 1 from 1.0 and True, and 0.0 from -0.0.
     call = repr((str(op), map_leaves(lambda x: ... if isinstance(x, torch.Tensor) else x, [args, kwargs])))
-    key = call, torch.get_default_dtype(), *((type(x), x.dtype, x.device, x.shape, x.stride()) for x in tensors)
+    layouts = ((type(x), x.dtype, x.device, x.shape, x.stride()) for x in tensors)
+    key = call, LOWERINGS.get(op), torch.get_default_dtype(), *layouts
     if not (program := _programs.get(key)):
         try:
             program = _compile(op, args, kwargs, call)
