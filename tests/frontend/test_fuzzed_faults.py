@@ -44,7 +44,7 @@ STORES = {
 
 @pytest.mark.parametrize(
     ("name", "dtype", "fitting", "overflowing"),
-    [(name, torch.int8, -128, 128) for name in STORES]
+    [(name, torch.int8, -128, -129 if name == "clamp" else 128) for name in STORES]
     + [("fill", torch.uint8, -255, -256), ("fill", torch.half, 65504, 65505), ("clamp", torch.float, torch.inf, 1e39)],
 )
 def test_a_run_time_number_that_overflows_raises(name, dtype, fitting, overflowing):
@@ -56,6 +56,15 @@ def test_a_run_time_number_that_overflows_raises(name, dtype, fitting, overflowi
 
     assert_matches_eager(store, lambda: inputs(fitting))
     assert_raises_as_eager(Traced(store), store, lambda: inputs(overflowing))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="eager refuses such bounds, or wraps them")
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64])
+def test_a_run_time_bound_beyond_the_dtype_clamps_nothing(dtype):
+    def clamp(x, low, high):
+        return x.clamp(low.item(), high.item()), x.clamp_min(-high.item()), x.clamp_max(high.item())
+
+    assert_matches_eager(clamp, lambda: (torch.arange(3).to(dtype), torch.tensor(-1), torch.tensor(300)))
 
 
 def test_an_assignment_checks_its_indices_though_nothing_reads_it():

@@ -102,3 +102,12 @@ def test_zero_padding_shows_in_a_maximum():
         return F.pad(x, (1, 1)).unfold(1, 3, 1).amax(2)
 
     assert_matches_eager(pooled, lambda: (-torch.rand(2, 9) - 1,), exact=True)
+
+
+@both_routes
+def test_group_norm_of_tensors_with_gaps(route):
+    def normalized(x):
+        views = x[..., ::2], x.transpose(2, 3), x.permute(0, 3, 1, 2), x.permute(0, 3, 1, 2)[..., ::2], x[0].mT
+        return sum(F.group_norm(view, 3).sin().sum() for view in views), [F.group_norm(x.detach(), 3) for x in views]
+
+    assert_matches_eager(normalized, lambda: [randn(2, 6, 6, 6, dtype=torch.float64)], route, backward=True)

@@ -59,7 +59,11 @@ def bag(ids, offsets):
         (lambda x, mask: x.masked_scatter(mask, x[:1]), [[1, 2], [True, True]]),
         (lambda x, counts: x.repeat_interleave(counts, output_size=2), [[1, 2], [2, 1]]),
         (lambda x, at: x.index_add(0, at, x[0]), [[[1, 2], [3, 4]], [0, 1]]),
-        (lambda x: torch.aminmax(x, out=(x.sum().double(), x.sum().double())), [[1.0]]),
+        pytest.param(
+            lambda x: torch.aminmax(x, out=(x.sum().double(), x.sum().double())),
+            [[1.0]],
+            marks=pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo raises before it calls a backend"),
+        ),
         (bag, [[0, 4], [0, 1]]),
         (bag, [[0, 1], [1, 1]]),
         (bag, [[0, 1], [0, 3]]),

@@ -226,8 +226,20 @@ def _clamp(context: Context, x: Node, low: Operand | None, high: Operand | None 
     result = context.operand(x)
     for name, bound in (("max", low), ("min", high)):
         if bound is not None:
-            result = ops.elementwise(name, result, context.operand(context.stored(bound, context.dtype)))
+            result = ops.elementwise(name, result, context.operand(_bound(context, name, bound)))
     return result
+
+
+def _bound(context: Context, name: str, bound: Operand) -> Node:
+    """Since PyTorch 2.15, an integer bound that the dtype cannot hold is ignored if it would change nothing."""
+    dtype = context.dtype
+    if torch.__version__ < "2.15" or dtype.is_float or isinstance(bound, Node) or is_static(bound):
+        return context.stored(bound, dtype)
+    value = as_node(bound, DType.I64)
+    value = ops.elementwise(name, value, dtype.lowest if name == "max" else dtype.highest)
+    is_held = (value >= dtype.lowest) & (value <= dtype.highest)
+    context.effects.check(is_held, RuntimeError, f"a bound of clamp is outside the range of {dtype.value}")
+    return ops.cast(value, dtype)
 
 
 @lowers("clamp_max")
