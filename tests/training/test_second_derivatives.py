@@ -100,7 +100,9 @@ def test_after_a_graph_break_the_step_runs_eagerly():
     twins = Twins(field(), loss=loss, strict=False)
     for points in torch.rand(2, 5, 2):
         check(twins, *(points.clone().requires_grad_() for _ in range(2)))
-    assert [each.what for each in twins.report.fallbacks] == ["the step runs eagerly"]
+    # Dynamo 2.15 leaves the frame that takes the derivative to eager by itself.
+    what = "the step runs eagerly" if torch.__version__ < "2.15" else "the step runs in pieces"
+    assert [each.what for each in twins.report.fallbacks] == [what]
 
 
 def test_torch_compile_refuses_them_and_loses_no_term():
