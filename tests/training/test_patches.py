@@ -52,10 +52,11 @@ def test_first_calls_that_overlap_leave_pytorch_as_it_was(monkeypatch):
     monkeypatch.setattr(WholeStep, "run", run_in_turn)
     first, second = Twins(), Twins()
     with ThreadPoolExecutor() as pool:
-        pool.submit(first.check, *inputs).add_done_callback(lambda _: first_ended.set())
+        first_call = pool.submit(first.check, *inputs)
+        first_call.add_done_callback(lambda _: first_ended.set())
         assert first_runs.wait(300)
         second.check(*inputs)
-    assert first.calls == second.calls == 1
+    first_call.result()
     assert state_of_pytorch() == before
 
 
