@@ -147,6 +147,11 @@ def test_training_through_a_transformed_custom_function(route, function, reason)
     assert_trains_as_eager(linear_with(loss), route, reason)
 
 
+def test_a_trace_that_fails_inside_a_transform_leaves_it():
+    loss = linear_with(lambda h: func.hessian(lambda v: (v.sin() * v).sum())(h[0]).sum())
+    assert_trains_as_eager(loss, "whole", "tracing raised")
+
+
 def test_a_second_derivative_passes_through_a_custom_function():
     class Exp(torch.autograd.Function):
         @staticmethod
@@ -241,6 +246,45 @@ def test_the_backward_pass_sees_state_that_the_caller_changes(kind, way):
     change()
     loss.backward()
     assert x.grad.tolist() == [2, 2]
+
+
+@kinds
+def test_a_graph_that_may_not_break_checks_the_state_in_the_backward_pass(kind):
+    read, change = state_of_kind(kind)
+    scale, x = scaling_gradient(read, "function"), torch.ones(2, requires_grad=True)
+    compiled = kilned(lambda x: scale(x).sum(), fullgraph=True)
+    compiled(x).backward()
+    assert x.grad.tolist() == [1, 1]
+    loss = compiled(x)
+    change()
+    with pytest.raises(graphkiln.Unsupported, match="has changed"):
+        loss.backward()
+
+
+def test_a_hook_sees_a_buffer_that_is_replaced():
+    class Hooked(Counting):
+        def forward(self, x):
+            h = nn.Linear.forward(self, x)
+            h.register_hook(lambda gradient: gradient * self.calls)
+            self.calls = self.calls + 1
+            return h.sum()
+
+    assert_trains_as_eager(lambda: (Hooked(),) * 2, "whole", "pieces")
+
+
+@routes
+def test_recomputation_sees_state_that_the_loss_changes(route):
+    def make():
+        read, change = state_of_kind("attribute")
+
+        def loss(h):
+            h = checkpoint(lambda h: (h * read()).sin(), h, use_reentrant=False)
+            change()
+            return h.sum()
+
+        return linear_with(loss)()
+
+    assert_trains_as_eager(make, route, "after the forward call")
 
 
 @routes
@@ -367,7 +411,33 @@ def checkpointed(layer, reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("layer", [lambda: nn.BatchNorm1d(2), Counting])
 def test_recomputation_writes_again(route, reentrant, layer):
-    assert_trains_as_eager(checkpointed(layer, reentrant), route, "recomputation")
+    assert_trains_as_eager(checkpointed(layer, reentrant), route, None if route == "whole" else "recomputation")
+
+
+def test_recomputation_stops_at_the_last_value_that_is_needed():
+    class CountingLast(Counting):
+        def forward(self, x):
+            y = x.tanh()
+            self.calls.add_(1)
+            return y + 1
+
+    assert_trains_as_eager(checkpointed(CountingLast, False), "whole")
+
+
+def test_recomputation_that_writes_draws_the_same_numbers():
+    assert_trains_as_eager(
+        checkpointed(lambda: nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()), False), "whole", "random"
+    )
+
+
+@routes
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_of_plain_data_trains_nothing(route):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        return model, lambda x: model[1](checkpoint(model[0], x, use_reentrant=True)).sum()
+
+    assert_trains_as_eager(make, route, "reentrant")
 
 
 @routes
@@ -449,6 +519,13 @@ def suppressed(h):
     return loss
 
 
+def listed(h):
+    try:
+        return h[[0, 5]].sum()
+    except IndexError:
+        return h.sum()
+
+
 @contextlib.contextmanager
 def forgiving():
     try:  # noqa: SIM105
@@ -465,19 +542,21 @@ def forgiven(h):
 
 
 @routes
-@pytest.mark.parametrize("loss", [retried, only_probed, suppressed, forgiven])
+@pytest.mark.parametrize("loss", [retried, only_probed, suppressed, listed, forgiven])
 def test_a_handler_catches_a_failure_at_run_time(route, loss):
     assert_trains_as_eager(linear_with(lambda h: loss(h - 4 * torch.eye(2))), route, "handler")
 
 
-def test_a_whole_step_stays_compiled_while_nothing_fails():
+@pytest.mark.parametrize("route", ["compile", "whole"])
+def test_strict_allows_a_handler_while_nothing_fails(route):
     def loss(h):
         try:
             return F.cross_entropy(h, torch.tensor([0, 1]))
         except (RuntimeError, IndexError):
             return h.sum()
 
-    assert_trains_as_eager(linear_with(loss), "whole")
+    batches = [torch.ones(2, 2)]
+    assert_close(trained(linear_with(loss), route, batches, True)[0], trained(linear_with(loss), "eager", batches)[0])
 
 
 def test_handlers_that_no_op_can_reach_change_nothing():
@@ -500,4 +579,5 @@ def test_handlers_that_no_op_can_reach_change_nothing():
 @pytest.mark.parametrize("route", ["compile", "whole"])
 def test_strict_refuses_what_runs_eagerly(route):
     assert_strict_refuses(linear_with(lambda h: suppressed(h)), route, "handler")
+    assert_strict_refuses(linear_with(lambda h: only_probed(h * 0)), route, "cholesky")
     assert_strict_refuses(linear_with(lambda h: (h * torch.from_numpy(np.random.rand(2))).sum()), route, "NumPy's rand")

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from graphkiln.compat.patches import IncompatibleTorchError, configured
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events, unused_results
-from graphkiln.frontends.torch.capture.numpy_calls import with_numpy_scalars
+from graphkiln.frontends.torch.capture.release import note_compiled
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
@@ -42,7 +42,6 @@ _MAX_SPECIALISATIONS = 16
 _RESPECIALISED = Fallback(
     "a graph was compiled again", "its inputs have sizes or strides that no trace of it holds for"
 )
-_STRICT = "The option 'strict' forbids falling back to PyTorch."
 _STATEMENTS = PRINT, torch._check, torch.ops.aten._assert_scalar.default
 
 
@@ -56,20 +55,28 @@ def compile_graph(
     settings = parse_options(options)
     if mode not in (None, "default"):
         raise ValueError(f"graphkiln has no mode {mode!r}. Leave `mode` out.")
-    if refusal := review(gm, may_break=not settings.strict):
-        return functools.partial(_refuse, f"{refusal.why} (at {refusal.source}). {_STRICT}")
-    return with_numpy_scalars(_compile(gm, example_inputs, settings), gm)
+    verdict = review(gm, settings.strict)
+    if verdict.refusal:
+        return functools.partial(_refuse, str(_forbidden(verdict.refusal)))
+    return verdict.completed(_compile(gm, example_inputs, settings), gm, _forbidden)
+
+
+def _forbidden(eager_code: Fallback) -> Unsupported:
+    why = f"{eager_code.why} (at {eager_code.source})"
+    return Unsupported(f"{why}. Without 'strict' and 'fullgraph', that code would run eagerly.")
 
 
 def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
     parts = CompiledParts(graph_breaks=dynamo_events.graph_breaks(gm), recompiles=dynamo_events.recompiles(gm))
+    if translator := dynamo_events.translator_of(gm):
+        note_compiled(translator.f_code, parts)
     guard_module_hooks()
     prepared = prepare(gm)
     names = input_names(prepared)
 
     def fall_back(error: Unsupported) -> None:
         if settings.strict:
-            raise Unsupported(f"{error}. {_STRICT}") from error
+            raise Unsupported(f"{error}. The option 'strict' forbids falling back to PyTorch.") from error
         if str(error) not in parts.eager_reasons:
             parts.eager_reasons.append(str(error))
 

@@ -2,10 +2,13 @@
 
 import operator
 from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import fx
+from torch.autograd import forward_ad
 
 from graphkiln.frontends.torch.naming import source_of
 
@@ -36,6 +39,24 @@ def body_of(node: fx.Node) -> fx.GraphModule | None:
     return found if isinstance(found, fx.GraphModule) else None
 
 
+@contextmanager
+def _transforms_left_on_error() -> Iterator[None]:
+    """A graph enters and leaves each of `torch.func`'s transforms by separate nodes."""
+    functorch, hooks = cast(Any, torch._C._functorch), cast(Any, torch._C._autograd)
+    depth, dual_level = functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
+    has_hooks = hooks._saved_tensors_hooks_is_enabled()
+    try:
+        yield
+    except BaseException:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while forward_ad._current_level > dual_level:
+            forward_ad.exit_dual_level()  # type: ignore[no-untyped-call]
+        if has_hooks:
+            hooks._saved_tensors_hooks_enable()
+        raise
+
+
+@_transforms_left_on_error()
 def run_graph(module: fx.GraphModule, *inputs: Any) -> Any:
     """The same as `module(*inputs)`. Use it inside a traced function, so that each op gets its source line."""
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))

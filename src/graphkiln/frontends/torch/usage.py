@@ -23,6 +23,7 @@ class CompiledParts:
     graph_breaks: list[Fallback] = field(default_factory=list)
     recompiles: list[Fallback] = field(default_factory=list)
     eager_code: list[Fallback] = field(default_factory=list)  # what was kept out of the graphs
+    code_id: int | None = None  # of the Python code that one graph came from
 
 
 # `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
@@ -37,6 +38,11 @@ def note_use(parts: CompiledParts) -> None:
         frame = frame.f_back
     if frame and (context := frame.f_locals.get("self")) is not None:
         _used.setdefault(context, {})[parts] = None
+
+
+def codes_in_use() -> set[int | None]:
+    contexts = filter(None, (reference() for reference in _used.keyrefs()))  # Other threads may be adding some.
+    return {parts.code_id for context in contexts for parts in list(_used[context])}
 
 
 def running_call() -> object:

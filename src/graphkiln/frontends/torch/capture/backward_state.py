@@ -2,35 +2,50 @@
 
 State that is older than the frame may be changed by the caller before it runs the backward pass. State that the frame
 made itself, and any state in a whole step, can only be changed by code that is traced too.
+
+A checkpoint's recomputation reads state late as well. Every model reads its settings there, so only changes that the
+frame itself makes count.
 """
 
 import inspect
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
-from torch._dynamo.variables.base import AttributeMutationExisting
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from graphkiln.frontends.torch.capture.custom_functions import is_library_object
 from graphkiln.frontends.torch.capture.retrace import Retrace
+from graphkiln.frontends.torch.capture.state_watch import Reader, source_reader, watching
 from graphkiln.frontends.torch.fx_graphs import all_nodes, op_name
 from graphkiln.frontends.torch.naming import is_library
 
 _CONTAINERS = list, dict, set, deque
 _DATA = int, float, complex, str, tuple, type(None), torch.Tensor, torch.dtype, np.ndarray, np.generic, *_CONTAINERS
+_LOADS = "LOAD_", "BINARY_", "CALL", "UNPACK_"
 _SYMBOLS = torch.SymInt, torch.SymFloat
 
 
-def has_python_backward(module: fx.GraphModule) -> bool:
-    return any(op_name(node) in ("autograd_function_apply", "register_hook") for node in all_nodes(module))
+def may_read_state_late(module: fx.GraphModule, translator: Any) -> bool:
+    names, effects = set(map(op_name, all_nodes(module))), translator.output.side_effects
+    changed = (variable for variable in effects.id_to_variable.values() if effects.is_modified(variable))
+    # transformers sets and resets a context variable in every call, which is not worth a second trace.
+    changed = (variable for variable in changed if "ContextVar" not in _type_of(variable).__name__)
+    is_recomputed = "tag_activation_checkpoint" in names and any(map(_is_old, changed))
+    return is_recomputed or not names.isdisjoint(("autograd_function_apply", "register_hook"))
+
+
+def _is_in_checkpoint(tx: Any) -> bool:
+    return any("checkpoint" in str(target) for _, target in tx.output.current_tracer.source_fn_stack)
 
 
 def _is_in_backward(tx: Any) -> bool:
@@ -41,7 +56,7 @@ def _is_in_backward(tx: Any) -> bool:
 def _type_of(variable: Any) -> type:
     try:
         kind: type = variable.python_type()
-    except NotImplementedError:
+    except (NotImplementedError, exc.Unsupported):
         return object
     return kind
 
@@ -52,103 +67,138 @@ def _is_holder(variable: Any) -> bool:
     return (is_object and not is_context) or issubclass(_type_of(variable), _CONTAINERS)
 
 
+def _is_old(variable: Any) -> bool:
+    return isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+
+
 def _identity(effects: Any, variable: Any) -> int:
     """That of the real object, if there is one: Dynamo forgets the variables that it first made inside a hook."""
+    if not _is_old(variable):
+        return id(variable)
     return next((key for key, tracked in effects.id_to_variable.items() if tracked is variable), id(variable))
 
 
-def _is_users_namespace(variable: Any) -> bool:
-    value = getattr(variable, "fn_cls", None) or getattr(variable, "value", None) or getattr(variable, "fn", None)
-    return (inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value)) and (
-        not is_library_object(value)
-    )
+def _users_namespace(variable: Any) -> Any:
+    """The module, class or function that a variable stands for, unless it is a library's."""
+    for value in (vars(variable).get(slot) for slot in ("fn_cls", "value", "fn")):
+        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):
+            return None if is_library_object(value) else value
+    return None
+
+
+@dataclass
+class _Accesses:
+    """Of one trace. An attribute or a global is known by its name, and a cell or a container by its identity."""
+
+    output: Any
+    read: dict[str | int, Any] = field(default_factory=dict)
+    written: set[str | int] = field(default_factory=set)  # of what is older than the frame
+    is_overwritten: bool = False  # after it was read
+    reads_own_state: bool = False
+    callers_state: list[Reader | None] = field(default_factory=list)  # None for what cannot be found again
 
 
 class BackwardState:
     def __init__(self, retrace: Retrace, caller_runs_backward: bool) -> None:
         self._retrace, self._caller_runs_backward = retrace, caller_runs_backward
-        self._names: set[str] = set()  # of the attributes and globals that were read
-        self._holders: dict[int, Any] = {}  # the cells and containers that were read
-        self._attempt: Any = None
-        self._is_changed = self._refuses_all = False
+        self._accesses, self._refuses_all = _Accesses(None), False
+        self._tx: Any = None  # of the function whose instruction is being traced
         retrace.patch(InstructionTranslatorBase, "step", self._step)
         retrace.patch(SideEffects, "store_attr", self._store_attr)
         retrace.patch(SideEffects, "mutation", self._mutation)
         retrace.patch(TensorVariable, "_method_register_hook", self._register_hook)
 
     def needs_another_trace(self, module: fx.GraphModule) -> bool:
-        """What follows a graph break may change the frame's own state unseen."""
-        reason: Any = module.compile_subgraph_reason
-        is_exposed = self._is_changed or (bool(self._holders) and reason.graph_break)
-        if is_exposed and self._retrace.may_break and not self._refuses_all:
-            self._refuses_all = True
-            return True
-        if is_exposed and not self._retrace.may_break:
-            self._retrace.refuse(
-                "a custom backward or a hook reads Python state that may change after the forward call"
-            )
+        accesses, reason = self._accesses, cast(Any, module.compile_subgraph_reason)
+        # What follows a graph break may change the frame's own state unseen.
+        may_change = accesses.is_overwritten or (accesses.reads_own_state and reason.graph_break)
+        if self._retrace.may_break:
+            is_news, self._refuses_all = may_change and not self._refuses_all, may_change or self._refuses_all
+            return is_news
+        can_watch = all(accesses.callers_state) and accesses.written.isdisjoint(accesses.read)
+        if may_change or (accesses.callers_state and not can_watch):
+            self._refuse(None)
         return False
 
+    def watched(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """For a graph that was kept whole, though its backward pass reads what the caller can change."""
+        accesses = self._accesses
+        if not (readers := list(filter(None, accesses.callers_state))):
+            return run
+        names = [key for key in accesses.read if isinstance(key, str)]
+        return watching(run, readers, names, accesses.output.root_tx.f_code.co_name)
+
+    def _refuse(self, name: Any) -> None:
+        state = f"`{name}`" if isinstance(name, str) else "Python state"
+        self._retrace.refuse(f"the backward pass reads {state}, which may change after the forward call")
+
     def _step(self, stock: Callable[[Any], bool], tx: Any) -> bool:
-        if self._attempt is not tx.output:
-            self._attempt, self._names, self._holders, self._is_changed = tx.output, set(), {}, False
-        if not _is_in_backward(tx):
-            return stock(tx)
-        owner = tx.stack[-1] if tx.stack else None
-        goes_on = stock(tx)
-        if goes_on and tx.stack and tx.current_instruction.opname.startswith(("LOAD_", "BINARY_", "CALL", "UNPACK_")):
-            self._note_load(tx, owner)
+        if self._accesses.output is not tx.output:
+            self._accesses = _Accesses(tx.output)
+        caller, self._tx, operands = self._tx, tx, tx.stack[-2:]
+        try:
+            goes_on, operation = stock(tx), tx.current_instruction.opname
+            if operation == "STORE_SUBSCR" and _type_of(operands[1]) is str:  # `nn.Module` sets attributes in this way.
+                self._note_write(operands[0].realize(), operands[1].as_python_constant())
+            elif goes_on and operation.startswith(_LOADS) and (_is_in_backward(tx) or _is_in_checkpoint(tx)):
+                self._note_load(tx, operands[-1] if operands else None)
+        finally:
+            self._tx = caller
         return goes_on
 
     def _note_load(self, tx: Any, owner: Any) -> None:
-        operation, name = tx.current_instruction.opname, tx.current_instruction.argval
+        operation, name, effects = tx.current_instruction.opname, tx.current_instruction.argval, tx.output.side_effects
         value = next((item.realize() for item in reversed(tx.stack) if _type_of(item) is not object), None)
         if value is None or (is_library(tx.f_code.co_filename) and operation in ("LOAD_GLOBAL", "LOAD_DEREF")):
             return
-        is_data = _is_holder(value) or issubclass(_type_of(value), (*_DATA, *_SYMBOLS))
-        is_from_outside = value.source or (operation.startswith("LOAD_") and "FAST" not in operation)
-        if _is_holder(value) and is_from_outside:
-            self._note_holder(value, is_old=value.source is not None, name=name)
-        if operation == "LOAD_DEREF" and is_data:
+        is_holder, read = _is_holder(value), self._accesses.read
+        is_data = is_holder or issubclass(_type_of(value), (*_DATA, *_SYMBOLS))
+        if is_holder and (value.source or (operation.startswith("LOAD_") and "FAST" not in operation)):
+            read[_identity(effects, value)] = value
+            self._note_state(name, value.source is not None, lambda: source_reader(value.source))
+        if operation == "LOAD_DEREF":
             cell = tx.symbolic_locals[name]
-            self._note_holder(cell, isinstance(cell.mutation_type, AttributeMutationExisting), name)
+            read[_identity(effects, cell)] = cell
+            if is_data:
+                self._note_state(name, _is_old(cell), lambda: value.source and source_reader(value.source))
         elif operation == "LOAD_CONST" and isinstance(name, str):  # for `getattr`
-            self._names.add(name)
+            read[name] = None
         elif operation == "LOAD_GLOBAL":
-            self._note_name(name, is_old=is_data)
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and (_is_holder(owner) or _is_users_namespace(owner)):
-            self._note_name(name, is_old=is_data and not _is_holder(owner))
+            read[name], scope = None, tx.f_globals
+            if is_data:
+                self._note_state(name, True, lambda: lambda _: scope.get(name))
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            namespace = _users_namespace(owner := owner.realize())
+            if namespace or _is_holder(owner):
+                read[name] = None
+            if namespace and is_data:
+                self._note_state(name, True, lambda: lambda _: getattr(namespace, name, None))
 
-    def _note_holder(self, holder: Any, is_old: bool, name: Any) -> None:
-        self._holders[_identity(self._attempt.side_effects, holder)] = holder
-        self._refuse_if(self._refuses_all or (is_old and self._caller_runs_backward), name)
-
-    def _note_name(self, name: str, is_old: bool) -> None:
-        self._names.add(name)
-        self._refuse_if(is_old and self._caller_runs_backward, name)
-
-    def _refuse_if(self, may_change: bool, name: Any) -> None:
-        if may_change:
-            state = f"`{name}`" if isinstance(name, str) else "Python state"
-            self._retrace.refuse(f"a custom backward or a hook reads {state}, which may change after the forward call")
+    def _note_state(self, name: Any, is_old: bool, make_reader: Callable[[], Reader | None]) -> None:
+        is_callers = is_old and self._caller_runs_backward and _is_in_backward(self._tx)
+        if self._refuses_all or (is_callers and self._retrace.may_break):
+            self._refuse(name)
+        if is_callers:
+            self._accesses.callers_state.append(make_reader())
+        self._accesses.reads_own_state |= not is_old and _is_in_backward(self._tx)
 
     def _store_attr(
         self, stock: Callable[..., None], effects: Any, item: Any, name: str, *args: Any, **kwargs: Any
     ) -> None:
         stock(effects, item, name, *args, **kwargs)
         if not isinstance(item, AutogradFunctionContextVariable):
-            self._note_write(name in self._names or (name == "cell_contents" and self._was_read(effects, item)))
+            self._note_write(item, _identity(effects, item) if name == "cell_contents" else name)
 
     def _mutation(self, stock: Callable[..., None], effects: Any, variable: Any) -> None:
         stock(effects, variable)
-        self._note_write(self._was_read(effects, variable))
+        self._note_write(variable, _identity(effects, variable))
 
-    def _was_read(self, effects: Any, variable: Any) -> bool:
-        return bool(self._holders) and _identity(effects, variable) in self._holders
-
-    def _note_write(self, was_read: bool) -> None:
-        if was_read and not _is_in_backward(InstructionTranslator.current_tx().output.current_tx):
-            self._is_changed = True
+    def _note_write(self, holder: Any, key: str | int) -> None:
+        accesses = self._accesses
+        if self._tx and not (_is_in_backward(self._tx) or _is_in_checkpoint(self._tx)):
+            accesses.is_overwritten |= key in accesses.read and (_is_old(holder) or accesses.reads_own_state)
+            if _is_old(holder):
+                accesses.written.add(key)
 
     def _register_hook(self, stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
         is_used = bool(tensor.as_proxy().node.users)

@@ -1,20 +1,26 @@
 """Checkpointed regions that mean more than a call: eager runs them a second time, and so repeats their writes."""
 
+import functools
 import inspect
 from typing import Any
 
 import torch
 from torch import fx
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from graphkiln.frontends.torch.fx_graphs import all_nodes, body_of, example_of, examples_of, op_name
+from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.fx_graphs import all_nodes, body_of, example_of, examples_of, op_name, run_graph
 from graphkiln.frontends.torch.refusals import written_tensors
 
+_WRITES = "a checkpointed region writes to a tensor, and its recomputation must do so again"
 # Their kernels update statistics without saying so. Each has its flag for doing that.
 _NORMS: dict[Any, str] = {functional.batch_norm: "training", functional.instance_norm: "use_input_stats"}
 
 
-def is_checkpoint(node: fx.Node) -> bool:
+def _is_checkpoint(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) and "checkpoint" in node.target.name()
 
 
@@ -36,13 +42,52 @@ def _writes_outside(body: fx.GraphModule) -> bool:
 
 
 def _is_recomputed(node: fx.Node) -> bool:
-    return any(getattr(result, "requires_grad", False) for result in example_of(node) or ())
+    return any(getattr(result, "requires_grad", False) for result in tree_leaves(example_of(node)))
 
 
-def unfaithful_checkpoints(module: fx.GraphModule) -> dict[fx.Node, str]:
-    regions = {node: body_of(node.all_input_nodes[0]) for node in filter(is_checkpoint, all_nodes(module))}
-    return {
-        node: "a checkpointed region writes to a tensor, and its recomputation must do so again"
-        for node, body in regions.items()
-        if body and _is_recomputed(node) and _writes_outside(body)
-    }
+def _is_reentrant(node: fx.Node) -> bool:
+    return node.kwargs.get("use_reentrant") is not False
+
+
+def _drops_gradients(node: fx.Node) -> bool:
+    """Dynamo adds a region's weights to its arguments. Eager goes by the others, and gives no gradient without one."""
+    operands = (example_of(operand) for operand in node.all_input_nodes[1:])
+    trained = (x for x in operands if getattr(x, "requires_grad", False))
+    return _is_reentrant(node) and all(isinstance(x, torch.nn.Parameter) for x in trained)
+
+
+def _repeats_writes(node: fx.Node) -> bool:
+    body = body_of(node.all_input_nodes[0]) if _is_checkpoint(node) else None
+    return body is not None and _is_recomputed(node) and _writes_outside(body)
+
+
+def unfaithful_checkpoints(module: fx.GraphModule, is_whole_step: bool) -> dict[fx.Node, str]:
+    """A whole step repeats the writes itself, through `recomputed`, unless the region lies inside another."""
+    reasons = {}
+    for node in filter(_is_checkpoint, all_nodes(module)):
+        if _is_recomputed(node) and _drops_gradients(node):
+            reasons[node] = "a reentrant checkpoint gives no gradients, since none of its arguments takes one"
+        elif not (is_whole_step and node.graph is module.graph) and _repeats_writes(node):
+            reasons[node] = _WRITES
+    return reasons
+
+
+class _NoRandomNumbers(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise Unsupported(f"{_WRITES}, with the same random numbers")
+        return op(*args, **(kwargs or {}))
+
+
+def recomputed(body: fx.GraphModule, stops_early: bool, *inputs: Any) -> Any:
+    """Under a trace of the backward pass, PyTorch's own checkpoint runs the region again just as far as in eager."""
+    with set_checkpoint_early_stop(stops_early), _NoRandomNumbers():  # type: ignore[no-untyped-call]
+        # As arguments, the tensors that it writes would fail autograd's check for changes.
+        return checkpoint(functools.partial(run_graph, body, *inputs), use_reentrant=False, preserve_rng_state=False)
+
+
+def repeat_writes(module: fx.GraphModule) -> None:
+    """For a graph that is traced together with its backward pass."""
+    for node in filter(_repeats_writes, module.graph.nodes):
+        stops_early = not _is_reentrant(node) and node.kwargs.get("early_stop", True)
+        node.target, node.args, node.kwargs = recomputed, (node.args[0], stops_early, *node.args[1:]), {}

@@ -6,7 +6,7 @@ import dis
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -14,7 +14,9 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.fx_graphs import all_nodes, example_of, op_name
+from graphkiln.frontends.torch.refusals import written_tensors
 
 _RUN_TIME_ERRORS = RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError
 _CHECKS_VALUES = re.compile(
@@ -42,7 +44,8 @@ def _may_fail(node: fx.Node) -> bool:
         operands = [operand for operand in operands if operand is not node.args[0]]
     has_mask = name == "setitem" and len(operands) > 2  # The values may not match the number of places.
     has_integers = any(map(_is_integer, operands)) and not _TAKES_ANY_INTEGERS.fullmatch(name)
-    return has_mask or has_integers or bool(_CHECKS_VALUES.search(name))
+    has_list = name in ("getitem", "setitem") and "[" in str(node.args[1])  # of indices
+    return has_mask or has_list or has_integers or bool(_CHECKS_VALUES.search(name))
 
 
 def _may_match(name: str) -> bool:
@@ -56,7 +59,7 @@ def _handler_catches(instructions: list[dis.Instruction], start: int, with_catch
     while True:
         rest = (each for each in instructions if each.offset >= start)
         clause = itertools.dropwhile(lambda each: each.opname in ("PUSH_EXC_INFO", "NOP", "NOT_TAKEN"), rest)
-        names = []
+        names: list[str] = []
         for instruction in clause:
             if instruction.opname == "CHECK_EXC_MATCH":
                 break
@@ -111,3 +114,29 @@ def handled_calls(module: fx.GraphModule, translator: Any) -> dict[fx.Node, str]
         for node in (all_nodes(module) if lines else ())
         if node.op.startswith("call") and not lines.isdisjoint(_lines_of(node)) and _may_fail(node)
     }
+
+
+def dead_calls(calls: dict[fx.Node, str]) -> dict[fx.Node, str]:
+    """Those that reach neither a result nor a write."""
+    live: set[fx.Node] = set()
+    for graph in {node.graph for node in calls}:
+        for node in reversed(graph.nodes):
+            if node.op == "output" or written_tensors(node) or not live.isdisjoint(node.users):
+                live.add(node)
+    return {node: why for node, why in calls.items() if node not in live}
+
+
+def reporting_failures(
+    run: Callable[..., Any], handler: Fallback, as_error: Callable[[Fallback], Exception]
+) -> Callable[..., Any]:
+    """For a graph that keeps such calls. It is right as long as none of them fails."""
+
+    def run_reporting(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except Exception as error:
+            if type(error).__module__.startswith("graphkiln"):
+                raise
+            raise as_error(handler) from error
+
+    return run_reporting

@@ -63,6 +63,8 @@ def _is_faithful(node: fx.Node, result: Any) -> bool:
     target: Any = node.target
     name = target.__name__.removeprefix("wrapped_")
     is_function = isinstance(target, utils.numpy_to_tensor_wrapper)
+    if name == "item":
+        return len(node.args) == 1
     if name not in _EQUAL_IN_TORCH or (is_function and "random" in target.f.__module__):
         return False
     if not isinstance(result, torch.Tensor) or (name == "arange" and result.is_floating_point()):
@@ -126,7 +128,7 @@ def _fake_value(retrace: Retrace, stock: Callable[..., Any], node: fx.Node, *arg
 def _python_type(stock: Callable[[Any], type], variable: Any) -> type:
     node = variable.as_proxy().node
     is_scalar = _is_numpy(node) and not example_of(node).ndim
-    return _numpy_dtype(example_of(node)).type if is_scalar else stock(variable)  # type: ignore[no-any-return]
+    return _numpy_dtype(example_of(node)).type if is_scalar else stock(variable)
 
 
 def follow_numpy(retrace: Retrace) -> None:

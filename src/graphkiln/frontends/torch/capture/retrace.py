@@ -19,10 +19,16 @@ from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.usage import CompiledParts, note_use
 
+_EAGER = "some code runs eagerly"
+
 
 def _place_of(node: fx.Node) -> tuple[str, str | None]:
     """Equal for the same call in two traces."""
     return getattr(node.target, "__name__", str(node.target)), node.stack_trace
+
+
+def refusal_at(node: fx.Node, why: str) -> Fallback:
+    return Fallback(_EAGER, why, innermost_user_line(node.stack_trace or ""))
 
 
 class Retrace:
@@ -52,7 +58,7 @@ class Retrace:
         translator = InstructionTranslator.current_tx()
         frame = translator.output.current_tx.frame_summary()
         source = source or innermost_user_line(f'File "{frame.filename}", line {frame.lineno}')
-        refusal = Fallback("some code runs eagerly", why, source)
+        refusal = Fallback(_EAGER, why, source)
         if not self.may_break:
             self._refusals.setdefault(translator, refusal)
             return
@@ -68,7 +74,7 @@ class Retrace:
     def _create_proxy(self, stock: Callable[..., fx.Proxy], *args: Any, **kwargs: Any) -> fx.Proxy:
         proxy = stock(*args, **kwargs)
         if why := self._refused_calls.get(_place_of(proxy.node)):
-            self.refuse(why, innermost_user_line(proxy.node.stack_trace or ""))
+            self.refuse(why, refusal_at(proxy.node, why).source)
         return proxy
 
     def restart(self) -> NoReturn:

@@ -1,49 +1,62 @@
 """Reviews each graph that Dynamo hands over, before it is compiled."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 from torch import fx
 
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch.capture import custom_functions, numpy_calls
-from graphkiln.frontends.torch.capture.backward_state import BackwardState, has_python_backward
+from graphkiln.frontends.torch.capture.backward_state import BackwardState, may_read_state_late
 from graphkiln.frontends.torch.capture.checkpoints import unfaithful_checkpoints
-from graphkiln.frontends.torch.capture.handlers import handled_calls
-from graphkiln.frontends.torch.capture.retrace import Retrace
+from graphkiln.frontends.torch.capture.handlers import dead_calls, handled_calls, reporting_failures
+from graphkiln.frontends.torch.capture.retrace import Retrace, refusal_at
 from graphkiln.frontends.torch.dynamo_events import translator_of
-from graphkiln.frontends.torch.naming import innermost_user_line
 
 _KEY = "graphkiln_review"  # on Dynamo's speculation log, which all traces of one frame share
 
 
-def review(
-    module: fx.GraphModule, may_break: bool, is_whole_step: bool = False, may_start_again: bool = False
-) -> Fallback | None:
+class Verdict(NamedTuple):
+    refusal: Fallback | None = None  # why the graph must not run
+    handler: Fallback | None = None  # why an error of the graph is not the program's last word
+    state: BackwardState | None = None
+
+    def completed(
+        self, run: Callable[..., Any], module: fx.GraphModule, as_error: Callable[[Fallback], Exception]
+    ) -> Callable[..., Any]:
+        """Adds to the compiled graph what its calls must still do, which for most graphs is nothing."""
+        if self.state:
+            run = self.state.watched(numpy_calls.with_numpy_scalars(run, module))
+        return reporting_failures(run, self.handler, as_error) if self.handler else run
+
+
+def review(module: fx.GraphModule, strict: bool, is_whole_step: bool = False) -> Verdict:
     """Call it first in a backend, and let its exceptions pass: they ask Dynamo for another trace.
 
-    With `may_break`, the graph that passes is right. Without, the result tells why it must not run.
-    A caller that `may_start_again` runs the frame eagerly if the graph fails, so it needs no help with handlers.
+    What would go wrong is left out of the graph. If `strict` or `fullgraph` forbids that, the verdict tells of it.
     """
     if not (translator := translator_of(module)):
-        return None
-    refused = unfaithful_checkpoints(module)
-    if not may_start_again:
-        refused |= handled_calls(module, translator)
+        return Verdict()
+    may_break = not (strict or translator.one_graph)
+    refused, handled = unfaithful_checkpoints(module, is_whole_step), handled_calls(module, translator)
+    if not is_whole_step:  # Only AOTAutograd drops an op that may fail because nothing uses its result.
+        refused |= handled if may_break else dead_calls(handled)
     if refused and not may_break:
-        node, why = next(iter(refused.items()))
-        return Fallback("some code runs eagerly", why, innermost_user_line(node.stack_trace or ""))
+        return Verdict(refusal_at(*next(iter(refused.items()))))
+    handler = next((refusal_at(node, why) for node, why in handled.items()), None)
     shared = vars(translator.speculation_log)
     if _KEY in shared:
         retrace, state = shared[_KEY]
         if retrace.refuse_calls(refused) | state.needs_another_trace(module):
             retrace.restart()
-        refusal: Fallback | None = retrace.refusal
-        return refusal
+        return Verdict(retrace.refusal, handler, state)
     if not (
         refused
-        or has_python_backward(module)
+        or may_read_state_late(module, translator)
         or numpy_calls.uses_numpy(module, translator)
         or custom_functions.may_be_transformed(module, translator)
     ):
-        return None
+        return Verdict(handler=handler)
     retrace = Retrace(may_break)
     shared[_KEY] = retrace, BackwardState(retrace, caller_runs_backward=not is_whole_step)
     numpy_calls.follow_numpy(retrace)

@@ -11,14 +11,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events
-from graphkiln.frontends.torch.capture.handlers import handled_calls
-from graphkiln.frontends.torch.capture.numpy_calls import with_numpy_scalars
+from graphkiln.frontends.torch.capture.release import release_backend, release_code
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
@@ -51,7 +50,9 @@ def _marked_call(loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[
 def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo counts recompiles for each code object, and remembers varying sizes by the code's name."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
-    return types.FunctionType(code, function.__globals__)
+    copy = types.FunctionType(code, dict(function.__globals__))  # The globals that Dynamo adds go with it.
+    weakref.finalize(copy, release_code, code).atexit = False
+    return copy
 
 
 def guarded_settings() -> dict[str, Any]:
@@ -82,10 +83,10 @@ class Capture:
     ) -> None:
         self._loss_fn, self._always_retry = loss_fn, always_retry
         self._function = fresh_copy(_marked_call)
-        # Dynamo never frees a backend, so it must not hold the runner, and through it the model.
+        # Dynamo holds the backend until this object is gone, so it must not hold the runner, and through it the model.
         backend = _backend(weakref.WeakMethod(run), weakref.ref(optimizer))
         self._compiled = torch.compile(self._function, backend=backend, fullgraph=True)
-        weakref.finalize(self, reset_code, self._function.__code__).atexit = False
+        weakref.finalize(self, release_backend, backend).atexit = False
         self._misses = self._retry_at = 0
         self._latest_break: tuple[str, str | None] = "", None
 
@@ -114,6 +115,10 @@ class Capture:
                 return self._compiled(self._loss_fn, args, kwargs)
         except _NotCaptured:
             raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None
+        except AssertionError as error:
+            if not hasattr(error, "real_stack"):  # Dynamo adds that to its own failures.
+                raise
+            raise Obstacle(f"Dynamo failed: {error}".partition("\n")[0], needs_eager=True) from error
         except exc.FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
         except exc.TorchDynamoException as error:
@@ -132,16 +137,15 @@ def _backend(
     runner: weakref.WeakMethod[Runner], optimizer: weakref.ref[torch.optim.Optimizer]
 ) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
-        # The other ranks would not follow one that starts again.
-        may_start_again = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        if refusal := review(module, may_break=False, may_start_again=may_start_again, is_whole_step=True):
+        verdict = review(module, strict=True, is_whole_step=True)
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        # Other ranks would not follow one that starts again for a handler.
+        if refusal := verdict.refusal or (has_ranks and verdict.handler):
             return functools.partial(_refuse, refusal)
-        translator = InstructionTranslator.current_tx()
-        handled = next(iter(handled_calls(module, translator)), None)
         graph = LossGraph(module)
         graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.
-        effects = translator.output.side_effects
+        effects = InstructionTranslator.current_tx().output.side_effects
         if effects.tensor_hooks:
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
@@ -153,25 +157,11 @@ def _backend(
             assert run, "only its own step calls this code"
             return coordinates.run(run, inputs) if coordinates.candidates else run(graph, inputs)
 
-        converted = with_numpy_scalars(run_step, module)
-        return _leaving_errors_to_eager(converted, innermost_user_line(handled.stack_trace)) if handled else converted
+        # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
+        return verdict.completed(run_step, module, lambda handler: SuspectedMistake(handler.why, handler.source))
 
     return graphkiln_train_step
 
 
 def _refuse(refusal: Fallback, *_: Any) -> NoReturn:
     raise Obstacle(refusal.why, refusal.source)
-
-
-def _leaving_errors_to_eager(run: Callable[..., Any], source: str | None) -> Callable[..., Any]:
-    """A failed program has changed nothing, so eager can start again, and reach the loss function's handlers."""
-
-    def run_step(*inputs: Any) -> Any:
-        try:
-            return run(*inputs)
-        except Exception as error:
-            if type(error).__module__.startswith("graphkiln"):
-                raise
-            raise SuspectedMistake("an op failed, and the loss function has a handler for that", source) from error
-
-    return run_step

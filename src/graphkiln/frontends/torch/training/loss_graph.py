@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.torch.capture.checkpoints import repeat_writes
 from graphkiln.frontends.torch.executable import picker
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.importer import Imported
@@ -44,6 +45,7 @@ class LossGraph:
         outputs: Any = output.args[0]
         output.args = ((*outputs, *marker.args),)
         module.graph.erase_node(marker)
+        repeat_writes(module)
         self._module, self._examples = prepare(module, marks_checkpoints=True), examples_of(module)
         self._output_count = len(outputs)
         self._backwards: list[Backward] = []
