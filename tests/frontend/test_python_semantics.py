@@ -149,7 +149,7 @@ def test_training_through_a_transformed_custom_function(route, function, reason)
 
 def test_a_trace_that_fails_inside_a_transform_leaves_it():
     loss = linear_with(lambda h: func.hessian(lambda v: (v.sin() * v).sum())(h[0]).sum())
-    assert_trains_as_eager(loss, "whole", "tracing raised")
+    assert_trains_as_eager(loss, "whole", "in pieces")
 
 
 def test_a_second_derivative_passes_through_a_custom_function():

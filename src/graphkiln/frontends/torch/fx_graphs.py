@@ -1,14 +1,13 @@
 """Runs FX graphs so that a trace knows the user's source lines."""
 
+import functools
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import forward_ad
 
 from graphkiln.frontends.torch.naming import source_of
 
@@ -39,24 +38,23 @@ def body_of(node: fx.Node) -> fx.GraphModule | None:
     return found if isinstance(found, fx.GraphModule) else None
 
 
-@contextmanager
-def _transforms_left_on_error() -> Iterator[None]:
-    """A graph enters and leaves each of `torch.func`'s transforms by separate nodes."""
-    functorch, hooks = cast(Any, torch._C._functorch), cast(Any, torch._C._autograd)
-    depth, dual_level = functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
-    has_hooks = hooks._saved_tensors_hooks_is_enabled()
-    try:
-        yield
-    except BaseException:
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
-        while forward_ad._current_level > dual_level:
-            forward_ad.exit_dual_level()  # type: ignore[no-untyped-call]
-        if has_hooks:
-            hooks._saved_tensors_hooks_enable()
-        raise
+def _leave_transforms(values: dict[fx.Node, Any]) -> None:
+    """A graph enters and leaves each of `torch.func`'s transforms by separate nodes, and an error may come between."""
+    exits: list[Callable[[], Any]] = []
+    for node, value in values.items():
+        name = op_name(node) if node.op == "call_function" else ""
+        if name.endswith("_increment_nesting"):
+            exits.append(getattr(torch._C._functorch, name.replace("increment", "decrement")))
+        elif name == "_enter_dual_level":
+            exits.append(functools.partial(torch._C._exit_dual_level, level=value))
+        elif name.endswith(("_decrement_nesting", "_exit_dual_level")):
+            exits.pop()
+        elif name == "_saved_tensors_hooks_disable":
+            torch._C._autograd._saved_tensors_hooks_enable()
+    for leave in reversed(exits):
+        leave()
 
 
-@_transforms_left_on_error()
 def run_graph(module: fx.GraphModule, *inputs: Any) -> Any:
     """The same as `module(*inputs)`. Use it inside a traced function, so that each op gets its source line."""
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -78,5 +76,8 @@ def run_graph(module: fx.GraphModule, *inputs: Any) -> Any:
                     values[node] = operator.attrgetter(node.target)(module)
                 case "output":
                     return args[0]
+    except Exception:
+        _leave_transforms(values)
+        raise
     finally:
         current_source.reset(previous)
