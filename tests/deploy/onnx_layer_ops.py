@@ -154,7 +154,8 @@ def pool(case):
     if attributes.get("count_include_pad") and attributes["dilations"] and not attributes["pads"]:
         attributes["ceil_mode"] = None  # ONNX's own tests count the taps past the end here, and ONNX Runtime does not.
     dtype = case.pick(FLOATS + ["int8", "uint8"] * (case.kind == "MaxPool"))
-    case.node(case.data([case.between(1, 2), case.pick([1, 3, 17]), *space], dtype), **attributes)
+    x = case.values([case.between(1, 2), case.pick([1, 3, 17]), *space], dtype)
+    case.node(Input(x.round() if case.chance() else x), **attributes)
 
 
 @generates("GlobalAveragePool GlobalMaxPool GlobalLpPool")
@@ -372,8 +373,12 @@ def recurrent(case):
     direction = case.pick(["forward", "reverse", "bidirectional"])
     (time, batch, features, width), sides = (case.between(1, 5) for _ in range(4)), 1 + (direction == "bidirectional")
     attributes = {"hidden_size": width, "direction": direction, "clip": case.pick([None, None, 0.7])}
-    if case.chance(0.3):
-        attributes["activations"] = case.random.choices(["Sigmoid", "Tanh", "Softsign"], k=functions * sides)
+    if case.chance(0.4):
+        names = case.random.choices(["Sigmoid", "Tanh", "Softsign", "HardSigmoid"], k=functions * sides)
+        if case.kind == "RNN":  # There ONNX Runtime gives each function an alpha, whether it takes one or not.
+            names = names[:1] * sides
+        settings = [case.pick([0.2, 0.4]) for name in names if name == "HardSigmoid"] or None
+        attributes |= {"activations": names, "activation_alpha": settings, "activation_beta": settings}
     operands = [
         case.data([time, batch, features]),
         *(case.values([sides, gates * width, depth], spread=0.5) for depth in (features, width)),

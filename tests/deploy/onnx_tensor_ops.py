@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from onnx import helper
 from onnx_cases import ANY, FLOATS, NUMBERS, SIGNED, UNSIGNED, Input, element_type, generates, ints
 
 FAR = np.iinfo(np.int64).max
@@ -109,7 +110,8 @@ def parametric_relu(case):
 def clip(case):
     case.is_exact, dtype = True, case.pick(NUMBERS)
     bounds = [case.maybe(case.either(case.values([], dtype))) for _ in range(2)]
-    case.node(case.data(case.shape(0), dtype, special=True), *bounds)
+    # ONNX Runtime clips float16 as float32, whose default bounds then overflow.
+    case.node(case.data(case.shape(0), dtype, special=dtype != "float16"), *bounds)
 
 
 @generates("Cast")
@@ -360,6 +362,53 @@ def eye(case):
 def shape_of(case):
     start, end = (case.maybe(case.between(-6, 6)) for _ in range(2))
     case.node(case.data(case.shape(0, may_be_empty=True)), start=start, end=end)
+
+
+@generates("If", since=13)
+def branches(case):
+    """Each branch reads an outer value, and they may differ in shape."""
+    x = case.node(case.data(case.shape(2, 2)), case.data([1]), kind="Add")
+
+    def branch(name):
+        kind, inputs, attributes = case.pick(
+            [("Neg", [x], {}), ("Concat", [x, x], {"axis": 1}), ("Transpose", [x], {})]
+        )
+        result = helper.make_tensor_value_info(name, element_type("float32"), None)
+        return helper.make_graph([helper.make_node(kind, inputs, [name], **attributes)], name, [], [result])
+
+    chosen = case.node(case.either(np.array(case.chance())), then_branch=branch("a"), else_branch=branch("b"))
+    case.node(chosen, chosen, kind="Mul")
+
+
+@generates("Loop Scan", since=13)
+def repetition(case):
+    shape, trips, is_loop = case.shape(1, 2), case.between(1, 5), case.kind == "Loop"
+    step = case.node(case.data(shape), kind="Tanh")
+    nodes = [helper.make_node("Mul", ["carry", step if is_loop else "row"], ["next"])]
+    nodes += [helper.make_node("Sub", ["next", step], ["stacked"]), helper.make_node("Identity", ["on"], ["still"])]
+    dtypes = {"trip": "int64", "on": "bool", "still": "bool"}
+    ends = ("trip on carry", "still next stacked") if is_loop else ("carry row", "next stacked")
+    ports = [
+        [helper.make_tensor_value_info(name, element_type(dtypes.get(name, "float32")), None) for name in end.split()]
+        for end in ends
+    ]
+    body = helper.make_graph(nodes[: 2 + is_loop], "body", *ports)
+    if is_loop:
+        case.node(case.either(ints(trips)), case.maybe(np.array(True)), case.data(shape), body=body, outputs=2)
+        return
+    axis, output_axis = (case.between(0, len(shape)) for _ in range(2))
+    attributes = {f"scan_{end}_directions": [case.between(0, 1)] for end in ("input", "output")}
+    attributes |= {"scan_input_axes": [axis], "scan_output_axes": [output_axis], "num_scan_inputs": 1}
+    case.node(case.data(shape), case.data([*shape[:axis], trips, *shape[axis:]]), body=body, outputs=2, **attributes)
+
+
+@generates("Size", since=13)
+def scaled_size(case):
+    """As exports compute the size of an interpolation, or of a crop."""
+    size = case.node(case.node(case.data([case.between(1, 90)])), kind="Cast", to=element_type("float32"))
+    size = case.node(size, np.float32(case.pick([0.1, 0.7, 1 / 3, 3, 41])), kind=case.pick(["Mul", "Div"]))
+    size = case.node(case.node(size, kind=case.pick(["Floor", "Ceil", "Round"])), kind="Cast", to=element_type("int64"))
+    case.node(ints(0), size, ints(1), kind="Range")
 
 
 @generates("ConstantOfShape", since=13)

@@ -33,6 +33,7 @@ def results(case, model, folder):
         yield interpreted(load_model(folder / "case.kiln"), arrays)
 
 
+@pytest.mark.filterwarnings("ignore:.*will refuse some sizes")  # A loop's body is made for the usual broadcast.
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_op(kind, tmp_path):
     compared = 0

@@ -100,7 +100,7 @@ class Assumptions:
         require(hint_of(slack) >= 0 or not (self._has_example or self._may_not_run or isinstance(slack, int)), problem)
         reason = self._reasons.setdefault(slack, f"at {self.place}, {problem}")
         if self.hint(slack) < 0:
-            raise NeedsHints(reason, suitable_hints(slack))
+            raise NeedsHints(reason, suitable_hints(slack) or suitable_hints(slack, 1))
         match terms_of(slack):
             case (((Symbol() as atom,), factor), ((), offset)) if factor > 0 and atom not in self.learned:
                 low = ceil_divide(-offset, factor)

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from graphkiln.frontends.onnx import patterns
 from graphkiln.frontends.onnx.context import Context
 from graphkiln.frontends.onnx.lowerings.registry import chosen, lowers, scalar
@@ -113,6 +115,9 @@ def _is_infinite(context: Context, x: Node, detect_negative: int = 1, detect_pos
 
 @lowers("Clip", since=6)
 def _clip(context: Context, x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+    if x.dtype.is_float:  # A bound that is left out is the largest finite number, so infinities are clipped too.
+        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     for name, bound in (("max", min), ("min", max)):
         if bound is not None:
             x = ops.elementwise(name, x, scalar(bound) if isinstance(bound, Node) else bound)
