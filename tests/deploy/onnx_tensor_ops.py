@@ -134,6 +134,8 @@ def reduction(case):
     dtype = case.pick(ANY if is_extreme else FLOATS if "Log" in case.kind else [*FLOATS, "int32", "int64"])
     shape = case.shape(may_be_empty=True)
     x = case.data(shape, dtype, special=is_extreme or "float" in dtype, spread=1)
+    if case.kind == "ReduceMean" and dtype == "int32":
+        x.array *= 2**28
     if is_extreme or case.kind == "ReduceLogSumExp":  # Whether ONNX Runtime's maximum sees a NaN depends on its place.
         x.array[x.array != x.array] = 0
     axes = case.maybe(case.axes(len(shape)))
@@ -347,6 +349,7 @@ def one_hot(case):
 
 @generates("Range")
 def ranges(case):
+    """Short ones: ONNX Runtime adds the step up and drifts, where the specification multiplies it."""
     dtype = case.pick(["float32", "float32", "float64", "int16", "int32", "int64"])
     numbers = case.between(-20, 20), case.between(-20, 40), case.pick([1, 1, 2, 3, 7, -1, -3])
     case.node(*(case.either(np.array(n / 10 if "float" in dtype else n, dtype)) for n in numbers))
@@ -388,11 +391,12 @@ def repetition(case):
     nodes += [helper.make_node("Sub", ["next", step], ["stacked"]), helper.make_node("Identity", ["on"], ["still"])]
     dtypes = {"trip": "int64", "on": "bool", "still": "bool"}
     ends = ("trip on carry", "still next stacked") if is_loop else ("carry row", "next stacked")
-    ports = [
-        [helper.make_tensor_value_info(name, element_type(dtypes.get(name, "float32")), None) for name in end.split()]
-        for end in ends
-    ]
-    body = helper.make_graph(nodes[: 2 + is_loop], "body", *ports)
+
+    def port(name):
+        dtype = element_type(dtypes.get(name, "float32"))
+        return helper.make_tensor_value_info(name, dtype, [] if name in dtypes else None)
+
+    body = helper.make_graph(nodes[: 2 + is_loop], "body", *(list(map(port, end.split())) for end in ends))
     if is_loop:
         case.node(case.either(ints(trips)), case.maybe(np.array(True)), case.data(shape), body=body, outputs=2)
         return

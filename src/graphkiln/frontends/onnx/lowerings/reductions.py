@@ -26,7 +26,9 @@ def _in_floats(function: Reduction) -> Reduction:
 
 def _mean(x: Node, axes: Sequence[int]) -> Node:
     """The mean of nothing is not defined, and ONNX Runtime gives zero."""
-    return statistics.total(x, axes) / size_as(maximum(product(x.shape[axis] for axis in axes), 1), x.dtype)
+    terms = ops.cast(x, DType.I64) if x.dtype.is_integer and x.dtype.bits < 64 else x  # Their sum must not wrap.
+    count = size_as(maximum(product(x.shape[axis] for axis in axes), 1), terms.dtype)
+    return ops.cast(statistics.total(terms, axes) / count, x.dtype)
 
 
 def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
