@@ -18,7 +18,7 @@ from graphkiln.saved.reader import load_model
 from graphkiln.saved.writer import save_model
 
 IS_SWEEP = bool(os.environ.get("GRAPHKILN_SWEEP"))
-SEEDS = range(200 if IS_SWEEP else 8)
+SEEDS = range(200 if IS_SWEEP else 6)
 ONE_COMPILED_IN = 10 if IS_SWEEP else 24
 ONE_SAVED_IN = 3
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from onnx_models import assert_same, floats, model_of, session_of
+from onnx_models import assert_same, floats, model_of, reopened, session_of
 
 import graphkiln
 from graphkiln.frontends.onnx.model import OnnxModel
@@ -57,9 +57,9 @@ def test_every_nearest_mode_picks_what_onnx_runtime_picks():
 
 
 @pytest.mark.parametrize("scale", [0.7, 1.3, 2**0.5])
-def test_a_scaled_size_is_a_float32_product(scale):
+def test_a_scaled_size_is_a_float32_product(scale, tmp_path):
     model = model_of("(float[n] x) => (float[?] y) { y = Resize(x, , scales) }", scales=np.array([scale], F))
-    session, peer = graphkiln.Session(model.SerializeToString()), peer_of(model)
+    session, peer = reopened(graphkiln.Session(model.SerializeToString()), tmp_path), peer_of(model)
     for size in [*range(10, 300, 10), 5741, 13860]:
         feed = {"x": np.arange(size, dtype=F)}
         np.testing.assert_array_equal(session.run(None, feed)[0], peer.run(None, feed)[0], strict=True)

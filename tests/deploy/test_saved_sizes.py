@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx_cases import interpreted
 from onnx_models import assert_same, check, floats, model_of, reopened, session_of
 
 import graphkiln
@@ -75,11 +74,18 @@ def test_a_file_holds_graphs_for_unusual_sizes(name, tmp_path):
     model, calls = unusual_calls(name)
     again = reopened(graphkiln.Session(model.SerializeToString()), tmp_path)
     again.save(tmp_path / "again.kiln")
-    saved = load_model(tmp_path / "again.kiln")
-    for copy in (saved, pickle.loads(pickle.dumps(saved))):
-        for feed, expected in calls:
-            assert_same(interpreted(copy, list(feed.values())), expected)
+    copy = pickle.loads(pickle.dumps(graphkiln.Session(tmp_path / "again.kiln")))
+    for feed, expected in calls:
+        assert_same(again.run(None, feed), expected)
+        assert_same(copy.run(None, feed), expected)
     assert (tmp_path / "again.kiln").read_bytes().count(floats(3, 50).tobytes()) <= 1
+
+
+def test_sizes_that_fit_no_graph_are_refused_by_name(tmp_path):
+    session = reopened(graphkiln.Session(unusual_calls("a broadcast")[0].SerializeToString()), tmp_path)
+    with pytest.raises(graphkiln.InputError, match=r"'y' has size 4 on axis 0 \(a\), .* expects 2"):
+        session(floats(2, 3), floats(4, 3))
+    assert graphkiln.explain(session).compilations == 1
 
 
 def test_a_model_that_needs_no_guess_is_saved_once(tmp_path):

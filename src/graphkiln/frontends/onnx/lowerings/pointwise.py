@@ -116,7 +116,7 @@ def _is_infinite(context: Context, x: Node, detect_negative: int = 1, detect_pos
 @lowers("Clip", since=6)
 def _clip(context: Context, x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
     if x.dtype.is_float:  # A bound that is left out is the largest finite number, so infinities are clipped too.
-        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)  # type: ignore[no-untyped-call]
         min, max = -largest if min is None else min, largest if max is None else max
     for name, bound in (("max", min), ("min", max)):
         if bound is not None:
