@@ -84,6 +84,25 @@ def test_what_the_loss_function_sets_is_part_of_the_step(monkeypatch):
     twins.assert_agree()
 
 
+def test_a_handlers_error_is_not_taken_for_a_failed_op(monkeypatch):
+    def loss(model, x, y):
+        try:
+            factor = torch.linalg.cholesky(x.T @ x + torch.eye(6))
+        except RuntimeError:
+            factor = torch.eye(6)
+        return classify(model, x @ factor, y)
+
+    twins = Twins(loss=loss, strict=False)
+    twins.train(3)
+    signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+    send_after(monkeypatch, BoundProgram, "run", signal.SIGTERM)
+    with pytest.raises(ZeroDivisionError):
+        twins.step(*(inputs := batch()))
+    twins.eager_step(*inputs)
+    twins.assert_agree()
+    assert not any(fallback.what.startswith("the step runs") for fallback in twins.report.fallbacks)
+
+
 @torch.library.custom_op("test_signals::send", mutates_args=())
 def send(x: torch.Tensor) -> torch.Tensor:
     if pending_signals:

@@ -1,5 +1,6 @@
 """Runs a step as one program. What depends only on the optimizer's structure is worked out once."""
 
+import traceback
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.torch.capture import handlers
 from graphkiln.frontends.torch.devices import Options
 from graphkiln.frontends.torch.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing import Executable
@@ -170,7 +172,7 @@ class WholeStep:
             tensors,
             set(map(_storage_of, tensors)),
             picker([i for i, layout in layouts if layout and i not in backward.gradients]),
-            needs_bookkeeping=True if self._accumulation.period > 1 else None,
+            needs_bookkeeping=True if self._accumulation.period > 1 or _is_repeated_on_failure() else None,
         )
 
     def _gather_weights(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> list[Weight]:
@@ -237,6 +239,11 @@ def _change(old: update.Recipe, new: update.Recipe) -> str:
     if old.forms != new.forms:
         return "a setting of the optimizer changed that decides its formula"
     return "the trained parameters, or the layout of their state, changed"
+
+
+def _is_repeated_on_failure() -> bool:
+    """For the loss function's own `except`. An error from a signal's handler would then repeat a finished update."""
+    return any(frame.f_globals is vars(handlers) for frame, _ in traceback.walk_stack(None))
 
 
 def _refuse_gradient_hooks(snapshot: Snapshot) -> None:
