@@ -27,7 +27,7 @@ def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> 
     """
     graph = with_own_buffers(graph)
     clusters = form_clusters(graph, preferences or Preferences())
-    builder = _Builder(graph, clusters)
+    builder = _Builder(graph, clusters, threads)
     for number, region in enumerate(schedule(form_regions(clusters, threads))):
         for cluster in region.clusters:
             builder.add(cluster, (number, region.tiles) if len(region.clusters) > 1 else None)
@@ -44,7 +44,8 @@ def _sources(nodes: set[Node]) -> tuple[str, ...]:
 
 
 class _Builder:
-    def __init__(self, graph: Graph, clusters: list[Cluster]) -> None:
+    def __init__(self, graph: Graph, clusters: list[Cluster], threads: int) -> None:
+        self._threads = threads
         self.effects: list[Node] = []
         self._start = ops.update_state()
         self._bodies = Bodies()
@@ -93,6 +94,7 @@ class _Builder:
             body=body,
             sizes=sizes,
             region=region,
+            threads=self._threads,
             loop=cluster.loop and of_atom(cluster.loop),
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
             result_sources=tuple(

@@ -3,6 +3,7 @@
 Attention's scores are the main case: each thread takes one head at a time through every kernel that touches them.
 """
 
+import sys
 from dataclasses import dataclass, field
 
 from graphkiln.fusion.clusters import Cluster
@@ -12,8 +13,10 @@ from graphkiln.ir import Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.reductions import roles_of
 from graphkiln.ir.ops.views import RESHAPE
-from graphkiln.ir.symbolic import Size, Symbol, divides, hint_of
+from graphkiln.ir.symbolic import Size, Symbol, at_most, divides
 from graphkiln.passes.lifetimes import LONG_GAP
+
+UNTILED = sys.maxsize  # threads, for a target whose kernels each fill the machine
 
 
 @dataclass(eq=False)
@@ -89,7 +92,10 @@ def _can_join(cluster: Cluster, region: Region) -> bool:
 
 
 def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
-    """Every cluster lands in one region, most of them alone. The regions come in an order that can run."""
+    """Every cluster lands in one region, most of them alone. The regions come in an order that can run.
+
+    If the number of tiles varies, a call that brings fewer than the threads runs the kernels one after another.
+    """
     order = Order()
     regions: list[Region] = []
     homes: dict[Ordered, Region] = {}
@@ -103,7 +109,8 @@ def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
                 break
         else:
             tiles = _batch_of(cluster)
-            region = Region(tiles=tiles if tiles is not None and hint_of(tiles) >= threads else None, loop=cluster.loop)
+            is_tiled = threads != UNTILED and tiles is not None and not at_most(tiles, threads - 1)
+            region = Region(tiles=tiles if is_tiled else None, loop=cluster.loop)
             order.append(region, needs)
             regions.append(region)
         region.clusters.append(cluster)

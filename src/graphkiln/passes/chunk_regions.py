@@ -7,13 +7,15 @@ from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import CONTRACT
 from graphkiln.ir.ops.views import RESHAPE
-from graphkiln.ir.symbolic import Size, product
+from graphkiln.ir.symbolic import Size, at_most, product
 from graphkiln.passes.lifetimes import LONG_GAP, Clock
 from graphkiln.passes.rows import Axes, follow_rows, same_axis
 
+FEWEST_ROWS = 96  # of a chunk, since each packs the other operand again
+
 
 class Seed(NamedTuple):
-    """A contraction, and the axis of its result that holds the rows. Only one operand has it."""
+    """A contraction, and the axis of its result that holds the rows. Only one operand has that axis."""
 
     node: Node
     axis: int
@@ -23,8 +25,9 @@ class Seed(NamedTuple):
         if node.op is not CONTRACT:
             return None
         left, right, result = (node.attrs[term] for term in ("left", "right", "result"))
-        axes = [axis for axis, x in enumerate(result[:-1]) if (x in left) != (x in right) and node.shape[axis] != 1]
-        return Seed(node, axes[-1]) if axes else None
+        axes = [axis for axis, letter in enumerate(result[:-1]) if (letter in left) != (letter in right)]
+        long = [axis for axis in axes if not at_most(node.shape[axis], FEWEST_ROWS)]
+        return Seed(node, long[-1]) if long else None
 
     @property
     def rows(self) -> Size:
@@ -33,6 +36,13 @@ class Seed(NamedTuple):
     @property
     def columns(self) -> Size:
         return product(self.node.shape[self.axis + 1 :])
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether it pairs the rows of two operands, and both can grow."""
+        attrs = self.node.attrs
+        sides = {attrs["result"][axis] in attrs["left"] for axis in (self.axis, -1)}
+        return len(sides) == 2 and not any(isinstance(self.node.shape[axis], int) for axis in (self.axis, -1))
 
     @property
     def is_batched(self) -> bool:

@@ -17,13 +17,13 @@ from graphkiln.ir.ops.maps import COPY, EXP
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
-from graphkiln.passes.chunk_regions import Region, RegionFinder, Seed
+from graphkiln.passes.chunk_regions import FEWEST_ROWS, Region, RegionFinder, Seed
 from graphkiln.passes.lifetimes import typical_bytes
 from graphkiln.passes.rows import Axes, operand_rows
 
-_FEWEST_QUERIES = 96  # Each chunk packs the keys again.
 _FEWEST_CLASSES = 2048
 _WIDENING = 4  # Up to this many columns for each term of the sum, a result is no larger than a layer's others.
+_EXTREME_WIDENING = 32  # No hidden layer is this wide.
 
 
 class Chunking(NamedTuple):
@@ -37,7 +37,7 @@ class Chunking(NamedTuple):
     def height(self, seed: Seed) -> Size:
         """The rows of one chunk. It never depends on the number of threads, since it orders the sums."""
         if seed.is_batched:
-            return maximum(_FEWEST_QUERIES, MOST_SCORES // maximum(seed.columns, 1))
+            return maximum(FEWEST_ROWS, MOST_SCORES // maximum(seed.columns, 1))
         row_bytes = product(_resized(seed.node.shape, seed.axis, 1)) * seed.node.dtype.itemsize
         return maximum(self.fewest_rows, self.nbytes // maximum(row_bytes, 1))
 
@@ -157,13 +157,17 @@ def _chunked(
     return Graph(graph.parameters, [new[node] for node in graph.outputs], [new[node] for node in graph.effects]), new
 
 
-def _is_wide_softmax(graph: Graph, seed: Seed, family: set[Node]) -> bool:
-    """Attention's scores or a vocabulary's logits, which outgrow all around them whatever the typical sizes are."""
+def _outgrows_its_operands(graph: Graph, seed: Seed, family: set[Node]) -> bool:
+    """Whatever the typical sizes are, as attention's scores, a vocabulary's logits and pairwise distances do."""
     roles = roles_of(seed.node)
-    fewest = max(_WIDENING * hint_of(roles.extent(roles.summed)) + 1, 0 if seed.is_batched else _FEWEST_CLASSES)
-    if (isinstance(seed.columns, int) and seed.columns < fewest) or all(node.op is not EXP for node in family):
-        return False
-    return seed.is_batched or any(user.attrs.get("combiner") == "max" for x in family for user in graph.users[x])
+    depth, users = roles.extent(roles.summed), (user for node in family for user in graph.users[node])
+    is_softmax = any(node.op is EXP for node in family) and (
+        seed.is_batched or any(user.attrs.get("combiner") == "max" for user in users)
+    )
+    if not isinstance(seed.columns, int):
+        return is_softmax or (seed.is_quadratic and isinstance(depth, int))
+    is_wide = seed.columns > (_WIDENING if is_softmax else _EXTREME_WIDENING) * hint_of(depth)
+    return is_wide and (is_softmax if seed.is_batched else seed.columns >= _FEWEST_CLASSES)
 
 
 def _is_widening(seed: Seed) -> bool:
@@ -176,7 +180,7 @@ def _saves_memory(region: Region, chunks: Chunking) -> bool:
 
 
 def _regions(graph: Graph, nodes: Collection[Node], chunks: Chunking) -> Iterator[list[Region]]:
-    """Those of each wide softmax, and of the largest other candidate, which sets the peak."""
+    """Those of each seed that outgrows its operands, and of the largest other candidate, which sets the peak."""
     seeds = [x for x in map(Seed.of, nodes) if x and (chunks.loops(x) or chunks.typical_count(x) > 1)]
     if not seeds:
         return
@@ -186,9 +190,9 @@ def _regions(graph: Graph, nodes: Collection[Node], chunks: Chunking) -> Iterato
     for seed in sorted(seeds, key=lambda seed: seed != largest):
         if seed.node not in seen:
             seen |= (family := finder.family(seed))
-            is_softmax = _is_wide_softmax(graph, seed, family)
-            regions = finder.regions(seed, family) if is_softmax or seed == largest else []
-            can_grow = is_softmax and chunks.loops(seed)
+            outgrows = _outgrows_its_operands(graph, seed, family)
+            regions = finder.regions(seed, family) if outgrows or seed == largest else []
+            can_grow = outgrows and chunks.loops(seed)
             if regions and (can_grow or all(_saves_memory(region, chunks) for region in regions)):
                 yield regions
 

@@ -19,6 +19,9 @@ FIRST_FREE_SLOT = 5
 LINE_WORDS = 16  # Two 64-byte cache lines, because CPUs fetch them in pairs.
 _OVERREAD_BYTES = 256
 _HUGE_PAGES_FROM_BYTES = 4 << 20
+_ALWAYS_KEPT_BYTES = 16 << 20
+_OVERSIZE = 4
+_FIRST_PATIENCE, _MOST_PATIENCE = 8, 1024  # leases
 
 
 class Control(IntEnum):
@@ -52,6 +55,7 @@ class Workspace:
         arena_start = scratch_start + threads * scratch_stride
 
         self._mapping = _map(_whole_pages(arena_start + arena_bytes + _OVERREAD_BYTES))
+        self.is_large = len(self._mapping) > _ALWAYS_KEPT_BYTES
         memory = np.frombuffer(self._mapping, np.uint8)
         self.address: int = memory.ctypes.data
         self.arena_address = self.address + arena_start
@@ -77,10 +81,15 @@ class Workspace:
 
 
 class WorkspacePool:
-    """Keeps as many workspaces as calls have overlapped. It has no lock, so a fork cannot strand one."""
+    """Keeps as many workspaces as calls have overlapped. It has no lock, so a fork cannot strand one.
+
+    One that many leases in a row have found far too large is given back. Each time it takes twice as many, so
+    programs that take turns soon stop paying for fresh pages.
+    """
 
     def __init__(self) -> None:
         self._idle: list[Workspace] = []
+        self._oversized_leases, self._patience = 0, _FIRST_PATIENCE
 
     def lease(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int) -> Workspace:
         try:
@@ -93,11 +102,22 @@ class WorkspacePool:
             and slots <= idle.slots
             and threads <= idle.threads
         ):
+            if idle.is_large and self._has_outlived_its_use(idle, arena_bytes + idle.threads * scratch_bytes):
+                return Workspace(arena_bytes, scratch_bytes, slots, threads)
             return idle
-        # No size shrinks, or two programs that take turns could replace each other's workspace forever.
+        # No size shrinks here, or two programs that take turns could replace each other's workspace forever.
         held = idle.arena_bytes, idle.scratch_bytes, idle.slots, idle.threads
         del idle
+        self._oversized_leases = 0
         return Workspace(*map(max, held, (arena_bytes, scratch_bytes, slots, threads)))
+
+    def _has_outlived_its_use(self, idle: Workspace, needed_bytes: int) -> bool:
+        is_oversized = idle.arena_bytes + idle.threads * idle.scratch_bytes > _OVERSIZE * needed_bytes
+        self._oversized_leases = self._oversized_leases + 1 if is_oversized else 0
+        if self._oversized_leases < self._patience:
+            return False
+        self._oversized_leases, self._patience = 0, min(2 * self._patience, _MOST_PATIENCE)
+        return True
 
     def release(self, workspace: Workspace) -> None:
         self._idle.append(workspace)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphkiln.ir.symbolic import Size, Symbol, evaluate
+from graphkiln.runtime.arena import SCRATCH_SLOT
 from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep, aligned
 from graphkiln.runtime.profiler import Stopwatch
 from graphkiln.runtime.registers import address_of, store
@@ -145,17 +146,33 @@ class Tasks:
             # Checks never share a phase with a write: every write waits for all of them.
             self._add_task(Commit())
             self._needs_commit = False
-        shared, small = [], []
-        for number, steps in groups.items():
-            launch = self._launch(number, steps, chunk)
-            self.pieces.append((launch, steps))
+        together = []
+        for first, steps in groups.items():
+            launches = self._launches(first, steps, chunk)
             if self._stopwatch:
                 self._end_chain()
-                self.tasks += self._stopwatch.around(launch, number)
-            elif launch.chunks > 1 or steps[0].tiles is not None:
-                shared.append(launch)
-            elif launch.tiles:
-                small.append(launch)
+                self.tasks += self._stopwatch.around(launches, first)
+            elif steps[0].tiles is None:
+                together += launches
+            else:
+                for launch in launches:
+                    self._add_launches([launch])
+        self._add_launches(together)
+
+    def _launches(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> list[Launch]:
+        """One, unless a region has too few tiles for the threads. They then share each of its kernels in turn."""
+        is_tiled = self._plan.is_tiled(steps[0], self.size)
+        if steps[0].tiles is not None:
+            self._place_slices(first, steps, chunk)
+        parts = [steps] if is_tiled else [[step] for step in steps]
+        launches = [self._launch(number, part, chunk) for number, part in enumerate(parts, first)]
+        self.pieces += zip(launches, parts, strict=True)
+        return launches
+
+    def _add_launches(self, launches: list[Launch]) -> None:
+        """They may overlap."""
+        shared = [launch for launch in launches if launch.chunks > 1 or len(launch.calls) > 1]
+        small = [launch for launch in launches if launch.tiles and launch.chunks <= 1 and len(launch.calls) == 1]
         if shared:
             self._end_chain()
             self.tasks += shared
@@ -178,21 +195,23 @@ class Tasks:
         return self._figures[instance]
 
     def _place_slices(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> None:
+        assert steps[0].tiles is not None
+        spans, is_tiled = self.template.spans, self._plan.is_tiled(steps[0], self.size)
+        slot, start, _ = (SCRATCH_SLOT, 0, 0) if is_tiled else self.rows[spans[first].start - 1].tolist()
         places, reserved = {}, 0
         for location, nbytes in self._plan.slices(steps, self.size, chunk.number).items():
             # Kernels address the whole value, so the base moves back by one slice for each tile.
-            places[location] = reserved, -nbytes
-            reserved += aligned(nbytes)
-        for step, span in zip(steps, self.template.spans[first : first + len(steps)], strict=True):
+            places[location] = slot, start + reserved, -nbytes * is_tiled
+            reserved += aligned(nbytes if is_tiled else nbytes * self.size(steps[0].tiles))
+        for step, span in zip(steps, spans[first : first + len(steps)], strict=True):
             for row, location in enumerate(step.locations, span.start - chunk.first_row):
                 if location.space == "tile":
-                    chunk.rows[row, 1], chunk.rows[row, 2] = places[location]
-            chunk.rows[span.stop - chunk.first_row - 2, 1] = reserved
+                    chunk.rows[row] = places[location]
+            chunk.rows[span.stop - chunk.first_row - 2, 1] = reserved * is_tiled
 
     def _launch(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> Launch:
-        template, threads, region_tiles = self.template, self._plan.threads, steps[0].tiles
-        if region_tiles is not None:
-            self._place_slices(first, steps, chunk)
+        template, threads = self.template, self._plan.threads
+        region_tiles = steps[0].tiles if self._plan.is_tiled(steps[0], self.size) else None
         calls, tiles, cycles = [], 0, 0
         for number, step in enumerate(steps, first):
             units, step_cycles = self._units_and_cycles(number, step, chunk.number)

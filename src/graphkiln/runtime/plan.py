@@ -11,7 +11,7 @@ from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
 from graphkiln.ir.serial import from_json, to_json
-from graphkiln.ir.symbolic import Shape, Size, evaluate, hint_of
+from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of
 from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location
 
@@ -48,6 +48,11 @@ class KernelStep(NamedTuple):
     writes_state: bool
     sources: tuple[str, ...]  # the costliest first
     result_sources: tuple[str | None, ...]
+
+    @property
+    def arguments(self) -> tuple[Location, ...]:
+        """If the tiles vary, a last location follows these: where the region's values lie when threads share them."""
+        return self.locations[:-1] if isinstance(self.tiles, Expr) else self.locations
 
 
 class HostStep(NamedTuple):
@@ -178,8 +183,13 @@ class Plan(NamedTuple):
         for _, members in itertools.groupby(self.steps, lambda step: step.phase):
             steps = [step for step in members if isinstance(step, KernelStep)]
             own = max((evaluate(self.codes[s.code].scratch_bytes, self.sizes_of(s, size)) for s in steps), default=0)
-            most = max(most, sum(map(aligned, self.slices(steps, size).values())) + own)
+            slices = self.slices(steps, size) if steps and self.is_tiled(steps[0], size) else {}
+            most = max(most, sum(map(aligned, slices.values())) + own)
         return most
+
+    def is_tiled(self, step: KernelStep, size: Callable[[Size], int]) -> bool:
+        """Whether it is in a region that has a tile for every thread."""
+        return step.tiles is not None and size(step.tiles) >= self.threads
 
     def without_repeats(self) -> "Plan":
         """Only the kernels that decide `scratch_bytes`."""

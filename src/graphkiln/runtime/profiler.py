@@ -78,9 +78,10 @@ class Stopwatch:
     def reset(self) -> None:
         self._totals[:] = self._log[0] = 0
 
-    def around(self, launch: Launch, number: int) -> list[Task]:
-        """Tasks that run the launch on its own."""
-        return [self._reading(number, -1), Barrier(), launch, Barrier(), self._reading(number, 1), Barrier()]
+    def around(self, launches: Sequence[Launch], number: int) -> list[Task]:
+        """Tasks that run the launches on their own, one after another."""
+        timed = self._reading(number, -1), *launches, self._reading(number, 1)
+        return [task for launch in timed for task in (launch, Barrier())]
 
     def _reading(self, number: int, sign: int) -> Launch:
         words = self._totals[number].ctypes.data, sign, self._log.ctypes.data

@@ -62,7 +62,10 @@ def _chunk_loops(plan: Plan) -> dict[int, tuple[Symbol, range]]:
 
 
 class Template:
-    """`spans` says which rows of the arguments are each step's: its locations, and for a kernel the rest of its own."""
+    """`spans` says which rows of the arguments are each step's: its locations, and for a kernel the rest of its own.
+
+    A region's shared buffer has the row before.
+    """
 
     def __init__(self, plan: Plan, addresses: Addresses) -> None:
         self.plan, self.addresses, self.registers = plan, addresses, Registers(plan)
@@ -77,8 +80,10 @@ class Template:
         self.instances: list[int] = []  # for each step, a number that equal kernels at equal sizes share
         instances: dict[object, int] = {}
         for step in plan.steps:
+            locations = step.arguments if isinstance(step, KernelStep) else step.locations
+            rows += map(self._row, step.locations[len(locations) :])
             start = len(rows)
-            rows += map(self._row, step.locations)
+            rows += map(self._row, locations)
             if isinstance(step, KernelStep):
                 rows += [*(_Row(ZERO_SLOT, each) for each in step.sizes), _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)]
             self.spans.append(range(start, len(rows)))

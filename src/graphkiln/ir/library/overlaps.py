@@ -6,7 +6,9 @@ from graphkiln.ir.symbolic import Size, hint_of
 
 
 def is_short(size: Size, axis: Window) -> bool:
-    """Whether the axis is so short that most taps see only padding."""
+    """Whether the axis is so short that most taps see only padding. Work by element is quadratic if it can grow."""
+    if isinstance(axis.taps, int) and not isinstance(size, int):
+        return False
     return abs(axis.tap_step) == 1 and 0 < 2 * hint_of(size) <= min(hint_of(axis.places), hint_of(axis.taps))
 
 
