@@ -1,11 +1,17 @@
 """A rough clock for a graph of primitives, which tells what lives from the forward pass into the backward pass."""
 
+import functools
+from collections.abc import Callable
+
 from graphkiln.ir import Graph, Kind, Node, Tensor
+from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.maps import RECOMPUTE
-from graphkiln.ir.symbolic import hint_of
+from graphkiln.ir.symbolic import Size, evaluate, hint_of, symbols_of
 
 LONG_GAP = 8  # in contractions; a residual connection spans fewer, and the way to the backward pass more
 _SMALLEST_BYTES = 1 << 16
+_LONG_SEQUENCE = 1024
 
 
 def data_inputs(node: Node) -> tuple[Node, ...]:
@@ -18,8 +24,22 @@ def typical_bytes(node: Node) -> int:
     return hint_of(node.type.nbytes) if isinstance(node.type, Tensor) else 0
 
 
-def is_large(node: Node) -> bool:
-    return typical_bytes(node) >= _SMALLEST_BYTES
+def long_sizes(graph: Graph) -> Callable[[Size], int]:
+    """Typical sizes for saving memory. Lengths that chunks cut count as long, since a short one may have come first."""
+    counts = (index.limit for node in graph.nodes if node.op is CHUNKS for index in symbols_of(node.attrs["index"]))
+    if not (lengths := symbols_in(tuple(counts))):
+        return hint_of
+
+    @functools.cache
+    def value(size: Size) -> int:
+        values = {x.name: max(x.hint, _LONG_SEQUENCE) if x in lengths else x.hint for x in symbols_of(size)}
+        return int(evaluate(size, values))
+
+    return value
+
+
+def is_large(node: Node, size: Callable[[Size], int] = hint_of) -> bool:
+    return isinstance(node.type, Tensor) and size(node.type.nbytes) >= _SMALLEST_BYTES
 
 
 class Clock:

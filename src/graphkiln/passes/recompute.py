@@ -8,7 +8,7 @@ from graphkiln.ir.ops.effects import CHECKPOINT
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.views import view_chain
 from graphkiln.ir.symbolic import hint_of
-from graphkiln.passes.lifetimes import LONG_GAP, Clock, data_inputs, is_large, typical_bytes
+from graphkiln.passes.lifetimes import LONG_GAP, Clock, data_inputs, is_large, long_sizes, typical_bytes
 
 _DEAREST = 56  # vector instructions for each element
 _LONGEST_RECIPE = 32
@@ -42,6 +42,7 @@ class Recomputation:
         marks = [each for each in graph.effects if each.op is CHECKPOINT]
         self._graph = Graph(graph.parameters, graph.outputs, [each for each in graph.effects if each not in marks])
         self._clock, self._outputs = Clock(self._graph), set(graph.outputs)
+        self._size = long_sizes(graph)
         edges = {view_chain(each.inputs[0])[-1] for each in marks}
         ends = {view_chain(each.inputs[0])[-1] for each in marks if each.attrs["is_output"]}
         self._checkpointed = self._sources_of(ends, edges) - edges
@@ -49,7 +50,9 @@ class Recomputation:
         self._kept = {
             node
             for node in self._graph.nodes
-            if is_large(node) and self._clock.lives_long(node) and not (_is_given(node) or node.op.source_index)
+            if is_large(node, self._size)
+            and self._clock.lives_long(node)
+            and not (_is_given(node) or node.op.source_index)
         } - (self._cheap | self._checkpointed | self._outputs)
 
     def droppable(self) -> list[Node]:
@@ -71,7 +74,7 @@ class Recomputation:
         pending = list(found)
         while pending:
             for each in data_inputs(pending.pop()):
-                is_at_hand = each in kept or each in self._outputs or _is_given(each) or not is_large(each)
+                is_at_hand = each in kept or each in self._outputs or _is_given(each) or not is_large(each, self._size)
                 if not is_at_hand and each not in found:
                     found.add(each)
                     pending.append(each)
@@ -85,10 +88,17 @@ class Recomputation:
         def is_at_hand(node: Node) -> bool:
             if node.op.source_index or node in recipes:
                 return node in recipes
-            return _is_given(node) or self._clock.lives_long(node) or node in self._outputs or not is_large(node)
+            return (
+                _is_given(node)
+                or self._clock.lives_long(node)
+                or node in self._outputs
+                or not is_large(node, self._size)
+            )
 
         for node in graph.nodes:
-            is_cheap_kind = node.op.source_index or ((node.op.kind is Kind.MAP or _is_scores(node)) and is_large(node))
+            is_cheap_kind = node.op.source_index or (
+                (node.op.kind is Kind.MAP or _is_scores(node)) and is_large(node, self._size)
+            )
             if is_cheap_kind and node not in self._outputs and all(map(is_at_hand, node.inputs)):
                 recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in node.inputs))
                 is_short = len(recipe) <= _LONGEST_RECIPE and sum(each.op is CONTRACT for each in recipe) <= 1
@@ -124,7 +134,7 @@ class Recomputation:
                 with located(node.source):
                     if rebuilds:
                         latest[node] = node.with_inputs([latest.get(each) or new[each] for each in node.inputs])
-                    elif is_stale(node, now) and is_large(node):
+                    elif is_stale(node, now) and is_large(node, self._size):
                         latest[node] = ops.recompute(new[node], new[node])
                 used[pending.pop()] = now
             return latest.get(value) or new[value]
