@@ -71,6 +71,13 @@ def test_a_fixed_length_is_linear_too():
     assert workspace(96 * 96) < 3.2 * workspace(32 * 96 + 1)
 
 
+def test_chunks_that_are_all_alike():
+    def attend(key):
+        return F.scaled_dot_product_attention(torch.ones_like(key), key, key)
+
+    assert_matches_eager(attend, lambda: [double(1, 1, 32 * 96, 4)], backward=True)
+
+
 def test_dropout_drops_the_same_scores_in_both_passes():
     compiled = kilned(functools.partial(F.scaled_dot_product_attention, dropout_p=0.5), dynamic=True)
     query, key, value = (double(1, 2, 700, 4) for _ in range(3))

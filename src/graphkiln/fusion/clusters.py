@@ -6,7 +6,7 @@ from graphkiln.fusion.order import Order, Ordered
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
 from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
-from graphkiln.ir.ops.chunks import chunk_loops
+from graphkiln.ir.ops.chunks import CHUNKS, chunk_loops, loop_of
 from graphkiln.ir.ops.collectives import VOTE, is_call
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.maps import COPY
@@ -103,8 +103,9 @@ class _Clustering:
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
         self._admits = preferences.admits
         roots = preferences.roots(graph)
-        self._loops = chunk_loops(graph)
-        ends = {index: node.serial for node, index in self._loops.items()}
+        copies = {node.inputs[0]: loop_of(node) for node in graph.nodes if node.op is CHUNKS}
+        self._loops = chunk_loops(graph) | copies
+        ends = {index: copy.serial for copy, index in copies.items()}
         ordered = sorted(
             roots, key=lambda root: (ends[self._loops[root]] if root in self._loops else root.serial, root.serial)
         )

@@ -33,12 +33,14 @@ def is_whole(node: Node) -> bool:
 
 
 def with_own_buffers(graph: Graph) -> Graph:
-    """Adds copies, so that some kernel computes each output and each assigned value."""
+    """Adds copies, so that some kernel computes each output, each assigned value and each chunk of a result."""
 
     def computed(value: Node, taken: bool = False) -> Node:
         source = without_reshapes(value)
         return COPY(value) if taken or is_in_memory(source) or source.op is RECOMPUTE else value
 
+    if any(node.op is CHUNKS for node in graph.nodes):
+        graph = graph.rewritten(lambda node, inputs: node.with_inputs([COPY(*inputs)]) if node.op is CHUNKS else None)
     outputs, sources = [], set()
     for value in graph.outputs:
         outputs.append(computed(value, taken=without_reshapes(value) in sources))

@@ -9,12 +9,12 @@ import numpy as np
 
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.graph import Graph, Node
-from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_loops
+from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_count, chunk_loops, loop_of
 from graphkiln.ir.ops.collectives import COLLECTIVES, IN_PLACE, result_type, start_call, start_sizes, wait_call
 from graphkiln.ir.ops.control import CONTROL, LOOP, READ_SIZE, RECURSE, SWITCH, defined_sizes, too_deep, types_of
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECK_ERRORS, HOST, LOAD
 from graphkiln.ir.ops.regions import COMPOSITE, bound_symbols
-from graphkiln.ir.symbolic import Expr, Size, Symbol, evaluate, of_atom, substitute
+from graphkiln.ir.symbolic import Expr, Size, Symbol, evaluate, substitute
 from graphkiln.ir.types import Tensor
 
 Array = np.ndarray[Any, Any]
@@ -80,7 +80,7 @@ def _run_region(graph: Graph, arguments: Sequence[Any], scope: _Scope) -> _Run:
             continue
         inputs = [None if each in loops else values[each] for each in node.inputs]
         if node.op is CHUNKS and node not in values:
-            values |= _run_chunks(graph, loops, loops[node.inputs[0]], values, scope)
+            values |= _run_chunks(graph, loops, loop_of(node), values, scope)
         elif node.op in CONTROL:
             values[node] = (None, *(yield from _run_control(node, inputs[1:], scope)))
         elif node not in values:
@@ -95,10 +95,9 @@ def _run_chunks(
     graph: Graph, loops: Mapping[Node, Symbol], index: Symbol, outside: Mapping[Node, Any], scope: _Scope
 ) -> dict[Node, Array]:
     """Every result of one chunk loop."""
-    assert index.limit is not None
-    ends = [node for node in graph.nodes if node.op is CHUNKS and node.attrs["index"] == of_atom(index)]
+    ends = [node for node in graph.nodes if node.op is CHUNKS and loop_of(node) == index]
     buffers = {end.attrs["number"]: np.zeros(evaluate(end.numel, scope.sizes), end.dtype.numpy) for end in ends}
-    for chunk in range(evaluate(index.limit, scope.sizes)):
+    for chunk in range(evaluate(chunk_count(index), scope.sizes)):
         values, sizes = dict(outside), {**scope.sizes, index.name: chunk}
         for node in (node for node, own in loops.items() if own == index):
             if node.op is PREVIOUS:

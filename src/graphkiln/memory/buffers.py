@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from graphkiln.ir import Graph, Node, Tensor
-from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, in_first_chunk
+from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_count, in_first_chunk, index_among, loop_of
 from graphkiln.ir.ops.collectives import WAIT, is_call
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.sources import LITERAL, Blob
 from graphkiln.ir.ops.views import JOIN, without_reshapes
-from graphkiln.ir.symbolic import Expr, Size, ceil_divide, hint_of, maximum, minimum
+from graphkiln.ir.symbolic import Expr, Size, Symbol, ceil_divide, hint_of, maximum, minimum, symbols_of
 
 _SMALL_BYTES = 1 << 17
 _ALIGNMENT = 64
@@ -67,8 +67,14 @@ def region_of(node: Node) -> tuple[int, Size | None] | None:
     return node.attrs.get("region")
 
 
-def _loop_of(node: Node) -> Size | None:
-    return node.attrs.get("loop")
+def _loop_of(kernel: Node) -> Symbol | None:
+    return index_among(symbols_of(kernel.attrs.get("loop") or 0))
+
+
+def _arena_bytes(step: Step, tensor: Tensor) -> Size:
+    """In a chunk loop, those of the first chunk, if there is one."""
+    loop = _loop_of(step.node)
+    return tensor.nbytes if loop is None else in_first_chunk(tensor.nbytes) * minimum(chunk_count(loop), 1)
 
 
 def _phases(graph: Graph) -> list[Step]:
@@ -112,7 +118,7 @@ class _Assignment:
         self._steps = {step.node: step for step in self.buffers.steps}
         self._loop_starts = {_loop_of(step.node): step.phase for step in reversed(self.buffers.steps)}
         self._loop_ends = {_loop_of(step.node): step.phase for step in self.buffers.steps}
-        self._carried: dict[tuple[Size, int], Location] = {}
+        self._carried: dict[tuple[Symbol, int], Location] = {}
         self._sources = {node: Location("caller", number) for number, node in enumerate(graph.parameters)}
         self._homes: dict[Result, Location] = {}
         self._readers: dict[Result, list[Step]] = {}
@@ -139,7 +145,7 @@ class _Assignment:
         return reader.phase if loop in (None, _loop_of(maker.node)) else self._loop_ends[loop]
 
     def _join_chunks(self, node: Node) -> None:
-        part, loop = _result_behind(node.inputs[0]), node.attrs["index"]
+        part, loop = _result_behind(node.inputs[0]), loop_of(node)
         maker = self._steps[part[0]]
         last = max(self._last_phase(maker, step) for step in self._readers[part])
         home = self._carried[loop, node.attrs["number"]] = Location("arena", len(self.buffers.arena))
@@ -182,7 +188,7 @@ class _Assignment:
         if value.op is ITEM:
             return self._homes[_result_behind(value)]
         if value.op is PREVIOUS:
-            return self._carried[value.attrs["index"], value.attrs["number"]]
+            return self._carried[loop_of(value), value.attrs["number"]]
         if value.op is LITERAL and value not in self._sources:
             self._sources[value] = Location("literal", len(self.buffers.literals))
             self.buffers.literals.append(value.attrs["blob"])
@@ -199,7 +205,7 @@ class _Assignment:
         if reused := step.locations[0] if is_call(step.node, WAIT) else self._dying_input(step, "arena", tensor):
             arena[reused.number] = arena[reused.number]._replace(last=last)
             return reused
-        arena.append(Lifetime(nbytes, step.phase, last))
+        arena.append(Lifetime(_arena_bytes(step, tensor), step.phase, last))
         return Location("arena", len(arena) - 1)
 
     def _dying_input(self, step: Step, space: str, tensor: Tensor) -> Location | None:
@@ -209,7 +215,7 @@ class _Assignment:
             home = step.locations[number]
             if output != len(step.locations) or home.space != space or step.locations.count(home) > 1:
                 continue
-            if space == "arena" and self.buffers.arena[home.number].nbytes != in_first_chunk(tensor.nbytes):
+            if space == "arena" and self.buffers.arena[home.number].nbytes != _arena_bytes(step, tensor):
                 continue  # It is one part of a joined buffer.
             if without_reshapes(operands[number]).op is ITEM:
                 result = _result_behind(operands[number])

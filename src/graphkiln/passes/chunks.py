@@ -6,6 +6,7 @@ A few chunks of a known number are written out. Otherwise the chunk's size is fi
 needs, so that memory does not depend on the sizes that came first.
 """
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from graphkiln.ir import Graph, Node, located, ops
 from graphkiln.ir.library.attention import MOST_SCORES
 from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_index
-from graphkiln.ir.ops.maps import COPY, EXP
+from graphkiln.ir.ops.maps import EXP
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
@@ -92,19 +93,37 @@ def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> d
 
 def _write_out(region: Region, new: dict[Node, Node], count: int) -> None:
     edges = [region.seed.rows * number // count for number in range(count + 1)]
-    chunks = [_chunk(region, new, start, stop - start) for start, stop in itertools.pairwise(edges)]
+    _concatenate(region, new, [_chunk(region, new, start, stop - start) for start, stop in itertools.pairwise(edges)])
+
+
+def _concatenate(region: Region, new: dict[Node, Node], chunks: list[dict[Node, Node]]) -> None:
     for node, (axis, _) in region.members.items():
         if axis is not None:
-            new[node] = ops.concat([chunk[node] for chunk in chunks], axis)
+            whole = ops.concat([chunk[node] for chunk in chunks], axis)
+            new[node] = ops.narrow(whole, axis, 0, node.shape[axis])  # Equal sizes can differ in form.
 
 
 def _loop(region: Region, new: dict[Node, Node], height: Size, loop_number: int) -> None:
     rows = region.seed.rows
-    index = chunk_index(loop_number, maximum(ceil_divide(rows, height), 1))  # With no rows, sums are still set.
+    if region.seed.is_batched or not region.sums:
+        _loop_over(region, new, rows, height, loop_number)
+        return
+    # The last chunk follows the loop, so that a weight's update fuses with its gradient and a short call stores none.
+    looped = maximum(rows - 1, 0) // height * height
+    _loop_over(region, new, looped, height, loop_number)
+    earlier = {node: new[node] for node in region.members}
+    _concatenate(region, new, [earlier, _chunk(region, new, looped, maximum(rows - looped, 0))])
+
+
+def _loop_over(region: Region, new: dict[Node, Node], rows: Size, height: Size, loop_number: int) -> None:
+    """The leading rows. Unless they make whole chunks, one runs even for no rows, which sets the sums."""
+    is_whole = divides(height, rows)
+    count = rows // height if is_whole else maximum(ceil_divide(rows, height), 1)
+    index = chunk_index(loop_number, count)
     numbers = {node: number for number, node in enumerate(region.members)}
 
     def count_from(start: Size) -> Size:
-        return height if divides(height, rows) and isinstance(rows, int) else minimum(height, rows - start)
+        return height if is_whole else minimum(height, rows - start)
 
     def in_order(chunks: Node, shape: Shape, axis: int) -> Node:
         """Chunks lie end to end, so one chunk alone is laid out as the whole would be."""
@@ -121,15 +140,20 @@ def _loop(region: Region, new: dict[Node, Node], height: Size, loop_number: int)
             previous = PREVIOUS(index=index, number=numbers[node], type=node.type)
             new[node] = ops.select(ops.size_value(index).equals(0), 0, previous)
     parts = _chunk(region, new, index * height, count_from(index * height))
-    stored = {}
+    results = {}
+    for node, (axis, _) in region.members.items():
+        join = functools.partial(CHUNKS, index=index, number=numbers[node])
+        if axis is None:
+            results[node] = join(new[node], offset=0, length=node.numel * (minimum(count, 1) if is_whole else 1))
+        else:
+            row = product(_resized(node.shape, axis, 1))
+            results[node] = join(parts[node], offset=index * height * row, length=rows * row)
     for node, (axis, _) in region.members.items():
         with located(node.source):
-            stored[node] = COPY(new[node] if axis is None else parts[node])
-    for node, (axis, _) in region.members.items():
-        offset = 0 if axis is None else index * height * product(_resized(node.shape, axis, 1))
-        with located(node.source):
-            whole = CHUNKS(stored[node], index=index, number=numbers[node], offset=offset, length=node.numel)
-            new[node] = ops.reshape(whole, node.shape) if axis is None else in_order(whole, node.shape, axis)
+            if axis is None:  # If no chunk ran, it is all padding.
+                new[node] = ops.reshape(ops.pad(results[node], [0], [node.numel - results[node].numel]), node.shape)
+            else:
+                new[node] = in_order(results[node], _resized(node.shape, axis, rows), axis)
 
 
 def _chunked(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.attributes import symbols_in
-from graphkiln.ir.ops.chunks import CHUNKS
+from graphkiln.ir.ops.chunks import CHUNKS, chunk_count, loop_of
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.symbolic import Size, evaluate, hint_of, symbols_of
 
@@ -26,7 +26,7 @@ def typical_bytes(node: Node) -> int:
 
 def long_sizes(graph: Graph) -> Callable[[Size], int]:
     """Typical sizes for saving memory. Lengths that chunks cut count as long, since a short one may have come first."""
-    counts = (index.limit for node in graph.nodes if node.op is CHUNKS for index in symbols_of(node.attrs["index"]))
+    counts = (chunk_count(loop_of(node)) for node in graph.nodes if node.op is CHUNKS)
     if not (lengths := symbols_in(tuple(counts))):
         return hint_of
 

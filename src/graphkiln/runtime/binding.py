@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir.symbolic import Size, Symbol, evaluate
+from graphkiln.ir.symbolic import Size, evaluate
 from graphkiln.runtime.arena import SCRATCH_SLOT
 from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep, aligned
 from graphkiln.runtime.profiler import Stopwatch
@@ -85,8 +85,8 @@ class Tasks:
             if number == segment.entry != 0 or isinstance(plan.steps[number - 1], CallStep):
                 self._add_task(Label(("step", number)))
             if number in template.loops:
-                index, looped = template.loops[number]
-                self._add_loop(index, looped)
+                count, looped = template.loops[number]
+                self._add_loop(count, looped)
             elif number in template.phases and number not in looped:
                 self._add_kernels(template.phases[number], _Chunk(0, self.rows, 0, 0))
             elif not isinstance(plan.steps[number], KernelStep):
@@ -95,13 +95,12 @@ class Tasks:
         if self._later_rows:
             self.rows = np.concatenate([self.rows, *self._later_rows])
 
-    def _add_loop(self, index: Symbol, steps: range) -> None:
+    def _add_loop(self, count: Size, steps: range) -> None:
         """A chunk loop is written out here, where its count is known, so it costs a run nothing."""
         template = self.template
-        assert index.limit is not None
         phases = [template.phases[number] for number in steps if number in template.phases]
         span = range(template.spans[steps[0]].start, template.spans[steps[-1]].stop)
-        for number in range(self.size(index.limit)):
+        for number in range(self.size(count)):
             chunk = _Chunk(0, self.rows, 0, 0)
             if number:
                 rows = self.rows[span.start : span.stop].copy()

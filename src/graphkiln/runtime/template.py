@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphkiln.ir.attributes import symbols_in
-from graphkiln.ir.ops.chunks import in_chunk, in_first_chunk, index_among
+from graphkiln.ir.ops.chunks import chunk_count, in_chunk, in_first_chunk, index_among
 from graphkiln.ir.symbolic import Size, Symbol
 from graphkiln.memory.buffers import Location
 from graphkiln.runtime.arena import ARENA_SLOT, FIRST_FREE_SLOT, SCRATCH_SLOT, SLOTS_SLOT, STATUS_SLOT, ZERO_SLOT
@@ -43,8 +43,8 @@ def launched_together(plan: Plan) -> dict[int, list[KernelStep]]:
     return groups
 
 
-def _chunk_loops(plan: Plan) -> dict[int, tuple[Symbol, range]]:
-    """The index and the steps of each loop, by its first step. Its first and last phases always use the index."""
+def _chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
+    """The count and the steps of each loop, by its first step. Its first and last phases always use the index."""
     loops = {}
     for is_straight, members in itertools.groupby(enumerate(plan.steps), lambda pair: isinstance(pair[1], KernelStep)):
         starts: dict[int, int] = {}
@@ -57,7 +57,7 @@ def _chunk_loops(plan: Plan) -> dict[int, tuple[Symbol, range]]:
             if index := index_among(symbols_in((*step.sizes, *(place.offset for place in step.locations)))):
                 phases.setdefault(index, []).append(step.phase)
         for index, used in phases.items():
-            loops[starts[used[0]]] = index, range(starts[used[0]], stops[used[-1]])
+            loops[starts[used[0]]] = chunk_count(index), range(starts[used[0]], stops[used[-1]])
     return loops
 
 

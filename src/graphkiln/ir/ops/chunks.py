@@ -14,8 +14,8 @@ from graphkiln.ir.types import TOKEN, Tensor
 
 _PREFIX = "#chunk"
 
-# Runs no code: each chunk's operand is made at `offset` in one buffer of `length` elements. It is a copy that nothing
-# else joins. `number` tells apart the results of one loop.
+# Runs no code: each chunk's operand is made at `offset` in one buffer of `length` elements. `number` tells
+# apart the results of one loop.
 CHUNKS = Op("chunks", Kind.STATE, lambda part, index, number, offset, length: Tensor(part.dtype, (length,)), None)
 # What the previous chunk left in the buffer of that result. For the first chunk it holds anything.
 PREVIOUS = Op("previous", Kind.SOURCE, lambda index, number, type: type, None)
@@ -35,6 +35,16 @@ def index_among(symbols: Iterable[Symbol]) -> Symbol | None:
 
 def in_first_chunk(size: Size) -> Size:
     return substitute(size, dict.fromkeys(filter(is_chunk_index, symbols_of(size)), 0))
+
+
+def loop_of(result: Node) -> Symbol:
+    (index,) = symbols_of(result.attrs["index"])
+    return index
+
+
+def chunk_count(index: Symbol) -> Size:
+    assert index.limit is not None
+    return index.limit
 
 
 def in_chunk(size: Callable[[Size], int], chunk: int) -> Callable[[Size], int]:
