@@ -87,6 +87,13 @@ def test_a_stacking_keeps_the_order():
     assert stacking.resize([100, 1, 200]) == Placement((0, 256, 0), 320)
 
 
+def test_a_stacking_that_wastes_much_at_new_sizes_is_given_up():
+    buffers, large = [Buffer(0, 0, 0), Buffer(0, 0, 1), Buffer(64, 1, 1)], 64 << 20
+    resized = Stacking(buffers, place(buffers)).resize([large, 64, large])
+    assert resized.height == large + 64
+    check_placement([Buffer(large, 0, 0), Buffer(64, 0, 1), Buffer(large, 1, 1)], resized, 64)
+
+
 def test_impossible_buffers_are_refused():
     for fields in ((-1, 0, 0), (1, 1, 0)):
         with pytest.raises(ValueError, match="negative size or ends before"):

@@ -95,7 +95,7 @@ class _Builder:
             sizes=sizes,
             region=region,
             threads=self._threads,
-            loop=cluster.loop and of_atom(cluster.loop),
+            loop=of_atom(cluster.loop) if cluster.loop else 0,
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
             result_sources=tuple(
                 root.source for root in outputs for _ in range(len(root.type) if isinstance(root.type, tuple) else 1)

@@ -68,7 +68,7 @@ def region_of(node: Node) -> tuple[int, Size | None] | None:
 
 
 def _loop_of(kernel: Node) -> Symbol | None:
-    return index_among(symbols_of(kernel.attrs.get("loop") or 0))
+    return index_among(symbols_of(kernel.attrs.get("loop", 0)))
 
 
 def _arena_bytes(step: Step, tensor: Tensor) -> Size:

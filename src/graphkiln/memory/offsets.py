@@ -40,6 +40,8 @@ class Effort:
 
 QUICK = Effort(work=100_000_000, tolerance=0.01)
 THOROUGH = Effort(work=10_000_000_000, tolerance=0)
+_GREEDY = Effort(work=0, tolerance=0.25)
+_WORTH_PLACING_AGAIN_BYTES = 32 << 20
 
 
 def lower_bound(buffers: Sequence[Buffer]) -> int:
@@ -85,6 +87,7 @@ class Stacking:
 
     def __init__(self, buffers: Sequence[Buffer], placement: Placement, alignment: int = 64) -> None:
         self._alignment = alignment
+        self._steps = np.array([(buffer.first, buffer.last + 1) for buffer in buffers], np.int64).reshape(-1, 2).T
         self._supports: list[tuple[int, tuple[int, ...]]] = []
         # From step `starts[k]` until the next start, the highest buffer so far is `tops[k]`.
         floor = len(buffers)
@@ -101,6 +104,7 @@ class Stacking:
             starts[covered], tops[covered] = [first], [index]
 
     def resize(self, sizes: Sequence[int]) -> Placement:
+        """Where that order wastes much memory at these sizes, the buffers are placed afresh."""
         count, alignment = len(self._supports), self._alignment
         if len(sizes) != count or min(sizes, default=0) < 0:
             raise ValueError(f"Expected {count} sizes, none of them negative.")
@@ -108,4 +112,13 @@ class Stacking:
         for index, supports in self._supports:
             offsets[index] = offset = max(map(ends.__getitem__, supports))
             ends[index] = offset + round_up(sizes[index], alignment)
-        return Placement(tuple(offsets), max(ends))
+        stacked = Placement(tuple(offsets), max(ends))
+        if stacked.height < _WORTH_PLACING_AGAIN_BYTES or stacked.height >= 1 << 62:  # The planner counts in int64.
+            return stacked
+        enough = int(Problem.of(np.array(sizes, np.int64), *self._steps).peak() * (1 + _GREEDY.tolerance))
+        if stacked.height <= enough:
+            return stacked
+        buffers = [
+            Buffer(size, first, stop - 1) for size, first, stop in zip(sizes, *self._steps.tolist(), strict=True)
+        ]
+        return min(stacked, place(buffers, alignment, capacity=enough, effort=_GREEDY), key=lambda found: found.height)
