@@ -64,6 +64,13 @@ def linear_with(loss):
     return make
 
 
+def test_dynamo_is_as_before_once_a_frame_is_compiled():
+    translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    stock = translator.step
+    assert kilned(lambda x, s: s * x.sum(), strict=True)(torch.ones(2), np.float64(0.3)).dtype is torch.float32
+    assert translator.step is stock and not torch._dynamo.callback_handler.end_callbacks
+
+
 # Autocast
 
 

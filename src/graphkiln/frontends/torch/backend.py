@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from graphkiln.compat.patches import IncompatibleTorchError, configured
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events, unused_results
+from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
 from graphkiln.frontends.torch.capture.release import note_compiled
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.control_ops import PRINT
@@ -59,6 +60,9 @@ def compile_graph(
     if verdict.refusal:
         return functools.partial(_refuse, str(_forbidden(verdict.refusal)))
     return verdict.completed(_compile(gm, example_inputs, settings), gm, _forbidden)
+
+
+vars(compile_graph)["_dynamo_backend_init"] = prepare_first_traces
 
 
 def _forbidden(eager_code: Fallback) -> Unsupported:

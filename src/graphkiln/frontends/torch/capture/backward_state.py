@@ -24,7 +24,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from graphkiln.frontends.torch.capture.custom_functions import is_library_object
-from graphkiln.frontends.torch.capture.retrace import Retrace
+from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
 from graphkiln.frontends.torch.capture.state_watch import Reader, source_reader, watching
 from graphkiln.frontends.torch.fx_graphs import all_nodes, op_name
 from graphkiln.frontends.torch.naming import is_library
@@ -103,10 +103,10 @@ class BackwardState:
         self._retrace, self._caller_runs_backward = retrace, caller_runs_backward
         self._accesses, self._refuses_all = _Accesses(None), False
         self._tx: Any = None  # of the function whose instruction is being traced
-        retrace.patch(InstructionTranslatorBase, "step", self._step)
-        retrace.patch(SideEffects, "store_attr", self._store_attr)
-        retrace.patch(SideEffects, "mutation", self._mutation)
-        retrace.patch(TensorVariable, "_method_register_hook", self._register_hook)
+        patch_until_compiled(InstructionTranslatorBase, "step", self._step)
+        patch_until_compiled(SideEffects, "store_attr", self._store_attr)
+        patch_until_compiled(SideEffects, "mutation", self._mutation)
+        patch_until_compiled(TensorVariable, "_method_register_hook", self._register_hook)
 
     def needs_another_trace(self, module: fx.GraphModule) -> bool:
         accesses, reason = self._accesses, cast(Any, module.compile_subgraph_reason)

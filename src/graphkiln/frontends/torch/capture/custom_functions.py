@@ -12,15 +12,17 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
 from torch.autograd import forward_ad
 
-from graphkiln.frontends.torch.capture.retrace import Retrace
+from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
 from graphkiln.frontends.torch.fx_graphs import all_nodes, op_name
 
 _METHODS = "forward", "setup_context", "backward", "vjp", "jvp", "vmap"
+_BACKEND_NAMES = "graphkiln", "compile_graph", "graphkiln_train_step"
 
 
 def is_library_object(value: Any) -> bool:
@@ -42,11 +44,12 @@ def _subclasses(base: Any) -> Iterator[Any]:
 
 
 def may_be_transformed(module: fx.GraphModule, translator: Any) -> bool:
-    names = map(op_name, all_nodes(module))
+    names = set(map(op_name, all_nodes(module)))
     if not _is_transforming() and not any(name.endswith(("increment_nesting", "dual_level")) for name in names):
         return False
     forwards = {getattr(function.forward, "__code__", None) for function in _subclasses(torch.autograd.Function)}
-    return not forwards.isdisjoint(translator.output.tracing_context.traced_code)
+    is_inlined = not forwards.isdisjoint(translator.output.tracing_context.traced_code)
+    return is_inlined or "trampoline_autograd_apply" in names
 
 
 def _is_self_contained(function: Any) -> bool:
@@ -63,18 +66,38 @@ def _is_self_contained(function: Any) -> bool:
     return all(inspect.ismodule(value) and value.__name__.partition(".")[0] in ("torch", "math") for value in values)
 
 
+def _opaque_call(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    call = produce_trampoline_autograd_apply(variable.fn_cls)
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", call, *proxy_args_kwargs(args, kwargs)))
+
+
 def _apply(
     retrace: Retrace, builds_graph: bool, stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
-    if builds_graph or _is_transforming():
-        if _is_self_contained(variable.fn_cls):
-            call = produce_trampoline_autograd_apply(variable.fn_cls)
-            return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", call, *proxy_args_kwargs(args, kwargs)))
+    if not (builds_graph or _is_transforming()):
+        return stock(variable, tx, args, kwargs)
+    if not _is_self_contained(variable.fn_cls):
         retrace.refuse(f"{variable.fn_cls.__name__} uses outside names, under torch.func or a second derivative")
-    return stock(variable, tx, args, kwargs)
+    return _opaque_call(variable, tx, args, kwargs)
+
+
+def _apply_in_first_trace(stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    is_ours = getattr(tx.output.compiler_fn, "__name__", None) in _BACKEND_NAMES
+    return (_opaque_call if is_ours and _is_transforming() else stock)(variable, tx, args, kwargs)
+
+
+def _start_first_trace(arguments: CallbackArgs) -> None:
+    if arguments.callback_trigger is CallbackTrigger.DYNAMO:
+        patch_until_compiled(AutogradFunctionVariable, "call_apply", _apply_in_first_trace)
+
+
+def prepare_first_traces() -> None:
+    """PyTorch 2.15 fails on a custom function under `vmap` before any backend is called. It calls this beforehand."""
+    if _start_first_trace not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(_start_first_trace)
 
 
 def keep_derivatives(retrace: Retrace, module: fx.GraphModule) -> None:
     gradients = [node for node in all_nodes(module) if node.target is torch.autograd.grad]
     builds_graph = any(node.kwargs.get("create_graph") or any(node.args[4:5]) for node in gradients)
-    retrace.patch(AutogradFunctionVariable, "call_apply", functools.partial(_apply, retrace, builds_graph))
+    patch_until_compiled(AutogradFunctionVariable, "call_apply", functools.partial(_apply, retrace, builds_graph))

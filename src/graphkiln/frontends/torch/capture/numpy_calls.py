@@ -16,7 +16,7 @@ from torch._dynamo import utils
 from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables import NumpyNdarrayVariable, builder
 
-from graphkiln.frontends.torch.capture.retrace import Retrace
+from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
 from graphkiln.frontends.torch.fake_inputs import example_size
 from graphkiln.frontends.torch.fx_graphs import all_nodes, example_of, op_name
 
@@ -132,8 +132,8 @@ def _python_type(stock: Callable[[Any], type], variable: Any) -> type:
 
 
 def follow_numpy(retrace: Retrace) -> None:
-    retrace.patch(builder, "get_fake_value", functools.partial(_fake_value, retrace))
-    retrace.patch(NumpyNdarrayVariable, "python_type", _python_type)
+    patch_until_compiled(builder, "get_fake_value", functools.partial(_fake_value, retrace))
+    patch_until_compiled(NumpyNdarrayVariable, "python_type", _python_type)
 
 
 def with_numpy_scalars(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

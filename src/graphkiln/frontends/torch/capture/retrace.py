@@ -20,6 +20,19 @@ from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.usage import CompiledParts, note_use
 
 _EAGER = "some code runs eagerly"
+_patches = ExitStack()  # Dynamo compiles one frame at a time.
+
+
+def patch_until_compiled(owner: Any, name: str, replacement: Replacement) -> None:
+    """Call it while Dynamo compiles a frame."""
+    if _remove_patches not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(_remove_patches)
+    _patches.enter_context(patched(owner, name, replacement))
+
+
+def _remove_patches(_: Any) -> None:
+    callback_handler.remove_end_callback(_remove_patches)
+    _patches.close()
 
 
 def _place_of(node: fx.Node) -> tuple[str, str | None]:
@@ -38,16 +51,7 @@ class Retrace:
         self.may_break = may_break
         self._refusals: dict[Any, Fallback] = {}  # by attempt, since Dynamo also restarts by itself
         self._refused_calls: dict[tuple[str, str | None], str] = {}
-        self._patches = ExitStack()
-        callback_handler.register_end_callback(self._finish)
-        self.patch(SubgraphTracer, "create_proxy", self._create_proxy)
-
-    def _finish(self, _: Any) -> None:
-        callback_handler.remove_end_callback(self._finish)
-        self._patches.close()
-
-    def patch(self, owner: Any, name: str, replacement: Replacement) -> None:
-        self._patches.enter_context(patched(owner, name, replacement))
+        patch_until_compiled(SubgraphTracer, "create_proxy", self._create_proxy)
 
     @property
     def refusal(self) -> Fallback | None:

@@ -17,6 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events
+from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
 from graphkiln.frontends.torch.capture.release import release_backend, release_code
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.naming import innermost_user_line
@@ -160,6 +161,7 @@ def _backend(
         # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
         return verdict.completed(run_step, module, lambda handler: SuspectedMistake(handler.why, handler.source))
 
+    vars(graphkiln_train_step)["_dynamo_backend_init"] = prepare_first_traces
     return graphkiln_train_step
 
 
