@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 from torch._dynamo import eval_frame
 
@@ -11,6 +12,13 @@ from graphkiln.frontends.torch.backend import compiled_parts
 from graphkiln.frontends.torch.capture import release
 from graphkiln.frontends.torch.executable import Executable
 from graphkiln.frontends.torch.training import capture
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def test_dropped_steps_leave_nothing_in_dynamo():
@@ -26,6 +34,7 @@ def test_dropped_steps_leave_nothing_in_dynamo():
     assert all(later <= before for later, before in zip(census_after_a_step(), first, strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:train_step cannot make one")
 def test_a_dropped_step_in_pieces_frees_its_programs():
     model = torch.nn.Linear(2, 2)
     step = graphkiln.train_step(lambda x: model(x).sum(), type("Other", (torch.optim.SGD,), {})(model.parameters()))
