@@ -13,7 +13,9 @@ FAR = np.iinfo(np.int64).max
 def exact_unary(case):
     case.is_exact = case.kind not in ("Sqrt", "Reciprocal")
     dtypes = NUMBERS if case.kind in ("Abs", "Neg", "Sign", "Relu", "Identity") else FLOATS
-    case.node(case.data(case.shape(0, may_be_empty=True), case.pick(dtypes), special=True))
+    shape, dtype = case.shape(0, may_be_empty=True), case.pick(dtypes)
+    # ONNX Runtime's sign of NaN is NaN, except in float16.
+    case.node(case.data(shape, dtype, special=(case.kind, dtype) != ("Sign", "float16")))
 
 
 @generates("Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Sigmoid Softplus Softsign")
