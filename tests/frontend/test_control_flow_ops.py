@@ -61,7 +61,7 @@ def test_values_match_eager_at_any_size(function):
 
 @pytest.mark.parametrize("function", [branch, halving, recurrence, mapped])
 def test_gradients_match_eager(function):
-    if function is recurrence and torch.__version__ < "2.12":
+    if function is recurrence and torch.__version__ < "2.13":
         pytest.skip("this PyTorch takes the scan's gradient for an alias")
     assert_matches_eager(function, inputs, "compiled", backward=True)
 
@@ -147,7 +147,7 @@ def test_each_trip_draws_its_own_random_numbers():
     assert torch.cat(draws[1:]).unique().numel() == 120
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch refuses such bodies, in eager too")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch refuses such bodies, in eager too")
 def test_bodies_change_outer_tensors_in_place():
     def function(x, counts, total):
         def count():

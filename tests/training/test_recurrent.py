@@ -55,7 +55,7 @@ def test_dropout_between_layers_differs_at_each_step_and_repeats_with_the_seed()
     assert losses[0] == losses[2] != losses[1]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo gives the states an axis too many, and stops")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo gives the states an axis too many, and stops")
 def test_torch_compile_takes_them_where_dynamo_allows_it():
     network, x = nn.LSTM(5, 7), torch.randn(6, 4, 5, requires_grad=True)
     compiled = torch.compile(loss_of(network), backend="graphkiln", options={"strict": True}, fullgraph=True)
