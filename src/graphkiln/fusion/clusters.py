@@ -99,19 +99,24 @@ def _plain_matrix_width(contraction: Node) -> Size | None:
     return roles.extent(roles.columns) if contraction.attrs["result"] == roles.rows + roles.columns else None
 
 
+def _loops_together(graph: Graph, roots: set[Node], loops: dict[Node, Symbol]) -> list[Node]:
+    """The roots in order, except that each chunk loop, and all that needs it, waits for the loop's last node."""
+    ends = {loops[node]: node.serial for node in graph.nodes if node in loops}
+    times: dict[Node, int] = {}
+    for node in graph.nodes:
+        times[node] = ends[loops[node]] if node in loops else max([node.serial, *map(times.__getitem__, node.inputs)])
+    return sorted(roots, key=lambda root: (times[root], root not in loops, root.serial))
+
+
 class _Clustering:
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
         self._admits = preferences.admits
         roots = preferences.roots(graph)
         copies = {node.inputs[0]: loop_of(node) for node in graph.nodes if node.op is CHUNKS}
         self._loops = chunk_loops(graph) | copies
-        ends = {index: copy.serial for copy, index in copies.items()}
-        ordered = sorted(
-            roots, key=lambda root: (ends[self._loops[root]] if root in self._loops else root.serial, root.serial)
-        )
-        self.units = [make_unit(root, roots) for root in ordered]
-        self._loop_reads: dict[Symbol, dict[Node, None]] = {index: {} for index in ends}
-        self._loop_clusters: dict[Symbol, list[Cluster]] = {index: [] for index in ends}
+        self.units = [make_unit(root, roots) for root in _loops_together(graph, roots, self._loops)]
+        self._loop_reads: dict[Symbol, dict[Node, None]] = {index: {} for index in copies.values()}
+        self._loop_clusters: dict[Symbol, list[Cluster]] = {index: [] for index in copies.values()}
         self.clusters: list[Cluster] = []
         self._order = Order()
         self._homes: dict[Node, Cluster] = {}
