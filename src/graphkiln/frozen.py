@@ -13,6 +13,7 @@ from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.constants import Split, split_constants
 from graphkiln.passes.convolutions import freeze_convolutions
+from graphkiln.passes.quantized_layers import fuse_quantized_layers
 from graphkiln.runtime import cache
 from graphkiln.runtime.origin import Timing, compressed
 from graphkiln.runtime.plan import aligned
@@ -104,7 +105,7 @@ def _split(
     with Compilation(graph, target).running() as compilation:
         if cached := compilation.read(_SPLITS, key):
             return Split(*from_json(cached.decode())), compilation.timings
-        graph = stage(freeze_convolutions, entering(graph), weights, merging)
+        graph = stage(freeze_convolutions, stage(fuse_quantized_layers, entering(graph)), weights, merging)
         for rewrite in target.rewrites(weights):
             graph = stage(rewrite, graph)
         results = Graph(graph.parameters, graph.outputs[:-1], graph.effects)

@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from differential import check, check_frozen, tensor
 from test_quantized import extreme_arrays
 
-from graphkiln.codegen.cpu.assembler import assemble
+from graphkiln.codegen.cpu import assembler, microkernels
+from graphkiln.codegen.cpu.dot import Dot
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.codegen.cpu.microkernels import DOT_INSTRUCTIONS, choose_microkernel
-from graphkiln.codegen.cpu.routines import Dot
+from graphkiln.codegen.cpu.routines import routine_text
 from graphkiln.ir import DType, ops
 from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed, convolution_weight_gradient
 from graphkiln.ir.library.quantized import integer_matmul
@@ -22,7 +24,9 @@ HOST = host_cpu()
 # Without the host's own dot instructions, operands are widened.
 BFLOAT16_CPUS = {
     "host": HOST,
-    "pairs": replace(HOST.limited_to("avx2"), modelled=("vdpbf16ps",)),
+    "dot": replace(HOST.limited_to("avx2"), modelled=("vdpbf16ps",)),
+    "amx": replace(HOST, modelled=("tdpbf16ps",)),
+    "mmla": replace(HOST.limited_to("sse2"), modelled=("bfmmla",)),
     "widening": HOST.limited_to("avx2"),
 }
 on_each_cpu = pytest.mark.parametrize("cpu", BFLOAT16_CPUS.values(), ids=BFLOAT16_CPUS)
@@ -116,17 +120,30 @@ AVX512 = "+avx2,+avx512f,+avx512bw,+avx512vl,+avx512vnni"
 @pytest.mark.parametrize(
     ("cpu", "dtype", "instruction"),
     [
-        (Cpu(X86, "znver4", f"{AVX512},+avx512bf16,+sse4a"), DType.BF16, "dpbf16ps"),
-        (Cpu(X86, "cooperlake", f"{AVX512},+avx512bf16"), DType.BF16, "fmuladd"),
+        (Cpu(X86, "znver4", f"{AVX512},+avx512bf16,+sse4a"), DType.BF16, "vdpbf16ps"),
+        (Cpu(X86, "sapphirerapids", f"{AVX512},+amx-tile,+amx-bf16"), DType.BF16, "tdpbf16ps"),
+        (Cpu(X86, "sapphirerapids", f"{AVX512},+amx-tile,+amx-int8"), DType.I8, "tdpbusd"),
+        (Cpu(X86, "cooperlake", f"{AVX512},+avx512bf16"), DType.BF16, "vfmadd"),
         (Cpu(X86, "icelake-server", AVX512), DType.I8, "vpdpbusd"),
         (Cpu(X86, "alderlake", "+avx2,+avxvnni"), DType.I8, "vpdpbusd"),
         (Cpu(ARM, "neoverse-n1", "+neon,+dotprod"), DType.I8, "sdot"),
-        (Cpu(ARM, "neoverse-v1", "+neon,+dotprod,+bf16"), DType.BF16, "bfdot"),
+        (Cpu(ARM, "neoverse-v1", "+neon,+dotprod,+bf16"), DType.BF16, "bfmmla"),
+        (Cpu(ARM, "neoverse-v1", "+neon,+dotprod,+i8mm"), DType.I8, "smmla"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_each_cpu_gets_its_quickest_instruction(cpu, dtype, instruction):
     microkernel = choose_microkernel(cpu, dtype, dtype, DType.F32 if dtype.is_float else DType.I32)
-    text = Dot(microkernel, microkernel.rows, microkernel.vectors, False, False, ragged=microkernel.group > 1).text(cpu)
-    assert instruction in text
-    assert assemble(text, cpu).startswith(b"\x7fELF")
+    text = routine_text(
+        Dot(microkernel, microkernel.rows, microkernel.vectors, False, False, ragged=microkernel.group > 1), cpu
+    )
+    assert instruction in assembler._assemble(text, cpu, llvm.TargetMachine.emit_assembly)
+
+
+@pytest.mark.skipif(not HOST.has("avx512vnni"), reason="needs another dot instruction to stand in for a faulty one")
+def test_an_instruction_that_differs_from_its_model_is_not_used(monkeypatch):
+    (dot,) = (dot for dot in DOT_INSTRUCTIONS if dot.name == "vpdpbusd" and dot.left is DType.U8)
+    monkeypatch.setattr(microkernels, "DOT_INSTRUCTIONS", [dot._replace(intrinsic="llvm.x86.avx512.vpdpwssd.{bits}")])
+    nodes = [tensor(14, 83, dtype=DType.U8), tensor(83, 37, dtype=DType.I8)]
+    with pytest.warns(RuntimeWarning, match="wrong sums"):
+        check(nodes, [integer_matmul(*nodes, None, None)], arrays=extreme_arrays(nodes))

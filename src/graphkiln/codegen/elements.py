@@ -20,6 +20,7 @@ from graphkiln.codegen.tile import (
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.maps import CAST, COPY
+from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
 from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten
@@ -151,6 +152,16 @@ class Elements:
                 picks.append(index[axis])
         return self.at(x, tuple(picks), _both(mask, _within(0, x.numel)))
 
+    def _nibbles(self, node: Node, index: Shape, mask: Mask) -> Value:
+        axis = node.attrs["axis"]
+        pair = self.at(node.inputs[0], (*index[:axis], index[axis] // 2, *index[axis + 1 :]), mask)
+        return Index(index[axis] % 2).equals(0).select(pair & Constant(15, DType.U8), pair >> 4)
+
+    def _dequantize(self, node: Node, index: Shape, mask: Mask) -> Value:
+        code = self.at(node.inputs[0], index, mask).cast(node.dtype)
+        scale = self.at(node.inputs[1], (*index[:-1], index[-1] // node.attrs["block"]), mask).cast(node.dtype)
+        return (code + -node.attrs["zero"]) * scale
+
     def _reduce(self, node: Node, index: Shape, mask: Mask) -> Value:
         (x,), combiner = node.inputs, node.attrs["combiner"]
         if (width := row_length(node)) is not None:
@@ -198,6 +209,8 @@ _SPECIAL: dict[object, Callable[[Elements, Node, Shape, Mask], Value]] = {
     PLACE: Elements._place,
     CONCAT: Elements._concat,
     GATHER: Elements._gather,
+    NIBBLES: Elements._nibbles,
+    DEQUANTIZE: Elements._dequantize,
     REDUCE: Elements._reduce,
     REPAIR: Elements._repair,
     SEGMENT_REDUCE: Elements._segment_reduce,

@@ -7,6 +7,7 @@ from graphkiln.ir import Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.packed import PANELS
+from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.sources import LITERAL
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE
@@ -44,7 +45,7 @@ def constant_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:
 def _is_better_unfolded(node: Node) -> bool:
     """Reading through it costs nothing, or saves memory."""
     widens = node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
-    return not node.inputs or widens or node.op in (RESHAPE, BROADCAST, PANELS)
+    return not node.inputs or widens or node.op in (RESHAPE, BROADCAST, PANELS, NIBBLES, DEQUANTIZE)
 
 
 def split_constants(graph: Graph, weights: Sequence[Node], also_once: Sequence[Node] = ()) -> Split:

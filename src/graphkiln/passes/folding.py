@@ -6,6 +6,7 @@ from graphkiln.ir import Kind, Node, Tensor, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.interpreter import run_node
 from graphkiln.ir.ops.effects import CHECK
+from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of
 from graphkiln.ir.ops.sources import CONSTANT, LITERAL, RANDOM
 from graphkiln.ir.ops.views import GATHER
@@ -45,7 +46,7 @@ def check_that_holds(node: Node) -> Node | None:
 def view_of_constant(node: Node) -> Node | None:
     data = node.inputs[:1] if node.op is GATHER else node.inputs
     if (
-        node.op is not REPAIR
+        node.op not in (REPAIR, NIBBLES, DEQUANTIZE)
         and all(each.op is CONSTANT for each in data)
         and len({repr(constant_of(each)) for each in data}) == 1
     ):

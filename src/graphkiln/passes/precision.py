@@ -8,6 +8,7 @@ from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE
 from graphkiln.passes.packing import Formats
 
 _COMPUTING = Kind.MAP, Kind.REDUCE, Kind.SCAN, Kind.SCATTER
+_WIDENED = {DType.F16: DType.F32, DType.BF16: DType.F32, DType.U8: DType.I32, DType.I8: DType.I32}
 
 
 def _is_half(node: Node) -> bool:
@@ -38,7 +39,7 @@ def widen_half_precision(graph: Graph) -> Graph:
 
 
 def _before_widening(node: Node) -> Node:
-    return node.inputs[0] if node.op is CAST and node.dtype is DType.F32 and _is_half(node.inputs[0]) else node
+    return node.inputs[0] if node.op is CAST and _WIDENED.get(node.inputs[0].dtype) is node.dtype else node
 
 
 def _moved_operands(node: Node) -> int:
@@ -48,8 +49,8 @@ def _moved_operands(node: Node) -> int:
     return int(bool(node.op.source_index) or node.op in (COPY, RECOMPUTE, GATHER))
 
 
-def _in_half_precision(values: list[Node]) -> list[Node] | None:
-    """The same numbers, if all come from one half-precision type or are constants that it holds."""
+def _narrowed(values: list[Node]) -> list[Node] | None:
+    """The same numbers, if all come from one narrow type or are constants that it holds."""
     narrow = list(map(_before_widening, values))
     dtypes = {value.dtype for value in narrow if value.op is not CONSTANT}
     if len(dtypes) != 1 or (dtype := dtypes.pop()) is values[0].dtype:
@@ -60,10 +61,10 @@ def _in_half_precision(values: list[Node]) -> list[Node] | None:
 
 
 def narrow_operands(graph: Graph, formats: Formats) -> Graph:
-    """Moves half-precision values before they are widened, and lets contractions read them as they are."""
+    """Moves halves and bytes before they are widened, and lets contractions read halves as they are."""
 
     def narrow(node: Node, inputs: list[Node]) -> Node | None:
-        if (count := _moved_operands(node)) and (moved := _in_half_precision(inputs[:count])):
+        if (count := _moved_operands(node)) and (moved := _narrowed(inputs[:count])):
             return ops.cast(node.op(*moved, *inputs[count:], **node.attrs), node.dtype)
         if node.op not in (CONTRACT, REPAIR) or not any(
             map(_is_half, operands := list(map(_before_widening, inputs[-2:])))
@@ -74,4 +75,4 @@ def narrow_operands(graph: Graph, formats: Formats) -> Graph:
             return CONTRACT(*operands, **{**node.attrs, "dtype": node.dtype})
         return None
 
-    return graph.rewritten(narrow) if any(map(_is_half, graph.nodes)) else graph
+    return graph.rewritten(narrow) if any(_before_widening(node) is not node for node in graph.nodes) else graph

@@ -157,7 +157,7 @@ def is_thin(roles: Roles) -> bool:
 
 @RULES.on(CONTRACT)
 def thin_contraction_to_reduction(node: Node) -> Node | None:
-    a, b = node.inputs
+    a, b, *_ = node.inputs
     left, right, result = (node.attrs[side] for side in ("left", "right", "result"))
     roles = roles_of(node)
     sizes = roles.sizes

@@ -8,6 +8,8 @@ from functools import partial
 from graphkiln.codegen.cpu.assembler import assemble_all
 from graphkiln.codegen.cpu.host import Cpu, host_cpu
 from graphkiln.codegen.cpu.microkernels import choose_microkernel
+from graphkiln.codegen.cpu.preferences import CpuPreferences
+from graphkiln.codegen.cpu.routines import routine_text
 from graphkiln.codegen.cpu.target import Source, generate
 from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
@@ -17,10 +19,11 @@ from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
+from graphkiln.passes.integer_products import narrow_integer_products, scale_by_blocks
 from graphkiln.passes.invariants import pack_before_loops
 from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
-from graphkiln.passes.packing import pack_integer_products, pack_weights
+from graphkiln.passes.packing import pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import narrow_operands, widen_half_precision
 from graphkiln.passes.projections import merge_projections
@@ -34,6 +37,7 @@ from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 from graphkiln.runtime.table import load_runtime
 from graphkiln.targets import Rewrite, Target
+from graphkiln.targets.self_check import trusted
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class CpuTarget(Target):
 
         def pack_operands(graph: Graph) -> Graph:
             graph = merge_projections(pack_before_loops(graph, formats), weights)
-            return pack_weights(pack_integer_products(graph, formats), weights, formats)
+            return pack_weights(scale_by_blocks(narrow_integer_products(graph, formats), formats), weights, formats)
 
         return [
             share_softmax_with_gradient,
@@ -74,7 +78,7 @@ class CpuTarget(Target):
         ]
 
     def fuse(self, graph: Graph) -> Graph:
-        return fuse(graph, self.threads)
+        return fuse(graph, self.threads, CpuPreferences())
 
     def functions(self) -> Functions:
         return _LlvmFunctions(self.cpu, self.threads)
@@ -104,7 +108,11 @@ class _LlvmFunctions(Functions):
         source = generate(name, body, symbols, self._cpu, self.threads)
         gc.collect(0)  # A tile program is full of cycles, and memory once fragmented stays resident.
         self._texts[name], self._routines[name] = source.text, [each.name for each in source.routines]
-        self._texts |= {each.name: each.text(self._cpu) for each in source.routines if each.name not in self._texts}
+        self._texts |= {
+            each.name: routine_text(trusted(each, self._cpu), self._cpu)
+            for each in source.routines
+            if each.name not in self._texts
+        }
         return source
 
     def _object_names(self) -> list[str]:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from graphkiln.codegen.cpu import amx
 from graphkiln.codegen.cpu.host import Cpu
-from graphkiln.codegen.cpu.microkernels import Microkernel
+from graphkiln.codegen.cpu.microkernels import Engine, Microkernel
 from graphkiln.ir.symbolic import Size, hint_of
 
 _DEEPEST = 320  # steps
@@ -59,8 +60,10 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     if problem.prepacked:  # The next block arrives in L2 beside this one.
         deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
         together = microkernel.panels_together(rows)
+    if microkernel.engine is Engine.AMX:
+        deepest = amx.USUAL_STEPS
     block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest * microkernel.group), problem.depth_multiple)
-    widest = max(panel * together, room // (block_depth * microkernel.right.itemsize))
+    widest = max(panel * together, room * microkernel.group * panel // (block_depth * microkernel.step_bytes))
     stays_in_cache = problem.prepacked and batch == 1 and columns <= widest and depth <= block_depth
 
     def cycles(height: int, width: int) -> float:

@@ -1,5 +1,6 @@
 """What code generation needs to know about a CPU."""
 
+import ctypes
 import os
 from dataclasses import dataclass, replace
 from functools import cache
@@ -57,11 +58,19 @@ class Cpu:
 def host_cpu() -> Cpu:
     features = llvm.get_host_cpu_features().flatten()
     cpu = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes())
+    if cpu.has("amx-tile") and not _may_use_amx():
+        cpu = replace(cpu, features=features.replace("+amx", "-amx"))
     if not (limit := os.environ.get("GRAPHKILN_MAX_ISA")):
         return cpu
     if limit not in INSTRUCTION_SETS:
         raise ValueError(f"GRAPHKILN_MAX_ISA must be one of {', '.join(INSTRUCTION_SETS)}, not {limit!r}")
     return cpu.limited_to(limit)
+
+
+def _may_use_amx() -> bool:
+    """Linux saves the tile registers only for a process that has asked it to."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0)
 
 
 def _l2_bytes() -> int:

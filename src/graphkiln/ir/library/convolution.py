@@ -48,7 +48,8 @@ def _trimmed(x: Node, axes: list[Window]) -> tuple[list[Window], list[int]]:
 
 def _suits_winograd(x: Node, axes: list[Window], groups: int, outputs: Size, frozen: bool = False) -> bool:
     is_dense = [(axis.taps, axis.step, abs(axis.tap_step)) for axis in axes] == [(3, 1, 1)] * 2 and groups == 1
-    return is_dense and winograd.pays(x.shape[0], tuple(axis.places for axis in axes), x.shape[1], outputs, frozen)
+    counts = tuple(axis.places for axis in axes)
+    return is_dense and x.dtype.is_float and winograd.pays(x.shape[0], counts, x.shape[1], outputs, frozen)
 
 
 def _is_mostly_border(x: Node, axes: list[Window], groups: int) -> bool:

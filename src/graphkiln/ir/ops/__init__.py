@@ -1,6 +1,7 @@
 """Every op's record, and the functions that build nodes. Importing this package fills `graph.OPS`."""
 
 from graphkiln.ir.graph import broadcast, broadcast_shapes, constant, elementwise, reshape
+from graphkiln.ir.ops import quantized  # noqa: F401
 from graphkiln.ir.ops.collectives import Group
 from graphkiln.ir.ops.effects import Effects, update_state
 from graphkiln.ir.ops.maps import bitcast, cast, recompute, select

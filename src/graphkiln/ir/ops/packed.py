@@ -4,8 +4,9 @@ from typing import Any
 
 from graphkiln.ir.graph import Kind, Node, Op, require, reshape
 from graphkiln.ir.ops.maps import COPY
+from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.ops.reductions import roles_of
-from graphkiln.ir.ops.views import pad, transpose, without_reshapes
+from graphkiln.ir.ops.views import narrow, pad, transpose, without_reshapes
 from graphkiln.ir.symbolic import Shape, Size, ceil_divide
 from graphkiln.ir.types import Tensor
 
@@ -28,13 +29,26 @@ def _panels_index(at: Shape, source: Shape, depth: Size, columns: Size) -> Shape
 PANELS = Op("panels", Kind.VIEW, _infer_panels, _panels_reference, source_index=_panels_index)
 
 
-def packed(matrices: Node, width: int, group: int = 1) -> Node:
-    """`[batch, depth, columns]`, from a copy in panels of `width` columns, with a `group` of rows side by side."""
+def packed(matrices: Node, width: int, group: int = 1, nibbles: bool = False) -> Node:
+    """`[batch, depth, columns]`, from a copy in panels of `width` columns, with a `group` of rows side by side.
+
+    With `nibbles`, the numbers are below 16, and each two words share their bytes.
+    """
     batch, depth, columns = matrices.shape
     panels, words = ceil_divide(columns, width), ceil_divide(depth, group)
     padded = pad(matrices, (0, 0, 0), (0, words * group - depth, panels * width - columns))
-    stored = COPY(transpose(reshape(padded, (batch, words, group, panels, width)), [0, 3, 1, 4, 2]))
+    stored = transpose(reshape(padded, (batch, words, group, panels, width)), [0, 3, 1, 4, 2])
+    if nibbles:
+        low, high = (narrow(stored, 2, first, words // 2, 2) for first in (0, 1))
+        stored = NIBBLES(COPY(low + high * 16), axis=2)
+    else:
+        stored = COPY(stored)
     return PANELS(stored, depth=depth, columns=columns)
+
+
+def panel_memory(panels: Node) -> Node:
+    """`[batch, panels, words, width, group]` as it is stored."""
+    return panels.inputs[0].inputs[0] if panels.inputs[0].op is NIBBLES else panels.inputs[0]
 
 
 def panels_of(contraction: Node) -> Node | None:
@@ -42,7 +56,7 @@ def panels_of(contraction: Node) -> Node | None:
     right = without_reshapes(contraction.inputs[1])
     if right.op is not PANELS:
         return None
-    if (stored := without_reshapes(right.inputs[0])).op is not COPY and stored.op.kind is not Kind.SOURCE:
+    if (stored := without_reshapes(panel_memory(right))).op is not COPY and stored.op.kind is not Kind.SOURCE:
         return None
     roles = roles_of(contraction)
     groups = roles.batch, roles.summed, roles.columns

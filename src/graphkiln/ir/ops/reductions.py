@@ -46,8 +46,18 @@ def _block_reduce_reference(x: Any, combiner: str, block: int) -> Any:
     return np.array(rows, x.dtype).reshape(len(rows), x.shape[1])
 
 
-def _infer_contract(a: Tensor, b: Tensor, left: str, right: str, result: str, dtype: DType | None = None) -> Tensor:
+def _infer_contract(
+    a: Tensor,
+    b: Tensor,
+    *scaling: Tensor,
+    left: str,
+    right: str,
+    result: str,
+    dtype: DType | None = None,
+    block: int = 0,
+) -> Tensor:
     require(bool(dtype) or a.dtype is b.dtype, "operands differ in dtype")
+    require(len(scaling) in ((2, 3) if block else (0,)), "blocks need the scales of both operands")
     require((len(left), len(right)) == (len(a.shape), len(b.shape)), "each axis needs one letter")
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     require(tuple(sizes[letter] for letter in left) == a.shape, "a letter has two sizes")
@@ -59,18 +69,29 @@ def _infer_contract(a: Tensor, b: Tensor, left: str, right: str, result: str, dt
     return Tensor(dtype or a.dtype, tuple(sizes[letter] for letter in result))
 
 
-def _contract_reference(a: Any, b: Any, left: str, right: str, result: str, dtype: DType | None = None) -> Any:
+def _scaled_reference(a: Any, b: Any, block: int, a_scales: Any, b_scales: Any, offsets: Any = 0) -> Any:
+    (batch, rows, blocks), columns = a_scales.shape, b.shape[2]
+    a, b = a.reshape(batch, rows, blocks, block), b.reshape(batch, blocks, block, columns)
+    sums = np.einsum("bmgk,bgkn->bmgn", a.astype(np.float64), b.astype(np.float64)) + np.expand_dims(offsets, -1)
+    return np.einsum("bmgn,bmg,bgn->bmn", sums, _exact(a_scales), _exact(b_scales)).astype(np.float32)
+
+
+def _contract_reference(
+    a: Any, b: Any, *scaling: Any, left: str, right: str, result: str, dtype: DType | None = None, block: int = 0
+) -> Any:
+    if block:
+        return _scaled_reference(a, b, block, *scaling)
     if dtype:
         a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
     return np.asarray(np.einsum(f"{left},{right}->{result}", _exact(a), _exact(b), optimize=True)).astype(a.dtype)
 
 
-def _infer_repair(quick: Tensor, a: Tensor, b: Tensor, **terms: str) -> Tensor:
+def _infer_repair(quick: Tensor, a: Tensor, b: Tensor, **terms: Any) -> Tensor:
     require(quick == _infer_contract(a, b, **terms), "the quick result differs in type")
     return quick
 
 
-def _repair_reference(quick: Any, a: Any, b: Any, **terms: str) -> Any:
+def _repair_reference(quick: Any, a: Any, b: Any, **terms: Any) -> Any:
     return (
         quick if np.isfinite(quick).all() else np.where(np.isfinite(quick), quick, _contract_reference(a, b, **terms))
     )
@@ -117,6 +138,8 @@ REDUCE = Op("reduce", Kind.REDUCE, _infer_reduce, _reduce_reference, cost=1)
 # One partial result for each block of rows. Any kernel that walks those rows can carry it.
 BLOCK_REDUCE = Op("block_reduce", Kind.REDUCE, _infer_block_reduce, _block_reduce_reference, cost=2)
 # With a `dtype`, the operands may be narrower: they are widened to it exactly, and it is the result's.
+# With a `block`, it is "bmk,bkn->bmn" on integers, and each block of the sum is scaled. Further operands are the left's
+# scales, `[b, m, blocks]`, the right's, `[b, blocks, n]`, and maybe offsets, `[b, m, blocks]`, from which blocks start.
 CONTRACT = Op("contract", Kind.CONTRACT, _infer_contract, _contract_reference, cost=1)
 # A quick formula's result where that is finite, and elsewhere the contraction that it stands for, summed on demand.
 REPAIR = Op("repair", Kind.VIEW, _infer_repair, _repair_reference, cost=3)
@@ -183,7 +206,7 @@ class Roles(NamedTuple):
 
 def roles_of(contraction: Node) -> Roles:
     left, right, result = (contraction.attrs[side] for side in ("left", "right", "result"))
-    a, b = contraction.inputs
+    a, b, *_ = contraction.inputs
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     fastest = next((letter for letter in reversed(result) if sizes[letter] != 1), "")
     if fastest not in right:

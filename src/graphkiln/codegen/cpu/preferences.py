@@ -1,0 +1,26 @@
+"""The CPU's say in fusion: conversions of a contraction's operands are done while they are packed."""
+
+from graphkiln.fusion.clusters import Preferences
+from graphkiln.fusion.roots import choose_roots, free_to_clone, is_in_memory
+from graphkiln.ir import Graph, Node
+from graphkiln.ir.ops.maps import CAST, RECOMPUTE
+from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
+from graphkiln.ir.ops.reductions import CONTRACT
+from graphkiln.ir.ops.views import view_chain
+
+
+def _weight_casts(graph: Graph) -> set[Node]:
+    """Roundings of inputs that only contractions read, such as autocast's. Storing one would cost a pass of its own."""
+    operands: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = (user.op is CONTRACT or (user in operands and user.op is not CAST) for user in graph.users[node])
+        if (node.op.source_index or node.op in (CAST, RECOMPUTE)) and all(readers):
+            operands.add(node)
+    roundings = (node for node in operands if node.op is CAST and node.dtype.is_half)
+    return {node for node in roundings if is_in_memory(view_chain(node.inputs[0])[-1])}
+
+
+class CpuPreferences(Preferences):
+    def roots(self, graph: Graph) -> set[Node]:
+        quantized = (node for node in graph.nodes if node.op in (NIBBLES, DEQUANTIZE))
+        return choose_roots(graph, (), free_to_clone(graph).union(quantized, _weight_casts(graph)))
