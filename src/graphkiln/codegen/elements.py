@@ -160,7 +160,7 @@ class Elements:
     def _dequantize(self, node: Node, index: Shape, mask: Mask) -> Value:
         code = self.at(node.inputs[0], index, mask).cast(node.dtype)
         scale = self.at(node.inputs[1], (*index[:-1], index[-1] // node.attrs["block"]), mask).cast(node.dtype)
-        return (code + -node.attrs["zero"]) * scale
+        return (code + -int(node.attrs["zero"])) * scale
 
     def _reduce(self, node: Node, index: Shape, mask: Mask) -> Value:
         (x,), combiner = node.inputs, node.attrs["combiner"]

@@ -9,6 +9,7 @@ from graphkiln.ir.ops.maps import ADD, MUL, SUB
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.views import BROADCAST
 from graphkiln.passes.constants import constant_nodes
+from graphkiln.passes.precision import before_widening
 
 
 class _Layer(NamedTuple):
@@ -20,9 +21,11 @@ class _Layer(NamedTuple):
 
     def built(self) -> Node:
         (x, weight), (*_, geometry, counts) = self.call.inputs, self.call.attrs["settings"]
-        if self.scale:
+        stays_narrow = before_widening(weight) is not weight
+        if self.scale and not stays_narrow:
             weight *= ops.reshape(self.scale, (weight.shape[0], *[1] * (weight.rank - 1)))
         result = frozen_convolution(x, weight, Geometry(*geometry), counts)
+        result = result * self.scale if self.scale and stays_narrow else result
         return result + self.shift if self.shift else result
 
     def then(self, node: Node, vector: Node) -> "_Layer":

@@ -25,7 +25,7 @@ from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.packing import pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
-from graphkiln.passes.precision import narrow_operands, widen_half_precision
+from graphkiln.passes.precision import narrow_operands, round_attention_probabilities, widen_half_precision
 from graphkiln.passes.projections import merge_projections
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
@@ -54,6 +54,9 @@ class CpuTarget(Target):
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         formats = partial(choose_microkernel, self.cpu, prepacked=True)
 
+        def round_probabilities(graph: Graph) -> Graph:
+            return round_attention_probabilities(graph, formats)
+
         def keep_operands_narrow(graph: Graph) -> Graph:
             return narrow_operands(graph, formats)
 
@@ -63,6 +66,7 @@ class CpuTarget(Target):
 
         return [
             share_softmax_with_gradient,
+            round_probabilities,
             expand_composites,
             commit_effects,
             widen_half_precision,

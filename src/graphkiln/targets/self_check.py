@@ -34,7 +34,7 @@ def _matches_model(microkernel: Microkernel, cpu: Cpu) -> bool:
 
     def operand(dtype: DType, *shape: int) -> Array:
         """Whole numbers, whose sums are exact in any order."""
-        return rng.integers(max(dtype.lowest, -128), min(dtype.highest, 255), shape, endpoint=True).astype(dtype.numpy)
+        return rng.integers(-128, 128, shape).astype(dtype.numpy)
 
     operands = (
         operand(microkernel.left, microkernel.rows, depth),

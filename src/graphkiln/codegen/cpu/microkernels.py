@@ -214,13 +214,6 @@ def choose_microkernel(
         return replace(widening, right=right) if prepacked else widening
     intrinsic = dot.intrinsic.format(bits=8 * cpu.vector_bytes) if dot.intrinsic and not cpu.modelled else None
     stored = dot.right if prepacked or dot.right.itemsize == dot.left.itemsize else dot.left
-    shape = {Engine.VECTOR: (widening.lanes, widening.vectors), Engine.PAIRS: (4, 4), Engine.AMX: (16, 4, 32)}[
-        dot.engine
-    ]
-    return replace(
-        Microkernel(dot.left, stored, total, *shape),
-        group=dot.group,
-        intrinsic=intrinsic,
-        engine=dot.engine,
-        nibbles=nibbles,
-    )
+    shapes = {Engine.PAIRS: (4, 4, _TILE_ROWS), Engine.AMX: (16, 4, 32)}
+    lanes, vectors, rows = shapes.get(dot.engine, (widening.lanes, widening.vectors, _TILE_ROWS))
+    return Microkernel(dot.left, stored, total, lanes, vectors, rows, dot.group, intrinsic, dot.engine, nibbles)

@@ -5,11 +5,12 @@ from graphkiln.ir.graph import require
 from graphkiln.ir.library.convolution import Geometry, convolution
 from graphkiln.ir.library.indexing import along
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
-from graphkiln.ir.symbolic import Shape
+from graphkiln.ir.symbolic import Shape, hint_of
 
 _BYTES = {DType.U8, DType.I8}
 _SMALLEST_PEAK = 1e-30  # Its reciprocal stays finite.
-NIBBLE_ZERO = 8
+_NIBBLE_ZERO = 8
+_BLOCKS = {8: (128, 96, 64, 32), 4: (32,)}  # by bits, the best first
 
 
 def _centred(x: Node, zero: Node | None) -> Node:
@@ -69,17 +70,59 @@ def dequantized(codes: Node, scales: Node, block: int) -> Node:
     """Rows of int8 codes, or of bytes that each hold two 4-bit codes, with one scale for each block."""
     if codes.dtype is DType.I8:
         return DEQUANTIZE(codes, scales, block=block, zero=0)
-    return DEQUANTIZE(NIBBLES(codes, axis=codes.rank - 1), scales, block=block, zero=NIBBLE_ZERO)
+    return DEQUANTIZE(NIBBLES(codes, axis=codes.rank - 1), scales, block=block, zero=_NIBBLE_ZERO)
+
+
+def _peaks(x: Node, first_axis: int) -> Node:
+    largest = ops.reduce("max", ops.elementwise("abs", x), range(first_axis, x.rank), keep_axes=True)
+    return ops.elementwise("max", largest, _SMALLEST_PEAK)
+
+
+def _codes(x: Node, scales: Node, lowest: int, highest: int) -> Node:
+    whole = ops.elementwise("round", x / ops.cast(scales, x.dtype))
+    return ops.elementwise("min", ops.elementwise("max", whole, lowest), highest)
+
+
+def quantized_slices(x: Node, axes: int) -> tuple[Node, Node]:
+    """int8 codes, and a scale for each position of the leading axes."""
+    scales = _peaks(x, axes) / 127
+    return ops.cast(_codes(x, scales, -127, 127), DType.I8), ops.reshape(scales, x.shape[:axes])
+
+
+def quantized_rows(rows: Node, bits: int) -> tuple[Node, Node, int]:
+    """The codes, scales and block that `dequantized` takes. The scales are bfloat16, and zeros fill the last block."""
+    count, depth = rows.shape
+    block = min(_BLOCKS[bits], key=lambda length: -hint_of(depth) % length)
+    padded = ops.pad(rows, (0, 0), (0, -depth % block))
+    blocks = ops.reshape(padded, (count, padded.shape[1] // block, block))
+    if bits == 8:
+        scales = ops.cast(_peaks(blocks, 2) / 127, DType.BF16)
+        codes = ops.reshape(ops.cast(_codes(blocks, scales, -128, 127), DType.I8), padded.shape)
+    else:
+        scales = _nibble_scales(blocks)
+        nibbles = ops.cast(_codes(blocks, scales, -_NIBBLE_ZERO, _NIBBLE_ZERO - 1) + _NIBBLE_ZERO, DType.U8)
+        low, high = (
+            ops.narrow(ops.reshape(nibbles, padded.shape), 1, first, padded.shape[1] // 2, 2) for first in (0, 1)
+        )
+        codes = low + high * 16
+    return codes, ops.reshape(scales, blocks.shape[:2]), block
+
+
+def _nibble_scales(blocks: Node) -> Node:
+    """The largest weight takes the code -8, which has no opposite. Least squares then fit the scale to those codes."""
+    peaks = _peaks(blocks, 2)
+    scales = ops.select(ops.reduce("max", blocks, [2], keep_axes=True) >= peaks, -peaks, peaks) / _NIBBLE_ZERO
+    codes = _codes(blocks, scales, -_NIBBLE_ZERO, _NIBBLE_ZERO - 1)
+    overlap, squares = (ops.reduce("add", codes * x, [2], keep_axes=True) for x in (blocks, codes))
+    return ops.cast(ops.select(squares > 0, overlap / squares, scales), DType.BF16)
 
 
 def _rounded_to_bytes(x: Node, block: int) -> Node:
     """Each block of each row gets its own scale, so an outlier coarsens only its neighbours."""
     blocks = ops.reshape(x, (x.shape[0], x.shape[1] // block, block))
-    peaks = ops.elementwise(
-        "max", ops.reduce("max", ops.elementwise("abs", blocks), [2], keep_axes=True), _SMALLEST_PEAK
-    )
-    codes = ops.cast(ops.elementwise("round", blocks * (DType.I8.highest / peaks)), DType.I8)
-    return dequantized(ops.reshape(codes, x.shape), ops.reshape(peaks / DType.I8.highest, blocks.shape[:2]), block)
+    peaks = _peaks(blocks, 2)
+    codes = ops.cast(ops.elementwise("round", blocks * (127 / peaks)), DType.I8)
+    return dequantized(ops.reshape(codes, x.shape), ops.reshape(peaks / 127, blocks.shape[:2]), block)
 
 
 @ops.composite
