@@ -54,6 +54,8 @@ def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         command.set_defaults(run=_on_model, command=name)
         command.add_argument("model", type=Path, help="an ONNX or .kiln file")
+        narrow = "bfloat16", "int8", "int4"
+        command.add_argument("--precision", choices=narrow, help="narrow the weights (default: the model's own)")
         if takes_inputs:
             forms = "NAME=FILE.npy, a .npy file for the next input, or a .npz file of named arrays"
             command.add_argument("inputs", nargs="*", metavar="input", help=forms)
@@ -69,6 +71,8 @@ def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
     build = add(
         "compile", "save a model as a .kiln file, and fill the cache", False, "fix a free size; can be repeated"
     )
+    sample = "an input, as for run, on which to measure the error of --precision (default: made up); can be repeated"
+    build.add_argument("--sample", action="append", default=[], metavar="INPUT", help=sample)
     build.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's name with .kiln")
     explain = add("explain", "show a model's inputs, outputs, kernels and memory", sizes=made_up)
     explain.add_argument("--profile", action="store_true", help="run the model, and time each kernel")

@@ -50,7 +50,9 @@ def test_a_version_1_file_gives_its_results_and_can_be_saved_again(tmp_path):
 
 def test_the_version_1_file_and_the_manual_have_every_op():
     used = set(re.findall(r'"op":"(\w+)"', WHOLE.decode("latin-1")))
-    assert used == {*opset.PRIMITIVES, *opset.OTHERS, "literal", "check", "read_size", "switch", "loop"}
+    assert used == {*opset.PRIMITIVES, *opset.OTHERS, "literal", "check", "read_size", "switch", "loop"} - {
+        *opset.FIRST_OPSETS
+    }
     assert used <= set(re.findall(r"`(\w+)`", (HERE.parents[1] / "docs" / "kiln-format.md").read_text()))
 
 
@@ -68,7 +70,7 @@ def test_every_truncation_and_flipped_bit_is_named(tmp_path):
 
 def test_a_newer_file_asks_for_an_upgrade():
     refused(WHOLE[:8] + struct.pack("<I", 2) + WHOLE[12:], "format version 2.*Upgrade")
-    refused(with_manifest(WHOLE, manifest_of(WHOLE) | {"opset": 2}), "op set 2.*Upgrade")
+    refused(with_manifest(WHOLE, manifest_of(WHOLE) | {"opset": 3}), "op set 3.*Upgrade")
 
 
 def test_saving_is_atomic_and_spares_an_open_session(tmp_path, monkeypatch):

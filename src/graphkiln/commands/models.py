@@ -45,9 +45,9 @@ def _progress(doing: str) -> Iterator[None]:
             log.setLevel(level)
 
 
-def _open(path: Path, sizes: Mapping[str, int] | None = None) -> Session:
+def _open(path: Path, precision: str | None, sizes: Mapping[str, int] | None = None) -> Session:
     with _progress(f"Compiling {path.name}"):
-        return Session(path, sizes=sizes)
+        return Session(path, sizes=sizes, precision=precision)
 
 
 def _first_run(session: Session, feed: Mapping[str, Array], names: list[str] | None = None) -> list[Array]:
@@ -76,7 +76,7 @@ def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
 
 
 def run(options: Namespace) -> None:
-    session = _open(options.model)
+    session = _open(options.model, options.precision)
     names = options.only or [each.name for each in session.get_outputs()]
     if options.output:
         _require_room(options.output, names)
@@ -101,24 +101,46 @@ def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     _print_arrays("wrote", outputs)
 
 
+def _print_precision_errors(session: Session, samples: list[str]) -> None:
+    ports = session.get_inputs()
+    try:
+        feed = read_inputs(ports, samples, casts=False) if samples else made_up_inputs(ports, {})
+        with _progress("Comparing with the original"):
+            errors = session.errors_against_original((), feed)
+    except (InputError, IndexError) as error:
+        if samples:
+            raise
+        print(printable(f"The error is not measured, since the model refuses made-up inputs: {error} Give --sample."))
+        return
+    print(
+        f"Error against the original, as a share of each output's norm, on {'your' if samples else 'made-up'} inputs:"
+    )
+    for name, share in errors.items():
+        print(f"{share:10.1e}  {printable(name)}")
+
+
 def compile(options: Namespace) -> None:
-    session, target = _open(options.model, dict(options.size)), options.output
+    session, target = _open(options.model, options.precision, dict(options.size)), options.output
+    if options.precision and not target and is_container(options.model):
+        raise OSError(f"Narrowing {options.model} in place would lose its weights. Give -o a name.")
     if not target and is_container(options.model):
         print(f"Compiled {options.model} into the cache.")
         return
     target = target or options.model.with_suffix(".kiln")
-    if target.exists() and target.samefile(options.model) and not is_container(target):
+    if target.exists() and target.samefile(options.model) and (options.precision or not is_container(target)):
         raise OSError(f"{target} is the model itself. Give -o another name.")
+    if options.precision:
+        _print_precision_errors(session, options.sample)
     session.save(target)
     del session
-    _open(target)  # Checks the file, and leaves its plan in the cache.
+    _open(target, None)  # Checks the file, and leaves its plan in the cache.
     print(f"Wrote {target} ({target.stat().st_size:,} bytes), and compiled it into the cache.")
 
 
 def explain(options: Namespace) -> None:
     if any(each and each.exists() and each.samefile(options.model) for each in (options.output, options.trace)):
         raise OSError(f"{options.model} is the model itself. Give the output another name.")
-    session = _open(options.model)
+    session = _open(options.model, options.precision)
     for title, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"{title:8}{printable(f'{port.name}: {port}')}")
@@ -138,7 +160,7 @@ def explain(options: Namespace) -> None:
 
 def bench(options: Namespace) -> None:
     start = time.perf_counter()
-    session = _open(options.model)
+    session = _open(options.model, options.precision)
     opened = time.perf_counter() - start
     _first_run(session, feed := _feed(session, options))
     _print_arrays("input", feed)

@@ -81,6 +81,12 @@ def _difference(name: str, compiled: Array | None, eager: Array | None, exact: A
 
 
 @np.errstate(all="ignore")
+def precision_errors(narrow: Results, original: Results) -> dict[str, float]:
+    """A NaN or an infinity that the original lacks makes the error infinite."""
+    return {name: _error(found, original[name], lambda _: False) for name, found in narrow.items()}
+
+
+@np.errstate(all="ignore")
 def distances(coarse: Results, exact: Results) -> dict[str, float]:
     return {name: _yardstick(coarse[name], exact[name]) for name in coarse.keys() & exact.keys()}
 

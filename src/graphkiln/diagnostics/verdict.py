@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from graphkiln.diagnostics.comparison import Coarsening, Difference, Results, compare, distances, has_fault
@@ -24,6 +24,8 @@ class Verdict:
     differences: list[Difference]  # nearest to a fault first
     culprit: Culprit | None
     reference: str  # what stood for eager: "eager", or the "interpreter" of the captured graphs
+    # For a session with a `precision`: each output's distance from the original model's, as a share of its 2-norm.
+    precision_errors: dict[str, float] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self.culprit is None
@@ -37,6 +39,9 @@ class Verdict:
             for x in rows
         ]
         lines += [f"{'':38}and {more} more"] if (more := len(self.differences) - len(rows)) else []
+        if self.precision_errors:
+            lines += ["", "error against the original model:"]
+            lines += [f"{error:10.1e}  {name}" for name, error in self.precision_errors.items()]
         return "\n".join(map(printable, lines))
 
 

@@ -1,9 +1,10 @@
 """`graphkiln.check`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from graphkiln.diagnostics.comparison import Coarsening, Results
+from graphkiln.diagnostics.comparison import Coarsening, Results, precision_errors
 from graphkiln.diagnostics.verdict import Verdict, verdict_on
 from graphkiln.frontends.explain import explain
 from graphkiln.frontends.sessions.session import Session
@@ -24,6 +25,7 @@ def check(compiled: Any, /, *args: Any, eager: Callable[..., Any] | None = None,
     """Makes one call compiled, eagerly and in float64, and tells whether the differences are rounding or a fault.
 
     For a fault it finds the pass or kernel. Weights, buffers, optimizer state and generators are left as they were.
+    For a session with a `precision`, it also measures the error against the original model.
 
     Args:
         compiled: A `train_step`, a result of `torch.compile(backend="graphkiln")` or a session.
@@ -31,7 +33,8 @@ def check(compiled: Any, /, *args: Any, eager: Callable[..., Any] | None = None,
         eager: For a session, the module that it was exported from. Without it, the interpreter stands for eager.
     """
     if isinstance(compiled, Session) and eager is None:
-        return verdict_on(_WithoutEager(lambda: compiled(*args, **kwargs)))
+        verdict = verdict_on(_WithoutEager(lambda: compiled(*args, **kwargs)))
+        return replace(verdict, precision_errors=compiled.errors_against_original(args, kwargs))
     explain(compiled)  # It refuses what is not compiled.
     from graphkiln.frontends.torch import trials
     from graphkiln.frontends.torch.training.step import TrainStep
@@ -39,6 +42,10 @@ def check(compiled: Any, /, *args: Any, eager: Callable[..., Any] | None = None,
     if eager is not None:
         if not isinstance(compiled, Session):
             raise TypeError("`eager` is for sessions. Compiled PyTorch code is its own eager form.")
-        return verdict_on(trials.session_trial(compiled, eager, args, kwargs))
+        trial = trials.session_trial(compiled, eager, args, kwargs)
+        if not compiled.precision or not (original := trial.eager(None)):
+            return verdict_on(trial)
+        verdict = verdict_on(_WithoutEager(trial.compiled))
+        return replace(verdict, precision_errors=precision_errors(trial.compiled(), original[0]))
     make = trials.step_trial if isinstance(compiled, TrainStep) else trials.callable_trial
     return verdict_on(make(compiled, args, kwargs))

@@ -13,8 +13,11 @@ from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.ops.views import BROADCAST, GATHER, view_chain
 from graphkiln.ir.symbolic import hint_of, product
 from graphkiln.passes.constants import constant_nodes
+from graphkiln.passes.lifetimes import typical_bytes
 from graphkiln.passes.precision import rounded
+from graphkiln.passes.rewriter import Rule, rewrite
 from graphkiln.passes.simplify import simplify
+from graphkiln.passes.views import contract_with_one_matrix
 
 PRECISIONS = "bfloat16", "int8", "int4"
 _FEWEST_WEIGHTS = 4096  # A smaller layer saves nothing, and is often the one that errors hurt most.
@@ -57,15 +60,17 @@ class _Narrowing:
 
     def rewritten(self, graph: Graph, weights: Mapping[Node, Node]) -> Graph:
         """`weights` gives the constant parameters in terms of the model's weights. The result may use new ones."""
+        graph = rewrite(graph, [Rule((CONTRACT,), contract_with_one_matrix)])
         values, learned, constants = dict(weights), set(weights), constant_nodes(graph, weights)
         for node in graph.nodes:
             if node in constants and node not in values:
                 values[node] = node.with_inputs([values[operand] for operand in node.inputs])
                 learned.update([node] * (not learned.isdisjoint(node.inputs)))
 
-        def rewrite(node: Node, inputs: list[Node]) -> Node | None:
-            if node in constants:
-                return None
+        def narrowed(node: Node, inputs: list[Node]) -> Node | None:
+            if node in constants:  # A product of constants would keep its wide weights in the file.
+                is_product = node.op is CONTRACT and typical_bytes(node) < sum(map(typical_bytes, node.inputs))
+                return self._stored(values[node]) if is_product else None
             known = [values[operand] if operand in learned else None for operand in node.inputs]
             if node.op in (SWITCH, LOOP):
                 return self._control(node, inputs, known)
@@ -79,7 +84,7 @@ class _Narrowing:
                 return self._convolution(inputs[0], values[call.inputs[1]])
             return None
 
-        return graph.rewritten(rewrite)
+        return graph.rewritten(narrowed)
 
     def _control(self, node: Node, inputs: list[Node], known: list[Node | None]) -> Node:
         """The regions capture the new weights, and no longer those that they replace."""

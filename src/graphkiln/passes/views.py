@@ -2,7 +2,7 @@
 
 from graphkiln.ir import Node, ops
 from graphkiln.ir.ops.maps import CAST
-from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
 from graphkiln.ir.ops.views import (
     BROADCAST,
     CONCAT,
@@ -118,6 +118,21 @@ def reduce_before_transpose(node: Node) -> Node | None:
     kept = [axis for position, axis in enumerate(order) if position not in axes]
     reduced = ops.reduce(node.attrs["combiner"], source.inputs[0], [order[axis] for axis in axes])
     return ops.transpose(reduced, [sorted(kept).index(axis) for axis in kept])
+
+
+@RULES.on(CONTRACT)
+def contract_with_one_matrix(node: Node) -> Node | None:
+    """A matrix that is only repeated for a batch, as `linear` gives a strided input, is read once for all its rows."""
+    batch = roles_of(node).batch
+    for position, side in enumerate(("left", "right")):
+        operand, term = node.inputs[position], node.attrs[side]
+        if batch and operand.op is BROADCAST and operand.rank == len(batch) + 2:
+            kept = {letter: size for letter, size in zip(term, operand.shape, strict=True) if letter not in batch}
+            if operand.inputs[0].shape == tuple(kept.get(letter, 1) for letter in term):
+                operands = list(node.inputs)
+                operands[position] = ops.reshape(operand.inputs[0], tuple(kept.values()))
+                return CONTRACT(*operands, **{**node.attrs, side: "".join(kept)})
+    return None
 
 
 @RULES.on(CONTRACT)

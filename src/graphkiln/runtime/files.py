@@ -1,15 +1,19 @@
 """Reads files so that later changes to them do not matter, and writes them so that they are never seen half written."""
 
 import errno
+import functools
 import mmap
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
 
 DRAFTS = "." + "[0-9a-f]" * 16 + ".part"  # A writer that is killed leaves one behind.
 _LEAST_MAPPED_BYTES = 1 << 20
@@ -33,22 +37,41 @@ def mapped(path: Path) -> mmap.mmap | bytes:
     """
     with path.open("rb") as file:
         before = os.fstat(file.fileno())
-        data = (before.st_size >= _LEAST_MAPPED_BYTES and _mapped_copy(file)) or file.read()
+        copy = functools.partial(shutil.copyfileobj, file, length=_LEAST_MAPPED_BYTES)
+        if not (data := before.st_size >= _LEAST_MAPPED_BYTES and _mapped_nameless(copy)):
+            file.seek(0)
+        contents = data or file.read()
         after = os.fstat(file.fileno())
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
         raise OSError(f"{path} was written to while it was being read.")
-    return data
+    return contents
 
 
-def _mapped_copy(file: BinaryIO) -> mmap.mmap | None:
+def spilled(arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+    """Read-only copies in a nameless file, if one can be made."""
+    starts = []
+
+    def write(file: BinaryIO) -> None:
+        for array in arrays:
+            starts.append(file.seek(-file.tell() % array.itemsize, os.SEEK_CUR))
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    if not (data := _mapped_nameless(write)):
+        return arrays
+    return [
+        np.ndarray(array.shape, array.dtype, data, start) if array.size else array
+        for array, start in zip(arrays, starts, strict=True)
+    ]
+
+
+def _mapped_nameless(write: Callable[[BinaryIO], object]) -> mmap.mmap | None:
     try:
         (folder := cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as copy:
-            shutil.copyfileobj(file, copy, _LEAST_MAPPED_BYTES)
-            copy.flush()
-            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) if copy.tell() else None
+        with tempfile.TemporaryFile(dir=folder) as file:
+            write(file)
+            file.flush()
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else None
     except OSError:  # A fault of the cache costs only memory.
-        file.seek(0)
         return None
 
 

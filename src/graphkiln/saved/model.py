@@ -55,6 +55,7 @@ class Model:
     host: HostHandler | None = None
     # Makes the graphs for sizes at which this one does not hold. They are seldom needed, so they are made on demand.
     fallbacks: Callable[[], Iterable["Model"]] = tuple
+    precision: str | None = None  # that its weights have been narrowed to
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -70,7 +71,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         text, fallbacks = to_json((self.graph, self.conditions)), functools.partial(tuple, list(self.fallbacks()))
-        return _restored, (text, self.interface, self.weights, self.pinned, self.host, fallbacks)
+        return _restored, (text, self.interface, self.weights, self.pinned, self.host, fallbacks, self.precision)
 
 
 def _restored(text: str, interface: Interface, weights: tuple[Array, ...], *rest: Any) -> Model:

@@ -1,4 +1,4 @@
-"""Op set 1 of the `.kiln` format, and how each of its ops maps to today's IR.
+"""The op sets of the `.kiln` format, and how each of their ops maps to today's IR.
 
 The names, attributes and meanings here are frozen, as docs/kiln-format.md states them. When the IR or the library
 changes, change the functions that build and describe. A new op or attribute needs a new op set.
@@ -13,10 +13,14 @@ from graphkiln.ir import Node, ops
 from graphkiln.ir.graph import OPS, require
 from graphkiln.ir.library import activations, attention, convolution, normalization, quantized
 from graphkiln.ir.library.masks import hides_later_keys
+from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.symbolic import Shape
 from graphkiln.saved.limits import require_tame_windows
 
-OPSET = 1
+OPSET = 2
+FIRST_OPSETS = dict.fromkeys(
+    ("nibbles", "dequantize", "quantized_matmul", "integer_convolution"), 2
+)  # Others are in 1.
 _UNARY = "not neg abs floor ceil trunc round sqrt exp expm1 log log1p tanh erf sin cos tan"
 _BINARY = "add sub mul div rem pow max min atan2 and or xor shl shr eq ne lt le"
 COMBINERS = "add", "mul", "max", "min"
@@ -50,15 +54,32 @@ def _gather(x: Node, *indices: Node, axes: tuple[int | None, ...]) -> Node:
     return ops.gather(x, picks, indices[0].shape)
 
 
-def _convolution(function: Callable[..., Node], x: Node, weight: Node, sizes: Shape, **given: Any) -> Node:
+def _geometry(
+    x: Node, weight: Node, sizes: Shape, is_transposed: bool, given: Mapping[str, Any]
+) -> convolution.Geometry:
     geometry = convolution.Geometry(given["strides"], given["padding"], given["dilations"], given["groups"])
     ranks = {x.rank - 2, weight.rank - 2, len(sizes), *map(len, geometry[:3])}
-    require(len(ranks) == 1 and x.dtype is weight.dtype and x.dtype.is_float, "its operands and attributes disagree")
+    require(len(ranks) == 1, "its operands and attributes disagree")
     require(geometry.groups > 0, "groups must be positive")
-    require_tame_windows(
-        weight.shape[2:], geometry.strides, geometry.dilations, function is not convolution.convolution
+    require_tame_windows(weight.shape[2:], geometry.strides, geometry.dilations, is_transposed)
+    return geometry
+
+
+def _convolution(function: Callable[..., Node], x: Node, weight: Node, sizes: Shape, **given: Any) -> Node:
+    require(x.dtype is weight.dtype and x.dtype.is_float, "its operands and attributes disagree")
+    return function(x, weight, _geometry(x, weight, sizes, function is not convolution.convolution, given), sizes)
+
+
+def _integer_convolution(
+    x: Node, weight: Node, x_zero: Node, weight_zero: Node | None = None, *, sizes: Shape, **given: Any
+) -> Node:
+    require(
+        not weight_zero or weight_zero.shape in ((), weight.shape[:1]),
+        "the weights have one zero, or one for each output",
     )
-    return function(x, weight, geometry, sizes)
+    return quantized.integer_convolution(
+        x, weight, x_zero, weight_zero, _geometry(x, weight, sizes, False, given), sizes
+    )
 
 
 def _attention(query: Node, key: Node, value: Node, scale: Node, mask: Node | None = None, *, causal: bool) -> Any:
@@ -106,6 +127,8 @@ PRIMITIVES: dict[str, Entry] = {
     "scan": Entry(
         {"combiner": "combiner", "axis": "integer"}, lambda x, combiner, axis: ops.scan(combiner, x, _axis_of(x, axis))
     ),
+    "nibbles": Entry({"axis": "integer"}, lambda x, axis: NIBBLES(x, axis=_axis_of(x, axis))),
+    "dequantize": _primitive("dequantize", block="integer", zero="integer"),
     "bucket": Entry({"count": "size"}, ops.bucket),
 }
 OTHERS: dict[str, Entry] = {
@@ -120,6 +143,10 @@ OTHERS: dict[str, Entry] = {
     "convolution_transposed": Entry(_WINDOWS, functools.partial(_convolution, convolution.convolution_transposed)),
     "attention": Entry({"causal": "flag"}, _attention),
     "integer_matmul": Entry({"has_left_zero": "flag"}, _integer_matmul),
+    "integer_convolution": Entry(_WINDOWS, _integer_convolution),
+    "quantized_matmul": Entry(
+        {"block": "integer"}, lambda x, codes, scales, block: quantized.quantized_matmul(x, codes, scales, block)
+    ),
 }
 
 
@@ -136,10 +163,12 @@ def described_layer(node: Node) -> tuple[list[Node], dict[str, Any]] | None:
             return operands, {"approximate": approximate}
         case "normalize", (_, axes, epsilon):
             return operands, {"axes": axes, "epsilon": epsilon}
-        case "convolution" | "convolution_transposed", (_, _, geometry, sizes):
+        case "convolution" | "convolution_transposed" | "integer_convolution", (*_, geometry, sizes):
             return operands, dict(zip(_WINDOWS, (sizes, *geometry), strict=True))
         case "attention", (_, _, _, _, _, None, (causal, *_)):
             return [*operands[:3], operands[-1], *operands[3:-1]], {"causal": causal}
+        case "quantized_matmul", (*_, block):
+            return operands, {"block": block}
         case "integer_matmul", (_, _, left_zero, _):
             return operands, {"has_left_zero": left_zero is not None}
     return None

@@ -16,6 +16,7 @@ from graphkiln.ir.ops.control import LOOP, READ_SIZE, SWITCH
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.views import axis_symbol
 from graphkiln.ir.symbolic import CALLS, Shape, Size, of_atom, symbol, symbols_of, terms_of
+from graphkiln.passes.narrow_weights import PRECISIONS
 from graphkiln.saved.container import read_container
 from graphkiln.saved.errors import MALFORMED, ModelError
 from graphkiln.saved.limits import (
@@ -54,12 +55,14 @@ def load_model(file: Path | bytes) -> Model:
 
 def described_model(manifest: Any, extents: list[Array]) -> Model:
     with _well_formed():
-        if (opset := _typed(manifest["opset"], int)) != OPSET:
-            raise ModelError(f"the file uses op set {opset}, and this graphkiln reads {OPSET}. Upgrade graphkiln")
+        if not 1 <= (opset := _typed(manifest["opset"], int)) <= OPSET:
+            raise ModelError(f"the file uses op set {opset}, and this graphkiln reads 1 to {OPSET}. Upgrade graphkiln")
         reader = _Reader(manifest["sizes"], extents)
         usual = reader.model(manifest, range(_count(manifest["weights"], len(extents))))
+        precision = manifest.get("precision") and _among(PRECISIONS, manifest["precision"])
     # Most files never meet the sizes that their fallbacks are for, and open sooner without them.
-    return dataclasses.replace(usual, fallbacks=functools.cache(lambda: _fallbacks(manifest, extents, usual.weights)))
+    fallbacks = functools.cache(lambda: _fallbacks(manifest, extents, usual.weights))
+    return dataclasses.replace(usual, fallbacks=fallbacks, precision=precision)
 
 
 def _fallbacks(manifest: Any, extents: list[Array], shared: Sequence[Array]) -> tuple[Model, ...]:

@@ -21,7 +21,7 @@ from graphkiln.runtime.files import saving
 from graphkiln.saved.container import write_container
 from graphkiln.saved.errors import ModelError
 from graphkiln.saved.model import Model, Port
-from graphkiln.saved.opset import OPSET, PRIMITIVES, described_layer
+from graphkiln.saved.opset import FIRST_OPSETS, OPSET, PRIMITIVES, described_layer
 from graphkiln.saved.reader import described_model
 
 
@@ -29,14 +29,16 @@ def save_model(model: Model, path: Path, producer: str) -> None:
     if hosted := sorted({x.attrs.get("name", x.op.name) for x in all_nodes(model.graph) if x.op in HOSTED}):
         raise ModelError(f"The model cannot be saved, since these ops run through PyTorch: {', '.join(hosted)}.")
     arrays = list(model.weights)
+    writers = [_Writer(arrays)]
     manifest = {
         "opset": OPSET,
+        **({"precision": model.precision} if model.precision else {}),
         "producer": producer,
         "metadata": model.interface.metadata,
         "inputs": list(map(_port, model.interface.inputs)),
         "outputs": list(map(_port, model.interface.outputs)),
         "weights": len(model.weights),
-        **_Writer(arrays).model(model),
+        **writers[0].model(model),
     }
     tensors = list(map(_bytes_of, arrays))
     try:
@@ -46,13 +48,14 @@ def save_model(model: Model, path: Path, producer: str) -> None:
     fallbacks = []
     try:
         for fallback in model.fallbacks():
-            writer = _Writer(arrays)
+            writers.append(writer := _Writer(arrays))
             described = {"weights": writer.extents(fallback.weights), **writer.model(fallback)}
             tensors += map(_bytes_of, arrays[len(tensors) :])
             described_model(manifest | {"fallbacks": [described]}, tensors).fallbacks()
             fallbacks.append(described)
     except ModelError as error:
         warnings.warn(f"{path} will refuse some sizes that the session takes: {error}.", stacklevel=3)
+    manifest["opset"] = max(writer.opset for writer in writers)  # The lowest that will do opens in most releases.
     with saving(path) as file:
         write_container(file, manifest | {"fallbacks": fallbacks} if fallbacks else manifest, tensors)
 
@@ -69,7 +72,7 @@ class _Writer:
     """Describes one graph, and adds to `tensors` those that it needs."""
 
     def __init__(self, tensors: list[Array]) -> None:
-        self.tensors = tensors
+        self.tensors, self.opset = tensors, 1
         self.sizes: list[list[Any]] = []
         self._entries: dict[Any, dict[str, int]] = {}
 
@@ -158,6 +161,7 @@ class _Body:
 
     def _append(self, name: str, inputs: list[int], attributes: Any, types: Any, source: str | None) -> list[Any]:
         """A token has no number: the order of the nodes says all that tokens do."""
+        self._writer.opset = max(self._writer.opset, FIRST_OPSETS.get(name, 1))
         tensors = [each for each in types if isinstance(each, Tensor)]
         node = {"op": name, "inputs": inputs, "results": self._writer.value(tensors), "source": source}
         self.nodes.append(node | {"attributes": {key: self._writer.value(each) for key, each in attributes.items()}})

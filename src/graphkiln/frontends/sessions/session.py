@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln import __version__
+from graphkiln.diagnostics.comparison import precision_errors
 from graphkiln.diagnostics.report import Fallback, Report, report_of
 from graphkiln.driver import collector_paused
 from graphkiln.frontends.sessions.arrays import as_array, gpu_of, in_order, is_tensor
+from graphkiln.frontends.sessions.precision import AtPrecision, at_precision, require_known
 from graphkiln.frontends.sessions.runner import Binding, Runner
 from graphkiln.frontends.sessions.shortcut import Shortcut, no_shortcut, shortcuts
 from graphkiln.frontends.sessions.sources import Given, Importable, opened, portable
@@ -50,6 +52,7 @@ class Session:
         model: The path or the bytes of an ONNX model or a `.kiln` file.
         sess_options, providers, provider_options: ONNX Runtime's, which have no effect here.
         sizes: Fixes free sizes of an ONNX model by name, such as `{"batch": 1}`, for code that is made for them.
+        precision: "bfloat16", "int8" or "int4" narrows the weights. None keeps the model's own.
     """
 
     def __init__(
@@ -60,10 +63,12 @@ class Session:
         provider_options: object = None,
         *,
         sizes: Mapping[str, int] | None = None,
+        precision: str | None = None,
     ) -> None:
+        require_known(precision)
         try:
             with collector_paused():
-                self.__setstate__(opened(model, sizes or {}))
+                self.__setstate__(at_precision(opened(model, sizes or {}), precision))
         except ModelError as error:
             name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
             raise ModelError(f"Cannot open {name}: {error}.") from error.__cause__
@@ -75,7 +80,7 @@ class Session:
         return session
 
     def __getstate__(self) -> Model | Importable:
-        return portable(self._source)
+        return self._source.portable() if isinstance(self._source, AtPrecision) else portable(self._source)
 
     def __setstate__(self, source: Model | Importable) -> None:
         self._source = source
@@ -96,6 +101,20 @@ class Session:
     def _forget_threads(self) -> None:
         self._compiling = threading.Lock()
         self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
+
+    @property
+    def precision(self) -> str | None:
+        """None if it is the model's own."""
+        return self._source.precision if isinstance(self._source, Model | AtPrecision) else None
+
+    def errors_against_original(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, float]:
+        """What `precision` costs each output of a call. It is empty without the original, as for a `.kiln` file."""
+        if not isinstance(self._source, AtPrecision):
+            return {}
+        arrays = list(map(as_array, self._inputs, in_order(self._inputs, args, kwargs)))
+        sessions = self, Session.of(self._source.original)
+        narrow, original = (dict(zip(self._positions, x._execute(arrays), strict=True)) for x in sessions)
+        return precision_errors(narrow, original)
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `shape`, a `type` such as "tensor(float)", and a `dtype`."""

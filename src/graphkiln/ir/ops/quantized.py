@@ -9,6 +9,8 @@ from graphkiln.ir.graph import Kind, Op, require
 from graphkiln.ir.symbolic import divides
 from graphkiln.ir.types import Tensor
 
+_LONGEST_BLOCK = 1024  # A block's sum of products then stays far within 32 bits.
+
 
 def _infer_nibbles(x: Tensor, axis: int) -> Tensor:
     require(x.dtype is DType.U8, "takes bytes")
@@ -22,7 +24,8 @@ def _nibbles_reference(x: Any, axis: int) -> Any:
 
 def _infer_dequantize(codes: Tensor, scales: Tensor, block: int, zero: int) -> Tensor:
     require(codes.dtype in (DType.I8, DType.U8) and scales.dtype.widened is DType.F32, "takes bytes and floats")
-    require(block > 0 and bool(codes.shape) and divides(block, codes.shape[-1]), "rows must be whole blocks")
+    require(0 < block <= _LONGEST_BLOCK and 0 <= zero < 256, "the block or the zero is out of range")
+    require(bool(codes.shape) and divides(block, codes.shape[-1]), "rows must be whole blocks")
     require(scales.shape == (*codes.shape[:-1], codes.shape[-1] // block), "each block needs one scale")
     return Tensor(DType.F32, codes.shape)
 

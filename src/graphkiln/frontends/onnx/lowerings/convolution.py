@@ -88,13 +88,19 @@ def _grouped(context: Context, x: Node, channels: Size, weight: Node, groups: in
     return context.fit(x, (x.shape[0], channels, *x.shape[2:]))
 
 
-@lowers("Conv", widens=True)
-def convolve(
-    context: Context, x: Node, weight: Node, bias: Any = None, group: int = 1, kernel_shape: Any = None, **rest: Any
-) -> Node:
+def convolution_windows(
+    context: Context, x: Node, weight: Node, group: int = 1, kernel_shape: Any = None, **rest: Any
+) -> tuple[Node, Geometry, Shape]:
+    """The input with its channels checked, the geometry, and the result's spatial shape."""
     x = _grouped(context, x, weight.shape[1] * group, weight, group)
     axes, counts = _sliding(context, x.shape[2:], False, kernel_shape=_taps(weight, kernel_shape), **rest)
-    result = convolution(x, weight, _geometry(axes, group), counts)
+    return x, _geometry(axes, group), counts
+
+
+@lowers("Conv", widens=True)
+def convolve(context: Context, x: Node, weight: Node, bias: Any = None, **attributes: Any) -> Node:
+    x, geometry, counts = convolution_windows(context, x, weight, **attributes)
+    result = convolution(x, weight, geometry, counts)
     return result + per_channel(context, result, bias) if bias else result
 
 

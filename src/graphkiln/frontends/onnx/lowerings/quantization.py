@@ -3,14 +3,14 @@
 from typing import Any
 
 from graphkiln.frontends.onnx.context import Context
-from graphkiln.frontends.onnx.lowerings.convolution import convolve
+from graphkiln.frontends.onnx.lowerings.convolution import convolution_windows
 from graphkiln.frontends.onnx.lowerings.matmul import as_matrices
 from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, replaced, scalar, wide
 from graphkiln.frontends.onnx.reader import dtype_of
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing
-from graphkiln.ir.library.quantized import integer_matmul
+from graphkiln.ir.library.quantized import integer_convolution, integer_matmul
 from graphkiln.ir.symbolic import ceil_divide
 
 
@@ -115,13 +115,12 @@ def _quantized_matmul(
 def _integer_convolution(
     context: Context, x: Node, weight: Node, x_zero: Any = None, weight_zero: Any = None, **attributes: Any
 ) -> Node:
-    """The sums are exact in floats, whose contraction is quicker than that of 32-bit integers."""
-    x, weight = (
-        _centred(x, x_zero and scalar(x_zero)),
-        _centred(weight, weight_zero and _spread(context, weight_zero, weight, 0)),
+    x, geometry, counts = convolution_windows(context, x, weight, **attributes)
+    if weight_zero:
+        weight_zero = scalar(weight_zero) if weight_zero.numel == 1 else context.fit(weight_zero, weight.shape[:1])
+    return integer_convolution(
+        x, weight, scalar(x_zero) if x_zero else ops.constant(0, x.dtype), weight_zero, geometry, counts
     )
-    totals = convolve(context, ops.cast(x, DType.F64), ops.cast(weight, DType.F64), **attributes)
-    return ops.cast(ops.cast(totals, DType.I64), DType.I32)
 
 
 @lowers("QLinearConv")
