@@ -63,11 +63,15 @@ def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds:
 
 def run_engine(options: argparse.Namespace, name: str, engine: str, seconds_at_peak: float) -> table.Row:
     with tempfile.TemporaryDirectory() as scratch:
-        if engine not in ("eager", "inductor") and not options.skip_check:
+        if not engine.startswith(("eager", "inductor")) and not options.skip_check:
             run_job("check", options.suite, name, engine, Path(scratch, "check"), autocast=options.autocast)
         job = "measure", options.suite, name, engine, Path(scratch, "measure")
         cold = run_job(*job, seconds=options.seconds, autocast=options.autocast)
-        warm = None if options.skip_warm or engine in ("eager", "jax") else run_job(*job, autocast=options.autocast)
+        warm = (
+            None
+            if options.skip_warm or engine.startswith(("eager", "jax"))
+            else run_job(*job, autocast=options.autocast)
+        )
     return table.Row(
         workload=name,
         engine=engine,

@@ -14,7 +14,8 @@ from benchmarks.workloads import Workload
 
 OURS = ("graphkiln", "graphkiln-compile")
 CLIPPED = "graphkiln-clipped"  # runs only when it is named
-PEERS = ("eager", "inductor", "jax")
+# A tuned peer lays images and filters out channels-last, and Inductor then also compiles the optimizer.
+PEERS = ("eager", "eager-tuned", "inductor", "inductor-tuned", "jax")
 ENGINES = (*OURS, *PEERS)
 JAX_WORKLOADS = ("mlp", "recurrent", "wide-deep")
 
@@ -42,7 +43,16 @@ def load(engine: str, name: str, workload: Workload, autocast: torch.dtype | Non
 
         return jax_runner(name, workload)
     model = workload.model
-    optimizer = workload.optimizer(model.parameters(), fused=True) if workload.optimizer else None
+    engine, _, is_tuned = engine.partition("-") if engine in PEERS else (engine, "", "")
+    if is_tuned:
+        model.to(memory_format=torch.channels_last)
+        workload.inputs = tuple(x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in workload.inputs)
+    compiles_optimizer = engine == "inductor" and bool(is_tuned)
+    optimizer = (
+        workload.optimizer(model.parameters(), fused=not compiles_optimizer or None) if workload.optimizer else None
+    )
+    if optimizer and compiles_optimizer:
+        optimizer.step = torch.compile(optimizer.step)
     step: Callable[[], Any]
     if engine in ("graphkiln", CLIPPED):
         assert optimizer

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.deploy import engines
+from benchmarks.deploy import engines, quantizers
 from benchmarks.deploy.engines import OURS, PEERS
 from benchmarks.deploy.pretrained import CALLS
 
@@ -34,6 +34,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--suite", choices=SUITES, default="yardstick")
     parser.add_argument("--workloads", nargs="+", metavar="NAME", help="default: the whole suite")
     parser.add_argument("--engines", nargs="+", choices=OURS + PEERS, default=OURS + PEERS)
+    narrow = "bfloat16", "int8", "int4", "qdq"
+    parser.add_argument("--precision", choices=narrow, help="qdq gives every engine one statically quantised file")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each engine")
     parser.add_argument("--folder", type=Path, help="keeps the models' files and the compilers' caches")
     parser.add_argument("--reuse", action="store_true", help="take the files in the folder as they are")
@@ -42,6 +44,9 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"no workload named {min(unknown)}: choose from {', '.join(SUITES[options.suite])}")
     if options.suite == "pretrained":
         options.engines = ["graphkiln-onnx", "onnxruntime", *({"openvino"} & set(options.engines))]
+    if options.precision:
+        peers = ["onnxruntime"] * (options.precision != "bfloat16") + ["openvino"]
+        options.engines = ["graphkiln-onnx", *peers]
     return options
 
 
@@ -53,9 +58,14 @@ def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, f
     """Prints a row, and gives each of graphkiln's speed-ups over the best peer."""
     with ExitStack() as stack:
         workers = {engine: stack.enter_context(process()) for engine in options.engines}
-        loading = {engine: worker.submit(engines.load, engine, name, folder) for engine, worker in workers.items()}
+        loading = {
+            engine: worker.submit(engines.load, engine, name, folder, options.precision)
+            for engine, worker in workers.items()
+        }
         errors = {engine: each.result() for engine, each in loading.items() if engine in OURS or not each.exception()}
-        allowed = QUANTISED_EXCESS * errors["onnxruntime"] if "int8" in name else TOLERANCE
+        allowed = TOLERANCE
+        if options.precision or "int8" in name:
+            allowed += QUANTISED_EXCESS * max(errors.get(peer, 0) for peer in PEERS)
         if not all(errors.get(each, 0) <= allowed for each in OURS):
             sys.exit(f"{name}: the results differ: {errors}")
         rounds: dict[str, list[float]] = {engine: [] for engine in errors}
@@ -106,6 +116,9 @@ def main() -> None:
                 )
                 with process() as worker:
                     worker.submit(maker.write_files, name, folder).result()
+            if options.precision and not (options.reuse and (folder / f"{options.precision}.onnx").exists()):
+                with process() as worker:
+                    worker.submit(quantizers.write_quantized, folder, options.precision).result()
             if options.suite == "opening":
                 compare_opening(folder)
             else:

@@ -18,28 +18,38 @@ THREADS = len(os.sched_getaffinity(0))
 _run: Callable[[], Any]
 
 
-def _session(engine: str, folder: Path) -> Callable[[], Any]:
+def _file(engine: str, folder: Path, precision: str | None) -> Path:
+    """graphkiln narrows a float model itself, and so does OpenVINO to bfloat16."""
+    if precision == "qdq" or (precision in ("int8", "int4") and engine in PEERS):
+        return folder / f"{precision}.onnx"
+    return folder / ("model.kiln" if engine == "graphkiln-export" else "model.onnx")
+
+
+def _session(engine: str, folder: Path, precision: str | None = None) -> Callable[[], Any]:
     """Imports the engine, and gives the function that opens the model."""
     if engine == "onnxruntime":
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = THREADS
-        return functools.partial(onnxruntime.InferenceSession, folder / "model.onnx", options)
+        return functools.partial(onnxruntime.InferenceSession, _file(engine, folder, precision), options)
     import graphkiln
 
     if engine == "graphkiln-onnx":
         importlib.import_module("graphkiln.frontends.onnx.model")
-    return functools.partial(graphkiln.Session, folder / ("model.onnx" if engine == "graphkiln-onnx" else "model.kiln"))
+    narrowed = None if precision == "qdq" else precision
+    return functools.partial(graphkiln.Session, _file(engine, folder, precision), precision=narrowed)
 
 
-def _runner(engine: str, name: str, folder: Path, inputs: list[Any]) -> Callable[[], Any]:
+def _runner(engine: str, name: str, folder: Path, inputs: list[Any], precision: str | None) -> Callable[[], Any]:
     if engine == "openvino":
         import openvino
 
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
-        settings |= {"ENABLE_HYPER_THREADING": True, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        request = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings).create_infer_request()
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS, "ENABLE_HYPER_THREADING": True}
+        if not precision:  # Otherwise it picks its quickest, which is bfloat16 where the CPU has that.
+            settings |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        model = openvino.Core().compile_model(_file(engine, folder, precision), "CPU", settings)
+        request = model.create_infer_request()
         return functools.partial(request.infer, inputs, share_inputs=True)
     if engine == "inductor":
         import torch
@@ -52,17 +62,17 @@ def _runner(engine: str, name: str, folder: Path, inputs: list[Any]) -> Callable
         workload = build(name)
         compiled = torch.compile(workload.model)
         return lambda: [compiled(*workload.inputs)]
-    session = _session(engine, folder)()
+    session = _session(engine, folder, precision)()
     feed = {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)}
     return functools.partial(session.run, None, feed)
 
 
-def load(engine: str, name: str, folder: Path) -> float:
+def load(engine: str, name: str, folder: Path, precision: str | None) -> float:
     """Gives the error of the first output, as a share of the expected one's norm."""
     global _run
     call = dict(np.load(folder / "call.npz"))
     expected = call.pop("expected")
-    _run = _runner(engine, name, folder, list(call.values()))
+    _run = _runner(engine, name, folder, list(call.values()), precision)
     actual = np.asarray(_run()[0])
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)) if actual.shape == expected.shape else 1
 
