@@ -97,23 +97,18 @@ def scale_by_blocks(graph: Graph, formats: Formats) -> Graph:
         b, shift = (b, 0) if nibbles else _converted(b, read.right)
 
         def panels(rows: Node, group: int = 1, nibbles: bool = False) -> Node:
-            return packed(_batch_of_one(ops.transpose(rows, [1, 0])), read.columns, group, nibbles)
+            matrix = ops.transpose(rows, [1, 0])
+            return ops.reshape(
+                packed(ops.reshape(matrix, (1, *matrix.shape)), read.columns, group, nibbles), matrix.shape
+            )
 
-        def rows(x: Node) -> Node:
-            return _batch_of_one(COPY(x))
-
-        operands = [rows(ops.cast(a, read.left)), panels(b, read.group, nibbles), rows(a_scales), panels(b_scales)]
+        operands = [COPY(ops.cast(a, read.left)), panels(b, read.group, nibbles), COPY(a_scales), panels(b_scales)]
         if zero := inputs[1].attrs["zero"] + shift:
             blocks = ops.reshape(ops.cast(a, DType.I32), (*a_scales.shape, block))
-            operands.append(rows(ops.reduce("add", blocks, [2]) * -zero))
-        total = CONTRACT(*operands, left="bmk", right="bkn", result="bmn", dtype=DType.F32, block=block)
-        return ops.reshape(total, node.shape)
+            operands.append(COPY(ops.reduce("add", blocks, [2]) * -zero))
+        return CONTRACT(*operands, left="mk", right="kn", result="mn", dtype=DType.F32, block=block)
 
     if not any(map(_is_block_product, graph.nodes)):
         return graph
     literals = constant_nodes(graph, ())  # Folding would leave no memory to read their scales from.
     return graph.rewritten(rewrite)
-
-
-def _batch_of_one(x: Node) -> Node:
-    return ops.reshape(x, (1, *x.shape))

@@ -148,8 +148,8 @@ class _Contraction:
         """Where the scales and offsets of a tile of a block-scaled contraction start."""
         left_scales, right_scales, *offsets = self._node.inputs[2:]
         block = work.depth.first // self._scale_block
-        of_left = [self._place(node, work.batch, work.rows.first, block) for node in (left_scales, *offsets)]
-        return [of_left[0], self._place(right_scales, work.batch, block, work.columns.first + column), *of_left[1:]]
+        of_left = [self._place(node, work.rows.first, block) for node in (left_scales, *offsets)]
+        return [of_left[0], self._place(right_scales, block, work.columns.first + column), *of_left[1:]]
 
     def _work_of(self, unit: Size, number: Size) -> _Work:
         blocks = self._blocks

@@ -70,10 +70,10 @@ def _infer_contract(
 
 
 def _scaled_reference(a: Any, b: Any, block: int, a_scales: Any, b_scales: Any, offsets: Any = 0) -> Any:
-    (batch, rows, blocks), columns = a_scales.shape, b.shape[2]
-    a, b = a.reshape(batch, rows, blocks, block), b.reshape(batch, blocks, block, columns)
-    sums = np.einsum("bmgk,bgkn->bmgn", a.astype(np.float64), b.astype(np.float64)) + np.expand_dims(offsets, -1)
-    return np.einsum("bmgn,bmg,bgn->bmn", sums, _exact(a_scales), _exact(b_scales)).astype(np.float32)
+    (rows, blocks), columns = a_scales.shape, b.shape[1]
+    a, b = a.reshape(rows, blocks, block).astype(np.float64), b.reshape(blocks, block, columns).astype(np.float64)
+    sums = np.einsum("mgk,gkn->mgn", a, b) + np.expand_dims(offsets, -1)
+    return np.einsum("mgn,mg,gn->mn", sums, _exact(a_scales), _exact(b_scales)).astype(np.float32)
 
 
 def _contract_reference(
@@ -138,8 +138,8 @@ REDUCE = Op("reduce", Kind.REDUCE, _infer_reduce, _reduce_reference, cost=1)
 # One partial result for each block of rows. Any kernel that walks those rows can carry it.
 BLOCK_REDUCE = Op("block_reduce", Kind.REDUCE, _infer_block_reduce, _block_reduce_reference, cost=2)
 # With a `dtype`, the operands may be narrower: they are widened to it exactly, and it is the result's.
-# With a `block`, it is "bmk,bkn->bmn" on integers, and each block of the sum is scaled. Further operands are the left's
-# scales, `[b, m, blocks]`, the right's, `[b, blocks, n]`, and maybe offsets, `[b, m, blocks]`, from which blocks start.
+# With a `block`, it is "mk,kn->mn" on integers, and each block of the sum is scaled. Further operands are the left's
+# scales, `[m, blocks]`, the right's, `[blocks, n]`, and maybe offsets, `[m, blocks]`, from which blocks start.
 CONTRACT = Op("contract", Kind.CONTRACT, _infer_contract, _contract_reference, cost=1)
 # A quick formula's result where that is finite, and elsewhere the contraction that it stands for, summed on demand.
 REPAIR = Op("repair", Kind.VIEW, _infer_repair, _repair_reference, cost=3)
