@@ -7,8 +7,9 @@ from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.constants import split_constants
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.lifetimes import typical_bytes
+from graphkiln.passes.narrow_operands import narrow_operands
 from graphkiln.passes.packing import Formats, pack_weights
-from graphkiln.passes.precision import narrow_operands, widen_half_precision
+from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.simplify import simplify
 
 _FEWEST_TRIPS = 4

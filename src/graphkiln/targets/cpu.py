@@ -23,9 +23,10 @@ from graphkiln.passes.integer_products import narrow_integer_products, scale_by_
 from graphkiln.passes.invariants import pack_before_loops
 from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
+from graphkiln.passes.narrow_operands import narrow_operands, round_attention_probabilities
 from graphkiln.passes.packing import pack_weights
 from graphkiln.passes.patterns import share_softmax_with_gradient
-from graphkiln.passes.precision import narrow_operands, round_attention_probabilities, widen_half_precision
+from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.projections import merge_projections
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify

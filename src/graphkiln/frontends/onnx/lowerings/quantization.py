@@ -43,6 +43,11 @@ def _centred(x: Node, zero: Node | None) -> Node:
     return ops.cast(x, DType.I32) - ops.cast(zero, DType.I32) if zero else ops.cast(x, DType.I32)
 
 
+def _unless_all_zero(context: Context, zero: Node | None) -> Node | None:
+    """Symmetric weights still come with zero points, and correcting for them would cost a sum over the other operand."""
+    return None if not zero or ((known := context.known(zero)) is not None and not known.any()) else zero
+
+
 @lowers("QuantizeLinear")
 def _quantize(
     context: Context,
@@ -66,6 +71,7 @@ def _dequantize(
     context: Context, x: Node, scale: Node, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Node:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    zero = _unless_all_zero(context, zero)
     scale, zero = (each and _spread(context, each, x, axis, block_size) for each in (scale, zero))
     return ops.cast(ops.cast(_centred(x, zero), dtype.widened) * ops.cast(scale, dtype.widened), dtype)
 
@@ -116,7 +122,7 @@ def _integer_convolution(
     context: Context, x: Node, weight: Node, x_zero: Any = None, weight_zero: Any = None, **attributes: Any
 ) -> Node:
     x, geometry, counts = convolution_windows(context, x, weight, **attributes)
-    if weight_zero:
+    if weight_zero := _unless_all_zero(context, weight_zero):
         weight_zero = scalar(weight_zero) if weight_zero.numel == 1 else context.fit(weight_zero, weight.shape[:1])
     return integer_convolution(
         x, weight, scalar(x_zero) if x_zero else ops.constant(0, x.dtype), weight_zero, geometry, counts
