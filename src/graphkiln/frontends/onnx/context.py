@@ -35,7 +35,7 @@ class Context:
     run_block: Callable[[Block, Sequence[Value]], list[Value]]  # imports a subgraph of the op being lowered
 
     def __init__(self, assumptions: Assumptions, weights: Mapping[Node, Array]) -> None:
-        self.assumptions, self.builder = assumptions, Builder()
+        self.assumptions, self.weights, self.builder = assumptions, weights, Builder()
         self.seed = ops.parameter("seed", Tensor(DType.I64, ()))
         self.size_sources: list[Node] = []
         self._draws = itertools.count(step=STREAMS_PER_DRAW)

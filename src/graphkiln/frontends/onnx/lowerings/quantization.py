@@ -44,8 +44,9 @@ def _centred(x: Node, zero: Node | None) -> Node:
 
 
 def _unless_all_zero(context: Context, zero: Node | None) -> Node | None:
-    """Symmetric weights still come with zero points, and correcting for them would cost a sum over the other operand."""
-    return None if not zero or ((known := context.known(zero)) is not None and not known.any()) else zero
+    """Symmetric weights still come with zero points, and correcting for those costs a sum over the other operand."""
+    known = zero and context.weights.get(zero, context.known(zero))
+    return zero if known is None or known.any() else None
 
 
 @lowers("QuantizeLinear")
