@@ -78,7 +78,8 @@ def test_dynamo_is_as_before_once_a_frame_is_compiled():
 # Autocast
 
 
-@pytest.mark.parametrize("route", ["compile", "whole"])
+@pytest.mark.parametrize("route", ["compile", "whole", "eager"])
+@pytest.mark.filterwarnings("ignore:.*(anomaly|Anomaly)")
 def test_the_callers_autocast_does_not_cover_the_backward_pass(route):
     w = nn.Parameter(torch.ones(1, 1))
 
@@ -87,8 +88,12 @@ def test_the_callers_autocast_does_not_cover_the_backward_pass(route):
             return (x @ w).sum()
 
     optimizer = torch.optim.SGD([w], lr=1)
-    call = kilned(loss_fn, True) if route == "compile" else graphkiln.train_step(loss_fn, optimizer, strict=True)
-    with torch.autocast("cpu", torch.float16):
+    call = (
+        kilned(loss_fn, True)
+        if route == "compile"
+        else graphkiln.train_step(loss_fn, optimizer, strict=route == "whole")
+    )
+    with torch.autocast("cpu", torch.float16), torch.autograd.set_detect_anomaly(route == "eager"):
         loss = call(torch.tensor([[1e5]]))
     if route == "compile":
         loss.backward()

@@ -83,7 +83,7 @@ def _replaced(
 def _table_holding(owner: Any, function: Callable[..., Any]) -> str | None:
     """The name of a dict beside the function that holds it too, bare or in a record."""
     for name, table in list(vars(owner).items()):
-        if type(table) is dict:
+        if type(table) is dict and name != "__builtins__":
             entries = list(table.values())
             fields = gc.get_referents(*(entry for entry in entries if not inspect.isroutine(entry)))
             if any(held is function for held in (*entries, *fields)):

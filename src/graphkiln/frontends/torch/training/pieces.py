@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -102,7 +102,8 @@ class PiecewiseStep:
         def differentiate() -> Any:
             result = self.compiled_loss(args, kwargs) if is_compiled else self._loss_fn(*args, **kwargs)
             loss, period = loss_of(result), self._accumulation.period
-            (loss / period if period > 1 else loss).backward()
+            with torch._C._DisableAutocast():  # The caller's covers the forward pass alone.
+                (loss / period if period > 1 else loss).backward()
             return result
 
         return self.watch.run(differentiate, is_compiled)
@@ -173,7 +174,8 @@ class PiecewiseStep:
         self._deferral.begin()
 
     def _step_optimizer(self, **closure: Any) -> None:
-        self._optimizer.step(**closure)
+        with nullcontext() if closure else torch._C._DisableAutocast():
+            self._optimizer.step(**closure)
 
     def raise_users_error(self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Exception) -> None:
         """Runs the loss function only to see what it raises."""
