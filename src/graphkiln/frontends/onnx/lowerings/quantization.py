@@ -45,7 +45,7 @@ def _centred(x: Node, zero: Node | None) -> Node:
 
 def _unless_all_zero(context: Context, zero: Node | None) -> Node | None:
     """Symmetric weights still come with zero points, and correcting for those costs a sum over the other operand."""
-    known = zero and context.weights.get(zero, context.known(zero))
+    known = context.weights.get(zero, context.known(zero)) if zero else None
     return zero if known is None or known.any() else None
 
 
