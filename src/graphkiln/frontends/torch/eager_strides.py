@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
@@ -29,6 +30,8 @@ _GUESSED = frozenset(
 
 def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     result = op(*args, **kwargs)
+    if op is torch.ops.aten.native_group_norm.default and args[0].is_cpu:  # PyTorch 2.14 forgets channels-last.
+        return torch.empty_like(result[0], memory_format=suggest_memory_format(args[0])), *result[1:]
     is_map = torch.Tag.pointwise in getattr(op, "tags", ()) and not op._schema.is_mutable
     if op not in _GUESSED and not is_map:
         return result
