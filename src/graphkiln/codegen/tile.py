@@ -151,6 +151,13 @@ class Apply(Value):
         self.op, self.cost = op, OPS[op].cost
 
 
+class FlushingCast(Apply):
+    """A cast to bfloat16 that may turn subnormal numbers into zero, as the instruction that reads it will."""
+
+    def __init__(self, operand: Value) -> None:
+        super().__init__("cast", [operand], DType.BF16)
+
+
 class Load(Value):
     """Reads nothing where the mask is false. `after` pins a load from memory that a loop is changing."""
 

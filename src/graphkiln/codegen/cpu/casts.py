@@ -41,6 +41,8 @@ def _float_to_integer(value: Register, dtype: DType) -> Register:
     # A float32 beyond 32 bits has a zero low byte, so for uint8 the quicker conversion gives the same.
     needs_64_bits = dtype.highest > DType.I32.highest or (dtype is DType.U8 and value.dtype is DType.F64)
     carrier = DType.I64 if needs_64_bits else DType.I32
+    if (value.dtype, carrier) == (DType.F32, DType.I32) and value.lanes % 16 == 0 and value.function.cpu.has("avx512f"):
+        return cast(_truncated(value), dtype)
     fits = abs(value) < -carrier.lowest
     result = cast(fits.select(value.convert("fptosi", carrier), carrier.lowest), dtype)
     if dtype is DType.U64:
@@ -49,13 +51,36 @@ def _float_to_integer(value: Register, dtype: DType) -> Register:
     return result
 
 
+def _truncated(value: Register) -> Register:
+    """The instruction gives the lowest integer by itself, where LLVM's conversion would give poison."""
+    if (half := value.lanes // 2) >= 16:
+        low, high = (_truncated(value.shuffle(value, range(first, first + half))) for first in (0, half))
+        return low.shuffle(high, range(value.lanes))
+    unmasked = [value.function.constant(0, DType.I32, 16), "i16 -1", "i32 4"]
+    return value.function.call("llvm.x86.avx512.mask.cvttps2dq.512", [value, *unmasked], DType.I32, 16)
+
+
 def _from_bfloat16(value: Register) -> Register:
     return (value.convert("zext", DType.U32) << 16).bitcast(DType.F32)
 
 
 def _to_bfloat16(value: Register) -> Register:
-    rounded = _drop_bits_to_nearest_even(value.bitcast(DType.U32), 16)
-    return value.is_nan().select(rounded.like(_BF16_NAN), rounded).convert("trunc", DType.BF16)
+    """The shift comes last, so that LLVM merges it with that of a widening."""
+    carried = _carried_to_nearest_even(value.bitcast(DType.U32), 16)
+    return (value.is_nan().select(carried.like(_BF16_NAN << 16), carried) >> 16).convert("trunc", DType.BF16)
+
+
+def to_bfloat16_flushing(value: Register) -> Register:
+    """One instruction, but subnormal numbers become zero."""
+    if value.lanes not in (8, 16, 32) or not value.function.cpu.has("avx512bf16"):
+        return _to_bfloat16(value)
+    function, rounded = value.function, f"<{value.lanes} x bfloat>"
+    if value.lanes == 32:
+        halves = [value.shuffle(value, range(first, first + 16)) for first in (16, 0)]
+        name = function.call_as(rounded, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves)
+    else:
+        name = function.call_as(rounded, f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * value.lanes}", [value])
+    return function.emit(f"bitcast {rounded} {name} to {llvm_type(DType.BF16, value.lanes)}", DType.BF16, value.lanes)
 
 
 def _from_float16(value: Register) -> Register:
@@ -83,7 +108,7 @@ def _to_float16(value: Register) -> Register:
         return function.emit(f"bitcast {half} {name} to {bits}", DType.F16, value.lanes)
     magnitude = abs(value)
     rebiased = magnitude.bitcast(DType.U32) - _F16_BIAS_GAP
-    normal = _drop_bits_to_nearest_even(rebiased, _F16_DROPPED_BITS).at_most(_F16_INFINITY)
+    normal = (_carried_to_nearest_even(rebiased, _F16_DROPPED_BITS) >> _F16_DROPPED_BITS).at_most(_F16_INFINITY)
     # Float32 values just above 0.5 lie as far apart as float16 subnormals, so the sum does the rounding.
     subnormal = (magnitude + 0.5).bitcast(DType.U32)
     number = (magnitude < 2.0**-14).select(subnormal, normal)
@@ -91,9 +116,10 @@ def _to_float16(value: Register) -> Register:
     return (unsigned | ((value.bitcast(DType.U32) >> 16) & _F16_SIGN)).convert("trunc", DType.F16)
 
 
-def _drop_bits_to_nearest_even(bits: Register, count: int) -> Register:
+def _carried_to_nearest_even(bits: Register, count: int) -> Register:
+    """Dropping the low `count` bits of the result rounds."""
     just_under_half = (1 << (count - 1)) - 1
-    return (bits + just_under_half + ((bits >> count) & 1)) >> count
+    return bits + just_under_half + ((bits >> count) & 1)
 
 
 def _converts_float16(cpu: Cpu) -> bool:

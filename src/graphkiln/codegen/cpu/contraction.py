@@ -19,7 +19,9 @@ from graphkiln.codegen.cpu.zeros import NOTE_WORDS
 from graphkiln.codegen.elements import Elements
 from graphkiln.codegen.tile import (
     ALIGNMENT,
+    Apply,
     Constant,
+    FlushingCast,
     Index,
     Intrinsic,
     Load,
@@ -132,7 +134,9 @@ class _Contraction:
 
         def element(batch: Size, outer: Size, k: Size) -> Value:
             parts = {roles.batch: batch, own: outer, roles.summed: k}
-            return self._elements.at(node, self._index(term, parts)).cast(dtype)
+            value = self._elements.at(node, self._index(term, parts)).cast(dtype)
+            is_rounded = isinstance(value, Apply) and value.op == "cast" and value.operands[0].dtype is DType.F32
+            return FlushingCast(value.operands[0]) if is_rounded and dtype is DType.BF16 and self._group > 1 else value
 
         if self._prepacked and side:
             return Operand(element, dtype, False, None, None, 0)

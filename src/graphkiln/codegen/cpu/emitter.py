@@ -306,6 +306,10 @@ class Function:
     def call(self, name: str, arguments: Sequence[object], dtype: DType, lanes: int = 1) -> Register:
         return self.emit(self._call_text(name, arguments, llvm_type(dtype, lanes)), dtype, lanes)
 
+    def call_as(self, result_type: str, name: str, arguments: Sequence[object]) -> str:
+        """For a result of a type that no register holds."""
+        return self.instruction(self._call_text(name, arguments, result_type))
+
     def call_void(self, name: str, arguments: Sequence[object]) -> None:
         self.statement(self._call_text(name, arguments, "void"))
 

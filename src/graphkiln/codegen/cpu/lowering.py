@@ -17,6 +17,7 @@ from graphkiln.codegen.tile import (
     Buffer,
     Check,
     Constant,
+    FlushingCast,
     Index,
     Intrinsic,
     Load,
@@ -116,6 +117,8 @@ class _Lowering:
                 if self._tail_mask and address.lanes > 1:
                     mask = self._tail_mask & mask if mask else self._tail_mask
                 return address.load(mask)
+            case FlushingCast():
+                return casts.to_bfloat16_flushing(self.value(value.operands[0]))
             case SoFar():
                 return self._indices.scope[SoFar, value.reduction]
             case Rarely():
