@@ -71,6 +71,16 @@ def test_a_fixed_length_is_linear_too():
     assert workspace(96 * 96) < 3.2 * workspace(32 * 96 + 1)
 
 
+def test_a_long_causal_mask_is_made_chunk_by_chunk():
+    def attend(x, is_token):
+        positions = torch.arange(x.shape[2])
+        return F.scaled_dot_product_attention(x, x, x, (positions <= positions[:, None]) & is_token)
+
+    compiled, inputs = kilned(attend), (double(1, 2, 8000, 4).detach(), torch.arange(8000) % 7 < 6)
+    torch.testing.assert_close(compiled(*inputs)[:, :, :2100], attend(inputs[0][:, :, :2100], inputs[1][:2100]))
+    assert compiled_parts(compiled).executables[-1].bound.arena_bytes < 8000**2 / 3
+
+
 def test_chunks_that_are_all_alike():
     def attend(key):
         return F.scaled_dot_product_attention(torch.ones_like(key), key, key)

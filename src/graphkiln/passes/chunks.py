@@ -21,6 +21,7 @@ from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hi
 from graphkiln.passes.chunk_regions import FEWEST_ROWS, Region, RegionFinder, Seed
 from graphkiln.passes.lifetimes import typical_bytes
 from graphkiln.passes.rows import Axes, operand_rows
+from graphkiln.passes.slices import narrow_mask
 
 _FEWEST_CLASSES = 2048
 _WIDENING = 4  # Up to this many columns for each term of the sum, a result is no larger than a layer's others.
@@ -73,6 +74,9 @@ def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> d
         is_wide = node.numel == seed.numel or (axis < node.rank - 1 and node.shape[-1] == seed.shape[-1])
         return operand_rows(node, axis) if is_wide else None
 
+    def narrowed(node: Node, axis: int) -> Node:
+        return (narrow_mask if node.shape == seed.shape else ops.narrow)(node, axis, start, count)
+
     for user, user_axis in pending:
         for node, axis in zip(user.inputs, steps[user, user_axis], strict=True):
             if axis is not None and (node, axis) not in steps and (axes := cut_through(node, axis)):
@@ -81,7 +85,7 @@ def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> d
     for node, axis in sorted(steps, key=lambda step: step[0].serial):
         with located(node.source):
             operands = [
-                new[x] if rows is None else parts.get((x, rows)) or ops.narrow(new[x], rows, start, count)
+                new[x] if rows is None else parts.get((x, rows)) or narrowed(new[x], rows)
                 for x, rows in zip(node.inputs, steps[node, axis], strict=True)
             ]
             shape = {"shape": _resized(node.shape, axis, count)} if axis is not None and "shape" in node.attrs else {}
