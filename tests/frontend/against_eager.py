@@ -69,20 +69,11 @@ def assert_matches_eager(
             torch.manual_seed(seed)
             inputs = make_inputs(*size)
             outcomes.append([*tree_leaves(each(*inputs)), *inputs])
-        if backward and route == "compiled":
-            _fill_unused_gradients(*outcomes)
         _assert_same(*outcomes, exact, tolerances, gradient_layouts=not backward or route == "traced")
     parts = compiled.parts if route == "traced" else compiled_parts(compiled)
     assert parts.executables and not parts.eager_reasons
     assert {each.name for executable in parts.executables for each in executable.fallbacks} == set(fallbacks)
     return parts
-
-
-def _fill_unused_gradients(actual, expected):
-    """AOTAutograd makes one backward for all results, which gives zeros where eager gives None."""
-    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        if theirs is None and ours is not None:
-            expected[position] = torch.zeros_like(ours)
 
 
 def _assert_same(actual, expected, exact, tolerances, gradient_layouts):

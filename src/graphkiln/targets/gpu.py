@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +19,7 @@ from graphkiln.codegen.gpu.target import (
 )
 from graphkiln.fusion.kernels import fuse
 from graphkiln.fusion.packs import pack_kernels
+from graphkiln.fusion.regions import UNTILED
 from graphkiln.fusion.roots import free_to_clone
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.effects import ASSIGN
@@ -91,7 +91,7 @@ class GpuTarget(Target):
 
     def fuse(self, graph: Graph) -> Graph:
         graph = put_operands_in_memory(graph, free_to_clone(graph))
-        return pack_kernels(fuse(graph, threads=sys.maxsize, preferences=GpuPreferences()), is_plain_map)
+        return pack_kernels(fuse(graph, threads=UNTILED, preferences=GpuPreferences()), is_plain_map)
 
     def functions(self) -> Functions:
         return _TritonFunctions(self)
