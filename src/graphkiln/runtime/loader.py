@@ -25,7 +25,8 @@ class Library:
         for name, code in objects.items():
             builder.add_object_img(code).export_symbol(name)
         # A shared linker would keep some kilobytes of each library forever.
-        self._linker = llvm.create_lljit_compiler()
+        # JITLink keeps an object's sections together. The default linker aborts if they land over 2 GiB apart.
+        self._linker = llvm.create_lljit_compiler(use_jit_link=True)
         self._linked = builder.link(self._linker, "graphkiln")
 
     def address(self, name: str) -> int:

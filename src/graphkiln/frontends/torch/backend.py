@@ -23,6 +23,7 @@ from graphkiln.frontends.torch.capture.release import note_compiled
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.control_ops import PRINT
 from graphkiln.frontends.torch.devices import Options, parse_options
+from graphkiln.frontends.torch.eager_dtypes import give_eager_dtypes
 from graphkiln.frontends.torch.eager_strides import keep_output_strides
 from graphkiln.frontends.torch.executable import Binding
 from graphkiln.frontends.torch.fallbacks import as_unsupported
@@ -124,6 +125,9 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
         require_accepted_writes(prepared)
         require_distinct_outputs(prepared)
         keep_output_strides(prepared)
+        # AOTAutograd drops a cast that its fake tensors call needless. Dynamo makes this mode for one graph's backend.
+        if mode := torch._guards.detect_fake_mode():
+            give_eager_dtypes(mode)
         unused_results.tie_custom_gradients(prepared)
         with _backward_outside_autocast(), unused_results.absent_gradients_passed(partition) as split:
             compiled = aot_autograd(

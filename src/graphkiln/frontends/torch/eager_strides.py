@@ -13,7 +13,6 @@ from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from graphkiln.frontends.torch.eager_dtypes import give_eager_dtypes
 from graphkiln.frontends.torch.fake_inputs import example_size
 from graphkiln.frontends.torch.fx_graphs import example_of
 from graphkiln.frontends.torch.lowerings.registry import overloads_named
@@ -48,9 +47,6 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
 
 def keep_output_strides(module: fx.GraphModule) -> None:
     """AOTAutograd replaces an in-place op by one with a contiguous result, so such an output is copied back."""
-    # It also drops a cast that its fake tensors call needless. Dynamo makes this mode for one graph's backend.
-    if mode := torch._guards.detect_fake_mode():
-        give_eager_dtypes(mode)
     graph, output = module.graph, module.graph.output_node()
     ends = {node: example_of(node) for node in (*graph.find_nodes(op="placeholder"), *output.all_input_nodes)}
     tensors = {node: x for node, x in ends.items() if isinstance(x, torch.Tensor) and x.layout is torch.strided}

@@ -57,7 +57,8 @@ def require_accepted(op: Overload, args: Any, kwargs: Any) -> None:
         others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (x, source)]
         if len(others[0]) != len(others[1]) or not guard_or_true(sym_eq(*others)):
             raise Unsupported(f"{op} is given a source of another shape")
-    if op is aten.native_group_norm.default and not args[0].is_contiguous(memory_format=suggest_memory_format(args[0])):
+    needs_no_gaps = op is aten.native_group_norm.default and torch.__version__ < "2.14"
+    if needs_no_gaps and not args[0].is_contiguous(memory_format=suggest_memory_format(args[0])):
         raise Unsupported(f"{op} is given a tensor with gaps")
 
 

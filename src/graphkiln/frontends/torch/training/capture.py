@@ -15,6 +15,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from graphkiln.compat.patches import configured
 from graphkiln.diagnostics.report import Fallback
 from graphkiln.frontends.torch import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
@@ -23,6 +24,7 @@ from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.naming import innermost_user_line
 from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
 from graphkiln.frontends.torch.training.coordinates import Coordinates, gradient_flags_traced
+from graphkiln.frontends.torch.training.fake_results import fake_results_corrected
 from graphkiln.frontends.torch.training.loss_graph import LossGraph, mark_loss
 from graphkiln.frontends.torch.training.obstacles import Obstacle, SuspectedMistake
 from graphkiln.frontends.torch.training.results import loss_of
@@ -112,7 +114,12 @@ class Capture:
         if self._misses < self._retry_at and not self._always_retry:
             raise Obstacle(*self._latest_break)
         try:
-            with config.patch(_whole_step_settings()), lengths_kept_symbolic(), gradient_flags_traced():
+            with (
+                configured(config, _whole_step_settings()),
+                lengths_kept_symbolic(),
+                gradient_flags_traced(),
+                fake_results_corrected(),
+            ):
                 return self._compiled(self._loss_fn, args, kwargs)
         except _NotCaptured:
             raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None

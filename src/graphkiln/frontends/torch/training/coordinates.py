@@ -15,7 +15,6 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable, builtin
 
 from graphkiln.compat.patches import patched, require
-from graphkiln.frontends.torch.training.fake_results import fake_results_corrected
 from graphkiln.frontends.torch.training.loss_graph import LossGraph
 
 # PyTorch 2.13 moved this method.
@@ -72,7 +71,6 @@ def gradient_flags_traced() -> Iterator[None]:
         patched(TensorVariable, "call_method", _method),
         patched(*_SETATTR, _assignment),
         patched(TorchInGraphFunctionVariable, "call_function", _keyword),
-        fake_results_corrected(),
     ):
         yield
 
