@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FRONTEND_TESTS := tests/frontend tests/training tests/deploy/test_export.py
-INTERNALS_TESTS := tests/deploy/test_export.py \
-	$(patsubst %,tests/frontend/test_%.py,control_flow_ops data_dependent_sizes result_dtypes torch_compile) \
+FRONTEND_TESTS := tests/frontends/torch tests/training --ignore tests/training/distributed tests/serving/test_export.py
+INTERNALS_TESTS := tests/serving/test_export.py \
+	$(patsubst %,tests/frontends/torch/lowerings/test_%.py,control_flow_ops data_dependent_sizes) \
+	$(patsubst %,tests/frontends/torch/test_%.py,result_dtypes torch_compile) \
 	$(patsubst %,tests/training/test_%.py,patches recurrent second_derivatives traps)
 
 .PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed check-install test-gpu bench-gpu
@@ -13,6 +14,7 @@ demo: .venv/dev.installed
 test: .venv/dev.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -q --target interpreter --one-in 8
+	set -e; for isa in sse2 avx2; do $(BIN)/pytest --numprocesses 2 --dist worksteal -q --isa $$isa --one-in 12; done
 
 # Two of them download a small model from the Hugging Face hub.
 examples: .venv/dev.installed
@@ -33,11 +35,12 @@ test-plain-install: .venv-plain/installed
 
 sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
-	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/deploy -k "random_views or mutant"
+	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/frontends/onnx tests/serving -k "random_views or mutant"
 	$(BIN)/pytest --numprocesses auto --target interpreter
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/gpu/test_yardstick.py tests/frontend/test_huge_tensors.py tests/frontend/test_fake_kernels.py
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/deploy/test_against_onnxruntime.py tests/codegen/test_instruction_sets.py
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/distributed
+	set -e; for isa in sse2 avx2 avx512; do $(BIN)/pytest --numprocesses auto --isa $$isa; done
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/backends/gpu/test_yardstick.py tests/frontends/torch/test_huge_tensors.py tests/frontends/torch/test_fake_kernels.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/frontends/onnx/test_against_onnxruntime.py tests/backends/cpu/test_instruction_sets.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/training/distributed
 
 # For example: make fuzz ARGS="--start 20000 --count 500"
 fuzz: .venv/dev.installed
@@ -48,7 +51,7 @@ conformance: .venv/dev.installed
 	$(BIN)/python -m conformance $(or $(ARGS),--table docs/coverage.md)
 
 onnx-cases: .venv/dev.installed
-	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/deploy/test_node_cases.py
+	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/frontends/onnx/test_node_cases.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

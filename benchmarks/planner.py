@@ -5,9 +5,9 @@ import random
 import time
 from pathlib import Path
 
+from graphkiln.cli.plan import read_table, solve
 from graphkiln.memory.checker import check_placement
 from graphkiln.memory.offsets import Buffer, lower_bound, place
-from graphkiln.plan_command import read_table, solve
 
 
 def training_buffers(generator: random.Random, layers: int) -> list[Buffer]:

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from conformance.comparing import Mismatch, Seen, compare
 from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
-from graphkiln.frontends.torch.prepare import prepare
-from graphkiln.frontends.torch.tracing import Unsupported, examples_of, run_graph, trace
+from graphkiln.frontends.torch.capture.prepare import prepare
+from graphkiln.frontends.torch.tracing.trace import Unsupported, examples_of, run_graph, trace
 
 COMPILED, FALLBACK = "compiled", "fallback"  # The result is eager's.
 REFUSED = "refused"  # with the type of exception that eager raises

@@ -35,7 +35,7 @@ def guarded_tensor(shape, strides, dtype, at_end=True):
 @contextmanager
 def guarded_programs(at_end):
     """Gives compiled programs guarded and poisoned outputs and workspaces."""
-    from graphkiln.frontends.torch import executable
+    from graphkiln.frontends.torch.tracing import executable
     from graphkiln.runtime import arena
 
     def output(shape, strides, dtype, device):

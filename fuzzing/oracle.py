@@ -16,7 +16,7 @@ from fuzzing.guard_pages import guarded_programs
 from fuzzing.inputs import CALLS, Input, make_inputs
 from fuzzing.program import COMPILED, EAGER
 from graphkiln.frontends.torch.backend import CompiledParts, compiled_parts
-from graphkiln.frontends.torch.tracing import Unsupported, trace
+from graphkiln.frontends.torch.tracing.trace import Unsupported, trace
 
 PASSES = "compiled", "with host ops", "ran eagerly", "refused by PyTorch"
 _NOISY_RUNS = 48

@@ -7,16 +7,13 @@ from collections import Counter
 
 import pytest
 
-# Under `--target`, these files run on the GPU's pipeline, and under `--isa` on an older CPU's instructions.
+# Under `--target`, these test files run on the GPU's pipeline, and under `--isa` on older instructions.
 # Their tests marked `cpu_only` are about the CPU's own.
-DIFFERENTIAL = (
-    "compiler/test_kernels.py", "compiler/test_random_graphs.py", "compiler/test_effects.py",
-    "compiler/test_control_flow.py", "frontend/test_control_flow_ops.py", "frontend/test_data_dependent_sizes.py",
-    "frontend/test_aliasing.py", "frontend/test_convolution.py", "frontend/test_indexing_ops.py",
-    "frontend/test_layer_ops.py", "frontend/test_pointwise_ops.py", "frontend/test_reduction_ops.py",
-    "frontend/test_symbolic_sizes.py", "frontend/test_long_attention.py", "frontend/test_sorting_ops.py",
-    "frontend/test_resampling_and_bags.py", "frontend/test_special_functions.py",
-)  # fmt: skip
+DIFFERENTIAL = {
+    "kernels", "random_graphs", "effects", "control_flow", "control_flow_ops", "data_dependent_sizes", "aliasing",
+    "convolution", "indexing_ops", "layer_ops", "pointwise_ops", "reduction_ops", "symbolic_sizes", "long_attention",
+    "sorting_ops", "resampling_and_bags", "special_functions",
+}  # fmt: skip
 
 
 def pytest_configure(config):
@@ -31,7 +28,7 @@ def pytest_addoption(parser):
         "--target",
         choices=("cpu", "interpreter", "cuda"),
         default="cpu",
-        help="run the differential tests and tests/gpu in Triton's interpreter or on a GPU",
+        help="run the differential tests and tests/backends/gpu in Triton's interpreter or on a GPU",
     )
     parser.addoption("--isa", help="run the differential tests with no instructions beyond sse2, avx2 or avx512")
     parser.addoption(
@@ -40,7 +37,7 @@ def pytest_addoption(parser):
 
 
 def _is_listed(path):
-    return path.parent.name == "gpu" or str(path).endswith(DIFFERENTIAL)
+    return path.parent.name == "gpu" or path.stem.removeprefix("test_") in DIFFERENTIAL
 
 
 def _suits_triton(item):
@@ -82,9 +79,9 @@ def chosen_target(request, monkeypatch):
         return
     import torch
 
-    from graphkiln import driver
-    from graphkiln.frontends.torch import tracing
-    from graphkiln.targets.gpu import gpu_target
+    from graphkiln.backends.gpu.target import gpu_target
+    from graphkiln.compiler import driver
+    from graphkiln.frontends.torch.tracing import trace as tracing
 
     if target == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no NVIDIA GPU")

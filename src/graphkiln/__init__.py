@@ -3,27 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphkiln import _accelerate
+from graphkiln.integrations import accelerate as _accelerate
 
 if TYPE_CHECKING:
+    from graphkiln.diagnostics.checking.check import check
+    from graphkiln.diagnostics.checking.verdict import Verdict
+    from graphkiln.diagnostics.debugging import dump, watch
+    from graphkiln.diagnostics.explain import explain
     from graphkiln.diagnostics.report import Report
     from graphkiln.diagnostics.timeline import profile
-    from graphkiln.diagnostics.verdict import Verdict
     from graphkiln.diagnostics.watchpoints import WatchError
-    from graphkiln.frontends.check import check
-    from graphkiln.frontends.debugging import dump, watch
-    from graphkiln.frontends.explain import explain
-    from graphkiln.frontends.sessions.export import export
-    from graphkiln.frontends.sessions.session import Session
-    from graphkiln.frontends.torch.distributed.embedding import SplitEmbedding
-    from graphkiln.frontends.torch.distributed.state import whole_state_dict
-    from graphkiln.frontends.torch.fallbacks import Unsupported
+    from graphkiln.frontends.errors import InputError, ModelError
+    from graphkiln.frontends.torch.aten.fallbacks import Unsupported
     from graphkiln.frontends.torch.single_ops import op_by_op
-    from graphkiln.frontends.torch.training.lamb import Lamb
-    from graphkiln.frontends.torch.training.step import train_step
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
-    from graphkiln.saved.errors import InputError, ModelError
+    from graphkiln.serving.export import export
+    from graphkiln.serving.session import Session
+    from graphkiln.training.distributed.embedding import SplitEmbedding
+    from graphkiln.training.distributed.state import whole_state_dict
+    from graphkiln.training.optimizers.lamb import Lamb
+    from graphkiln.training.step import train_step
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,26 +53,26 @@ __all__ = [
 # Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
 _HOMES = {
     "BudgetError": "graphkiln.memory.budget",
-    "InputError": "graphkiln.saved.errors",
-    "Lamb": "graphkiln.frontends.torch.training.lamb",
-    "ModelError": "graphkiln.saved.errors",
+    "InputError": "graphkiln.frontends.errors",
+    "Lamb": "graphkiln.training.optimizers.lamb",
+    "ModelError": "graphkiln.frontends.errors",
     "PeerLostError": "graphkiln.runtime.collectives.rounds",
     "RankError": "graphkiln.runtime.collectives.rounds",
     "Report": "graphkiln.diagnostics.report",
-    "Session": "graphkiln.frontends.sessions.session",
-    "SplitEmbedding": "graphkiln.frontends.torch.distributed.embedding",
-    "Unsupported": "graphkiln.frontends.torch.fallbacks",
-    "Verdict": "graphkiln.diagnostics.verdict",
+    "Session": "graphkiln.serving.session",
+    "SplitEmbedding": "graphkiln.training.distributed.embedding",
+    "Unsupported": "graphkiln.frontends.torch.aten.fallbacks",
+    "Verdict": "graphkiln.diagnostics.checking.verdict",
     "WatchError": "graphkiln.diagnostics.watchpoints",
-    "check": "graphkiln.frontends.check",
-    "dump": "graphkiln.frontends.debugging",
-    "explain": "graphkiln.frontends.explain",
-    "export": "graphkiln.frontends.sessions.export",
+    "check": "graphkiln.diagnostics.checking.check",
+    "dump": "graphkiln.diagnostics.debugging",
+    "explain": "graphkiln.diagnostics.explain",
+    "export": "graphkiln.serving.export",
     "op_by_op": "graphkiln.frontends.torch.single_ops",
     "profile": "graphkiln.diagnostics.timeline",
-    "train_step": "graphkiln.frontends.torch.training.step",
-    "watch": "graphkiln.frontends.debugging",
-    "whole_state_dict": "graphkiln.frontends.torch.distributed.state",
+    "train_step": "graphkiln.training.step",
+    "watch": "graphkiln.diagnostics.debugging",
+    "whole_state_dict": "graphkiln.training.distributed.state",
 }
 
 _accelerate.register()

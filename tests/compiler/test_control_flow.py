@@ -14,7 +14,7 @@ from differential import assert_close, check, run_natively, state, tensor
 from flow_programs import PROGRAMS, N, integer, repeat, total
 
 import graphkiln
-from graphkiln.driver import compile_program
+from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import Builder, DType, Graph, GraphError, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.library import compaction

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from differential import check, run_natively, state, tensor
 
-from graphkiln.driver import compile_program
+from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import DType, Graph, ops
 
 

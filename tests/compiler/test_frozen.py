@@ -7,13 +7,13 @@ import pytest
 from differential import CPUS, check_frozen, tensor
 from random_graphs import RandomGraph
 
-from graphkiln import frozen
-from graphkiln.frozen import FrozenProgram
+from graphkiln.compiler import frozen
+from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.ir import Builder, DType, Graph, ops
-from graphkiln.ir.library.convolution import Geometry, convolution
 from graphkiln.ir.library.indexing import take
 from graphkiln.ir.library.normalization import affine, standardize
-from graphkiln.ir.library.windows import channels_first, channels_last
+from graphkiln.ir.library.spatial.convolution import Geometry, convolution
+from graphkiln.ir.library.spatial.windows import channels_first, channels_last
 from graphkiln.ir.symbolic import symbol
 
 N = symbol("n", hint=32)

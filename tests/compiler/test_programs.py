@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from differential import check, run_natively, tensor
 
-from graphkiln import driver
-from graphkiln.codegen.cpu.host import Cpu
+from graphkiln.backends.cpu.host import Cpu
+from graphkiln.backends.cpu.target import CpuTarget
+from graphkiln.compiler import driver
 from graphkiln.ir import Graph, ops
 from graphkiln.ir.symbolic import symbol
 from graphkiln.runtime import program
-from graphkiln.targets.cpu import CpuTarget
 
 
 def layer(rows):

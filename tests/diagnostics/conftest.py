@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from graphkiln.frontends.sessions import session as sessions
+from graphkiln.serving import session as sessions
 
 
 @pytest.fixture(params=["step", "compile", "session", "step-triton", "compile-triton", "session-triton"])

@@ -11,13 +11,14 @@ from torch.testing import assert_close
 from ways import Compiled, inputs, line
 
 import graphkiln
-from graphkiln import driver
-from graphkiln.frontends.torch import trace_cache
+from graphkiln.backends.cpu import target as cpu
+from graphkiln.backends.gpu import target as gpu
+from graphkiln.compiler import driver
+from graphkiln.compiler.plan_builder import Functions
 from graphkiln.frontends.torch.lowerings import LOWERINGS
+from graphkiln.frontends.torch.tracing import trace_cache
 from graphkiln.ir import ops
 from graphkiln.ir.ops.maps import TANH
-from graphkiln.runtime.builder import Functions
-from graphkiln.targets import cpu, gpu
 
 
 @pytest.fixture

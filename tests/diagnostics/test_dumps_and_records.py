@@ -10,8 +10,8 @@ import torch
 from ways import Compiled, inputs, line
 
 import graphkiln
+from graphkiln.backends.cpu import target as cpu
 from graphkiln.cli import main
-from graphkiln.targets import cpu
 
 
 def test_dumps_are_numbered_and_end_with_the_plan_even_from_a_warm_cache(way, tmp_path, monkeypatch):

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from graphkiln.codegen.cpu.indexing import Lanes
-from graphkiln.codegen.tile import Program
+from graphkiln.backends.cpu.codegen.indexing import Lanes
 from graphkiln.ir import DType, Graph, Tensor, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops.views import flatten, source_index, unflatten, view_chain
 from graphkiln.ir.symbolic import at_most, evaluate, product, symbol
 from graphkiln.passes.simplify import simplify
+from graphkiln.tile.program import Program
 
 N, M = symbol("n", low=2), symbol("m", low=1)
 BINDINGS = [{"n": 2, "m": 1}, {"n": 3, "m": 4}, {"n": 8, "m": 3}]

@@ -16,7 +16,8 @@ BOUND = """
     os.environ.update({variables})
     os.sched_setaffinity(0, {cores})
     import torch
-    from graphkiln.runtime import cores, threads
+    from graphkiln.backends.cpu.executor import threads
+    from graphkiln.runtime import cores
     torch.set_num_threads(2)
     cores._quota_cores = lambda: 99
     before = set(os.listdir("/proc/self/task"))

@@ -16,9 +16,9 @@ from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 from twins import Twins, batch
 
 from graphkiln.compat.patches import IncompatibleTorchError, configured, patched
-from graphkiln.frontends.torch.recurrent import lengths_kept_symbolic
-from graphkiln.frontends.torch.training import coordinates
-from graphkiln.frontends.torch.training.whole import WholeStep
+from graphkiln.frontends.torch.capture.recurrent import lengths_kept_symbolic
+from graphkiln.training.loss import coordinates
+from graphkiln.training.whole import WholeStep
 
 
 def doubled(stock, *args):

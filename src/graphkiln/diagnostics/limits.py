@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.codegen.cpu.assembler import assemble
-from graphkiln.codegen.cpu.emitter import Function, Variable
-from graphkiln.codegen.cpu.host import host_cpu
-from graphkiln.driver import compile_program
+from graphkiln.backends.cpu.codegen.assembler import assemble
+from graphkiln.backends.cpu.codegen.emitter import Function, Variable
+from graphkiln.backends.cpu.executor.loader import Library
+from graphkiln.backends.cpu.executor.table import SCRATCH_SLOT, Argument, Call, Launch, Table
+from graphkiln.backends.cpu.host import host_cpu
+from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
 from graphkiln.runtime.arena import Workspace
 from graphkiln.runtime.cores import default_threads
-from graphkiln.runtime.loader import Library
-from graphkiln.runtime.table import SCRATCH_SLOT, Argument, Call, Launch, Table
 
 _CHAINS = 12  # Enough to hide the latency of two FMA units, and few enough for AVX2's registers.
 _ROUNDS = 5_000_000
@@ -67,7 +67,7 @@ def _peak_bandwidth() -> float:
 @cache
 def machine_limits(gpu: int | None = None) -> Limits:
     if gpu is not None:
-        from graphkiln.runtime.gpu.limits import peak_rates
+        from graphkiln.backends.gpu.executor.limits import peak_rates
 
         return Limits(*peak_rates(gpu))
     return Limits(peak_flops(), _peak_bandwidth())

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.compiler.driver import collector_paused, compile_program
 from graphkiln.diagnostics.taps import Point, Tapped, on_host_memory
-from graphkiln.driver import collector_paused, compile_program
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.runtime.observers import Execute, Lap, observing
 from graphkiln.runtime.origin import Origin

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from graphkiln.fusion.candidates import Access, Unit, make_unit
 from graphkiln.fusion.order import Order, Ordered
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
-from graphkiln.fusion.units import Access, Unit, make_unit
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.chunks import CHUNKS, chunk_loops, loop_of
 from graphkiln.ir.ops.collectives import VOTE, is_call

@@ -6,9 +6,9 @@ Attention's scores are the main case: each thread takes one head at a time throu
 import sys
 from dataclasses import dataclass, field
 
+from graphkiln.fusion.candidates import Unit, make_unit
 from graphkiln.fusion.clusters import Cluster
 from graphkiln.fusion.order import Order, Ordered
-from graphkiln.fusion.units import Unit, make_unit
 from graphkiln.ir import Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.reductions import roles_of

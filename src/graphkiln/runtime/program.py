@@ -15,6 +15,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from graphkiln.backends.cpu.executor.binding import FIRST_CHECK_CODE, Schedule, Tasks
+from graphkiln.backends.cpu.executor.loader import Library
+from graphkiln.backends.cpu.executor.pacing import Pace
+from graphkiln.backends.cpu.executor.profiler import Stopwatch, is_profiling
+from graphkiln.backends.cpu.executor.template import Addresses, Template, launched_together
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.collectives import SETTLE
@@ -24,18 +29,13 @@ from graphkiln.ir.text import to_text
 from graphkiln.memory.buffers import Location
 from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
 from graphkiln.runtime.arena import Workspace, WorkspacePool
-from graphkiln.runtime.binding import FIRST_CHECK_CODE, Schedule, Tasks
 from graphkiln.runtime.cores import default_threads
 from graphkiln.runtime.listing import Listing
-from graphkiln.runtime.loader import Library
 from graphkiln.runtime.observers import Lap, is_observed, run_observed
 from graphkiln.runtime.origin import Origin
-from graphkiln.runtime.pacing import Pace
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, aligned, is_collective
-from graphkiln.runtime.profiler import Stopwatch, is_profiling
 from graphkiln.runtime.recorder import record
 from graphkiln.runtime.resizing import LateSizes, segment_from
-from graphkiln.runtime.template import Addresses, Template, launched_together
 
 Allocate = Callable[[Mapping[str, int]], Sequence[int]]
 _PROFILED_RUNS_KEPT = 101

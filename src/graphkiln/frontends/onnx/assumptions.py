@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from graphkiln.frontends.model import Condition
 from graphkiln.ir.graph import require
 from graphkiln.ir.symbolic import (
     Size,
@@ -23,7 +24,6 @@ from graphkiln.ir.symbolic import (
     symbols_of,
     terms_of,
 )
-from graphkiln.saved.model import Condition
 
 _SEARCHED_HINTS = 1 << 16
 

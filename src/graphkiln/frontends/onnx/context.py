@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from graphkiln.frontends.limits import length_of
 from graphkiln.frontends.onnx.assumptions import Assumptions
 from graphkiln.frontends.onnx.folding import LARGEST_FOLDED, Folder, Unknown, is_small
 from graphkiln.frontends.onnx.source import Block
@@ -13,7 +14,6 @@ from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.library.sampling import STREAMS_PER_DRAW
 from graphkiln.ir.symbolic import Expr, Shape, Size, at_most, hint_of, maximum, minimum, product
-from graphkiln.saved.limits import length_of
 
 # A tensor, a sequence of tensors, or an optional that holds nothing.
 Value = Node | tuple[Node, ...] | None

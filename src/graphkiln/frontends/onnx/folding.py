@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.frontends.limits import LONGEST_SIZE, length_of
 from graphkiln.frontends.onnx.assumptions import Assumptions
 from graphkiln.ir import DType, Kind, Node, Tensor
 from graphkiln.ir.attributes import symbols_in
@@ -20,7 +21,6 @@ from graphkiln.ir.ops.reductions import REDUCE
 from graphkiln.ir.ops.sources import LITERAL, RANDOM, SIZE
 from graphkiln.ir.ops.views import GATHER
 from graphkiln.ir.symbolic import Expr, Size, at_most, maximum, minimum, terms_of
-from graphkiln.saved.limits import LONGEST_SIZE, length_of
 
 LARGEST_FOLDED = 1024
 _COMPUTED = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.SCAN, Kind.CONTRACT, Kind.SCATTER

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.frontends.errors import MALFORMED, ModelError
+from graphkiln.frontends.limits import MOST_NODES, require_tame
+from graphkiln.frontends.model import Condition, Model, Port, typical_size
 from graphkiln.frontends.onnx.assumptions import Assumptions, NeedsHints, suitable_hints
 from graphkiln.frontends.onnx.context import Context, NeedsValue, Value
 from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
@@ -24,9 +27,6 @@ from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.serial import to_json
 from graphkiln.ir.symbolic import Shape, Size, Symbol, substitute, symbol
-from graphkiln.saved.errors import MALFORMED, ModelError
-from graphkiln.saved.limits import MOST_NODES, require_tame
-from graphkiln.saved.model import Condition, Model, Port, typical_size
 
 _MOST_ATTEMPTS = 16
 _MOST_FALLBACKS = 16

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from graphkiln.frontends.model import Interface, Model, Port
 from graphkiln.frontends.onnx.importer import NeedsExample, import_model
 from graphkiln.frontends.onnx.reader import read_source
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.frontends.onnx.support import require_supported
 from graphkiln.ir.interpreter import Array
-from graphkiln.saved.model import Interface, Model, Port
 
 
 class OnnxModel(NamedTuple):

@@ -11,14 +11,14 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
+from graphkiln.frontends.errors import ModelError
+from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES, require_tame
+from graphkiln.frontends.model import Interface, Port
 from graphkiln.frontends.onnx.source import Block, Function, Operation, Reference, Source
 from graphkiln.frontends.onnx.wire import without_weights
 from graphkiln.ir import DType, GraphError
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.files import mapped
-from graphkiln.saved.errors import ModelError
-from graphkiln.saved.limits import DEEPEST_NESTING, MOST_NODES, require_tame
-from graphkiln.saved.model import Interface, Port
 
 LARGEST_FILE = (1 << 31) - 1  # protobuf's own limit
 ELEMENT_TYPES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}

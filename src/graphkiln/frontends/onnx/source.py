@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from graphkiln.frontends.model import Interface
 from graphkiln.ir.interpreter import Array
-from graphkiln.saved.model import Interface
 
 FunctionName = tuple[str, str, str]  # domain, name and overload
 

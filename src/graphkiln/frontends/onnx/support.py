@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from graphkiln.frontends.errors import ModelError
+from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES
 from graphkiln.frontends.onnx.lowerings import LOWERINGS
 from graphkiln.frontends.onnx.schemas import NEWEST_OPSET, has_body, schema_of
 from graphkiln.frontends.onnx.source import Block, FunctionName, Operation, Source
-from graphkiln.saved.errors import ModelError
-from graphkiln.saved.limits import DEEPEST_NESTING, MOST_NODES
 
 
 def require_supported(source: Source) -> None:

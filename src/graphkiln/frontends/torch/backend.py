@@ -17,26 +17,27 @@ from torch.utils._pytree import tree_leaves
 
 from graphkiln.compat.patches import IncompatibleTorchError, configured
 from graphkiln.diagnostics.report import Fallback
-from graphkiln.frontends.torch import dynamo_events, unused_results
+from graphkiln.frontends.torch import unused_results
+from graphkiln.frontends.torch.aten.devices import Options, parse_options
+from graphkiln.frontends.torch.aten.fallbacks import as_unsupported
+from graphkiln.frontends.torch.aten.fx_graphs import body_of, example_of
+from graphkiln.frontends.torch.aten.naming import input_names
+from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
+from graphkiln.frontends.torch.capture.hook_guards import guard_module_hooks
+from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.capture.release import note_compiled
 from graphkiln.frontends.torch.capture.review import review
-from graphkiln.frontends.torch.control_ops import PRINT
-from graphkiln.frontends.torch.devices import Options, parse_options
-from graphkiln.frontends.torch.eager_dtypes import give_eager_dtypes
-from graphkiln.frontends.torch.eager_strides import keep_output_strides
-from graphkiln.frontends.torch.executable import Binding
-from graphkiln.frontends.torch.fallbacks import as_unsupported
-from graphkiln.frontends.torch.fx_graphs import body_of, example_of
-from graphkiln.frontends.torch.hook_guards import guard_module_hooks
-from graphkiln.frontends.torch.naming import input_names
+from graphkiln.frontends.torch.capture.usage import CompiledParts, compiled_parts, note_use
 from graphkiln.frontends.torch.partition import partition
-from graphkiln.frontends.torch.prepare import prepare
-from graphkiln.frontends.torch.refusals import require_accepted_writes, require_distinct_outputs
 from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
 from graphkiln.frontends.torch.sparse_ends import split_sparse_end
-from graphkiln.frontends.torch.tracing import Executable, Unsupported, examples_of, graph_key, run_graph, trace
-from graphkiln.frontends.torch.usage import CompiledParts, compiled_parts, note_use
+from graphkiln.frontends.torch.tracing.control_ops import PRINT
+from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
+from graphkiln.frontends.torch.tracing.eager_strides import keep_output_strides
+from graphkiln.frontends.torch.tracing.executable import Binding
+from graphkiln.frontends.torch.tracing.refusals import require_accepted_writes, require_distinct_outputs
+from graphkiln.frontends.torch.tracing.trace import Executable, Unsupported, examples_of, graph_key, run_graph, trace
 
 __all__ = ["CompiledParts", "compile_graph", "compiled_parts"]
 

@@ -20,20 +20,21 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from graphkiln.compat.patches import patched
-from graphkiln.driver import collector_paused
+from graphkiln.compiler.driver import collector_paused
+from graphkiln.frontends.model import Condition, Interface, Model, Port
 from graphkiln.frontends.torch import size_one
-from graphkiln.frontends.torch.arrays import to_array
-from graphkiln.frontends.torch.control_ops import CONTROL_OPS
-from graphkiln.frontends.torch.expressions import Guard, Translator, is_rounded
-from graphkiln.frontends.torch.fake_inputs import FakeInputs
-from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.fx_graphs import examples_of, run_graph
-from graphkiln.frontends.torch.host import run_host_op
-from graphkiln.frontends.torch.importer import Imported, Result, import_recording
-from graphkiln.frontends.torch.layouts import require_supported
-from graphkiln.frontends.torch.prepare import prepare
-from graphkiln.frontends.torch.recording import record
-from graphkiln.frontends.torch.signature import Signature
+from graphkiln.frontends.torch.aten.arrays import to_array
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported
+from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
+from graphkiln.frontends.torch.aten.layouts import require_supported
+from graphkiln.frontends.torch.capture.prepare import prepare
+from graphkiln.frontends.torch.tracing.control_ops import CONTROL_OPS
+from graphkiln.frontends.torch.tracing.expressions import Guard, Translator, is_rounded
+from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
+from graphkiln.frontends.torch.tracing.host import run_host_op
+from graphkiln.frontends.torch.tracing.importer import Imported, Result, import_recording
+from graphkiln.frontends.torch.tracing.recording import record
+from graphkiln.frontends.torch.tracing.signature import Signature
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import (
@@ -50,7 +51,6 @@ from graphkiln.ir.symbolic import (
     symbol,
     symbols_of,
 )
-from graphkiln.saved.model import Condition, Interface, Model, Port
 
 _MOST_FALLBACKS = 80  # Enough for four axes, each of which may be zero, one or more.
 _Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which the tensor keeps from being used again

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.aten.fx_graphs import example_of
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphkiln.frontends.torch.aten.schemas import Overload, is_query, leaves, map_leaves
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
-from graphkiln.frontends.torch.schemas import Overload, is_query, leaves, map_leaves
-from graphkiln.frontends.torch.tracing import Executable, Unsupported, trace
+from graphkiln.frontends.torch.tracing.trace import Executable, Unsupported, trace
 
 _MAX_PROGRAMS = 4096
 _programs: dict[Hashable, Executable | str] = {}  # A text says why there is none.

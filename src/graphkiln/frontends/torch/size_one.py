@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from graphkiln.compat.patches import patched
-from graphkiln.frontends.torch.fx_graphs import body_of, example_of, examples_of
+from graphkiln.frontends.torch.aten.fx_graphs import body_of, example_of, examples_of
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat
 _LAYERS = "torch.nn.", "torch.functional", "torch.distributions."  # The rest of PyTorch asks only about layouts.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphkiln.frontends.torch.fx_graphs import example_of
+from graphkiln.frontends.torch.aten.fx_graphs import example_of
 
 
 def _is_sparse(node: fx.Node) -> bool:

@@ -18,7 +18,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from graphkiln.compat.patches import IncompatibleTorchError, require
-from graphkiln.frontends.torch.fx_graphs import all_nodes, body_of, example_of, op_name
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, body_of, example_of, op_name
 
 aten = torch.ops.aten
 Backward = Callable[[list[Any]], Any]

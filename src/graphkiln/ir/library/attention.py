@@ -46,7 +46,7 @@ class _Block(NamedTuple):
 def _blocks(queries: Size, keys: Size, options: Options) -> list[_Block]:
     """Blocks keep one head's scores in cache, and let causal attention skip keys.
 
-    Where a few blocks are not enough, or the lengths vary, `passes/chunks.py` loops over the queries of each.
+    Where a few blocks are not enough, or the lengths vary, `passes/chunking/chunks.py` loops over the queries of each.
     """
     scores = queries * keys
     is_short = isinstance(scores, int) and scores <= _MOST_BLOCKS * MOST_SCORES

@@ -2,8 +2,8 @@
 
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
-from graphkiln.ir.library.convolution import Geometry, convolution
 from graphkiln.ir.library.indexing import along
+from graphkiln.ir.library.spatial.convolution import Geometry, convolution
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.symbolic import Shape, hint_of
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.onnx.context import Context, Value
 from graphkiln.frontends.onnx.lowerings.reductions import flipped
 from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, moved, scalar
@@ -11,7 +12,6 @@ from graphkiln.frontends.onnx.lowerings.sequences import stacked
 from graphkiln.frontends.onnx.source import Block
 from graphkiln.ir import DType, GraphError, Node, ops
 from graphkiln.ir.graph import require
-from graphkiln.saved.errors import ModelError
 
 _MOST_UNROLLED = 1024
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from graphkiln.frontends.limits import require_tame_windows
 from graphkiln.frontends.onnx.context import Context
 from graphkiln.frontends.onnx.lowerings.movement import reshaped
 from graphkiln.frontends.onnx.lowerings.networks import per_channel
@@ -11,10 +12,10 @@ from graphkiln.frontends.onnx.lowerings.reductions import norm
 from graphkiln.frontends.onnx.lowerings.registry import chosen, flat, lowers, moved
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
-from graphkiln.ir.library import indexing, pooling
-from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed
+from graphkiln.ir.library import indexing
+from graphkiln.ir.library.spatial import pooling
+from graphkiln.ir.library.spatial.convolution import Geometry, convolution, convolution_transposed
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, maximum, minimum, product
-from graphkiln.saved.limits import require_tame_windows
 
 _IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphkiln.frontends.limits import MOST_ELEMENTS
 from graphkiln.frontends.onnx.context import Context, Given, element_of
 from graphkiln.frontends.onnx.folding import Unknown
 from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, chosen, lowers, replaced, scalar
 from graphkiln.ir import Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.symbolic import Expr, Size, at_most, ceil_divide, maximum, minimum, product
-from graphkiln.saved.limits import MOST_ELEMENTS
 
 
 def reshaped(context: Context, x: Node, shape: Sequence[Size]) -> Node:

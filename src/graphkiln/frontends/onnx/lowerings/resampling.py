@@ -17,8 +17,9 @@ from graphkiln.frontends.onnx.context import Context, Given
 from graphkiln.frontends.onnx.lowerings.registry import axes_in, chosen, clamp, lowers, replaced, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
-from graphkiln.ir.library import indexing, resampling, statistics
+from graphkiln.ir.library import indexing, statistics
 from graphkiln.ir.library.arithmetic import size_as
+from graphkiln.ir.library.spatial import resampling
 from graphkiln.ir.symbolic import Size, hint_of, maximum
 
 Tap = tuple[Node, Node]  # a position along one axis, and its weight

@@ -23,11 +23,11 @@ from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
+from graphkiln.frontends.torch.aten.naming import is_library
 from graphkiln.frontends.torch.capture.custom_functions import is_library_object
 from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
 from graphkiln.frontends.torch.capture.state_watch import Reader, source_reader, watching
-from graphkiln.frontends.torch.fx_graphs import all_nodes, op_name
-from graphkiln.frontends.torch.naming import is_library
 
 _CONTAINERS = list, dict, set, deque
 _DATA = int, float, complex, str, tuple, type(None), torch.Tensor, torch.dtype, np.ndarray, np.generic, *_CONTAINERS

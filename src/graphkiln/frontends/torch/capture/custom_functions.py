@@ -18,8 +18,8 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
 from torch.autograd import forward_ad
 
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
 from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
-from graphkiln.frontends.torch.fx_graphs import all_nodes, op_name
 
 _METHODS = "forward", "setup_context", "backward", "vjp", "jvp", "vmap"
 _BACKEND_NAMES = "graphkiln", "compile_graph", "graphkiln_train_step"

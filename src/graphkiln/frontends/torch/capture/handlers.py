@@ -15,8 +15,8 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from graphkiln.diagnostics.report import Fallback
-from graphkiln.frontends.torch.fx_graphs import all_nodes, example_of, op_name
-from graphkiln.frontends.torch.refusals import written_tensors
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
+from graphkiln.frontends.torch.tracing.refusals import written_tensors
 
 _RUN_TIME_ERRORS = RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError
 _CHECKS_VALUES = re.compile(

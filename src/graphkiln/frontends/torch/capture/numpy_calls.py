@@ -16,9 +16,9 @@ from torch._dynamo import utils
 from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables import NumpyNdarrayVariable, builder
 
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
 from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
-from graphkiln.frontends.torch.fake_inputs import example_size
-from graphkiln.frontends.torch.fx_graphs import all_nodes, example_of, op_name
+from graphkiln.frontends.torch.tracing.fake_inputs import example_size
 
 _WRAPPERS = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
 _EQUAL_IN_TORCH = frozenset(

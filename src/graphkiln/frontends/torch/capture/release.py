@@ -11,7 +11,7 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo import eval_frame, guards
 
 from graphkiln.compat.patches import require
-from graphkiln.frontends.torch.usage import CompiledParts, codes_in_use
+from graphkiln.frontends.torch.capture.usage import CompiledParts, codes_in_use
 
 # `torch.compile(f)(x)` in a loop drops each wrapper, and counts on Dynamo's entry for `f` to outlive it.
 KEPT_WITHOUT_OWNER = 32

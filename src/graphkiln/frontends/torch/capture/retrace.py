@@ -16,8 +16,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.compat.patches import Replacement, patched
 from graphkiln.diagnostics.report import Fallback
-from graphkiln.frontends.torch.naming import innermost_user_line
-from graphkiln.frontends.torch.usage import CompiledParts, note_use
+from graphkiln.frontends.torch.aten.naming import innermost_user_line
+from graphkiln.frontends.torch.capture.usage import CompiledParts, note_use
 
 _EAGER = "some code runs eagerly"
 _patches = ExitStack()  # Dynamo compiles one frame at a time.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch._dynamo.guards import _get_closure_vars
 
-from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 
 Reader = Callable[[dict[str, Any]], Any]  # Gives a piece of state, from the frame's variables.
 

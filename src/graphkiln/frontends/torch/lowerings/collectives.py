@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from graphkiln.frontends.torch.fallbacks import Unsupported
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Context, Function, node_of
 from graphkiln.ir import Node, ops
 from graphkiln.ir.ops.collectives import COLLECTIVES, COMBINERS

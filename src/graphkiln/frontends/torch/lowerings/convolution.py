@@ -7,9 +7,14 @@ from typing import Any
 from graphkiln.frontends.torch.lowerings.indexing import checked_index
 from graphkiln.frontends.torch.lowerings.registry import Context, is_static, lowers, wide
 from graphkiln.ir import Node, ops
-from graphkiln.ir.library import pooling
-from graphkiln.ir.library.convolution import Geometry, convolution, convolution_transposed, convolution_weight_gradient
 from graphkiln.ir.library.indexing import put_rows
+from graphkiln.ir.library.spatial import pooling
+from graphkiln.ir.library.spatial.convolution import (
+    Geometry,
+    convolution,
+    convolution_transposed,
+    convolution_weight_gradient,
+)
 from graphkiln.ir.symbolic import Shape, Size, product
 
 

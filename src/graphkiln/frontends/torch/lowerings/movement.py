@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphkiln.frontends.torch import custom_ops  # noqa: F401
+from graphkiln.frontends.torch.aten import custom_ops  # noqa: F401
 from graphkiln.frontends.torch.lowerings.registry import (
     Context,
     Number,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._inductor.inductor_prims  # It defines `prims.fma`.
 
-from graphkiln.frontends.torch.layouts import TORCH_DTYPES, dtype_of
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, dtype_of
 from graphkiln.frontends.torch.lowerings.registry import (
     Context,
     Live,

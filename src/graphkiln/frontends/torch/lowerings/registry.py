@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from graphkiln.frontends.torch.layouts import TORCH_DTYPES
-from graphkiln.frontends.torch.schemas import Overload, overload_named, written_names
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES
+from graphkiln.frontends.torch.aten.schemas import Overload, overload_named, written_names
 from graphkiln.ir import Builder, DType, Node, Tensor, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.library.arithmetic import size_as

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graphkiln.frontends.torch import upsampling
 from graphkiln.frontends.torch.lowerings.registry import Context, is_static, lowers, wide
+from graphkiln.frontends.torch.tracing import upsampling
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import indexing, resampling, statistics
+from graphkiln.ir.library import indexing, statistics
 from graphkiln.ir.library.arithmetic import size_as
+from graphkiln.ir.library.spatial import resampling
 from graphkiln.ir.symbolic import Shape, Size, at_most, maximum, minimum
 
 _REACH = {"nearest": 0, "nearest-exact": 0, "linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2}

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from graphkiln.frontends.torch import custom_ops  # noqa: F401
+from graphkiln.frontends.torch.aten import custom_ops  # noqa: F401
 from graphkiln.frontends.torch.lowerings.registry import Context, Number, Operand, as_node, lowers, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import sampling, sorting

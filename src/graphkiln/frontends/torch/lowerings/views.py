@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkiln.frontends.torch.aliases import View, reshaped, scattered, transposed
-from graphkiln.frontends.torch.fallbacks import Unsupported
-from graphkiln.frontends.torch.layouts import Layout
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported
+from graphkiln.frontends.torch.aten.layouts import Layout
+from graphkiln.frontends.torch.aten.schemas import Overload
 from graphkiln.frontends.torch.lowerings.registry import Function, fit, overloads_named
-from graphkiln.frontends.torch.schemas import Overload
+from graphkiln.frontends.torch.tracing.aliases import View, reshaped, scattered, transposed
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library import indexing
 from graphkiln.ir.symbolic import Size, at_most, ceil_divide, maximum, minimum

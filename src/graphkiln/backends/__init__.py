@@ -1,0 +1,1 @@
+"""Each target's own passes, cost model, code generator and executor."""

@@ -1,0 +1,1 @@
+"""The generator of GEMM kernels, which serves products, convolutions, attention and their gradients."""

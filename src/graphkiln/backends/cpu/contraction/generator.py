@@ -1,0 +1,352 @@
+"""The one contraction: producers fuse into packing, and the epilogue runs on each panel while it is in cache."""
+
+import functools
+import itertools
+import math
+import operator
+from typing import NamedTuple
+
+from graphkiln.backends.cpu.contraction.blocking import Problem, choose_blocks
+from graphkiln.backends.cpu.contraction.dot import STEPS_PER_PREFETCH, Dot
+from graphkiln.backends.cpu.contraction.masking import Masks
+from graphkiln.backends.cpu.contraction.microkernels import Engine, choose_microkernel
+from graphkiln.backends.cpu.contraction.operands import Operand, Place, probe
+from graphkiln.backends.cpu.contraction.panels import PANELS_PACKED_TOGETHER, Matrix, Packer, Span, block_of
+from graphkiln.backends.cpu.contraction.prefetch import Access, PrefetchList, accesses_in
+from graphkiln.backends.cpu.contraction.routines import Routine
+from graphkiln.backends.cpu.contraction.zeros import NOTE_WORDS
+from graphkiln.backends.cpu.host import Cpu
+from graphkiln.ir import DType, Graph, Node
+from graphkiln.ir.ops.packed import panel_memory, panels_of
+from graphkiln.ir.ops.quantized import NIBBLES
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
+from graphkiln.ir.ops.views import flatten, unflatten
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
+from graphkiln.tile.elements import Elements
+from graphkiln.tile.program import (
+    ALIGNMENT,
+    Apply,
+    Constant,
+    FlushingCast,
+    Index,
+    Intrinsic,
+    Load,
+    Program,
+    Reduction,
+    Statement,
+    Store,
+    Value,
+    When,
+    bounded,
+)
+
+_SHALLOWEST_SEARCHED = 64  # Looking for zeros costs a shallower product more than it can save.
+
+
+class _Work(NamedTuple):
+    """One pass of one unit."""
+
+    batch: Size
+    rows: Span
+    columns: Span
+    depth: Span
+
+
+class _Contraction:
+    def __init__(self, body: Graph, node: Node, cpu: Cpu, threads: int) -> None:
+        self.program = Program()
+        self.routines: dict[Routine, None] = {}
+        self._elements = Elements(body, self.program)
+        self._node, self._dtype = node, node.dtype
+        roles = self._roles = roles_of(node)
+        batch, self._rows, self._columns, self._depth = map(roles.extent, roles[:4])
+        panels = panels_of(node)
+        self._prepacked, self._panels = bool(panels), panels and panel_memory(panels)
+        self._sides = (0, 1) if roles.columns[0] in node.attrs["right"] else (1, 0)
+        self._scale_block = node.attrs.get("block", 0)
+        left_dtype, right_dtype = (node.inputs[side].dtype for side in self._sides)
+        total = DType.I32 if self._scale_block else node.dtype
+        nibbles = bool(panels and panels.inputs[0].op is NIBBLES)
+        microkernel = self._microkernel = choose_microkernel(
+            cpu,
+            left_dtype,
+            right_dtype,
+            total,
+            prepacked=self._prepacked,
+            scaled=bool(self._scale_block),
+            nibbles=nibbles,
+        )
+        lanes = self._lanes = microkernel.lanes
+        self._panel_width, self._height, self._group = microkernel.columns, microkernel.rows, microkernel.group
+        left = self._left = self._operand(self._sides[0], roles.rows, microkernel.left)
+        right = self._right = self._operand(self._sides[1], roles.columns, microkernel.right)
+        # Packing a narrow matrix gains no locality, and pays only if it is read many times.
+        self._left_in_place = (
+            self._group == 1
+            and not left.runs_along_depth
+            and left.stride is not None
+            and max(hint_of(left.stride), hint_of(self._columns)) <= 2 * self._panel_width
+        )
+        self._right_in_place = (
+            self._group == 1
+            and right.stride is not None
+            and not right.runs_along_depth
+            and divides(lanes if isinstance(self._columns, int) else self._panel_width, self._columns)
+            and hint_of(self._rows) <= self._height  # Packing pays as soon as a panel is read twice.
+        )
+        column_run = None if right.runs_along_depth else right.run
+        self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
+        # With constant weights there are no gradients, and only padding is likely to be zero.
+        self._skips_zeros = total.is_float and not (self._prepacked and left.stride is not None)
+        self._skips_zeros &= bool(roles.batch) or hint_of(self._depth) >= _SHALLOWEST_SEARCHED
+        self._skips_zeros &= not self._left_in_place and microkernel.engine is not Engine.AMX
+        depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
+        is_unmoved = self._right_in_place or self._prepacked
+        problem = Problem(
+            microkernel,
+            batch,
+            self._rows,
+            self._columns,
+            self._depth,
+            row_multiple=max((each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0),
+            column_multiple=column_run or self._panel_width,
+            depth_multiple=math.lcm(depth_run or 32, self._group, self._scale_block or 1),
+            left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
+            right_cycles=0.05 if is_unmoved else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
+            prepacked=self._prepacked,
+        )
+        self._blocks = choose_blocks(problem, cpu, threads)
+        self.packer = Packer(self.program, problem, self._blocks, depth_run, cpu)
+        self._grid = batch, ceil_divide(self._rows, self._blocks.rows), ceil_divide(self._columns, self._blocks.columns)
+        self._notes = self.program.scratch(DType.I64, 2 * NOTE_WORDS)  # for whole panels, and for a short last one
+        self.program.cycles = batch * self._rows * self._columns * self._depth // microkernel.multiply_adds_per_cycle
+
+    def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
+        """The index of a term, from a flat index for each group of letters."""
+        found: dict[str, Size] = {}
+        for group, position in parts.items():
+            sizes = tuple(self._roles.sizes[each] for each in group)
+            found |= zip(group, unflatten(bounded(position, product(sizes)), sizes), strict=True)
+        return tuple(found[letter] for letter in letters)
+
+    def _operand(self, side: int, own: str, dtype: DType) -> Operand:
+        node, term, roles = self._node.inputs[side], self._node.attrs[("left", "right")[side]], self._roles
+
+        def element(batch: Size, outer: Size, k: Size) -> Value:
+            parts = {roles.batch: batch, own: outer, roles.summed: k}
+            value = self._elements.at(node, self._index(term, parts)).cast(dtype)
+            is_rounded = isinstance(value, Apply) and value.op == "cast" and value.operands[0].dtype is DType.F32
+            return FlushingCast(value.operands[0]) if is_rounded and dtype is DType.BF16 and self._group > 1 else value
+
+        if self._prepacked and side:
+            return Operand(element, dtype, False, None, None, 0)
+        batch, outer, depth = (tuple(map(roles.sizes.__getitem__, each)) for each in (roles.batch, own, roles.summed))
+        return probe(element, self.program, (batch, outer, depth), self._lanes)
+
+    def _place(self, node: Node, *index: Size) -> Place:
+        element = self._elements.at(node, index)
+        assert isinstance(element, Load), f"{node} is not in memory"
+        return element.buffer, element.position
+
+    def _scales(self, work: _Work, column: Size) -> list[Place]:
+        """Where the scales and offsets of a tile of a block-scaled contraction start."""
+        left_scales, right_scales, *offsets = self._node.inputs[2:]
+        block = work.depth.first // self._scale_block
+        of_left = [self._place(node, work.rows.first, block) for node in (left_scales, *offsets)]
+        return [of_left[0], self._place(right_scales, block, work.columns.first + column), *of_left[1:]]
+
+    def _work_of(self, unit: Size, number: Size) -> _Work:
+        blocks = self._blocks
+        batch, row_block, column_block = map(self.program.named, unflatten(unit, self._grid), self._grid)
+        return _Work(
+            batch,
+            block_of(Span(0, self._rows), blocks.rows, row_block),
+            block_of(Span(0, self._columns), blocks.columns, column_block),
+            block_of(Span(0, self._depth), blocks.depth, number),
+        )
+
+    def build(self) -> None:
+        program, blocks, stride = self.program, self._blocks, self.packer.padded_width
+        unit, passes = program.grid(product(self._grid)), maximum(1, ceil_divide(self._depth, blocks.depth))
+        panel_count = 1 if passes == 1 else ceil_divide(blocks.rows, self._height)
+        partial = program.scratch(self._dtype, panel_count * self._height * stride)
+        with program.loop(passes) as number:
+            batch, rows, columns, depth = work = self._work_of(unit, number)
+            following = self._work_of(unit + (number + 1) // passes, (number + 1) % passes)
+            right = self._right_panels(batch, columns, depth)
+            for word, value in enumerate((0, blocks.columns) * 2):  # Nothing is checked yet, and no panel is masked.
+                program.add(Store(self._notes, word, Index(value)))
+            with self.packer.left_panels(self._left, batch, rows, depth, self._left_in_place) as (panel, left):
+                totals = Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
+                if passes == 1 and self._skips_zeros and self._roles.batch:
+                    self._note_masked_panels(batch, panel, columns)
+                is_last = Index(number).equals(Index(passes - 1))
+                wanted, counts = self._prefetches(work, following, panel, is_last)
+                later, rate = self._later_weights(work, following, panel) if self._prepacked else (right, 0)
+                numbers = [depth.length, number, *counts, rate]
+                self._multiply(left, right, later, totals, wanted, work._replace(rows=panel), numbers)
+                with (
+                    program.inside(When(is_last)),
+                    program.loop(panel.length, self._height) as i,
+                    program.loop(columns.length, blocks.columns, tiled=True) as j,
+                ):
+                    total = Load(*totals.shifted(i * stride + j))
+                    for statement in self._epilogue(batch, panel.first + i, columns.first + j, total):
+                        program.add(statement)
+
+    def _position(self, batch: Size, row: Size, column: Size) -> Size:
+        roles, node = self._roles, self._node
+        parts = {roles.batch: batch, roles.rows: row, roles.columns: column}
+        return flatten(self._index(node.attrs["result"], parts), node.shape)
+
+    def _epilogue(self, batch: Size, row: Size, column: Size, total: Value) -> list[Statement]:
+        elements, position = self._elements, self._position(batch, row, column)
+        elements.give(self._node, total)
+        return [elements.write(number, position, row, column) for number in range(len(elements.body.outputs))]
+
+    def _note_masked_panels(self, batch: Size, rows: Span, columns: Span) -> None:
+        """Tells the dot routine where the columns begin that a mask hides from all of these rows."""
+        program, masks = self.program, Masks(self._elements.body, self._node)
+        if not masks:
+            return
+
+        def is_hidden(row: int, column: Size) -> Value:
+            last = rows.first + minimum(row, rows.length - 1)
+            return masks.hide(self._elements, self._position(batch, last, columns.first + column))
+
+        over = program.range(columns.length, self._blocks.columns, tiled=True)
+        hidden = functools.reduce(operator.and_, (is_hidden(row, over.index) for row in range(self._height)))
+        panels = hidden.select(Constant(0, DType.I32), Index(over.index // self._panel_width + 1, DType.I32))
+        program.add(Store(self._notes, 1, Index(self._blocks.columns)))
+        with program.inside(When(is_hidden(self._height - 1, columns.length - 1))):
+            program.add(Store(self._notes, 1, Reduction("max", panels, over).cast(DType.I64)))
+
+    def _prefetches(self, work: _Work, following: _Work, panel: Span, is_last: Value) -> tuple[Place, list[Size]]:
+        """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
+        program, blocks, left, right, height = self.program, self._blocks, self._left, self._right, self._height
+        width, depth = min(blocks.columns, hint_of(self._columns)), min(blocks.depth, hint_of(self._depth))
+        wanted = PrefetchList(program, -(-width // self._panel_width) * (depth // self._group // STEPS_PER_PREFETCH))
+        number = (panel.first - work.rows.first) // self._height
+
+        def add(operand: Operand, batch: Size, outer: Span, inner: Span, share: Size, shares: int) -> None:
+            """One of several equal shares of a block, cut across its contiguous axis."""
+            across, along = (outer, inner) if operand.runs_along_depth else (inner, outer)
+            count = -(-hint_of(across.length) // shares)
+
+            def accesses(i: Size, j: Size) -> list[Access]:
+                index = across.first + share * count + i, along.first + j
+                return accesses_in([operand.element(batch, *(index if operand.runs_along_depth else index[::-1]))])
+
+            wanted.add_block(count, hint_of(along.length), accesses)
+
+        if left.runs_along_depth:
+            add(left, work.batch, Span(panel.first + height, height), Span(work.depth.first, depth), 0, 1)
+        else:
+            together = PANELS_PACKED_TOGETHER
+            group = Span(work.rows.first + (number // together + 1) * together * height, together * height)
+            add(left, work.batch, group, Span(work.depth.first, depth), number % together, together)
+        if not self._prepacked:
+            block = Span(following.columns.first, width), Span(following.depth.first, depth)
+            add(right, following.batch, *block, number, max(min(blocks.rows, hint_of(self._rows)) // height, 1))
+        always, nothing = wanted.length, Constant(0, self._dtype)
+        with program.inside(When(is_last)):
+            wanted.add_block(
+                self._height,
+                width,
+                lambda i, j: accesses_in(
+                    [], self._epilogue(work.batch, panel.first + i, work.columns.first + j, nothing)
+                ),
+            )
+        count = program.indirect(is_last.select(Index(wanted.length), Index(always)), wanted.length + 1)
+        return (wanted.buffer, 0), [count, always]
+
+    def _later_weights(self, work: _Work, following: _Work, panel: Span) -> tuple[Matrix, Size]:
+        """Each panel of rows fetches its share of every panel of the next block: where it starts, and its rate."""
+        later = self._right_panels(following.batch, following.columns, following.depth)
+        shares = maximum(ceil_divide(work.rows.length - 1, self._height), 1)
+        stored = work.depth.length * self._panel_width // (1 + self._microkernel.nibbles)
+        skipped = (panel.first - work.rows.first) // self._height * (stored // shares)
+        return Matrix(later.shifted(skipped), later.stride), ceil_divide(self._microkernel.step_bytes, shares)
+
+    def _fetches(self) -> int:
+        """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help."""
+        rows = min(self._rows, self._blocks.rows) if isinstance(self._rows, int) else 0
+        shares = max(-((1 - rows) // self._height), 2)
+        return -(-STEPS_PER_PREFETCH * self._microkernel.step_bytes // (ALIGNMENT * shares)) if self._prepacked else 0
+
+    def _right_panels(self, batch: Size, columns: Span, depth: Span) -> Matrix:
+        right = self._right
+        if self._panels:
+            word = depth.first // (self._group << self._microkernel.nibbles)
+            corner = self._place(self._panels, batch, columns.first // self._panel_width, word, 0, 0)
+            return Matrix(corner, product(self._panels.shape[2:]))
+        if self._right_in_place and right.stride is not None:
+            return Matrix(right.address(batch, columns.first, depth.first), right.stride)
+        pack = self.packer.right_rows if self._right_staged else self.packer.right_panels
+        return pack(right, batch, columns, depth)
+
+    def _heights(self, step: int) -> list[int]:
+        """How many rows a panel can have, rounded up to a multiple of the step."""
+        heights = set(range(self._height + 1))
+        if isinstance(self._rows, int):
+            talls = min(self._blocks.rows, self._rows), self._rows % self._blocks.rows
+            heights = {height for tall in talls for height in (min(tall, self._height), tall % self._height)}
+        return sorted({height + -height % step for height in heights} - {0}, reverse=True)
+
+    def _routine(self, height: int, vectors: int) -> Dot:
+        scaling = self._node.inputs[2:]
+        return Dot(
+            self._microkernel,
+            height,
+            vectors,
+            packed=not self._left.runs_along_depth,
+            in_place=self._right_in_place or self._right_staged,
+            skips_zeros=self._skips_zeros and height == self._height,
+            fetches=self._fetches(),
+            strided=self._left_in_place,
+            ragged=not divides(self._group, self._depth),
+            block=self._scale_block,
+            scale=scaling[1].dtype if scaling else DType.F32,
+            has_offsets=len(scaling) > 2,
+        )
+
+    def _multiply(
+        self,
+        left: Matrix,
+        right: Matrix,
+        later: Matrix,
+        totals: Matrix,
+        wanted: Place,
+        work: _Work,
+        rest: list[Size],
+    ) -> None:
+        """Calls the routine for this many rows, and a narrower one for a short last panel."""
+        panel, rows, width = self._panel_width, work.rows.length, work.columns.length
+        widths_differ = self._blocks.columns % panel and not at_most(self._columns, self._blocks.columns)
+        last = 0 if widths_differ or not isinstance(self._columns, int) else -(-(self._columns % panel) // self._lanes)
+        whole = width // panel if last else ceil_divide(width, panel)
+        parts: list[tuple[int, Size, Size]] = [
+            (self._microkernel.vectors, 0, whole),
+            (last, whole, ceil_divide(width, panel) - whole),
+        ]
+        is_amx = self._microkernel.engine is Engine.AMX
+        step = self._lanes if is_amx else 1  # A tile is as high as it is wide.
+        for height, (part, (vectors, skipped, count)) in itertools.product(self._heights(step), enumerate(parts)):
+            if count == 0:
+                continue
+            self.routines[routine := self._routine(height, vectors)] = None
+            offset = skipped * (panel if routine.in_place else right.stride)
+            addresses = [left.corner, right.shifted(offset), totals.shifted(skipped * panel), wanted]
+            addresses += [later.shifted(offset), (self._notes, part * NOTE_WORDS)]
+            numbers = [left.stride_bytes, right.stride_bytes, totals.stride_bytes, count, *rest, *[rows] * is_amx]
+            if self._scale_block:
+                addresses += self._scales(work, skipped * panel)
+                numbers.append(self._depth // self._scale_block)
+            with self.program.inside(When(Index(ceil_divide(rows, step) * step).equals(height))):
+                self.program.add(Intrinsic(routine.name, addresses, numbers))
+
+
+def contraction_program(body: Graph, node: Node, cpu: Cpu, threads: int) -> tuple[Program, list[Routine]]:
+    contraction = _Contraction(body, node, cpu, threads)
+    contraction.build()
+    return contraction.program, [*contraction.routines, *contraction.packer.routines]

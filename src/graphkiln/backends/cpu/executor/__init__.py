@@ -1,0 +1,1 @@
+"""Runs a plan as a table of tasks that native threads walk."""

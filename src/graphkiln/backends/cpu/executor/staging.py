@@ -1,0 +1,51 @@
+"""Runs a program that is over in microseconds, where finding addresses and leasing a workspace would take longer.
+
+The program gets arrays and a workspace of its own, whose addresses are filled in once.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphkiln.backends.cpu.executor.table import Barrier, Label, Launch, Table
+from graphkiln.backends.cpu.executor.threads import team_address
+from graphkiln.ir.interpreter import Array
+from graphkiln.runtime.arena import Control, Workspace
+from graphkiln.runtime.cores import default_threads
+from graphkiln.runtime.program import BoundProgram, Program
+
+STATUS = int(Control.STATUS)
+_FEWEST_SHARED_CYCLES = 40_000  # A shorter run is over before a second thread has joined it.
+_MOST_CYCLES = 2_000_000
+
+
+def _walker(table: Table, workspace: Workspace, cycles: int) -> Callable[[], None]:
+    """The one native call of `Table.run`, for a table that never returns to Python on its way."""
+    run, address = table._run, table._address
+    if not table._is_parallel or cycles < _FEWEST_SHARED_CYCLES:
+        converted: list[Any] = list(map(ctypes.c_void_p, (address, workspace.address, 0, 1, 0)))
+        return functools.partial(run, *converted)
+
+    def walk() -> None:
+        threads = min(default_threads(), workspace.threads)
+        run(address, workspace.address, 0, threads, team_address(threads) if threads > 1 else 0)
+
+    return walk
+
+
+class StagedProgram(BoundProgram):
+    """For one caller at a time. Fill the arrays and call `walk`; the run has failed if `words[STATUS]` is not zero."""
+
+    def __init__(self, program: Program, sizes: Mapping[str, int], arrays: Sequence[Array]) -> None:
+        """`arrays` are the graph's parameters, then its outputs."""
+        super().__init__(program, sizes)
+        tasks = self._tasks(self._size).tasks
+        cycles = sum(each.cycles for each in tasks if isinstance(each, Launch))
+        # Anything else may return to Python on its way.
+        self.is_brief = cycles <= _MOST_CYCLES and all(isinstance(each, Launch | Barrier | Label) for each in tasks)
+        self._arrays = arrays
+        slots, threads = program.template.registers.slots, program.plan.threads
+        self._workspace = Workspace(self.arena_bytes, self.scratch_bytes, slots, threads)
+        self._workspace.set_addresses([each.ctypes.data for each in arrays])
+        self.walk, self.words = _walker(self._schedule.table, self._workspace, cycles), self._workspace.words

@@ -1,0 +1,129 @@
+"""The part of a task table that no size changes, so that a new set of sizes costs little Python."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.backends.cpu.executor.registers import Registers
+from graphkiln.backends.cpu.executor.table import ArgumentRows
+from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.ops.chunks import chunk_count, in_chunk, in_first_chunk, index_among
+from graphkiln.ir.symbolic import Size, Symbol
+from graphkiln.memory.buffers import Location
+from graphkiln.runtime.arena import ARENA_SLOT, FIRST_FREE_SLOT, SCRATCH_SLOT, SLOTS_SLOT, STATUS_SLOT, ZERO_SLOT
+from graphkiln.runtime.plan import KernelStep, Plan
+
+FIRST_CHECK_CODE = 1 << 40  # Codes count down from here, so that the highest is the earliest failure.
+
+
+@dataclass(frozen=True)
+class Addresses:
+    functions: Sequence[int]  # of each of the plan's codes
+    literals: Sequence[int]
+
+
+class _Row(NamedTuple):
+    slot: int
+    offset: Size = 0
+    buffer: int = -1  # of the arena, whose offset is added
+
+
+def launched_together(plan: Plan) -> dict[int, list[KernelStep]]:
+    """The kernels by the number of the first step of each launch. A tiled region is one launch."""
+    groups: dict[int, list[KernelStep]] = {}
+    latest: list[KernelStep] = []
+    for number, step in enumerate(plan.steps):
+        if isinstance(step, KernelStep):
+            if step.tiles is None or not latest or latest[0].phase != step.phase:
+                latest = groups[number] = []
+            latest.append(step)
+    return groups
+
+
+def _chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
+    """The count and the steps of each loop, by its first step. Its first and last phases always use the index."""
+    loops = {}
+    for is_straight, members in itertools.groupby(enumerate(plan.steps), lambda pair: isinstance(pair[1], KernelStep)):
+        starts: dict[int, int] = {}
+        stops: dict[int, int] = {}
+        phases: dict[Symbol, list[int]] = {}
+        for number, step in members if is_straight else ():
+            assert isinstance(step, KernelStep)
+            starts.setdefault(step.phase, number)
+            stops[step.phase] = number + 1
+            if index := index_among(symbols_in((*step.sizes, *(place.offset for place in step.locations)))):
+                phases.setdefault(index, []).append(step.phase)
+        for index, used in phases.items():
+            loops[starts[used[0]]] = chunk_count(index), range(starts[used[0]], stops[used[-1]])
+    return loops
+
+
+class Template:
+    """`spans` says which rows of the arguments are each step's: its locations, and for a kernel the rest of its own.
+
+    A region's shared buffer has the row before.
+    """
+
+    def __init__(self, plan: Plan, addresses: Addresses) -> None:
+        self.plan, self.addresses, self.registers = plan, addresses, Registers(plan)
+        self.loops = _chunk_loops(plan)
+        self.phases: dict[int, dict[int, list[KernelStep]]] = {}  # the launches, by the phase's first step
+        for number, steps in launched_together(plan).items():
+            if not number or plan.steps[number - 1].phase != steps[0].phase:
+                phase = self.phases[number] = {}
+            phase[number] = steps
+        rows: list[_Row] = []
+        self.spans: list[range] = []
+        self.instances: list[int] = []  # for each step, a number that equal kernels at equal sizes share
+        instances: dict[object, int] = {}
+        for step in plan.steps:
+            locations = step.arguments if isinstance(step, KernelStep) else step.locations
+            rows += map(self._row, step.locations[len(locations) :])
+            start = len(rows)
+            rows += map(self._row, locations)
+            if isinstance(step, KernelStep):
+                rows += [*(_Row(ZERO_SLOT, each) for each in step.sizes), _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)]
+            self.spans.append(range(start, len(rows)))
+            key = (step.code, step.sizes) if isinstance(step, KernelStep) else None
+            self.instances.append(instances.setdefault(key, len(instances)))
+        symbolic: dict[Size, int] = {0: 0}
+        self._fixed = np.array([(x.slot, x.offset if isinstance(x.offset, int) else 0, 0) for x in rows], np.int64)
+        numbers = [0 if isinstance(x.offset, int) else symbolic.setdefault(x.offset, len(symbolic)) for x in rows]
+        self._sizes, self._size_numbers = list(symbolic), np.array(numbers, np.int64)
+        self._first_sizes = list(map(in_first_chunk, symbolic))
+        self._buffers = np.array([each.buffer for each in rows], np.int64)
+
+    def arguments(self, offsets: Sequence[int], size: Callable[[Size], int]) -> ArgumentRows:
+        """A value that stays inside a region is still to be given its place in scratch."""
+        rows = self._fixed.reshape(-1, 3).copy()
+        rows[:, 1] += np.array(list(map(size, self._first_sizes)), np.int64)[self._size_numbers]
+        rows[:, 1] += np.array([*offsets, 0], np.int64)[self._buffers]
+        return rows
+
+    def chunk_shifts(self, rows: range, size: Callable[[Size], int], chunk: int) -> list[int]:
+        """What a later chunk adds to these arguments of the first."""
+        numbers, later = self._size_numbers[rows.start : rows.stop].tolist(), in_chunk(size, chunk)
+        shifts = {number: later(self._sizes[number]) - size(self._first_sizes[number]) for number in set(numbers)}
+        return list(map(shifts.__getitem__, numbers))
+
+    def _row(self, location: Location) -> _Row:
+        space, number, offset = location
+        match space:
+            case "arena":
+                return _Row(ARENA_SLOT, offset, number)
+            case "caller":
+                return _Row(FIRST_FREE_SLOT + number, offset)
+            case "pointer":
+                return _Row(self.registers.first + number, offset)
+            case "register":
+                return _Row(SLOTS_SLOT, 8 * (self.registers.first + number))
+            case "tile":
+                return _Row(SCRATCH_SLOT)
+            case "check":
+                return _Row(ZERO_SLOT, FIRST_CHECK_CODE - number)
+            case "literal":
+                return _Row(ZERO_SLOT, self.addresses.literals[number] + offset)
+        return _Row(ZERO_SLOT, offset)

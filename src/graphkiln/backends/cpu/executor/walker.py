@@ -1,0 +1,262 @@
+"""Generates the native code that walks an encoded task table.
+
+A table is a list of phases, each holding the launches between two barriers. A run numbers its chunks in the
+order in which they are issued, across launches and loop iterations, so every shared word only grows:
+
+- A thread's queue word is the number after the last chunk claimed from its shares.
+- A phase is over when the count of finished chunks reaches the count issued, whoever ran them.
+- The decision word holds the newest branch taken, and the count issued at that point.
+
+A late thread therefore finds its old work claimed and its old branches decided, and nobody waits for it.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import cache
+
+from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register, Variable
+from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin, wait_until
+from graphkiln.backends.cpu.executor.loader import runtime_function
+from graphkiln.ir.dtypes import DType
+from graphkiln.runtime.arena import LINE_WORDS, SCRATCH_SLOT, Control
+
+PHASE_BITS = 22  # The decision word's low bits name a phase, and the rest count chunks.
+PAUSED = 1 << PHASE_BITS - 1  # Added to a phase, it stops the walk just before it, so that Python can see a signal.
+_CYCLES_BETWEEN_PAUSES = 1 << 25
+_SPINS_BEFORE_STEALING = 32  # About a microsecond, in which a punctual owner claims its own chunks.
+
+# The records of a table. A field named for other records holds the position of the first, in words.
+
+
+class Header(IntEnum):
+    WALK = 0
+    PHASES = 1
+    MOST_ARGUMENTS = 2
+    LAST_PHASE = 3
+    ARGUMENTS = 4  # Positions of argument records count from here.
+
+
+class PhaseField(IntEnum):
+    LAUNCHES = 0
+    LAUNCH_COUNT = 1
+    CHUNKS = 2
+    CYCLES = 3
+    EXIT = 4
+    TARGET = 5  # For a switch, the position of a list of targets.
+    LAST_CHOICE = 6
+    SELECTOR = 7  # An argument record.
+
+
+class LaunchField(IntEnum):
+    CALLS = 0
+    CALL_COUNT = 1
+    TILES = 2
+    CHUNKS = 3
+    MERGES_TILES = 4
+
+
+class CallField(IntEnum):
+    ARGUMENTS = 0
+    ARGUMENT_COUNT = 1
+    ADDRESS = 2
+    UNITS = 3
+
+
+class ArgumentField(IntEnum):
+    SLOT = 0
+    OFFSET = 1
+    PER_TILE = 2
+
+
+class Exit(IntEnum):
+    """How a phase ends."""
+
+    STOP = 0
+    JUMP = 1
+    SWITCH = 2  # After a failed check it goes to the last phase, which stops.
+
+
+@cache
+def native_run() -> Callable[[int, int, int, int, int], None]:
+    """`run(table, workspace, phase, threads, team)` walks until a phase stops. One thread needs no team."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(runtime_function(_emit_run))
+
+
+def walk_address() -> int:
+    return runtime_function(_emit_walk)
+
+
+def _emit_run(function: Function) -> None:
+    table, control = Words(function.pointer_parameter()), Words(function.pointer_parameter())
+    phase, threads = function.integer_parameter(), function.integer_parameter()
+    team = Words(function.pointer_parameter())
+    control[Control.FINISHED] = control[Control.DECISION] = 0
+    with function.loop(0, threads) as thread:
+        control[_queue(thread)] = 0
+    job = Words.on_stack(function, [table.address(), control.address(), phase, _float_mode(function)])
+    with function.when(threads.equals(1)):
+        call_address(table[Header.WALK], job.start, function.constant(0), threads)
+    with function.when(threads > 1):
+        call_address(team[0], team.start, table[Header.WALK], job.start, threads)
+
+
+def _emit_walk(function: Function) -> None:
+    job = Words(function.pointer_parameter())
+    thread, threads = function.integer_parameter(), function.integer_parameter()
+    table, control, phase, float_mode = (job[index] for index in range(4))
+    # Every thread computes in the caller's mode, so that results do not depend on who runs a chunk.
+    own_mode = _float_mode(function)
+    _set_float_mode(float_mode)
+    _Walker(Words.at_address(table), Words.at_address(control), thread, threads).walk(phase)
+    _set_float_mode(own_mode)
+
+
+def _float_mode(function: Function) -> Register:
+    if not function.cpu.is_x86:
+        return function.call("llvm.aarch64.get.fpcr", [], DType.I64)
+    cell = Words.on_stack(function, [function.constant(0)])
+    function.call_void("llvm.x86.sse.stmxcsr", [cell.start])
+    return cell[0]
+
+
+def _set_float_mode(mode: Register) -> None:
+    function = mode.function
+    if function.cpu.is_x86:
+        function.call_void("llvm.x86.sse.ldmxcsr", [Words.on_stack(function, [mode]).start])
+    else:
+        function.call_void("llvm.aarch64.set.fpcr", [mode])
+
+
+def _queue(thread: Register) -> Register:
+    return thread * LINE_WORDS + Control.QUEUES
+
+
+class _Walker:
+    """Emits one thread's walk."""
+
+    def __init__(self, table: Words, control: Words, thread: Register, threads: Register) -> None:
+        self.function = function = thread.function
+        self.table, self.control, self.thread, self.threads = table, control, thread, threads
+        self.records = Words(table.at(table[Header.ARGUMENTS]))
+        self.slots = Words.at_address(control[Control.SLOTS])
+        self.scratch_offset = thread * control[Control.SCRATCH_STRIDE]
+        arguments = function.instruction(f"alloca i64, {table[Header.MOST_ARGUMENTS]}, align 64")
+        self.arguments = Words(Pointer(function, arguments))
+        self.issued = Variable(function.constant(0))
+        self.unreported = Variable(function.constant(0))  # Finished here, and not yet in the shared count.
+        self.cycles = Variable(function.constant(0))
+        self.patience = Variable(function.constant(_SPINS_BEFORE_STEALING))
+
+    def walk(self, first_phase: Register) -> None:
+        position = Variable(first_phase)
+        with self.function.repeat() as stopped:
+            phase = Words(self.table.at(self.table[Header.PHASES] + position.get() * len(PhaseField)))
+            self._finish_phase(phase)
+            ending = phase[PhaseField.EXIT]
+            self.function.leave_if(ending.equals(Exit.STOP), stopped)
+            self.cycles.set(self.cycles.get() + phase[PhaseField.CYCLES])
+            position.set(phase[PhaseField.TARGET])
+            with self.function.when(ending.equals(Exit.SWITCH)):
+                position.set(self._agree(self._choice(phase)))
+                self.function.leave_if(position.get() >= PAUSED, stopped)
+        with self.function.when(self.thread.equals(0)):
+            self.control[Control.STOPPED_AT] = position.get()
+
+    def _finish_phase(self, phase: Words) -> None:
+        """Runs this thread's shares, then what is left of the others', then waits for the rest."""
+        function = self.function
+        first_chunk = self.issued.get()
+        self.issued.set(first_chunk + phase[PhaseField.CHUNKS])
+        patience = self.patience.get()
+        self.patience.set(_SPINS_BEFORE_STEALING)
+
+        def is_over() -> Register:
+            return self.control.observe(Control.FINISHED) >= self.issued.get()
+
+        over = function.new_label()
+        with function.loop(0, self.threads) as distance:
+            self._drain(phase, first_chunk, (self.thread + distance).binary("urem", self.threads))
+            with function.when(self.unreported.get() > 0):
+                self.control.add(Control.FINISHED, self.unreported.get())
+                self.unreported.set(0)
+                # If the caller had to steal, a member may be absent: do not wait for it in every phase.
+                with function.when((distance > 0) & self.thread.equals(0)):
+                    self.patience.set(0)
+            spin(function, is_over, distance.equals(0).select(patience, 0))
+            function.leave_if(is_over(), over)
+        wait_until(function, is_over)
+        function.jump(over)
+        function.begin(over)
+
+    def _drain(self, phase: Words, first_chunk: Register, owner: Register) -> None:
+        """Claims and runs `owner`'s share of each launch, in order, so that its queue word skips nothing."""
+        function, queue = self.function, _queue(owner)
+        launch_start = Variable(first_chunk)
+        with self._each(phase, len(LaunchField)) as launch:
+            base, chunks = launch_start.get(), launch[LaunchField.CHUNKS]
+            launch_start.set(base + chunks)
+            # Rounding up gives a lone chunk to thread 0.
+            first, stop = (base + (n * chunks + self.threads - 1) / self.threads for n in (owner, owner + 1))
+            with function.repeat() as drained:
+                claimed = self.control.observe(queue)
+                chunk = claimed.intrinsic("smax", first)
+                function.leave_if(chunk >= stop, drained)
+                with function.when(self.control.replace(queue, claimed, chunk + 1)):
+                    self._run_chunk(launch, chunk - base)
+                    self.unreported.set(self.unreported.get() + 1)
+
+    def _run_chunk(self, launch: Words, chunk: Register) -> None:
+        first, stop = (n * launch[LaunchField.TILES] / launch[LaunchField.CHUNKS] for n in (chunk, chunk + 1))
+        step = launch[LaunchField.MERGES_TILES].differs(0).select(stop - first, 1)
+        next_tile = Variable(first)
+        with self.function.repeat() as done:
+            tile = next_tile.get()
+            self.function.leave_if(tile >= stop, done)
+            next_tile.set(tile + step)
+            with self._each(launch, len(CallField)) as call:
+                self._resolve_arguments(call, tile)
+                units = call[CallField.UNITS]
+                call_address(call[CallField.ADDRESS], self.arguments.start, tile * units, (tile + step) * units)
+
+    def _resolve_arguments(self, call: Words, tile: Register) -> None:
+        count = Variable(self.function.constant(0))
+        with self._each(call, len(ArgumentField), self.records) as argument:
+            self.arguments[count.get()] = self._resolve(argument) + argument[ArgumentField.PER_TILE] * tile
+            count.set(count.get() + 1)
+
+    def _resolve(self, argument: Words) -> Register:
+        slot = argument[ArgumentField.SLOT]
+        private = slot.equals(SCRATCH_SLOT).select(self.scratch_offset, 0)
+        return self.slots[slot] + private + argument[ArgumentField.OFFSET]
+
+    def _choice(self, phase: Words) -> Register:
+        selector = Words.at_address(self._resolve(Words(self.records.at(phase[PhaseField.SELECTOR])))).observe(0)
+        target = self.table[phase[PhaseField.TARGET] + selector.intrinsic("umin", phase[PhaseField.LAST_CHOICE])]
+        target = (self.cycles.get() > _CYCLES_BETWEEN_PAUSES).select(target + PAUSED, target)
+        return self.control.observe(Control.STATUS).equals(0).select(target, self.table[Header.LAST_PHASE])
+
+    def _agree(self, proposal: Register) -> Register:
+        """Publishes `proposal` unless this branch is decided, then follows the newest decision.
+
+        No thread passes a branch before it is decided, so the winner read the selector before any later write.
+        A decision counts as a chunk, which tells apart two branches with no work between them.
+        """
+        issued, known = self.issued.get(), self.control.observe(Control.DECISION)
+        decision = ((issued + 1) << PHASE_BITS) | proposal
+        with (
+            self.function.when(known.binary("lshr", PHASE_BITS) <= issued),
+            self.function.when(self.control.replace(Control.DECISION, known, decision)),
+        ):
+            self.control.add(Control.FINISHED, 1)
+        newest = self.control.observe(Control.DECISION)
+        self.issued.set(newest.binary("lshr", PHASE_BITS))
+        return newest & ((1 << PHASE_BITS) - 1)
+
+    @contextmanager
+    def _each(self, parent: Words, record_words: int, base: Words | None = None) -> Iterator[Words]:
+        """Loops over a record's children, whose position and count are its first two fields."""
+        start = parent[0]
+        with self.function.loop(start, start + parent[1] * record_words, record_words) as position:
+            yield Words((base or self.table).at(position))

@@ -1,0 +1,1 @@
+"""Rewrites that lay operands out for the CPU's microkernels."""

@@ -1,0 +1,133 @@
+"""A kernel's description to Triton text, and several kernels to one launch.
+
+A kernel finds its arguments in one row of a table in device memory, so a CUDA graph can be replayed on new
+addresses, and equal kernels can share a launch. A row holds the gate, the buffers and then the sizes. The gate is
+the address of a word, and the kernel does nothing unless that is zero. Word 0 of the table is the run's status.
+"""
+
+import json
+import textwrap
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from graphkiln.backends.gpu.codegen.arithmetic import INTEGER_POWER, triton_type
+from graphkiln.backends.gpu.codegen.attention import attention_kernel
+from graphkiln.backends.gpu.codegen.contraction import contraction_kernel
+from graphkiln.backends.gpu.codegen.kernel import Body
+from graphkiln.backends.gpu.codegen.streaming import map_kernel, rows_kernel, scan_kernel
+from graphkiln.backends.gpu.device import Gpu
+from graphkiln.ir import DType, Graph, Kind, Node, Tensor
+from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SCAN, row_length
+from graphkiln.ir.ops.selected import LIBRARY
+from graphkiln.ir.ops.views import without_reshapes
+from graphkiln.ir.serial import to_json
+from graphkiln.ir.symbolic import Size, Symbol, divides, hint_of, of_atom
+
+LARGEST_NARROW_TOTAL = 1 << 30  # of a kernel's `cycles`, for 32-bit indices
+POINTER_ALIGNMENT = 16  # what kernels assume of every tensor whose bytes are a multiple of it
+
+
+class Uses(NamedTuple):
+    """What the graph around a kernel asks of it."""
+
+    is_gated: bool = False
+    unaligned: tuple[int, ...] = ()  # arguments
+
+
+@dataclass(frozen=True)
+class Source:
+    """`cycles` adds up all extents and sizes, so it also bounds every index."""
+
+    name: str
+    text: str
+    call: dict[str, Any] | None  # for a library
+    argument_bytes: list[Size]
+    body: Body | None
+    row_length: int
+    cycles: Size
+    scratch_bytes: Size = 0
+
+    @property
+    def units(self) -> Size:
+        return self.body.units if self.body else 1
+
+    @property
+    def overwrites(self) -> list[tuple[int, int]]:
+        return self.body.overwrites if self.body else []
+
+
+def is_plain_map(body: Graph) -> bool:
+    """Such kernels have the same block size, whatever they compute."""
+    return not any(
+        node.op.kind in (Kind.CONTRACT, Kind.SCAN) or node.op is BLOCK_REDUCE or row_length(node) is not None
+        for node in body.nodes
+    )
+
+
+def _kernel_body(body: Graph, gpu: Gpu) -> Body:
+    if main := next((node for node in body.nodes if node.op.kind is Kind.CONTRACT), None):
+        return contraction_kernel(body, main, gpu) if main.op is CONTRACT else attention_kernel(body, main, gpu)
+    if body.outputs[0].op is SCAN:
+        return scan_kernel(body, gpu)
+    return map_kernel(body, gpu) if is_plain_map(body) else rows_kernel(body, gpu)
+
+
+def _argument(number: int, node: Node, unaligned: Collection[int]) -> str:
+    word = f"tl.load(row + {1 + number})"
+    if not isinstance(node.type, Tensor):
+        return f"p{number} = {word}"  # a check's code
+    pointer = f"{word}.to(tl.pointer_type({triton_type(DType.U8 if node.dtype is DType.BOOL else node.dtype)}))"
+    is_aligned = divides(POINTER_ALIGNMENT, node.tensor.nbytes) and number not in unaligned
+    return f"p{number} = " + (f"tl.multiple_of({pointer}, {POINTER_ALIGNMENT})" if is_aligned else pointer)
+
+
+def _library_call(body: Graph, call: Node) -> dict[str, Any]:
+    arguments = [body.parameters.index(without_reshapes(each)) for each in call.inputs]
+    dtypes = [each.dtype for each in call.inputs]
+    return {**call.attrs, "arguments": arguments, "dtypes": dtypes}
+
+
+def generate(name: str, body: Graph, sizes: Sequence[Symbol], uses: Uses, gpu: Gpu) -> Source:
+    arguments = [*body.parameters, *body.outputs]
+    extents = dict.fromkeys(node.numel for node in body.nodes if isinstance(node.type, Tensor))
+    figures = 1 + len(arguments) + len(sizes), sum([*extents, *map(of_atom, sizes)])
+    nbytes = [each.tensor.nbytes if isinstance(each.type, Tensor) else 0 for each in arguments]
+    if body.outputs[0].op is LIBRARY:
+        return Source(name, "", _library_call(body, body.outputs[0]), nbytes, None, *figures)
+    kernel = _kernel_body(body, gpu)
+    lines = [_argument(number, node, uses.unaligned) for number, node in enumerate(arguments)]
+    lines += [f"{size.name} = tl.load(row + {number})" for number, size in enumerate(sizes, 1 + len(arguments))]
+    lines += ["gate = tl.load(row).to(tl.pointer_type(tl.int64))"] * uses.is_gated
+    lines += ["lib.await_earlier_kernels()"] * gpu.overlaps_launches
+    lines += ["if tl.load(gate) == 0:", *(f"    {each}" for each in kernel.lines)] if uses.is_gated else kernel.lines
+    text = f"@jit\ndef {name}(table, row, unit, INDEX: tl.constexpr):\n" + textwrap.indent("\n".join(lines), "    ")
+    return Source(name, text, None, nbytes, kernel, *figures)
+
+
+def launch_name(kernels: Collection[str]) -> str:
+    return "+".join(sorted(set(kernels)))
+
+
+def launch_text(sources: Collection[Source]) -> str:
+    """JSON. For each kernel, in the order of their names, a launch takes its first block, units and first row."""
+    sources = sorted(sources, key=lambda each: each.name)
+    bodies = [each.body for each in sources if each.body]
+    symbolic = to_json({"call": sources[0].call, "bytes": {each.name: each.argument_bytes for each in sources}})
+    if not bodies:
+        return json.dumps({"symbolic": symbolic})
+    entry = f"{sources[0].name}_of_{len(sources)}"
+    parameters = "".join(f"first{n}, units{n}, row{n}, " for n in range(len(sources)))
+    lines = ["block = tl.program_id(0)"]
+    for n, source in reversed(list(enumerate(sources))):
+        keyword = "if" if n + 1 == len(sources) else "elif"
+        row = f"table + row{n} + (block - first{n}) // units{n} * {source.row_length}"
+        call = f"{source.name}(table, {row}, ((block - first{n}) % units{n}).to(INDEX), INDEX)"
+        lines += [f"{keyword} block >= first{n}:" if n else "else:", f"    {call}"] if len(sources) > 1 else [call]
+    main = f"@jit\ndef {entry}(table, {parameters}INDEX: tl.constexpr):\n" + textwrap.indent("\n".join(lines), "    ")
+    functions = [each.text for each in sources]
+    functions += [INTEGER_POWER] * any("integer_power(" in each for each in functions)
+    launch: dict[str, Any] = {"entry": entry, "warps": bodies[0].warps, "stages": bodies[0].stages}
+    launch["wide"] = any(hint_of(each.cycles) > LARGEST_NARROW_TOTAL for each in sources)
+    launch["accumulators"] = {each.name: each.body.accumulators for each in sources if each.body}
+    return json.dumps({**launch, "symbolic": symbolic, "text": "\n\n".join([*functions, main]) + "\n"})

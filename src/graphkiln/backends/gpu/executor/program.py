@@ -1,0 +1,274 @@
+"""A compiled graph for a GPU."""
+
+import ctypes
+import dataclasses
+import functools
+import itertools
+import json
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphkiln.backends.cpu.executor.binding import FIRST_CHECK_CODE
+from graphkiln.backends.cpu.executor.profiler import is_profiling
+from graphkiln.backends.cpu.executor.table import on_pause
+from graphkiln.backends.gpu.codegen.launches import POINTER_ALIGNMENT, launch_name
+from graphkiln.backends.gpu.device import Gpu
+from graphkiln.backends.gpu.executor import contexts as lanes
+from graphkiln.backends.gpu.executor.arguments import LARGEST_SCALAR
+from graphkiln.backends.gpu.executor.contexts import Lane
+from graphkiln.backends.gpu.executor.library import tensor_at
+from graphkiln.backends.gpu.executor.runs import Run
+from graphkiln.backends.gpu.executor.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
+from graphkiln.ir import Tensor
+from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.ops.views import strides_of
+from graphkiln.ir.serial import from_json
+from graphkiln.ir.symbolic import Size, evaluate
+from graphkiln.runtime.observers import Lap
+from graphkiln.runtime.plan import (
+    HostStep,
+    JumpStep,
+    KernelStep,
+    OutputStep,
+    Plan,
+    ResizeStep,
+    Step,
+    aligned,
+    is_collective,
+)
+from graphkiln.runtime.program import BoundProgram, Kernel, Program
+from graphkiln.runtime.resizing import LateSizes, new_frame
+
+_MOST_STRETCHES = 1024
+
+
+class GpuProgram(Program):
+    """With no `index`, it runs on host memory in Triton's interpreter."""
+
+    def __init__(self, plan: Plan, objects: Mapping[str, bytes], gpu: Gpu, index: int | None) -> None:
+        self.gpu, self.index = gpu, index
+        self.is_straight = all(isinstance(step, KernelStep) for step in plan.steps)
+        # Only kernels know of the mailbox, and a collective touches nothing of the caller's.
+        self.uses_mailbox = all(isinstance(step, KernelStep) or is_collective(step) for step in plan.steps)
+        # What control flow points to may be written through a register.
+        results = (x for step in plan.steps for x in step.locations[_operand_count(plan, step) :])
+        self.written = {FIRST_CALLER + each.number for each in results if each.space == "caller"}
+        super().__init__(plan, objects)
+
+    def _load(self, objects: Mapping[str, bytes]) -> None:
+        launches = {name: json.loads(each) for name, each in objects.items()}
+        self.launches = {name: {**each, **from_json(each["symbolic"])} for name, each in launches.items()}
+        blobs = [each.data.ljust(aligned(len(each.data))) for each in self.plan.literals]
+        self.literal_offsets = [0, *itertools.accumulate(map(len, blobs))]
+        data = torch.frombuffer(bytearray(b"".join(blobs) or 1), dtype=torch.uint8)
+        self._device_literals = data.to("cpu" if self.index is None else self.index, copy=True)
+        self.literals_address = self._device_literals.data_ptr()
+        weakref.finalize(self, lanes.drop_idle_arenas).atexit = False
+
+    def function_addresses(self) -> dict[str, int]:
+        """The driver keeps them to itself."""
+        return {}
+
+    def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
+        return BoundGpuProgram(self, sizes)
+
+
+def _operand_count(plan: Plan, step: Step) -> int:
+    if isinstance(step, KernelStep):
+        return plan.codes[step.code].operands
+    return (
+        len(step.operands)
+        if isinstance(step, HostStep)
+        else len(step.locations) * isinstance(step, JumpStep | ResizeStep)
+    )
+
+
+class BoundGpuProgram(BoundProgram):
+    """Each address must lie in the same kind of memory, the host's or the GPU's, at every call."""
+
+    program: GpuProgram
+
+    def _prepare(self) -> None:
+        self.walker = Walker(self.program.plan, self._offsets, self.program.literal_offsets)
+        self.stretches: dict[Hashable, tuple[Run | None, Position]] = {}
+        self.frame_bases: dict[Hashable, int] = {}
+        self.on_host: dict[int, bool] = {}
+        self._shortcuts: dict[Lane, tuple[Run, Callable[[Sequence[int]], Any]]] = {}
+
+    @functools.cached_property
+    def launches(self) -> list[list[KernelStep]]:
+        phases = itertools.groupby(self.program.plan.steps, lambda step: step.phase)
+        return [[each for each in steps if isinstance(each, KernelStep)] for _, steps in phases]
+
+    def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
+        kernel = super().kernel(steps, seconds)
+        return dataclasses.replace(kernel, name=launch_name(kernel.name.split("+")), gpu=self.program.index)
+
+    def read(self, address: int, nbytes: int) -> Array:
+        lane, copied = lanes.lease(self.program.index), np.empty(nbytes, np.uint8)
+        try:
+            with lane.context:
+                lane.copy(copied.ctypes.data, address, nbytes, lane.caller_stream)
+                lane.wait_for_caller_stream()
+        finally:
+            lanes.release(lane)
+        return copied
+
+    def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
+        program, laps = self.program, list[Lap]() if is_profiling() else None
+        if program.has_late_outputs and not self.allocate:
+            raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
+        if len(addresses) != len(program.plan.callers) and not program.has_late_outputs:
+            raise TypeError(f"The program takes {len(program.plan.callers)} addresses, not {len(addresses)}.")
+        lane = lanes.lease(program.index)
+        try:
+            with lane.context:
+                bases = [lane.arena_address(self.arena_bytes), program.literals_address, *addresses]
+                run, arrays = self._shortcuts.get(lane, (None, None))
+                if run and arrays and not functools.reduce(operator.or_, arrays(bases)) % POINTER_ALIGNMENT:
+                    _raise_for(run(bases, laps), program.plan)
+                else:
+                    self._walk(_Call(self, lane, bases, LateSizes(self.sizes), laps), host)
+        except BaseException:
+            program.settle(host)
+            raise
+        finally:
+            lanes.release(lane)
+        if not laps:
+            return ()
+        positions = {steps[0].phase: number for number, steps in enumerate(self.launches) if steps}
+        laps, seconds = [each._replace(launch=positions[each.launch]) for each in laps], [0.0] * len(self.launches)
+        for launch, start, stop in laps:
+            seconds[launch] += (stop - start) / 1e9
+        self._profiles.append(seconds)
+        return laps
+
+    def _walk(self, call: "_Call", host: HostHandler | None) -> None:
+        steps, at = self.program.plan.steps, self.walker.start
+        while True:
+            run, at = call.stretch(at)
+            if run:
+                _raise_for(run(call.bases, call.laps), self.program.plan)
+            if at.step == len(steps):
+                break
+            if isinstance(steps[at.step], JumpStep) and steps[at.step].locations and (callback := on_pause.get()):
+                callback()
+            if isinstance(steps[at.step], OutputStep):
+                assert self.allocate
+                call.add_callers(self.allocate(call.late.sizes))
+            at = call.do_step(at, host)
+        call.copy_back()
+        if run and self.program.is_straight and not call.copies:
+            self._shortcuts[call.lane] = run, operator.itemgetter(0, 0, *call.arrays)
+
+
+def _raise_for(status: int, plan: Plan) -> None:
+    if status:
+        raise plan.failure(FIRST_CHECK_CODE - status)
+
+
+class _Call:
+    """The long way through one call. Memory that kernels cannot use where it lies is copied there and back."""
+
+    def __init__(
+        self, bound: BoundGpuProgram, lane: Lane, bases: list[int], late: LateSizes, laps: list[Lap] | None
+    ) -> None:
+        self.lane, self.late, self.laps = lane, late, laps
+        self.arrays: list[int] = []  # the bases that must be aligned
+        self.copies: dict[int, tuple[int, torch.Tensor]] = {}
+        self._bound, self._plan, self._given = bound, bound.program.plan, FIRST_CALLER
+        self._size: Callable[[Size], int] = functools.cache(functools.partial(evaluate, values=dict(late.sizes)))
+        self._scalars: dict[int, int] = {}
+        self._frames: dict[int, torch.Tensor] = {}
+        self.bases = bases[:FIRST_CALLER] + [0] * (len(self._plan.callers) + len(bound.frame_bases))
+        self.add_callers(bases[FIRST_CALLER:])
+
+    def add_callers(self, addresses: Sequence[int]) -> None:
+        lane, on_host = self.lane, self._bound.on_host
+        for base, address in enumerate(addresses, self._given):
+            tensor, self.bases[base] = self._plan.callers[base - FIRST_CALLER], address
+            if not (nbytes := self._size(tensor.nbytes)):
+                continue
+            if base not in on_host:
+                on_host[base] = not lane.is_on_device(address, nbytes)
+            if on_host[base] and nbytes <= LARGEST_SCALAR and self._bound.program.uses_mailbox:
+                self._scalars[base] = nbytes
+            elif on_host[base] or (tensor.numel != 1 and address % POINTER_ALIGNMENT):
+                self.copies[base] = address, (copy := lane.empty(nbytes))
+                self.bases[base] = copy.data_ptr()
+                lane.copy(self.bases[base], address, nbytes, lane.caller_stream)
+            elif tensor.numel != 1:
+                self.arrays.append(base)
+        self._given += len(addresses)
+
+    def copy_back(self) -> None:
+        lane, program = self.lane, self._bound.program
+        for base, (address, copy) in self.copies.items():
+            if base in program.written:
+                lane.copy(address, copy.data_ptr(), len(copy), lane.caller_stream)
+        if any(map(self._bound.on_host.get, self.copies)):
+            lane.wait_for_caller_stream()
+
+    def stretch(self, at: Position) -> tuple[Run | None, Position]:
+        bound, key = self._bound, (self.lane, at, *self.late.sizes.values())
+        if not (found := bound.stretches.get(key)):
+            blocks, end = bound.walker.stretch(at, self._size)
+            run = (
+                Run(self._plan, bound.program.launches, blocks, self._size, self.lane, self._scalars)
+                if blocks
+                else None
+            )
+            if len(bound.stretches) >= _MOST_STRETCHES:
+                bound.stretches.clear()
+            found = bound.stretches[key] = run, end
+        return found
+
+    def do_step(self, at: Position, host: HostHandler | None) -> Position:
+        """Does what the walker cannot. A step that it only stopped at is left to the next stretch."""
+        step, following = self._plan.steps[at.step], at._replace(step=at.step + 1)
+        places = [self._bound.walker.place(each, at, self._size) for each in step.locations]
+        match step:
+            case HostStep():
+                self._run_host_op(step, places, host)
+            case JumpStep() if places:
+                return self._bound.walker.jumped(at, self._read(places[0]))
+            case ResizeStep():
+                return self._resize(step, places, following)
+            case _ if not isinstance(step, OutputStep):
+                return at
+        return following
+
+    def _read(self, place: Place) -> int:
+        return place.offset if place.base == NUMBER else self.lane.read_word(self.bases[place.base] + place.offset)
+
+    def _resize(self, step: ResizeStep, places: list[Place], at: Position) -> Position:
+        words = [ctypes.c_int64(self._read(each)) for each in places]
+        self.late.resize(step._replace(frame=None), len(at.calls), list(map(ctypes.addressof, words)))
+        self._size = functools.cache(functools.partial(evaluate, values=dict(self.late.sizes)))
+        if step.frame is None:
+            return at
+        # A register's previous frame stays valid, so two bases take turns.
+        known, first = self._bound.frame_bases, FIRST_CALLER + len(self._plan.callers)
+        turns = [known.setdefault((len(at.calls), step.frame, turn), first + len(known)) for turn in range(2)]
+        base = turns[at.registers[step.frame].base == turns[0]]
+        self._frames[base] = new_frame(self.lane.empty, self._size(step.frame_bytes))
+        self.bases += [0] * (base + 1 - len(self.bases))
+        self.bases[base] = self._frames[base].data_ptr()
+        return at.with_registers({step.frame: Place(base, 0)})
+
+    def _run_host_op(self, step: HostStep, places: list[Place], host: Any) -> None:
+        assert host, "the graph has host ops, but no handler was given"
+
+        def view(place: Place, tensor: Tensor) -> torch.Tensor:
+            shape, strides = (list(map(self._size, each)) for each in (tensor.shape, strides_of(tensor.shape)))
+            return tensor_at(self.bases[place.base] + place.offset, tensor.dtype, shape, strides, self.lane.device)
+
+        tensors, count = list(map(view, places, step.operands + step.results)), len(step.operands)
+        # Any other handler gets copies, since it may change or keep its operands.
+        operands = tensors[:count] if is_collective(step) else [each.clone() for each in tensors[:count]]
+        host(step.call, operands, list(map(self._size, step.sizes)), tensors[count:])

@@ -1,0 +1,231 @@
+"""A straight run of kernels at concrete sizes: its launches, their streams and its CUDA graphs."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graphkiln.backends.gpu.codegen.assembler import Launch
+from graphkiln.backends.gpu.codegen.launches import LARGEST_NARROW_TOTAL, launch_name
+from graphkiln.backends.gpu.executor.arguments import OPEN_GATE, STATUS, TABLE, Arguments, mailbox_places, mailbox_words
+from graphkiln.backends.gpu.executor.contexts import STREAMS, Action, Lane
+from graphkiln.backends.gpu.executor.library import call_routine, tensor_at
+from graphkiln.backends.gpu.executor.races import check_races
+from graphkiln.backends.gpu.executor.streams import Access, Work, assign_streams
+from graphkiln.backends.gpu.executor.stretches import NUMBER, Place, Placed
+from graphkiln.ir.ops.views import strides_of
+from graphkiln.ir.symbolic import Size, evaluate
+from graphkiln.memory.streams import Task
+from graphkiln.runtime.observers import Lap
+from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.settings import is_verifying
+
+_MOST_GRAPHS = 8
+_LIBRARY_STREAMS = 2
+_LAUNCH_SECONDS, _BYTES_PER_SECOND, _FLOPS = 2e-6, 2e12, 2e14
+
+
+class _Instance(NamedTuple):
+    """One use of a kernel."""
+
+    placed: Placed
+    name: str
+    sizes: dict[str, int]
+    accesses: list[Access]  # one for each argument
+
+
+class _Step(NamedTuple):
+    make: Callable[[Arguments], Action]
+    work: Work
+    phase: int | None = None
+
+
+class _Builder:
+    """Lists the steps, and the rows of the table."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        launches: Mapping[str, Launch],
+        size: Callable[[Size], int],
+        lane: Lane,
+        scalars: Mapping[int, int],
+    ) -> None:
+        self.steps: list[_Step] = []
+        self.rows: list[Place] = []
+        self.baked: set[int] = set()  # the bases that a captured graph holds, where kernels read them from the table
+        self.written: set[int] = set()
+        self._plan, self._launches, self._size, self._lane = plan, launches, size, lane
+        self._mailbox, self._first_row = mailbox_places(scalars), mailbox_words(scalars)
+
+    def add_block(self, block: Sequence[Placed]) -> None:
+        zeroed, first = list[Access](), len(self.steps)
+        for _, members in itertools.groupby(block, lambda each: each.step.phase):
+            phase = list(members)
+            launch = self._launches[launch_name([self._plan.codes[each.step.code].name for each in phase])]
+            instances = [self._instance(each, launch) for each in phase]
+            if launch["call"]:
+                self._add_library_call(instances[0], launch["call"])
+            else:
+                self._add_kernels(instances, launch)
+                zeroed += (each.accesses[number] for each in instances for number in launch["accumulators"][each.name])
+        if zeroed:  # They lie side by side.
+            whole = zeroed[0]._replace(start=min(x.start for x in zeroed), stop=max(x.stop for x in zeroed))
+            self.baked.add(whole.space)
+            self.steps.insert(
+                first, _Step(functools.partial(_zeroing, self._lane, whole), Work([whole], _LAUNCH_SECONDS))
+            )
+
+    def _instance(self, placed: Placed, launch: Launch) -> _Instance:
+        code, sizes = self._plan.codes[placed.step.code], self._plan.sizes_of(placed.step, self._size)
+        self.written.update(each.base for each in placed.places[code.operands :])
+        places, accesses = tuple(self._mailbox.get(each.base, each) for each in placed.places), []
+        for number, (place, nbytes) in enumerate(zip(places, launch["bytes"][code.name], strict=True)):
+            (base, start), length = (STATUS, 8) if place.base == NUMBER else (place, evaluate(nbytes, sizes))
+            accesses.append(Access(base, start, start + length, number >= code.operands))
+        return _Instance(placed._replace(places=places), code.name, sizes, accesses)
+
+    def _work(self, instances: Sequence[_Instance]) -> Work:
+        accesses, seconds = list[Access](), _LAUNCH_SECONDS
+        for (step, _), _, sizes, own in instances:
+            accesses += own + [Access(TABLE, 0, 8, False)] * step.writes_state
+            moving = sum(each.stop - each.start for each in own) / _BYTES_PER_SECOND
+            seconds += max(moving, evaluate(self._plan.codes[step.code].flops, sizes) / _FLOPS)
+        return Work(accesses, seconds)
+
+    def _add_kernels(self, instances: Sequence[_Instance], launch: Launch) -> None:
+        """Uses of one kernel share a launch only if they have as many units, so a phase may need several."""
+        groups, wide = dict[str, dict[int, list[_Instance]]](), launch["wide"]
+        for each in instances:
+            code = self._plan.codes[each.placed.step.code]
+            groups.setdefault(each.name, {}).setdefault(max(evaluate(code.units, each.sizes), 0), []).append(each)
+            wide |= evaluate(code.cycles, {name: abs(n) for name, n in each.sizes.items()}) > LARGEST_NARROW_TOTAL
+        for chosen in itertools.zip_longest(*(groups[name].items() for name in sorted(groups)), fillvalue=(0, [])):
+            blocks, numbers = 0, []
+            for units, equals in chosen:
+                numbers += [blocks, max(units, 1), self._first_row + len(self.rows)]
+                blocks += units * len(equals)
+                for (step, places), _, sizes, _ in equals:
+                    self.rows += [STATUS if step.writes_state else OPEN_GATE, *places]
+                    self.rows += (Place(NUMBER, each) for each in sizes.values())
+            if blocks:
+                make = functools.partial(_kernel, self._lane, launch, wide, blocks, numbers)
+                work = self._work([each for _, equals in chosen for each in equals])
+                self.steps.append(_Step(make, work, instances[0].placed.step.phase))
+
+    def _add_library_call(self, instance: _Instance, call: Mapping[str, Any]) -> None:
+        (step, places), result = instance.placed, call["result"]
+        views = [(result.shape, strides_of(result.shape), 0), *call["views"]]
+        operands = []
+        for number, dtype, view in zip((-1, *call["arguments"]), (result.dtype, *call["dtypes"]), views, strict=True):
+            shape, strides, (offset,) = ([evaluate(n, instance.sizes) for n in each] for each in (*view[:2], view[2:]))
+            operands.append(
+                (places[number].base, places[number].offset + offset * dtype.itemsize, dtype, shape, strides)
+            )
+            self.baked.add(places[number].base)
+        accesses, seconds, _ = self._work([instance])
+        make = functools.partial(_library_call, self._lane, call, operands)
+        self.steps.append(_Step(make, Work(accesses, seconds + 2 * _LAUNCH_SECONDS, _LIBRARY_STREAMS), step.phase))
+
+    def add_reply(self) -> bool:
+        """The mailbox comes back as soon as it is final, so the host can prepare the next call during this one."""
+        writers = [
+            n for n, each in enumerate(self.steps) if any(x.space == TABLE and x.writes for x in each.work.accesses)
+        ]
+        work = Work([Access(TABLE, 0, 8 * self._first_row, False)], 4 * _LAUNCH_SECONDS)
+        step = _Step(lambda arguments: Action(arguments.reply if writers else arguments.acknowledge), work)
+        self.steps.insert(writers[-1] + 1 if writers else 0, step)
+        return bool(writers)
+
+
+def _kernel(lane: Lane, launch: Launch, wide: bool, blocks: int, numbers: list[int], arguments: Arguments) -> Action:
+    return Action(lane.kernel(launch, wide, blocks, arguments.table, numbers), is_generated=True)
+
+
+def _zeroing(lane: Lane, what: Access, arguments: Arguments) -> Action:
+    def issue(stream: int, overlaps: bool) -> None:
+        lane.zero(int(arguments.bases[what.space]) + what.start, what.stop - what.start, stream)
+
+    return Action(issue)
+
+
+def _library_call(lane: Lane, call: Mapping[str, Any], operands: Sequence[Any], arguments: Arguments) -> Action:
+    def tensors() -> Iterator[Any]:
+        for base, offset, dtype, shape, strides in operands:
+            yield tensor_at(int(arguments.bases[base]) + offset, dtype, shape, strides, lane.device)
+
+    def issue(stream: int, overlaps: bool) -> None:
+        with lane.on_stream(stream):
+            call_routine(call["routine"], list(tensors()), call["settings"])
+
+    return Action(issue)
+
+
+class Run:
+    """It belongs to one lane. `scalars` gives the bytes at each base that lies in host memory."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        launches: Mapping[str, Launch],
+        blocks: Sequence[Sequence[Placed]],
+        size: Callable[[Size], int],
+        lane: Lane,
+        scalars: Mapping[int, int],
+    ) -> None:
+        builder = _Builder(plan, launches, size, lane, scalars)
+        for block in blocks:
+            builder.add_block(block)
+        self._lane, self._expects_reply, self._steps = lane, builder.add_reply(), builder.steps
+        self._arguments, self._baked = Arguments(lane, builder.rows, scalars, builder.written), sorted(builder.baked)
+        self._upload, self._actions = Action(self._arguments.upload), [x.make(self._arguments) for x in self._steps]
+        self.works = [each.work for each in self._steps]
+        self._addresses: Sequence[int] = ()
+        self._replays: dict[tuple[int, ...], Callable[[], None] | None] = {}
+
+    def __call__(self, addresses: Sequence[int], laps: list[Lap] | None = None) -> int:
+        """Queues the work, and returns its status. With `laps`, it also waits, and adds them, named by their phases."""
+        arguments = self._arguments
+        arguments.wait()
+        if addresses != self._addresses:
+            self._addresses = ()
+            arguments.relocate(addresses)
+            self._graph_key = tuple([addresses[each] for each in self._baked if each != TABLE])
+            self._addresses = list(addresses)
+        arguments.refresh()
+        try:
+            if laps is None:
+                (self._replays.get(self._graph_key) or self._new_replay())()
+            else:
+                self._time(laps)
+            return arguments.take_reply() if self._expects_reply else 0
+        except KeyboardInterrupt:
+            self._lane.wait_for_caller_stream()
+            if arguments.has_reply:
+                arguments.take_reply()  # The device has changed its share of the state.
+            raise
+
+    def _time(self, laps: list[Lap]) -> None:
+        """The launches run back to back, and have only just ended."""
+        lengths = [int(seconds * 1e9) for seconds in self._lane.timed(self._upload, self._actions)]
+        edges = itertools.accumulate(lengths, initial=time.monotonic_ns() - sum(lengths))
+        spans = zip(self._steps, itertools.pairwise(edges), strict=True)
+        laps += (Lap(step.phase, *span) for step, span in spans if step.phase is not None)
+
+    @functools.cached_property
+    def tasks(self) -> list[Task]:
+        tasks = assign_streams(self.works, STREAMS)
+        if is_verifying():
+            check_races(self.works, tasks)
+        return tasks
+
+    def _new_replay(self) -> Callable[[], None]:
+        """A graph is worth capturing once the addresses that it holds have come up twice."""
+        if self._graph_key in self._replays:
+            replay = self._replays[self._graph_key] = self._lane.captured(self._upload, self._actions, self.tasks)
+            return replay
+        if len(self._replays) >= _MOST_GRAPHS:
+            del self._replays[min(self._replays, key=lambda key: self._replays[key] is not None)]
+        self._replays[self._graph_key] = None
+        return lambda: self._lane.run_in_order([self._upload, *self._actions])

@@ -1,0 +1,95 @@
+"""Follows a plan's control flow on the host for as long as no data decides it, so that counted loops unroll."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from graphkiln.backends.cpu.executor.binding import FIRST_CHECK_CODE
+from graphkiln.ir.symbolic import Size
+from graphkiln.memory.buffers import Location
+from graphkiln.runtime.plan import CallStep, JumpStep, KernelStep, LabelStep, MoveStep, Plan, ReturnStep
+
+# A run's addresses are those of the arena and the literals, then the caller's, then those of frames.
+ARENA, LITERALS, FIRST_CALLER = 0, 1, 2
+NUMBER = -2  # the base of what is no address
+_LONGEST = 4096  # steps
+
+
+class Place(NamedTuple):
+    base: int
+    offset: int
+
+
+class Position(NamedTuple):
+    step: int
+    registers: tuple[Place, ...]
+    calls: tuple["Position", ...] = ()  # where each unfinished call goes on
+
+    def with_registers(self, values: dict[int, Place]) -> "Position":
+        return self._replace(registers=tuple(values.get(n, each) for n, each in enumerate(self.registers)))
+
+
+class Placed(NamedTuple):
+    step: KernelStep
+    places: tuple[Place, ...]
+
+
+class Walker:
+    def __init__(self, plan: Plan, offsets: Sequence[int], literal_offsets: Sequence[int]) -> None:
+        self._steps, self._offsets, self._literal_offsets = plan.steps, offsets, literal_offsets
+        self._labels = {step.label: number for number, step in enumerate(plan.steps) if isinstance(step, LabelStep)}
+        self.start = Position(0, (Place(NUMBER, 0),) * plan.registers)
+
+    def place(self, location: Location, at: Position, size: Callable[[Size], int]) -> Place:
+        space, number, offset = location.space, location.number, size(location.offset)
+        if space in ("pointer", "register"):
+            return Place(at.registers[number].base, at.registers[number].offset + offset)
+        if space == "arena":
+            return Place(ARENA, self._offsets[number] + offset)
+        if space == "literal":
+            return Place(LITERALS, self._literal_offsets[number] + offset)
+        if space == "caller":
+            return Place(FIRST_CALLER + number, offset)
+        return Place(NUMBER, FIRST_CHECK_CODE - number if space == "check" else offset)
+
+    def jumped(self, at: Position, choice: int) -> Position:
+        step = self._steps[at.step]
+        assert isinstance(step, JumpStep)
+        return at._replace(step=self._labels[step.labels[choice if 0 <= choice < len(step.labels) else -1]])
+
+    def stretch(self, at: Position, size: Callable[[Size], int]) -> tuple[list[list[Placed]], Position]:
+        """The runs of kernels that come next, and the first step that needs their results on the host."""
+        blocks: list[list[Placed]] = []
+        walked, has_checks = 0, False
+        while at.step < len(self._steps) and walked < _LONGEST:
+            step, walked = self._steps[at.step], walked + 1
+            places = [self.place(each, at, size) for each in step.locations]
+            following = at._replace(step=at.step + 1)
+            match step:
+                case KernelStep():
+                    blocks.append([self._placed(each, at, size) for each in self._kernels_from(at.step)])
+                    has_checks |= any(x.space == "check" for each in blocks[-1] for x in each.step.locations)
+                    at, walked = at._replace(step=at.step + len(blocks[-1])), walked + len(blocks[-1])
+                case LabelStep():
+                    at = following
+                case MoveStep():
+                    at = following.with_registers(dict(zip(step.registers, places, strict=True)))
+                case CallStep():
+                    entry = Position(self._labels[step.label], at.registers, (*at.calls, following._replace(calls=())))
+                    at = entry.with_registers(dict(zip(step.registers, places, strict=True)))
+                case ReturnStep():
+                    at = at.calls[-1]._replace(calls=at.calls[:-1])
+                case JumpStep() if not places or (places[0].base == NUMBER and not has_checks):
+                    at = self.jumped(at, places[0].offset if places else 0)
+                case _:
+                    break
+        return blocks, at
+
+    def _kernels_from(self, number: int) -> list[KernelStep]:
+        later = itertools.takewhile(
+            lambda each: isinstance(each, KernelStep), itertools.islice(self._steps, number, None)
+        )
+        return [each for each in later if isinstance(each, KernelStep)]
+
+    def _placed(self, step: KernelStep, at: Position, size: Callable[[Size], int]) -> Placed:
+        return Placed(step, tuple(self.place(each, at, size) for each in step.locations))

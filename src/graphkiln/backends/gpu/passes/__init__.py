@@ -1,0 +1,1 @@
+"""Kernel selection, fusion and buffer lifetimes for a GPU."""

@@ -1,0 +1,44 @@
+"""What the pipeline asks of a processor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from graphkiln.compiler.plan_builder import Functions
+from graphkiln.ir import Graph, Node
+from graphkiln.memory.buffers import Buffers
+from graphkiln.runtime.plan import Code, Plan
+from graphkiln.runtime.program import Program
+
+Rewrite = Callable[[Graph], Graph]
+
+
+class Target(ABC):
+    """Its `repr` goes into the cache key of a plan, so it must cover everything that changes one."""
+
+    @property
+    @abstractmethod
+    def title(self) -> str: ...
+
+    @abstractmethod
+    def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
+        """The passes from an imported graph, or a region, to one of primitives. `weights` never change."""
+
+    @abstractmethod
+    def fuse(self, graph: Graph) -> Graph: ...
+
+    @abstractmethod
+    def functions(self) -> Functions: ...
+
+    def fit_buffers(self, buffers: Buffers) -> Buffers:
+        """May enlarge arena buffers and lengthen their lives."""
+        return buffers
+
+    @abstractmethod
+    def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program: ...
+
+    @abstractmethod
+    def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
+        """The text of one of the program's launches."""
+
+    def tidy_up(self) -> None:  # noqa: B027
+        """Called after a large compilation."""

@@ -1,0 +1,1 @@
+"""The driver, its stages, and building and linking a plan."""

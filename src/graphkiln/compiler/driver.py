@@ -1,0 +1,136 @@
+"""The pipeline, top to bottom. `compiler/stages.py` times, verifies and dumps each stage."""
+
+import gc
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+from graphkiln.backends.cpu.target import CpuTarget
+from graphkiln.backends.target import Rewrite, Target
+from graphkiln.compiler.linker import link
+from graphkiln.compiler.plan_builder import Functions, build_plan, stored_objects
+from graphkiln.compiler.stages import Compilation, entering, stage
+from graphkiln.ir import Graph, Node
+from graphkiln.ir.ops.control import CONTROL
+from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.verifier import verify
+from graphkiln.memory.budget import fewest_drops
+from graphkiln.memory.buffers import assign_buffers
+from graphkiln.memory.checker import check_placement
+from graphkiln.passes.collectives import fuse_collectives
+from graphkiln.passes.joins import join_long_concatenations
+from graphkiln.passes.recompute import Recomputation
+from graphkiln.runtime import cache
+from graphkiln.runtime.cores import unbound
+from graphkiln.runtime.origin import Origin, compressed
+from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.runtime.settings import is_verifying
+
+_PLANS = "plans"
+_MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than compiling it.
+
+
+def plan_graph(
+    graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None, is_rewritten: bool = False
+) -> Plan:
+    def rewritten(graph: Graph, rewrites: list[Rewrite]) -> Recomputation:
+        entering(graph)
+        for rewrite in rewrites:
+            graph = stage(rewrite, graph)
+        return stage(Recomputation, graph)
+
+    def prepare_region(region: Graph) -> Graph:
+        return stage(rewritten(region, target.rewrites()).apply)
+
+    def plan_block(graph: Graph) -> Plan:
+        joined = stage(join_long_concatenations, entering(graph))
+        return plan_kernels(stage(target.fuse, stage(fuse_collectives, joined)), target, functions)
+
+    def plan_without(dropped: Collection[Node]) -> Plan:
+        rebuilt = stage(recomputation.apply, dropped)
+        if not any(node.op in CONTROL for node in rebuilt.nodes):
+            return plan_block(rebuilt)
+        return link(rebuilt, prepare_region, plan_block, functions.threads)
+
+    recomputation = rewritten(graph, [] if is_rewritten else target.rewrites())
+    if memory_budget is None:
+        return plan_without(())
+    return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
+
+
+def plan_kernels(fused: Graph, target: Target, functions: Functions) -> Plan:
+    overwrites = stage(functions.generate, fused)
+    buffers = target.fit_buffers(stage(assign_buffers, fused, overwrites))
+    return stage(build_plan, fused, buffers, functions)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building graphs makes many objects and few cycles, and each full collection walks all of PyTorch's."""
+    if was_enabled := gc.isenabled():  # Otherwise another thread may be about to enable it for good.
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
+def compile_program(
+    graph: Graph, target: Target | None = None, memory_budget: int | None = None, is_rewritten: bool = False
+) -> Program:
+    """The default target is this machine's CPU. The budget holds for the symbols' typical sizes.
+
+    With `is_rewritten`, the graph has been through the target's rewrites, though its regions have not.
+    """
+    target = target or CpuTarget()
+    with Compilation(graph, target).running() as compilation:
+        key = cache.cache_key(repr((target, memory_budget, is_rewritten)), description := stage(to_json, graph))
+        if not (program := _stored(compilation.read(_PLANS, key), target)):
+            program = _build(graph, target, memory_budget, is_rewritten)
+            compilation.write(_PLANS, key, program.plan.to_bytes())
+            compilation.finish(program.plan)
+    settings = target, memory_budget, is_rewritten
+    program.origin = Origin(compressed(description), *settings, compilation.timings, compilation.was_cached)
+    if not compilation.was_cached and len(program.plan.codes) >= _MANY_KERNELS:
+        del compilation, description
+        stage(target.tidy_up)
+    return program
+
+
+def _stored(data: bytes | None, target: Target) -> Program | None:
+    if data:
+        plan = stage(Plan.from_bytes, data)
+        if len(objects := stored_objects(plan.objects)) == len(plan.objects):
+            return stage(target.load, plan, objects)
+    return None
+
+
+def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten: bool) -> Program:
+    if is_verifying():
+        verify(graph)
+    functions = target.functions()
+    plan = plan_graph(graph, target, functions, memory_budget, is_rewritten)
+    plan = plan._replace(names=tuple(each.attrs["name"] for each in graph.parameters))
+    with unbound():
+        objects = stage(functions.assemble, plan.objects)
+    program = stage(target.load, plan, objects)
+    if is_verifying():
+        check_placement(*program.typical_placement)
+    return program
+
+
+class BudgetedProgram:
+    """Keeps to a memory budget at any sizes, by planning again for those that no plan so far can fit."""
+
+    def __init__(self, graph: Graph, target: Target, memory_budget: int) -> None:
+        self._description, self._target, self._budget = to_json(graph), target, memory_budget
+        self._programs: list[Program] = []
+
+    def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
+        for program in self._programs:
+            if (bound := program.bind(sizes)).workspace_bytes <= self._budget:
+                return bound
+        self._programs.append(compile_program(from_json(self._description, hints=sizes), self._target, self._budget))
+        return self._programs[-1].bind(sizes)

@@ -1,0 +1,129 @@
+"""Compiles a graph whose weights never change."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from graphkiln.backends.cpu.target import CpuTarget
+from graphkiln.backends.target import Target
+from graphkiln.compiler.driver import collector_paused, compile_program
+from graphkiln.compiler.stages import Compilation, entering, stage
+from graphkiln.ir import DType, Graph, Node, Tensor
+from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.symbolic import hint_of
+from graphkiln.passes.weights.constants import Split, split_constants
+from graphkiln.passes.weights.convolutions import freeze_convolutions
+from graphkiln.passes.weights.quantized_layers import fuse_quantized_layers
+from graphkiln.runtime import cache
+from graphkiln.runtime.origin import Timing, compressed
+from graphkiln.runtime.plan import aligned
+from graphkiln.runtime.program import BoundProgram, Program
+
+Value = TypeVar("Value")
+_SPLITS = "splits"
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+class FrozenProgram:
+    """A graph and the values of some of its parameters. Immutable, so calls may overlap.
+
+        program = FrozenProgram(graph, {weight: array})
+        program.bind({"batch": 8}).run([x.ctypes.data, y.ctypes.data])
+
+    Each array has its parameter's dtype and shape. It is never written to, so it may be a read-only memory map. The
+    program may keep it and read it at any call, so nobody else may change it either.
+
+    Whatever depends only on the weights is computed here, once.
+    """
+
+    @collector_paused()
+    def __init__(self, graph: Graph, weights: Mapping[Node, Array], target: Target | None = None) -> None:
+        parameters, target = set(graph.parameters), target or CpuTarget()
+        for node, array in weights.items():
+            if node not in parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
+                raise TypeError(f"A {array.dtype} array of shape {array.shape} cannot be the value of {node}.")
+        fixed = [each for each in graph.parameters if each in weights]
+        self.parameters = tuple(each for each in graph.parameters if each not in weights)
+        arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
+        run_once = functools.partial(_run_once, arrays=arrays, target=target)
+        self.program, self.arrays = fold_constants(
+            graph, dict(zip(fixed, arrays, strict=True)), arrays, target, run_once
+        )
+
+    def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
+        """Its `run` takes the addresses of `parameters`, which are the graph's other ones, then of the outputs."""
+        return _Bound(self, sizes)
+
+
+class _Bound(BoundProgram):
+    def __init__(self, frozen: FrozenProgram, sizes: Mapping[str, int]) -> None:
+        super().__init__(frozen.program, sizes)
+        self._arrays, self._weights = frozen.arrays, [each.ctypes.data for each in frozen.arrays]
+
+    def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
+        return super().run([*self._weights, *addresses], host)
+
+
+def fold_constants(
+    graph: Graph,
+    weights: Mapping[Node, Array],
+    values: Sequence[Value],
+    target: Target,
+    run_once: Callable[[Graph], list[Value]],
+) -> tuple[Program, list[Value]]:
+    """The program, and the values of its leading parameters.
+
+    `values` are the weights where the target reads them, and `run_once` runs a rewritten graph of them.
+    """
+    description = to_json(graph)
+    for merging in (True, False):
+        split, timings = _split(graph, description, list(weights), target, merging)
+        *folded, may_merge = run_once(split.once)
+        if may_merge:
+            break
+    program = compile_program(split.rest, target, is_rewritten=True)
+    assert program.origin
+    program.origin = program.origin._replace(
+        description=compressed(description),
+        is_rewritten=False,
+        timings=timings + program.origin.timings,
+        weights={number: weights[each] for number, each in enumerate(graph.parameters) if each in weights},
+        folded=len(split.kept) + len(folded),
+    )
+    return program, [*(values[number] for number in split.kept), *folded]
+
+
+def _split(
+    graph: Graph, description: str, weights: Sequence[Node], target: Target, merging: bool
+) -> tuple[Split, tuple[Timing, ...]]:
+    """The last output of its `once` tells whether merging kept the meaning."""
+    numbers = {node: number for number, node in enumerate(graph.parameters)}
+    key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), description)
+    with Compilation(graph, target).running() as compilation:
+        if cached := compilation.read(_SPLITS, key):
+            return Split(*from_json(cached.decode())), compilation.timings
+        graph = stage(freeze_convolutions, stage(fuse_quantized_layers, entering(graph)), weights, merging)
+        for rewrite in target.rewrites(weights):
+            graph = stage(rewrite, graph)
+        results = Graph(graph.parameters, graph.outputs[:-1], graph.effects)
+        split = stage(split_constants, results, weights, graph.outputs[-1:])
+        compilation.write(_SPLITS, key, to_json(split).encode())
+    return split, compilation.timings
+
+
+def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Array]:
+    """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
+    sizes = [hint_of(each.tensor.nbytes) for each in graph.outputs]
+    total = sum(map(aligned, sizes))
+    alignment = _HUGE_PAGE_BYTES if total > _HUGE_PAGE_BYTES else aligned(1)
+    block = np.empty(total + alignment, np.uint8)
+    start, results = -block.ctypes.data % alignment, []
+    for size in sizes:
+        results.append(block[start : start + size])
+        start += aligned(size)
+    program = compile_program(graph, target, is_rewritten=True)
+    program.bind({}).execute([each.ctypes.data for each in (*arrays, *results)])
+    return results

@@ -1,0 +1,1 @@
+"""`graphkiln.check`: tells rounding from a fault, and finds the pass or kernel that is at fault."""

@@ -1,0 +1,85 @@
+"""Runs one kernel on its own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.backends.target import Target
+from graphkiln.compiler.driver import plan_kernels
+from graphkiln.compiler.plan_builder import memory_of
+from graphkiln.fusion.bodies import own_symbols
+from graphkiln.ir import Graph, Node, Tensor, ops
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.effects import CHECK
+from graphkiln.ir.ops.regions import KERNEL
+from graphkiln.ir.serial import from_json
+from graphkiln.ir.symbolic import evaluate, of_atom
+from graphkiln.ir.verifier import verify
+from graphkiln.runtime.program import BoundProgram
+
+
+class Description(NamedTuple):
+    name: str
+    sizes: dict[str, int]
+    body: Graph
+
+    @staticmethod
+    def from_json(text: str) -> "Description":
+        document = json.loads(text)
+        verify(body := from_json(json.dumps(document["body"])))
+        return Description(
+            str(document["name"]), {name: int(document["sizes"][name]) for name in own_symbols(body)}, body
+        )
+
+
+def shape_of(node: Node, sizes: Mapping[str, int]) -> list[int]:
+    return [evaluate(each, sizes) for each in memory_of(node).shape]
+
+
+def made_up(parameter: Node, sizes: Mapping[str, int], generator: np.random.Generator) -> Array:
+    """Floats between a half and one, which suit most functions. Integers are zero, which is a valid index."""
+    dtype, shape = memory_of(parameter).dtype, shape_of(parameter, sizes)
+    if dtype.is_integer:
+        return np.zeros(shape, dtype.numpy)
+    return np.asarray(generator.uniform(0.5, 1, shape) if dtype.is_float else np.ones(shape)).astype(dtype.numpy)
+
+
+def run_on_arrays(bound: BoundProgram, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    arrays = [np.require(each, requirements=["C", "A", "W"]) for each in arrays]
+    outputs = [np.empty(shape_of(each, bound.sizes), each.dtype.numpy) for each in graph.outputs]
+    bound.execute([each.ctypes.data for each in (*arrays, *outputs)])
+    return outputs
+
+
+class LoneKernel:
+    def __init__(self, body: Graph, target: Target) -> None:
+        self._body = body
+        given = [ops.parameter(each.attrs["name"], each.type) for each in body.parameters]
+        checks = [number for number, each in enumerate(body.outputs) if each.op is CHECK]
+        kernel = KERNEL(
+            ops.update_state(),
+            *given,
+            body=body,
+            sizes=tuple((of_atom(each), of_atom(each)) for each in own_symbols(body).values()),
+            region=(0, None),
+            check_ranks=tuple(checks),
+            result_sources=(None,) * len(body.outputs),
+            sources=(),
+        )
+        results = [ops.item(kernel, number) for number in range(len(body.outputs))]
+        self._graph = Graph(given, [x for x in results if isinstance(x.type, Tensor)], [results[n] for n in checks])
+        functions = target.functions()
+        plan = plan_kernels(self._graph, target, functions)
+        self.program = target.load(plan, functions.assemble(plan.objects))
+
+    def __call__(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Any]:
+        """As the interpreter gives them for the body, with None for each check."""
+        outputs = iter(run_on_arrays(self.program.bind(sizes), self._graph, arrays))
+        return [None if each.op is CHECK else next(outputs) for each in self._body.outputs]
+
+    def seconds(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> float:
+        """Of one run, inside `timing`."""
+        run_on_arrays(bound := self.program.bind(sizes), self._graph, arrays)
+        return sum(each.seconds or 0 for each in bound.kernels)

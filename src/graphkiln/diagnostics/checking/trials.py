@@ -1,0 +1,142 @@
+"""Makes one call of compiled PyTorch code in several ways, for `graphkiln.check`, and leaves no trace of it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from graphkiln.diagnostics.checking.comparison import Coarsening, Results
+from graphkiln.diagnostics.checking.shadow import Shadow
+from graphkiln.diagnostics.checking.verdict import SHARED_BY_RANKS
+from graphkiln.frontends.torch.aten.arrays import to_array, to_tensor
+from graphkiln.frontends.torch.aten.layouts import is_plain
+from graphkiln.frontends.torch.plain_control import PlainControl
+from graphkiln.training.distributed.step import DistributedStep
+from graphkiln.training.loss.reach import reachable_modules
+from graphkiln.training.step import TrainStep
+
+Tensors = dict[str, torch.Tensor]
+
+
+def _named(prefix: str, tree: Any) -> Tensors:
+    leaves = pytree.tree_leaves_with_path(tree)
+    return {prefix + pytree.keystr(path): each for path, each in leaves if isinstance(each, torch.Tensor)}
+
+
+def _members(*roots: Any) -> Tensors:
+    """The parameters and buffers that a call may use, by their names in the outermost modules."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for module in reachable_modules(*roots):
+        for name, each in (*module.named_parameters(), *module.named_buffers()):
+            found.setdefault(id(each), (name.removeprefix("_orig_mod."), each))
+    named: Tensors = {}
+    for name, each in found.values():
+        named[f"{name}#{len(named)}" if name in named else name] = each
+    return named
+
+
+def _generator_states() -> list[bytes]:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [each.numpy().tobytes() for each in (torch.get_rng_state(), *on_gpus)]
+
+
+def _copies(tensors: Tensors, of: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach) -> Results:
+    return {name: to_array(of(each)).copy() for name, each in tensors.items() if is_plain(each)}
+
+
+class TorchTrial:
+    """`eager` comes first, since it finds the memory that `compiled` must restore."""
+
+    def __init__(
+        self,
+        compiled: Callable[[], Tensors],
+        eager: Callable[[], Tensors],
+        keeping: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._compiled, self._eager, self._keeping = compiled, eager, keeping
+        self._shadow = Shadow(None)
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        with torch.random.fork_rng(gpus), self._keeping():
+            try:
+                yield
+            finally:
+                self._shadow.undo()
+                self._shadow.forget_shadows()
+
+    def compiled(self) -> Results:
+        with self._undone():
+            return _copies(self._compiled())
+
+    def eager(self, way: Coarsening | None) -> tuple[Results, Results] | None:
+        shadow = self._shadow = Shadow(way)
+        with self._undone():
+            before = _generator_states()
+            with torch.compiler.set_stance("force_eager"), PlainControl(), shadow:
+                results = self._eager()
+            if before != _generator_states() or not shadow.is_comparable:
+                return None  # Compiled code draws other random numbers.
+            return _copies(results), _copies(results, shadow.of)
+
+
+def step_trial(step: TrainStep, args: Sequence[Any], kwargs: dict[str, Any]) -> TorchTrial:
+    if isinstance(step, DistributedStep):
+        raise ValueError(f"{SHARED_BY_RANKS} Check a step with no process_group.")
+
+    def with_state(result: Any) -> Tensors:
+        members = _members(step.loss_fn, args, kwargs)
+        names = {id(each): name for name, each in members.items()}
+        for number, (parameter, state) in enumerate(step.trained_state().items()):
+            members.setdefault(name := names.get(id(parameter), f"parameter {number}"), parameter)
+            members |= {f"{name}/{key}": each for key, each in state.items() if isinstance(each, torch.Tensor)}
+        return _named("result", result) | members
+
+    return TorchTrial(
+        lambda: with_state(step(*args, **kwargs)), lambda: with_state(step.call_eagerly(args, kwargs)), step.state_kept
+    )
+
+
+def callable_trial(compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> TorchTrial:
+    """The results are what it returns, the buffers and inputs that it may change, and gradients where it has any."""
+
+    def call() -> Tensors:
+        # A write can put an input into the autograd graph, so each call gets an alias of its own.
+        aliases = {id(x): x.detach() for x in _named("", (args, kwargs)).values() if not x.requires_grad}
+        given, named = pytree.tree_map(lambda each: aliases.get(id(each), each), (args, kwargs))
+        results = _named("result", compiled(*given, **named))
+        inputs = _named("args", args) | _named("kwargs", kwargs)
+        inputs |= _members(compiled, getattr(compiled, "_torchdynamo_orig_callable", None), args, kwargs)
+        outputs = [each for each in results.values() if each.requires_grad]
+        trained = {name: each for name, each in inputs.items() if each.requires_grad}
+        if outputs and trained:
+            gradients = torch.autograd.grad(
+                outputs, list(trained.values()), list(map(_pattern, outputs)), allow_unused=True
+            )
+            results |= {f"{name}/grad": each for name, each in zip(trained, gradients, strict=True) if each is not None}
+        return results | {name: each for name, each in inputs.items() if not isinstance(each, torch.nn.Parameter)}
+
+    return TorchTrial(call, call)
+
+
+def _pattern(like: torch.Tensor) -> torch.Tensor:
+    """Uneven numbers that take nothing from a generator. Ones would cancel in the gradient of a softmax."""
+    steps = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return ((steps * 37 + 11) % 101 - 50).to(like.dtype) / 64
+
+
+def session_trial(
+    session: Callable[..., Any], model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> TorchTrial:
+    args, kwargs = pytree.tree_map_only(np.ndarray, lambda each: to_tensor(each.copy()), (args, dict(kwargs)))
+
+    @torch.no_grad()
+    def outputs(function: Callable[..., Any]) -> Tensors:
+        given = (each for each in pytree.tree_leaves(function(*args, **kwargs)) if each is not None)
+        return {f"output {number}": torch.as_tensor(each) for number, each in enumerate(given)}
+
+    return TorchTrial(lambda: outputs(session), lambda: outputs(model))

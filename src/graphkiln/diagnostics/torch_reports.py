@@ -1,0 +1,34 @@
+"""Makes a report from compiled PyTorch programs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from graphkiln.diagnostics.report import Fallback, Report, report_of
+from graphkiln.frontends.torch import backend
+from graphkiln.frontends.torch.tracing.executable import Executable
+
+
+def report_on(
+    built: Sequence[Executable],
+    shown: Sequence[Executable],
+    fallbacks: Iterable[Fallback],
+    graph_breaks: Iterable[Fallback],
+    recompiles: Iterable[Fallback],
+) -> Report:
+    """Kernels and memory are those of the `shown` programs, which run one at a time."""
+    host_ops = (Fallback.for_host_op(*op) for each in built for op in each.fallbacks)
+    bound = [each.bound for each in shown if each.bound]
+    return report_of(bound, [*fallbacks, *host_ops], len(built), graph_breaks, recompiles)
+
+
+def eager_graphs(parts: backend.CompiledParts) -> list[Fallback]:
+    return [*(Fallback("a graph runs eagerly", why) for why in parts.eager_reasons), *parts.eager_code]
+
+
+def report_on_callable(compiled: Any) -> Report:
+    try:
+        parts = backend.compiled_parts(compiled)
+    except TypeError:
+        kind = type(compiled).__name__
+        raise TypeError(f"explain takes what train_step or torch.compile returns, not this {kind}") from None
+    return report_on(parts.executables, parts.executables, eager_graphs(parts), parts.graph_breaks, parts.recompiles)

@@ -1,0 +1,1 @@
+"""PyTorch's ops, tensors and FX graphs, in graphkiln's terms."""

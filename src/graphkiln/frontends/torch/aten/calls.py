@@ -1,0 +1,56 @@
+"""What the first phase of a trace hands to the second."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphkiln.frontends.torch.aten.schemas import Overload, leaves
+
+
+class Snapshot:
+    """A fake tensor's metadata at one moment. In-place views can change the tensor's own later."""
+
+    __slots__ = ("device", "dtype", "fake", "offset", "shape", "strides")
+
+    def __init__(self, fake: torch.Tensor) -> None:
+        self.fake = fake  # Holding it keeps its id from being reused.
+        self.shape: tuple[Any, ...] = tuple(fake.shape)
+        self.dtype, self.device = fake.dtype, str(fake.device)
+        self.strides, self.offset = fake.stride(), fake.storage_offset()
+
+    @property
+    def storage(self) -> int:
+        """Equal for views of one tensor."""
+        return int(self.fake.untyped_storage()._cdata)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One use of an op, with snapshots in place of fake tensors, and recordings in place of bodies."""
+
+    op: Overload
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[Any]  # flattened
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Assumption:
+    """What PyTorch takes for granted from here on, about numbers that data decides."""
+
+    condition: Any  # a SymPy expression
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    inputs: list[Any]
+    calls: list[Call | Assumption]
+    results: list[Any]
+
+    def all_calls(self) -> list[Call]:
+        """Those of its bodies too."""
+        calls = [each for each in self.calls if isinstance(each, Call)]
+        bodies = [each for call in calls for each in leaves(call.args) if isinstance(each, Recording)]
+        return calls + [call for body in bodies for call in body.all_calls()]

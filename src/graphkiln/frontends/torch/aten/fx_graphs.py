@@ -1,0 +1,83 @@
+"""Runs FX graphs so that a trace knows the user's source lines."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphkiln.frontends.torch.aten.naming import source_of
+
+current_source: ContextVar[str | None] = ContextVar("current_source", default=None)
+
+
+def example_of(node: fx.Node) -> Any:
+    """The fake value that Dynamo or AOTAutograd gave a node."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def examples_of(module: fx.GraphModule) -> list[Any]:
+    return [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
+
+
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of nested graphs."""
+    return (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
+
+
+def op_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def body_of(node: fx.Node) -> fx.GraphModule | None:
+    """The branch or loop body that a node names."""
+    found = operator.attrgetter(str(node.target))(node.graph.owning_module) if node.op == "get_attr" else None
+    return found if isinstance(found, fx.GraphModule) else None
+
+
+def _leave_transforms(values: dict[fx.Node, Any]) -> None:
+    """A graph enters and leaves each of `torch.func`'s transforms by separate nodes, and an error may come between."""
+    exits: list[Callable[[], Any]] = []
+    for node, value in values.items():
+        name = op_name(node) if node.op == "call_function" else ""
+        if name.endswith("_increment_nesting"):
+            exits.append(getattr(torch._C._functorch, name.replace("increment", "decrement")))
+        elif name == "_enter_dual_level":
+            exits.append(functools.partial(torch._C._exit_dual_level, level=value))
+        elif name.endswith(("_decrement_nesting", "_exit_dual_level")):
+            exits.pop()
+        elif name == "_saved_tensors_hooks_disable":
+            torch._C._autograd._saved_tensors_hooks_enable()
+    for leave in reversed(exits):
+        leave()
+
+
+def run_graph(module: fx.GraphModule, *inputs: Any) -> Any:
+    """The same as `module(*inputs)`. Use it inside a traced function, so that each op gets its source line."""
+    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    previous = current_source.set(None)
+    try:
+        for node in module.graph.nodes:
+            args: Any
+            kwargs: Any
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            current_source.set(source_of(node))
+            match node.op:
+                case "call_function":
+                    values[node] = node.target(*args, **kwargs)
+                case "call_method":
+                    values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+                case "call_module":
+                    values[node] = module.get_submodule(node.target)(*args, **kwargs)
+                case "get_attr":
+                    values[node] = operator.attrgetter(node.target)(module)
+                case "output":
+                    return args[0]
+    except Exception:
+        _leave_transforms(values)
+        raise
+    finally:
+        current_source.reset(previous)

@@ -1,0 +1,56 @@
+"""What Dynamo knows, while it calls a backend, about why this graph exists."""
+
+import linecache
+import re
+import traceback
+from typing import Any
+
+from torch import fx
+from torch._dynamo import utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.torch.aten.naming import innermost_user_line, is_library
+from graphkiln.ir.sources import captured
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def translator_of(module: fx.GraphModule) -> Any:
+    """That of the frame being compiled, if the graph is Dynamo's."""
+    return hasattr(module, "compile_subgraph_reason") and InstructionTranslator.current_tx()
+
+
+def _code(module: fx.GraphModule) -> Any:
+    return (translator := translator_of(module)) and translator.f_code
+
+
+def graph_breaks(module: fx.GraphModule) -> list[Fallback]:
+    """The break that ends this graph, and the one that it follows, which no backend hears of if no op came first."""
+    if not (code := _code(module)):
+        return []
+    reasons: list[Any] = [module.compile_subgraph_reason]
+    if resumed := re.fullmatch(r"torch_dynamo_resume_in_.*_at_(\d+)", code.co_name):
+        place = code.co_filename, int(resumed[1])
+        earlier = [x for x in utils.graph_break_reasons if place in ((y.filename, y.lineno) for y in x.user_stack)]
+        reasons[:0] = earlier[-1:]
+    return [
+        Fallback(
+            "a graph break", _first_line(x.reason), innermost_user_line("".join(traceback.format_list(x.user_stack)))
+        )
+        for x in reasons
+        if x.graph_break
+    ]
+
+
+def recompiles(module: fx.GraphModule) -> list[Fallback]:
+    if not (code := _code(module)) or not (reason := utils.get_metrics_context()._metrics.get("recompile_reason")):
+        return []
+    guard, *comments = re.split(r"\s+# ", re.sub(r"^\d+/\d+\S*: ", "", _first_line(reason)))
+    # Dynamo leaves off the start of a path, and has read the file in order to quote it.
+    places = re.findall(r"^(\S+):(\d+) in ", "\n".join(comments), re.MULTILINE)
+    lines = [f"{file}:{number}" for end, number in places for file in list(linecache.cache) if file.endswith(end)]
+    lines += [] if is_library(code.co_filename) else [f"{code.co_filename}:{code.co_firstlineno}"]
+    return [Fallback("Dynamo captured the code again", f"this guard failed: {guard}", next(map(captured, lines), None))]

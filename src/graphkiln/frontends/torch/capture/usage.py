@@ -1,0 +1,77 @@
+"""Remembers which compiled graphs each `torch.compile`d callable has run.
+
+Dynamo shares a graph between all the callables of one code object, so ownership is known only while a graph runs.
+"""
+
+import sys
+import traceback
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.torch.tracing.executable import Executable
+
+
+@dataclass(eq=False)
+class CompiledParts:
+    """Programs that have run, the reasons why whole graphs ran eagerly, and why there are several."""
+
+    executables: list[Executable] = field(default_factory=list)
+    eager_reasons: list[str] = field(default_factory=list)
+    graph_breaks: list[Fallback] = field(default_factory=list)
+    recompiles: list[Fallback] = field(default_factory=list)
+    eager_code: list[Fallback] = field(default_factory=list)  # what was kept out of the graphs
+    code_id: int | None = None  # of the Python code that one graph came from
+
+
+# `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
+_WRAPPER_NAME = "compile_wrapper"
+_used: weakref.WeakKeyDictionary[Any, dict[CompiledParts, None]] = weakref.WeakKeyDictionary()
+
+
+def note_use(parts: CompiledParts) -> None:
+    """Adds a graph's parts to the innermost compiled callable on the stack."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_name != _WRAPPER_NAME:
+        frame = frame.f_back
+    if frame and (context := frame.f_locals.get("self")) is not None:
+        _used.setdefault(context, {})[parts] = None
+
+
+def codes_in_use() -> set[int | None]:
+    contexts = filter(None, (reference() for reference in _used.keyrefs()))  # Other threads may be adding some.
+    return {parts.code_id for context in contexts for parts in list(_used[context])}
+
+
+def running_call() -> object:
+    """The frame of the outermost compiled callable on the stack, None in a backward pass, or else a new object."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    if any(each.f_code.co_name == "run_backward" and each.f_globals["__package__"] == __package__ for each in frames):
+        return None
+    return next((each for each in reversed(frames) if each.f_code.co_name == _WRAPPER_NAME), object())
+
+
+def _context_of(compiled: Any) -> Any:
+    for candidate in (getattr(compiled, "_compiled_call_impl", None), getattr(compiled, "forward", None), compiled):
+        function: Any = getattr(candidate, "__func__", candidate)
+        if hasattr(function, "__code__") and function.__code__.co_name == _WRAPPER_NAME:
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+            return cells["self"].cell_contents
+    if hasattr(compiled, "dynamo_ctx"):
+        return compiled.dynamo_ctx
+    raise TypeError(f"a {type(compiled).__name__} that torch.compile has not compiled has no compiled parts")
+
+
+def compiled_parts(compiled: Any) -> CompiledParts:
+    """What a compiled function or module has run so far, forward and backward, in the order of first use."""
+    used = list(_used.get(_context_of(compiled), ()))
+    reasons = dict.fromkeys(reason for parts in used for reason in parts.eager_reasons)
+    return CompiledParts(
+        [each for parts in used for each in parts.executables],
+        list(reasons),
+        [each for parts in used for each in parts.graph_breaks],
+        [each for parts in used for each in parts.recompiles],
+        list(dict.fromkeys(code for parts in used for code in parts.eager_code)),
+    )

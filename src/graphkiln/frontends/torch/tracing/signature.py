@@ -1,0 +1,60 @@
+"""Which inputs a trace holds for, and where its symbolic sizes come from."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout, is_plain
+from graphkiln.frontends.torch.tracing.expressions import Guard, holds
+from graphkiln.ir.symbolic import Size, evaluate
+
+
+class Slot(NamedTuple):
+    """A number that may differ between calls."""
+
+    position: int
+    part: str  # "size", "stride", "value" for a Python number, or "item" for the number in a 0-d tensor
+    axis: int = 0
+
+    def read(self, inputs: Sequence[Any]) -> Any:
+        given = inputs[self.position]
+        if self.part == "size":
+            return given.shape[self.axis]
+        if self.part == "stride":
+            return given.stride(self.axis)
+        value = given.item() if self.part == "item" else given
+        return value if type(value) is int else repr(value)  # The text tells 0.0 from -0.0, and NaN equals it.
+
+
+class Signature(NamedTuple):
+    layouts: tuple[Layout | None, ...]  # None for an input that is not a tensor
+    slots: tuple[Slot, ...]
+    symbols: tuple[str | None, ...]  # for each slot, the symbol that it binds
+    expected: tuple[Size | str, ...]  # for each slot, what it must equal
+    guards: tuple[Guard, ...]
+
+    @staticmethod
+    def from_tuples(layouts: Any, slots: Any, *rest: Any) -> "Signature":
+        return Signature(tuple(each and Layout(*each) for each in layouts), tuple(Slot(*each) for each in slots), *rest)
+
+    def sizes_for(self, inputs: Sequence[Any]) -> dict[str, int] | None:
+        """The symbols' values, or None if the trace does not hold for these inputs."""
+        values = [slot.read(inputs) for slot in self.slots]
+        sizes = {name: value for name, value in zip(self.symbols, values, strict=True) if name}
+        fits = (
+            all(type(value) is int for value in sizes.values())
+            and all(holds(guard, sizes) for guard in self.guards)
+            and values == [each if isinstance(each, str) else evaluate(each, sizes) for each in self.expected]
+            and all(_fits(x, each, sizes) for x, each in zip(inputs, self.layouts, strict=True) if each)
+        )
+        return sizes if fits else None
+
+
+def _fits(tensor: torch.Tensor, layout: Layout, sizes: dict[str, int]) -> bool:
+    shape, strides, _ = layout.evaluated(sizes)
+    if not is_plain(tensor) or tensor.dtype != TORCH_DTYPES[layout.dtype] or tensor.shape != shape:
+        return False
+    if str(tensor.device) != layout.device:
+        return False
+    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))

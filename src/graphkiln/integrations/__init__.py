@@ -1,0 +1,1 @@
+"""What other packages need in order to use graphkiln."""

@@ -1,0 +1,1 @@
+"""Layers over sliding windows: convolution, pooling and resampling."""

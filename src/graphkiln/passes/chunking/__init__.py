@@ -1,0 +1,1 @@
+"""Computes huge intermediates one chunk of rows at a time."""

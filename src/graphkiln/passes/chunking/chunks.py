@@ -1,0 +1,243 @@
+"""Tiles a region along its rows, so that a huge intermediate exists only one chunk at a time.
+
+The main cases are attention's scores, and a projection onto a vocabulary with its cross-entropy and both gradients.
+Sums over the rows, such as the weight's gradient, become accumulators; results that keep their rows are concatenated.
+A few chunks of a known number are written out. Otherwise the chunk's size is fixed and a loop runs as many as a call
+needs, so that memory does not depend on the sizes that came first.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from graphkiln.ir import Graph, Node, located, ops
+from graphkiln.ir.library.attention import MOST_SCORES
+from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_index
+from graphkiln.ir.ops.maps import EXP
+from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
+from graphkiln.ir.ops.views import flatten
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
+from graphkiln.passes.chunking.regions import FEWEST_ROWS, Region, RegionFinder, Seed
+from graphkiln.passes.chunking.rows import Axes, operand_rows
+from graphkiln.passes.lifetimes import typical_bytes
+from graphkiln.passes.slices import narrow_mask
+
+_FEWEST_CLASSES = 2048
+_WIDENING = 4  # Up to this many columns for each term of the sum, a result is no larger than a layer's others.
+_EXTREME_WIDENING = 32  # No hidden layer is this wide.
+
+
+class Chunking(NamedTuple):
+    """The defaults suit a CPU."""
+
+    nbytes: int = 16 << 20
+    fewest_rows: int = 256  # Each chunk reads the weights again.
+    most: int = 16  # that are written out
+    can_loop: bool = False
+
+    def height(self, seed: Seed) -> Size:
+        """The rows of one chunk. It never depends on the number of threads, since it orders the sums."""
+        if seed.is_batched:
+            return maximum(FEWEST_ROWS, MOST_SCORES // maximum(seed.columns, 1))
+        row_bytes = product(_resized(seed.node.shape, seed.axis, 1)) * seed.node.dtype.itemsize
+        return maximum(self.fewest_rows, self.nbytes // maximum(row_bytes, 1))
+
+    def typical_count(self, seed: Seed) -> int:
+        if seed.is_batched:
+            return hint_of(ceil_divide(seed.rows, self.height(seed)))
+        return min(round(typical_bytes(seed.node) / self.nbytes), hint_of(seed.rows) // self.fewest_rows)
+
+    def loops(self, seed: Seed) -> bool:
+        if not self.can_loop or at_most(seed.rows, self.height(seed)):
+            return False
+        return seed.is_batched or not isinstance(seed.node.numel, int) or self.typical_count(seed) > self.most
+
+
+_FOR_CPU = Chunking(can_loop=True)
+
+
+def _resized(shape: Shape, axis: int, size: Size) -> Shape:
+    return *shape[:axis], size, *shape[axis + 1 :]
+
+
+def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> dict[Node, Node]:
+    """Each member's part. Masks, and whatever else is as wide as the seed, are also made one chunk at a time."""
+    seed = region.seed.node
+    steps = {(node, axis): axes for node, (axis, axes) in region.members.items()}
+    pending = list(steps)
+    parts: dict[tuple[Node, int | None], Node] = {}
+
+    def cut_through(node: Node, axis: int) -> Axes | None:
+        if node.op in (CONTRACT, REDUCE):
+            return operand_rows(node, axis) if node in region.family else None
+        is_wide = node.numel == seed.numel or (axis < node.rank - 1 and node.shape[-1] == seed.shape[-1])
+        return operand_rows(node, axis) if is_wide else None
+
+    def narrowed(node: Node, axis: int) -> Node:
+        return (narrow_mask if node.shape == seed.shape else ops.narrow)(node, axis, start, count)
+
+    for user, user_axis in pending:
+        for node, axis in zip(user.inputs, steps[user, user_axis], strict=True):
+            if axis is not None and (node, axis) not in steps and (axes := cut_through(node, axis)):
+                steps[node, axis] = axes
+                pending.append((node, axis))
+    for node, axis in sorted(steps, key=lambda step: step[0].serial):
+        with located(node.source):
+            operands = [
+                new[x] if rows is None else parts.get((x, rows)) or narrowed(new[x], rows)
+                for x, rows in zip(node.inputs, steps[node, axis], strict=True)
+            ]
+            shape = {"shape": _resized(node.shape, axis, count)} if axis is not None and "shape" in node.attrs else {}
+            part = parts[node, axis] = node.op(*operands, **{**node.attrs, **shape})
+            if axis is None:
+                new[node] = new[node] + part if node in new else part
+    return {node: parts[node, axis] for node, (axis, _) in region.members.items()}
+
+
+def _write_out(region: Region, new: dict[Node, Node], count: int) -> None:
+    edges = [region.seed.rows * number // count for number in range(count + 1)]
+    _concatenate(region, new, [_chunk(region, new, start, stop - start) for start, stop in itertools.pairwise(edges)])
+
+
+def _concatenate(region: Region, new: dict[Node, Node], chunks: list[dict[Node, Node]]) -> None:
+    for node, (axis, _) in region.members.items():
+        if axis is not None:
+            whole = ops.concat([chunk[node] for chunk in chunks], axis)
+            new[node] = ops.narrow(whole, axis, 0, node.shape[axis])  # Equal sizes can differ in form.
+
+
+def _loop(region: Region, new: dict[Node, Node], height: Size, loop_number: int) -> None:
+    rows = region.seed.rows
+    if region.seed.is_batched or not region.sums:
+        _loop_over(region, new, rows, height, loop_number)
+        return
+    # The last chunk follows the loop, so that a weight's update fuses with its gradient and a short call stores none.
+    looped = maximum(rows - 1, 0) // height * height
+    _loop_over(region, new, looped, height, loop_number)
+    earlier = {node: new[node] for node in region.members}
+    _concatenate(region, new, [earlier, _chunk(region, new, looped, maximum(rows - looped, 0))])
+
+
+def _loop_over(region: Region, new: dict[Node, Node], rows: Size, height: Size, loop_number: int) -> None:
+    """The leading rows. Unless they make whole chunks, one runs even for no rows, which sets the sums."""
+    is_whole = divides(height, rows)
+    count = rows // height if is_whole else maximum(ceil_divide(rows, height), 1)
+    index = chunk_index(loop_number, count)
+    numbers = {node: number for number, node in enumerate(region.members)}
+
+    def count_from(start: Size) -> Size:
+        return height if is_whole else minimum(height, rows - start)
+
+    def in_order(chunks: Node, shape: Shape, axis: int) -> Node:
+        """Chunks lie end to end, so one chunk alone is laid out as the whole would be."""
+
+        def position(*at: Size) -> list[Size]:
+            start = at[axis] // height * height
+            within = flatten(_resized(at, axis, at[axis] - start), _resized(shape, axis, count_from(start)))
+            return [start * product(_resized(shape, axis, 1)) + within]
+
+        return ops.reshape(chunks, shape) if product(shape[:axis]) == 1 else ops.remap(chunks, shape, position)
+
+    for node in region.sums:
+        with located(node.source):
+            previous = PREVIOUS(index=index, number=numbers[node], type=node.type)
+            new[node] = ops.select(ops.size_value(index).equals(0), 0, previous)
+    parts = _chunk(region, new, index * height, count_from(index * height))
+    results = {}
+    for node, (axis, _) in region.members.items():
+        join = functools.partial(CHUNKS, index=index, number=numbers[node])
+        if axis is None:
+            results[node] = join(new[node], offset=0, length=node.numel * (minimum(count, 1) if is_whole else 1))
+        else:
+            row = product(_resized(node.shape, axis, 1))
+            results[node] = join(parts[node], offset=index * height * row, length=rows * row)
+    for node, (axis, _) in region.members.items():
+        with located(node.source):
+            if axis is None:  # If no chunk ran, it is all padding.
+                new[node] = ops.reshape(ops.pad(results[node], [0], [node.numel - results[node].numel]), node.shape)
+            else:
+                new[node] = in_order(results[node], _resized(node.shape, axis, rows), axis)
+
+
+def _chunked(
+    graph: Graph, regions: list[Region], chunks: Chunking, loop_numbers: Iterator[int]
+) -> tuple[Graph, dict[Node, Node]]:
+    """The regions' spans do not overlap. Also gives the copy of each node."""
+    new = {node: node for node in graph.parameters}
+    members = {node for region in regions for node in region.members}
+    ends = {next(reversed(region.members)): region for region in regions}
+    followers: list[Node] = []  # They wait for the end of the region that they depend on.
+    for node in graph.nodes:
+        if region := ends.get(node):
+            if chunks.loops(region.seed):
+                _loop(region, new, chunks.height(region.seed), next(loop_numbers))
+            else:
+                _write_out(region, new, min(chunks.typical_count(region.seed), chunks.most))
+            for follower in followers:
+                new[follower] = follower.with_inputs([new[operand] for operand in follower.inputs])
+            followers = []
+        elif node not in members and node not in new:
+            if all(operand in new for operand in node.inputs):
+                new[node] = node.with_inputs([new[operand] for operand in node.inputs])
+            else:
+                followers.append(node)
+    return Graph(graph.parameters, [new[node] for node in graph.outputs], [new[node] for node in graph.effects]), new
+
+
+def _outgrows_its_operands(graph: Graph, seed: Seed, family: set[Node]) -> bool:
+    """Whatever the typical sizes are, as attention's scores, a vocabulary's logits and pairwise distances do."""
+    roles = roles_of(seed.node)
+    depth, users = roles.extent(roles.summed), (user for node in family for user in graph.users[node])
+    is_softmax = any(node.op is EXP for node in family) and (
+        seed.is_batched or any(user.attrs.get("combiner") == "max" for user in users)
+    )
+    if not isinstance(seed.columns, int):
+        return is_softmax or (seed.is_quadratic and isinstance(depth, int))
+    is_wide = seed.columns > (_WIDENING if is_softmax else _EXTREME_WIDENING) * hint_of(depth)
+    return is_wide and (is_softmax if seed.is_batched else seed.columns >= _FEWEST_CLASSES)
+
+
+def _is_widening(seed: Seed) -> bool:
+    return not seed.is_batched and typical_bytes(seed.node) > sum(map(typical_bytes, seed.node.inputs))
+
+
+def _saves_memory(region: Region, chunks: Chunking) -> bool:
+    whole, count = typical_bytes(region.seed.node), min(chunks.typical_count(region.seed), chunks.most)
+    return count > 1 and whole // count + sum(map(typical_bytes, region.sums)) < 0.8 * whole
+
+
+def _regions(graph: Graph, nodes: Collection[Node], chunks: Chunking) -> Iterator[list[Region]]:
+    """Those of each seed that outgrows its operands, and of the largest other candidate, which sets the peak."""
+    seeds = [x for x in map(Seed.of, nodes) if x and (chunks.loops(x) or chunks.typical_count(x) > 1)]
+    if not seeds:
+        return
+    large = (seed for seed in seeds if _is_widening(seed) and chunks.typical_count(seed) > 1)
+    largest = max(large, key=lambda seed: typical_bytes(seed.node), default=None)
+    finder, seen = RegionFinder(graph), set[Node]()
+    for seed in sorted(seeds, key=lambda seed: seed != largest):
+        if seed.node not in seen:
+            seen |= (family := finder.family(seed))
+            outgrows = _outgrows_its_operands(graph, seed, family)
+            regions = finder.regions(seed, family) if outgrows or seed == largest else []
+            can_grow = outgrows and chunks.loops(seed)
+            if regions and (can_grow or all(_saves_memory(region, chunks) for region in regions)):
+                yield regions
+
+
+def chunk_huge_intermediates(graph: Graph, chunks: Chunking = _FOR_CPU) -> Graph:
+    """Regions that interleave with others, as two heads of one loss do, wait for a further round."""
+    candidates, loop_numbers = graph.nodes, itertools.count()
+    while True:
+        chosen, waiting, taken = list[Region](), list[Node](), set[int]()
+        for regions in _regions(graph, candidates, chunks):
+            serials = {serial for region in regions for serial in region.span}
+            if taken.isdisjoint(serials):
+                chosen += regions
+                taken |= serials
+            else:
+                waiting.append(regions[0].seed.node)
+        if not chosen:
+            return graph
+        graph, new = _chunked(graph, chosen, chunks, loop_numbers)
+        candidates = [new[node] for node in waiting if new[node] in graph.users]

@@ -1,0 +1,1 @@
+"""Rewrites for graphs whose weights never change."""

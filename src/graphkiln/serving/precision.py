@@ -1,0 +1,83 @@
+"""`precision=` for sessions: a model whose weights are narrowed as it is opened."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.compiler.driver import compile_program
+from graphkiln.frontends.model import Interface, Model
+from graphkiln.ir import Graph, Node
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.sources import PARAMETER
+from graphkiln.ir.serial import to_json
+from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
+from graphkiln.serving.kiln.privacy import portable_model
+from graphkiln.serving.runner import address_of, allocate, layouts
+from graphkiln.serving.signature import fallback_for
+from graphkiln.serving.sources import Importable, portable
+
+
+def require_known(precision: object) -> None:
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f"precision must be None or one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
+
+
+def at_precision(source: Model | Importable, precision: str | None) -> Model | Importable:
+    own = source.precision if isinstance(source, Model) else None
+    if precision is None or precision == own:
+        return source
+    if own:
+        raise ValueError(f"The file holds {own} weights. Make {precision} ones from the original model.")
+    return AtPrecision(source, precision)
+
+
+class AtPrecision:
+    """Narrows each graph of a model as it is needed. The graphs share their narrow weights."""
+
+    def __init__(self, original: Model | Importable, precision: str) -> None:
+        self.original, self.precision = original, precision
+        # By each one's recipe and the identities of its sources, which the entry keeps alive.
+        self._weights: dict[tuple[object, ...], tuple[Array, list[Array]]] = {}
+
+    @property
+    def interface(self) -> Interface:
+        return self.original.interface
+
+    def imported(self, examples: Sequence[Array] | None) -> Model | str:
+        if isinstance(original := self.original, Model):
+            return self._narrowed(original if examples is None else fallback_for(original, examples))
+        model = original.imported(examples)
+        return model if isinstance(model, str) else self._narrowed(model)
+
+    def portable(self) -> Model | Importable:
+        """What a pickle holds. The original is needed only if it may be imported again."""
+        if isinstance(self.original, Model):
+            return portable_model(self._narrowed(self.original))
+        return AtPrecision(portable(self.original), self.precision)
+
+    def _narrowed(self, model: Model) -> Model:
+        make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision)
+        weights = self._made(make, dict(zip(model.weight_nodes, model.weights, strict=True)))
+        fallbacks = functools.partial(self._fallbacks, model)
+        return dataclasses.replace(model, graph=graph, weights=weights, fallbacks=fallbacks, precision=self.precision)
+
+    def _fallbacks(self, model: Model) -> Iterator[Model]:
+        return map(self._narrowed, model.fallbacks())
+
+    def _made(self, make: Graph, arrays: dict[Node, Array]) -> tuple[Array, ...]:
+        keys: dict[Node, Any] = {}
+        for value in make.outputs:
+            if value.op is not PARAMETER:
+                sources = [node for node in Graph([], [value]).nodes if node in arrays]
+                recipe = to_json(Graph(sources, [value]))
+                keys[value] = recipe, *(id(arrays[source]) for source in sources)
+        if missing := [value for value, key in keys.items() if key not in self._weights]:
+            given = [np.require(arrays[weight], requirements=["C", "A"]) for weight in make.parameters]
+            results = allocate(layouts(missing, {}))
+            compile_program(Graph(make.parameters, missing)).bind({}).execute(list(map(address_of, given + results)))
+            kept = list(arrays.values())
+            self._weights |= {keys[value]: (result, kept) for value, result in zip(missing, results, strict=True)}
+        return tuple(self._weights[keys[value]][0] if value in keys else arrays[value] for value in make.outputs)

@@ -1,0 +1,265 @@
+"""`graphkiln.Session`."""
+
+import copy
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln import __version__
+from graphkiln.compiler.driver import collector_paused
+from graphkiln.diagnostics.checking.comparison import precision_errors
+from graphkiln.diagnostics.report import Fallback, Report, report_of
+from graphkiln.frontends.errors import InputError, ModelError
+from graphkiln.frontends.model import Model, Port
+from graphkiln.ir.interpreter import Array
+from graphkiln.ir.ops.control import all_nodes
+from graphkiln.ir.ops.effects import HOST
+from graphkiln.runtime.cores import unbind_thread
+from graphkiln.runtime.program import BoundProgram
+from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor
+from graphkiln.serving.kiln.privacy import portable_model
+from graphkiln.serving.kiln.writer import save_model
+from graphkiln.serving.precision import AtPrecision, at_precision, require_known
+from graphkiln.serving.runner import Binding, Runner
+from graphkiln.serving.shortcut import Shortcut, no_shortcut, shortcuts
+from graphkiln.serving.signature import fallback_for, require_declared
+from graphkiln.serving.sources import Given, Importable, opened, portable
+
+_MOST_SPECIAL_RUNNERS = 8
+_MOST_REASONS = 64
+_REPEATS_FOR_A_SHORTCUT = 4
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Metadata(NamedTuple):
+    custom_metadata_map: dict[str, str]
+
+
+class Session:
+    """A compiled model with fixed weights. It takes the place of ONNX Runtime's `InferenceSession`.
+
+    Many threads may call it at once. It can be pickled, and works after a fork.
+
+    Args:
+        model: The path or the bytes of an ONNX model or a `.kiln` file.
+        sess_options, providers, provider_options: ONNX Runtime's, which have no effect here.
+        sizes: Fixes free sizes of an ONNX model by name, such as `{"batch": 1}`, for code that is made for them.
+        precision: "bfloat16", "int8" or "int4" narrows the weights. None keeps the model's own.
+    """
+
+    def __init__(
+        self,
+        model: Given,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        precision: str | None = None,
+    ) -> None:
+        require_known(precision)
+        try:
+            with collector_paused():
+                self.__setstate__(at_precision(opened(model, sizes or {}), precision))
+        except ModelError as error:
+            name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+            raise ModelError(f"Cannot open {name}: {error}.") from error.__cause__
+
+    @classmethod
+    def of(cls, source: Model | Importable) -> "Session":
+        session = cls.__new__(cls)
+        session.__setstate__(source)
+        return session
+
+    def __getstate__(self) -> Model | Importable:
+        return self._source.portable() if isinstance(self._source, AtPrecision) else portable(self._source)
+
+    def __setstate__(self, source: Model | Importable) -> None:
+        self._source = source
+        self._inputs, self._outputs, self._metadata = source.interface
+        self._positions = {port.name: position for position, port in enumerate(self._outputs)}
+        self._general = source if isinstance(source, Model) else source.imported(None)
+        self._runners = [Runner(self._general)] if isinstance(self._general, Model) else []
+        self._compilations = len(self._runners)
+        self._recompiles: deque[Fallback] = deque(maxlen=_MOST_REASONS)
+        self._latest: Binding | None = None
+        self._reported: BoundProgram | None = None
+        self._repeats = 0
+        self._by_name: Shortcut = no_shortcut
+        self._by_position: Shortcut = no_shortcut
+        self._forget_threads()
+        _sessions.add(self)
+
+    def _forget_threads(self) -> None:
+        self._compiling = threading.Lock()
+        self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
+
+    @property
+    def precision(self) -> str | None:
+        """None if it is the model's own."""
+        return self._source.precision if isinstance(self._source, Model | AtPrecision) else None
+
+    def errors_against_original(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, float]:
+        """What `precision` costs each output of a call. It is empty without the original, as for a `.kiln` file."""
+        if not isinstance(self._source, AtPrecision):
+            return {}
+        arrays = list(map(as_array, self._inputs, in_order(self._inputs, args, kwargs)))
+        sessions = self, Session.of(self._source.original)
+        narrow, original = (dict(zip(self._positions, x._execute(arrays), strict=True)) for x in sessions)
+        return precision_errors(narrow, original)
+
+    def get_inputs(self) -> list[Port]:
+        """Each has a `name`, a `shape`, a `type` such as "tensor(float)", and a `dtype`."""
+        return [each._replace(shape=each.shape and list(each.shape)) for each in self._inputs]
+
+    def get_outputs(self) -> list[Port]:
+        return [each._replace(shape=each.shape and list(each.shape)) for each in self._outputs]
+
+    def get_modelmeta(self) -> Metadata:
+        return Metadata(dict(self._metadata))
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Gives a lone output bare, and several as a tuple."""
+        outputs = (not named and self._by_position(inputs)) or self._run(None, in_order(self._inputs, inputs, named))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """Gives the named outputs, or all of them for None. They are tensors if any input is, on that input's GPU."""
+        if output_names is None and (outputs := self._by_name(input_feed)):
+            return outputs
+        return self._run(output_names, in_order(self._inputs, (), input_feed))
+
+    def run_async(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> "Future[list[Any]]":
+        """`run` on a copy of the inputs. Runs finish in the order of their calls, and an error goes to the future."""
+        try:
+            given = in_order(self._inputs, (), input_feed)
+            if device := gpu_of(given):
+                return self._submit_to_gpu(output_names and list(output_names), given, device)
+            arrays = [each.copy() for each in map(as_array, self._inputs, given)]
+        except InputError as error:
+            return self._queue.submit(_raise, error)
+        return self._queue.submit(
+            self._run_arrays, output_names and list(output_names), arrays, any(map(is_tensor, given))
+        )
+
+    def _run(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
+        if device := gpu_of(given):
+            return self._named(names, self._execute_on_gpu(given, device))
+        return self._run_arrays(names, list(map(as_array, self._inputs, given)), any(map(is_tensor, given)))
+
+    def _submit_to_gpu(self, names: Sequence[str] | None, given: Sequence[Any], device: str) -> "Future[list[Any]]":
+        from graphkiln.serving.gpu_models import on_callers_stream
+
+        copies = [each.detach().clone() if is_tensor(each) else copy.deepcopy(each) for each in given]
+        return self._queue.submit(on_callers_stream(device, functools.partial(self._run, names, copies)))
+
+    def _execute_on_gpu(self, given: Sequence[Any], device: str) -> list[Any]:
+        from graphkiln.serving.gpu_models import stand_in
+
+        inputs = [
+            each if is_tensor(each) else as_array(port, each) for port, each in zip(self._inputs, given, strict=True)
+        ]
+        arrays = [each if isinstance(each, np.ndarray) else stand_in(each) for each in inputs]
+        require_declared(self._inputs, arrays)
+        # Only a model whose structure its inputs decide needs their values on the host.
+        binding = self._runners[0].binding_for(arrays) if isinstance(self._general, Model) else None
+        if not isinstance(binding, Binding):
+            binding = self._binding_for(list(map(as_array, self._inputs, given)))
+        runner = next(each for each in self._runners if each.model is binding.model)
+        self._reported, outputs = runner.on_gpu.run(inputs, binding.sizes, device)
+        return outputs
+
+    def _named(self, names: Sequence[str] | None, outputs: list[Any]) -> list[Any]:
+        if isinstance(names, str) or not self._positions.keys() >= set(names or ()):
+            raise InputError(f"The outputs {names!r} are not a list of the model's, which are {list(self._positions)}.")
+        return [outputs[self._positions[name]] for name in names] if names else outputs
+
+    def _run_arrays(self, names: Sequence[str] | None, arrays: list[Array], gives_tensors: bool) -> list[Any]:
+        outputs: list[Any] = self._by_position(tuple(arrays)) or self._execute(arrays)
+        if gives_tensors:
+            from graphkiln.frontends.torch.aten.arrays import to_tensor
+
+            outputs = list(map(to_tensor, outputs))
+        return self._named(names, outputs)
+
+    def _execute(self, arrays: list[Array]) -> list[Array]:
+        require_declared(self._inputs, arrays)
+        if (binding := self._binding_for(arrays)) is not self._latest:
+            self._latest, self._repeats = binding, 0
+            self._by_name = self._by_position = no_shortcut
+        self._repeats, self._reported = self._repeats + 1, binding.bound
+        if self._repeats == _REPEATS_FOR_A_SHORTCUT:
+            self._by_name, self._by_position = shortcuts(binding)
+        return binding.run(arrays)
+
+    def _known_binding(self, arrays: Sequence[Array]) -> Binding | None:
+        return next((x for each in self._runners if isinstance(x := each.binding_for(arrays), Binding)), None)
+
+    def _binding_for(self, arrays: Sequence[Array]) -> Binding:
+        if binding := self._known_binding(arrays):
+            return binding
+        general = self._runners[:1] if isinstance(self._general, Model) else []
+        complaint = str(general[0].binding_for(arrays)) if general else None
+        with self._compiling, collector_paused():
+            if binding := self._known_binding(arrays):
+                return binding
+            try:
+                source = self._source
+                model = fallback_for(source, arrays) if isinstance(source, Model) else source.imported(arrays)
+                assert isinstance(model, Model)
+                runner = Runner(model)
+            except ModelError as error:
+                given = ", ".join(
+                    f"{port.name!r} of shape {list(x.shape)}" for port, x in zip(self._inputs, arrays, strict=True)
+                )
+                raise InputError(complaint or f"The model cannot run on the inputs {given}: {error}.") from error
+            if isinstance(found := runner.binding_for(arrays), str):
+                raise InputError(found)
+            self._runners = [*general, runner, *self._runners[len(general) :][: _MOST_SPECIAL_RUNNERS - 1]]
+            if self._compilations:
+                self._recompiles.append(Fallback("the model was compiled again", complaint or str(self._general)))
+            self._compilations += 1
+            return found
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.kiln` file, atomically."""
+        if isinstance(self._general, str):
+            raise ModelError(f"The model cannot be saved, since its graph differs between calls: {self._general}.")
+        save_model(portable_model(self._general), Path(path), f"graphkiln {__version__}")
+
+    def report(self) -> Report:
+        """For the latest call's sizes or, before any, for typical ones."""
+        typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._reported]]
+        nodes = (node for each in self._runners for node in all_nodes(each.model.graph) if node.op is HOST)
+        fallbacks = [Fallback.for_host_op(each.attrs["name"], each.source) for each in nodes]
+        bound = [self._reported] if self._reported else typical
+        return report_of(bound, fallbacks, self._compilations, recompiles=list(self._recompiles))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{x.name}: {x}" for x in ports) for ports in (self._inputs, self._outputs))
+        return f"<Session ({inputs}) -> ({outputs})>"
+
+
+def _raise(error: Exception) -> Any:
+    raise error
+
+
+def _forget_parents_threads() -> None:
+    for session in _sessions:
+        session._forget_threads()
+
+
+os.register_at_fork(after_in_child=_forget_parents_threads)

@@ -1,0 +1,67 @@
+"""The quick way through a session, for a small model that is called with the same shapes again and again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.backends.cpu.executor.staging import STATUS, StagedProgram
+from graphkiln.ir.interpreter import Array
+from graphkiln.runtime import observers
+from graphkiln.serving.runner import Binding, allocate, layouts
+
+# Takes the inputs by name or by position. It gives None for any call that must go the usual way.
+Shortcut = Callable[[Any], list[Array] | None]
+_MOST_COPIED_BYTES = 1 << 16
+_MOST_WORKSPACE_BYTES = 1 << 22
+
+
+def no_shortcut(given: Any) -> None:
+    return None
+
+
+def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
+    """One for a dict of inputs, and one for a tuple."""
+    model, frozen = binding.model, binding.program
+    is_plain = not (model.pinned or model.takes_seed or frozen.program.has_late_outputs)
+    if (
+        not is_plain
+        or binding.passed_bytes > _MOST_COPIED_BYTES
+        or binding.bound.workspace_bytes > _MOST_WORKSPACE_BYTES
+    ):
+        return no_shortcut, no_shortcut
+    inputs, outputs = (allocate(layouts(nodes, binding.sizes)) for nodes in (model.inputs, model.graph.outputs))
+    program = StagedProgram(frozen.program, binding.sizes, [*frozen.arrays, *inputs, *outputs])
+    if not program.is_brief:
+        return no_shortcut, no_shortcut
+    idle, walk, words = [program], program.walk, program.words
+    ndarray, copy, is_observed = np.ndarray, np.ndarray.copy, observers.is_observed
+
+    def by(kind: Any, keys: Sequence[Any]) -> Shortcut:
+        count, places = len(keys), [(key, each.shape, each.dtype, each) for key, each in zip(keys, inputs, strict=True)]
+
+        def shortcut(given: Any) -> list[Array] | None:
+            if type(given) is not kind or len(given) != count or is_observed():
+                return None
+            try:
+                token = idle.pop()
+            except IndexError:  # Another thread has it.
+                return None
+            try:
+                for key, shape, dtype, place in places:
+                    if type(array := given[key]) is not ndarray or array.shape != shape or array.dtype != dtype:
+                        return None
+                    place[...] = array
+                walk()
+                if words[STATUS]:
+                    words[STATUS] = 0
+                    return None
+                return [*map(copy, outputs)]
+            except KeyError:
+                return None
+            finally:
+                idle.append(token)
+
+        return shortcut
+
+    return by(dict, [each.name for each in model.interface.inputs]), by(tuple, range(len(inputs)))

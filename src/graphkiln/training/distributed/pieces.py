@@ -1,0 +1,73 @@
+"""Exchanges gradients for a step that runs in pieces."""
+
+from typing import Any
+
+import torch
+
+from graphkiln.runtime.collectives import rounds
+from graphkiln.training.accumulation import parameters_of
+from graphkiln.training.distributed.divisions import split_tables
+from graphkiln.training.distributed.replicas import Replicas, Trained
+from graphkiln.training.distributed.state import gathered_state, keep_own_parts
+from graphkiln.training.pieces import PiecewiseStep
+
+
+class DistributedPiecewiseStep(PiecewiseStep):
+    def __init__(self, replicas: Replicas, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._replicas = replicas
+
+    def whole_sums(self) -> dict[int, torch.Tensor]:
+        """The accumulated gradients as one process would have them, by their parameters' numbers."""
+        with self._sums_in_grad() as parameters:
+            self._exchange(parameters)
+            sums = {}
+            for number, parameter in enumerate(parameters):
+                if parameter.grad is not None:
+                    table = self._tables.get(id(parameter))
+                    sums[number] = table.gathered(parameter.grad).cpu() if table else parameter.grad
+            return sums
+
+    def _commit(self) -> None:
+        super()._commit()
+        rounds.round_on(self._replicas.group).vote()
+
+    def _joint_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        share: torch.Tensor = super()._joint_loss(losses) / self._replicas.ranks
+        self._replicas.add_up([share])
+        return share
+
+    def _exchange(self, parameters: list[Any]) -> None:
+        self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
+        own = [Trained(n, each.grad.is_sparse) for n, each in enumerate(parameters) if each.grad is not None]
+        dense, touched = [], {}
+        for number, is_sparse in self._replicas.agree(own)[0]:
+            parameter = parameters[number]
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if id(parameter) not in self._tables:
+                if is_sparse:  # Not every backend adds sparse tensors.
+                    touched[parameter] = gradient.to_sparse(1)._indices()[0].bincount(minlength=len(parameter))
+                dense.append(gradient := gradient.to_dense().div_(self._replicas.ranks))
+            parameter.grad = gradient
+        self._replicas.add_up([*dense, *touched.values()])
+        for parameter, counts in touched.items():
+            rows, total = counts.nonzero().T, parameter.grad
+            parameter.grad = torch.sparse_coo_tensor(rows, total[rows[0]], total.shape, check_invariants=False)
+
+    def _clip(self, trained: list[Any], limit: float) -> None:
+        own = [each.grad for each in trained if id(each) in self._tables]
+        norms = [torch.nn.utils.get_total_norm([each.grad for each in trained if id(each) not in self._tables])]
+        if own:
+            squares = torch.nn.utils.get_total_norm(own).double().square().flatten()
+            self._replicas.add_up([squares])
+            norms.append(squares.sqrt())
+        torch.nn.utils.clip_grads_with_norm_(trained, limit, torch.nn.utils.get_total_norm(norms))
+
+    def _step_optimizer(self, **closure: Any) -> None:
+        """PyTorch's optimizer needs sharded state whole, for as long as its step takes."""
+        for each in parameters_of(self._optimizer):
+            if each.grad is not None and (shard := self._divisions.get(id(each))) and id(each) not in self._tables:
+                state = self._optimizer.state.get(each, {})
+                state.update({key: torch.empty_like(each).copy_(x) for key, x in gathered_state(state, shard)})
+        super()._step_optimizer(**closure)
+        keep_own_parts(self._optimizer)

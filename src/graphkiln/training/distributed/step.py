@@ -1,0 +1,96 @@
+"""A training step on one rank of a process group."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from graphkiln.runtime.collectives.rounds import Traffic
+from graphkiln.training.accumulation import parameters_of
+from graphkiln.training.checkpoints import PART
+from graphkiln.training.distributed.divisions import split_tables
+from graphkiln.training.distributed.pieces import DistributedPiecewiseStep
+from graphkiln.training.distributed.replicas import Replicas
+from graphkiln.training.distributed.state import keep_own_parts, sharded_over
+from graphkiln.training.distributed.whole import DistributedWholeStep
+from graphkiln.training.optimizers.rules import RULES
+from graphkiln.training.pieces import PiecewiseStep
+from graphkiln.training.step import TrainStep
+from graphkiln.training.whole import WholeStep
+
+
+class DistributedStep(TrainStep):
+    """All ranks make it together, and call it together. Either all of them run one program, or all run in pieces."""
+
+    def __init__(self, group: str, shards: bool, *settings: Any) -> None:
+        self._group, self._shards, self._parameter_count = group, shards, -1
+        super().__init__(*settings)
+        self._part = f"rank {self._replicas.rank} of {self._replicas.ranks}"
+        self._reach.has_trained = True  # Other ranks may train what this one's first batch does not reach.
+        with self._replicas.round():
+            if shards and not isinstance(self._optimizer, tuple(RULES)):
+                known = ", ".join(each.__name__ for each in RULES)
+                raise ValueError(f"shard_optimizer needs one of {known}, not {type(self._optimizer).__name__}")
+            self._replicas.adopt(self._loss_fn)
+        if shards:
+            sharded_over[self._optimizer] = self._group
+        keep_own_parts(self._optimizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DistributedStep, (self._group, self._shards, *super().__reduce__()[1])
+
+    @functools.cached_property
+    def _replicas(self) -> Replicas:
+        settings = {"accumulate": self._accumulation.period, "clip_grad_norm": self._limit and float(self._limit)}
+        settings |= {"shard_optimizer": self._shards, "strict": self._options.strict}
+        return Replicas(self._group, self._optimizer, settings)
+
+    @property
+    def traffic(self) -> Traffic:
+        """The collectives of the latest call that succeeded."""
+        return self._replicas.traffic
+
+    def _new_whole_step(self, *settings: Any) -> WholeStep:
+        return DistributedWholeStep(self._replicas, *settings)
+
+    def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
+        return DistributedPiecewiseStep(self._replicas, *settings)
+
+    def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        if (count := len(parameters_of(self._optimizer))) != self._parameter_count and arguments:
+            with self._replicas.round():  # for modules among the arguments, and a group that has been added
+                self._replicas.adopt(self._loss_fn, *arguments)
+            self._parameter_count = count
+        return super()._attempt(self._in_round, call, *arguments)
+
+    def _in_round(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        with self._replicas.round():
+            result = call(*arguments)
+            if not self._accumulation.calls:
+                self._replicas.share_buffers()
+            return result
+
+    def _flush(self) -> None:
+        self._replicas.require_equal_counts("a flush", self._accumulation.calls)
+        super()._flush()
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        with self._lock, self._replicas.round():
+            state, pieces = self.state_dict(), self._pieces
+            self._replicas.require_equal_counts("a checkpoint", state["calls"])
+            if state["batches"]:
+                raise ValueError("The step holds this rank's own batches. Let each rank save its step.state_dict().")
+            assert isinstance(pieces, DistributedPiecewiseStep)
+            state.pop(PART, None)
+            return state | {"gradients": pieces.whole_sums()}
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(state.get("gradients"), Mapping):
+            return state
+        gradients, tables = dict(state["gradients"]), split_tables()
+        for number, parameter in enumerate(parameters_of(self._optimizer)):
+            table, gradient = tables.get(id(parameter)), gradients.get(number)
+            if table and isinstance(gradient, torch.Tensor) and gradient.shape == table.whole:
+                gradients[number] = table.own_part(gradient)
+        return {**state, "gradients": gradients}

@@ -1,0 +1,1 @@
+"""How a step captures its loss function."""

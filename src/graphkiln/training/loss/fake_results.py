@@ -1,0 +1,40 @@
+"""Corrects what Dynamo finds out about results while it traces a whole step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn import functional
+
+from graphkiln.compat.patches import patched
+from graphkiln.frontends.torch.aten.fx_graphs import example_of
+from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
+
+
+def _new_graph(stock: Callable[..., None], graph: OutputGraph, *args: Any, **kwargs: Any) -> None:
+    """The loss function may read a result's dtype."""
+    stock(graph, *args, **kwargs)
+    give_eager_dtypes(graph.fake_mode)
+
+
+def _call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """A loss over `h[mask]` requires as many labels as rows. PyTorch 2.11 asks whether that holds, and cannot tell."""
+    if function.value is functional.cross_entropy or function.value is functional.nll_loss:
+        named = dict(zip(("input", "target"), args, strict=False)) | kwargs
+        operands = [named[name].realize() for name in ("input", "target") if name in named]
+        examples = [example_of(x.as_proxy().node) for x in operands if isinstance(x, TensorVariable)]
+        if len(examples) == 2 and examples[0].ndim > 1 and examples[1].ndim > 0:
+            rows, labels = (example.shape[0] for example in examples)
+            if free_unbacked_symbols([rows, labels]):
+                torch._check(rows == labels)
+    return stock(function, tx, args, kwargs)
+
+
+@contextmanager
+def fake_results_corrected() -> Iterator[None]:
+    with patched(OutputGraph, "__init__", _new_graph), patched(TorchInGraphFunctionVariable, "call_function", _call):
+        yield

@@ -1,0 +1,1 @@
+"""How a step reads an optimizer, and follows its update."""

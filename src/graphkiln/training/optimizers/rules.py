@@ -1,0 +1,89 @@
+"""How each known optimizer's settings and state map onto its update in the IR."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from graphkiln.ir import Node
+from graphkiln.ir.library import optimizers
+from graphkiln.training.optimizers.lamb import Lamb, step_count_dtype
+
+Group = dict[str, Any]
+Update = Callable[..., tuple[Node, ...]]
+STEP_COUNT = "step"
+
+
+class Form(NamedTuple):
+    """The settings of a group that change the program, where the others are only numbers in it."""
+
+    state: tuple[str | None, ...]  # keys of `optimizer.state`, as the update takes them; None where unused
+    decays: bool
+    switches: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`update` takes the weight, the gradient, the state, the numbers and, by name, the switches."""
+
+    update: Update
+    numbers: Callable[[Group], tuple[Any, ...]]  # The last is the weight decay.
+    state: Callable[[Group], tuple[str | None, ...]]
+    switches: Mapping[str, str]  # the group's key for each
+    marks_first_step: bool = False  # `update` is also told whether the state is new
+
+    def form(self, group: Group) -> Form:
+        switches = tuple([bool(group[key]) for key in self.switches.values()])
+        return Form(self.state(group), bool(group["weight_decay"]), switches)
+
+
+def _adam_numbers(group: Group) -> tuple[Any, ...]:
+    beta1, beta2 = group["betas"]
+    return group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
+
+
+_MOMENTS = STEP_COUNT, "exp_avg", "exp_avg_sq"
+_MAXIMIZE = {"maximize": "maximize"}
+_ADAM = Rule(
+    optimizers.adam,
+    numbers=_adam_numbers,
+    state=lambda group: (*_MOMENTS, "max_exp_avg_sq" if group["amsgrad"] else None),
+    switches={"decoupled": "decoupled_weight_decay", **_MAXIMIZE},
+)
+RULES: dict[type[torch.optim.Optimizer], Rule] = {
+    torch.optim.SGD: Rule(
+        optimizers.sgd,
+        numbers=itemgetter("lr", "momentum", "dampening", "weight_decay"),
+        state=lambda group: ("momentum_buffer" if group["momentum"] else None,),
+        switches={"nesterov": "nesterov", **_MAXIMIZE},
+        marks_first_step=True,
+    ),
+    torch.optim.Adam: _ADAM,
+    torch.optim.AdamW: _ADAM,
+    torch.optim.RMSprop: Rule(
+        optimizers.rmsprop,
+        numbers=itemgetter("lr", "alpha", "eps", "momentum", "weight_decay"),
+        state=lambda group: (
+            STEP_COUNT,
+            "square_avg",
+            "momentum_buffer" if group["momentum"] > 0 else None,
+            "grad_avg" if group["centered"] else None,
+        ),
+        switches=_MAXIMIZE,
+    ),
+    torch.optim.Adagrad: Rule(
+        optimizers.adagrad,
+        numbers=itemgetter("lr", "lr_decay", "eps", "weight_decay"),
+        state=lambda group: (STEP_COUNT, "sum"),
+        switches=_MAXIMIZE,
+    ),
+    Lamb: Rule(optimizers.lamb, numbers=_adam_numbers, state=lambda group: _MOMENTS, switches=_MAXIMIZE),
+}
+
+
+def initial_state(optimizer: torch.optim.Optimizer, group: Group, parameter: torch.Tensor, key: str) -> torch.Tensor:
+    if key == STEP_COUNT:
+        return torch.zeros((), dtype=step_count_dtype(group), device=parameter.device if group.get("fused") else "cpu")
+    return torch.full_like(parameter, optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0)

@@ -1,0 +1,200 @@
+"""Runs a step as an eager loop would, with as much of the loss function compiled as Dynamo can capture."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dynamo import exc
+
+from graphkiln.training.accumulation import Accumulation, Batch, parameters_of
+from graphkiln.training.buffers import buffers_restored_on_failure
+from graphkiln.training.interrupts import SignalDeferral
+from graphkiln.training.loss.compiled import CompiledLoss
+from graphkiln.training.loss.reach import Reach, reachable_modules
+from graphkiln.training.loss.results import loss_of
+from graphkiln.training.loss.watching import LossWatch, NeedsEager, mentions_backward
+from graphkiln.training.optimizers.closures import StartingPoint, copied, may_ask_for_closure, needs_closure
+
+
+class PiecewiseStep:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        accumulation: Accumulation,
+        deferral: SignalDeferral,
+        reach: Reach,
+        limit: float | None,
+        target: str | None,
+    ) -> None:
+        self._loss_fn, self._optimizer, self._accumulation, self._limit = loss_fn, optimizer, accumulation, limit
+        self._deferral, self._reach = deferral, reach
+        self.compiled_loss = CompiledLoss(loss_fn, target)
+        self.watch = LossWatch()
+        self.needs_closure = needs_closure(optimizer)
+        self._may_call_backward = mentions_backward(loss_fn)
+        self._dynamo_fails = False
+
+    def __call__(
+        self, args: Sequence[Any], kwargs: dict[str, Any], eagerly: bool, before_commit: Callable[[], None]
+    ) -> Any:
+        step = functools.partial(self._step, args, kwargs, before_commit)
+        if eagerly or self._dynamo_fails or self._may_call_backward or self.watch.backward_line:
+            result = step(is_compiled=False)
+            self._may_call_backward = False
+            return result
+        restore_generators, dynamo_fails = _generators_now(), False
+        try:
+            return step(is_compiled=True)
+        except NeedsEager:
+            pass
+        except exc.TorchDynamoException:
+            dynamo_fails = True  # Or it wraps a mistake in the user's code, which eager raises as it is.
+        restore_generators()
+        result = step(is_compiled=False)
+        self._dynamo_fails = dynamo_fails
+        return result
+
+    def flush(self) -> None:
+        batches = self._accumulation.batches
+        with self._sums_in_grad() as parameters, buffers_restored_on_failure(reachable_modules(self._loss_fn, batches)):
+            self._update(parameters, self._accumulation.calls, batches, is_compiled=False)
+
+    @contextmanager
+    def _sums_in_grad(self) -> Iterator[list[torch.Tensor]]:
+        """They are copies, since a backward pass or an update may fail halfway."""
+        accumulation, parameters = self._accumulation, parameters_of(self._optimizer)
+        try:
+            for parameter in parameters:
+                parameter.grad = accumulation.sums[parameter].clone() if parameter in accumulation.pending else None
+            yield parameters
+        finally:
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _step(
+        self, args: Sequence[Any], kwargs: dict[str, Any], before_commit: Callable[[], None], is_compiled: bool
+    ) -> Any:
+        accumulation, modules = self._accumulation, reachable_modules(self._loss_fn, args, kwargs)
+        with self._sums_in_grad() as parameters, buffers_restored_on_failure(modules):
+            try:
+                result = self._differentiate(args, kwargs, is_compiled)
+            except RuntimeError:
+                accumulation.require_unchanged()  # Autograd fails if a signal handler has updated the weights.
+                raise
+            accumulation.require_unchanged()
+            trained = _with_gradients(parameters)
+            self._reach.check(trained)
+            before_commit()
+            batches = () if self.needs_closure is False else (Batch(args, kwargs, loss_of(result).detach()),)
+            if accumulation.is_due:
+                self._update(parameters, accumulation.period, accumulation.batches + batches, is_compiled)
+            else:
+                self._commit()
+                accumulation.batches += copied(batches) if batches else ()
+                accumulation.sums.update({parameter: parameter.grad for parameter in trained})
+                accumulation.advance(trained)
+        return result
+
+    def _differentiate(self, args: Sequence[Any], kwargs: dict[str, Any], is_compiled: bool) -> Any:
+        def differentiate() -> Any:
+            result = self.compiled_loss(args, kwargs) if is_compiled else self._loss_fn(*args, **kwargs)
+            loss, period = loss_of(result), self._accumulation.period
+            with torch._C._DisableAutocast():  # The caller's covers the forward pass alone.
+                (loss / period if period > 1 else loss).backward()
+            return result
+
+        return self.watch.run(differentiate, is_compiled)
+
+    def _update(self, parameters: list[torch.Tensor], calls: int, batches: Sequence[Batch], is_compiled: bool) -> None:
+        self._finish_gradients(parameters)
+        if self.needs_closure is False:
+            self._commit()
+            self._step_optimizer()
+        else:
+            self._deferral.begin()
+            start = StartingPoint(self._optimizer)
+            try:
+                if self.needs_closure or not self._steps_without_closure(start):
+                    self._step_with_closure(start, calls, batches, is_compiled)
+                self._commit()
+            except BaseException:
+                start.restore()
+                raise
+        self._accumulation.discard()
+
+    def _steps_without_closure(self, start: StartingPoint) -> bool:
+        try:
+            self._step_optimizer()
+        except Exception as error:
+            if not may_ask_for_closure(error):
+                raise
+            start.restore()
+            return False
+        self.needs_closure = False
+        return True
+
+    def _step_with_closure(self, start: StartingPoint, calls: int, batches: Sequence[Batch], is_compiled: bool) -> None:
+        if len(batches) != calls:
+            raise RuntimeError(
+                f"{type(self._optimizer).__name__} evaluates the loss again, but the restored state has no batches "
+                "for the accumulated gradients. Drop them with step.zero_grad()."
+            )
+
+        def evaluate() -> torch.Tensor:
+            parameters = parameters_of(self._optimizer)
+            for parameter in parameters:
+                parameter.grad = None
+            losses = [loss_of(self._differentiate(args, kwargs, is_compiled)).detach() for args, kwargs, _ in batches]
+            self._finish_gradients(parameters)
+            return self._joint_loss(losses)
+
+        self._step_optimizer(closure=start.closure(self._joint_loss([batch.loss for batch in batches]), evaluate))
+        self.needs_closure = True
+
+    def _finish_gradients(self, parameters: list[torch.Tensor]) -> None:
+        self._exchange(parameters)
+        if self._limit is not None:
+            self._clip(_with_gradients(parameters), self._limit)
+
+    def _exchange(self, parameters: list[Any]) -> None:
+        """For other ranks, if there are any."""
+
+    def _clip(self, trained: list[Any], limit: float) -> None:
+        torch.nn.utils.clip_grad_norm_(trained, limit)
+
+    def _joint_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        first, *others = (loss / self._accumulation.period for loss in losses)
+        return sum(others, first)
+
+    def _commit(self) -> None:
+        """The last chance to fail with nothing changed."""
+        self._deferral.begin()
+
+    def _step_optimizer(self, **closure: Any) -> None:
+        with nullcontext() if closure else torch._C._DisableAutocast():
+            self._optimizer.step(**closure)
+
+    def raise_users_error(self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Exception) -> None:
+        """Runs the loss function only to see what it raises."""
+        with buffers_restored_on_failure(reachable_modules(self._loss_fn, args, kwargs)):
+            loss_of(self._loss_fn(*args, **kwargs))
+            raise otherwise
+
+
+def _with_gradients(parameters: list[torch.Tensor]) -> list[Any]:
+    return [parameter for parameter in parameters if parameter.grad is not None]
+
+
+def _generators_now() -> Callable[[], None]:
+    """Gives a function that puts PyTorch's default generators back."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return restore

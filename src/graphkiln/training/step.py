@@ -1,0 +1,322 @@
+"""`graphkiln.train_step`."""
+
+import copy
+import functools
+import math
+import numbers
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from graphkiln.diagnostics.report import Fallback, Report
+from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
+from graphkiln.frontends.torch.aten.devices import Options, parse_options
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported
+from graphkiln.frontends.torch.backend import CompiledParts
+from graphkiln.frontends.torch.second_derivatives import SecondDerivative
+from graphkiln.ir.sources import captured, portable
+from graphkiln.runtime.collectives.transfers import name_of
+from graphkiln.training import advice, checkpoints
+from graphkiln.training.accumulation import Accumulation, ChangedDuringCall, parameters_of
+from graphkiln.training.interrupts import SignalDeferral
+from graphkiln.training.loss.capture import Capture
+from graphkiln.training.loss.reach import Reach
+from graphkiln.training.loss.results import detached
+from graphkiln.training.obstacles import Obstacle, SuspectedMistake, refuse_foreign_code
+from graphkiln.training.pieces import PiecewiseStep
+from graphkiln.training.whole import WholeStep
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def train_step(
+    loss_fn: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    *,
+    clip_grad_norm: float | None = None,
+    accumulate: int = 1,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
+    shard_optimizer: bool = False,
+    memory_budget: int | None = None,
+    strict: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> "TrainStep":
+    """Compiles forward, backward and the optimizer's update into one program.
+
+    Calling the result equals `zero_grad(); loss.backward(); clip; optimizer.step(); zero_grad()`, and gives
+    what `loss_fn` returns, detached. A call that fails changes nothing. Gradients that wait for an update are
+    reached through the result's `flush`, `zero_grad`, `state_dict` and `load_state_dict`.
+
+    Args:
+        loss_fn: A module or function. It returns the loss, or a tuple, dict or model output whose first item
+            or `loss` field is the loss.
+        optimizer: Its settings and state are read at each call, so schedulers and checkpoints work.
+        clip_grad_norm: The largest joint 2-norm of the gradients, as in `clip_grad_norm_`.
+        accumulate: Averages the gradients of this many calls, and updates on the last of them.
+        process_group: Trains on all its ranks, as `DistributedDataParallel` does. They make and call the step together.
+        shard_optimizer: Gives each rank only its share of the optimizer's state, and of the update.
+        memory_budget: The most bytes for intermediate values. More is recomputed until the step fits.
+        strict: Raises `graphkiln.Unsupported` instead of warning and leaving a part of a call to PyTorch.
+        options: As for `torch.compile`, such as `{"target": "triton"}`.
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a module or a function, not {loss_fn!r}")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}")
+    if not _is_positive(accumulate, numbers.Integral):
+        raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
+    if clip_grad_norm is not None and not _is_positive(clip_grad_norm, numbers.Real):
+        raise ValueError(f"clip_grad_norm must be None or a number above 0, not {clip_grad_norm!r}")
+    if memory_budget is not None and not (_is_positive(memory_budget, numbers.Real) and math.isfinite(memory_budget)):
+        raise ValueError(f"memory_budget must be None or a number of bytes above 0, not {memory_budget!r}")
+    if shard_optimizer and process_group is None:
+        raise ValueError("shard_optimizer needs a process_group, such as torch.distributed.group.WORLD")
+    budget = None if memory_budget is None else int(memory_budget)
+    settings = parse_options({"strict": strict, **(options or {})})
+    caller = traceback.extract_stack(limit=2)[0]
+    source = captured(f"{caller.filename}:{caller.lineno}")
+    arguments = loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source
+    if process_group is None:
+        return TrainStep(*arguments)
+    from graphkiln.training.distributed.step import DistributedStep  # It extends this module.
+
+    return DistributedStep(name_of(process_group), bool(shard_optimizer), *arguments)
+
+
+def _is_positive(value: Any, kind: type) -> bool:
+    return not isinstance(value, bool) and isinstance(value, kind) and float(value) > 0  # type: ignore[arg-type]
+
+
+def _outside_dynamo(method: Method) -> Method:
+    """An outer `torch.compile` must not trace the step's own machinery."""
+    disabled: Method = torch.compiler.disable(method)
+    return disabled
+
+
+class TrainStep:
+    """What `train_step` gives. Calls from several threads take turns."""
+
+    _part: str | None = None  # which of several ranks this is
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        accumulation: Accumulation,
+        limit: float | None,
+        memory_budget: int | None,
+        options: Options,
+        source: str,
+        reached: Sequence[int] = (),
+    ) -> None:
+        self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
+        self._limit, self._memory_budget, self._options, self._source = limit, memory_budget, options, source
+        accumulation.follow(optimizer)
+        self._deferral, self._reach = SignalDeferral(accumulation.require_unchanged), Reach(loss_fn, optimizer, reached)
+        self._whole = self._new_whole_step(
+            optimizer, accumulation, self._deferral, self._reach, limit, memory_budget, options
+        )
+        self._capture = Capture(loss_fn, optimizer, self._whole.run, always_retry=options.strict)
+        self._obstacles: dict[Fallback, None] = {}  # an ordered set
+        self._pieces_lack_derivatives = False
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self._limit, self._memory_budget, self._options, portable(self._source)
+        return TrainStep, (
+            self._loss_fn,
+            self._optimizer,
+            self._accumulation,
+            *settings,
+            self._reach.expected_of_copy(),
+        )
+
+    @functools.cached_property
+    def _pieces(self) -> PiecewiseStep:
+        settings = self._accumulation, self._deferral, self._reach, self._limit, self._options.target
+        return self._new_piecewise_step(self._loss_fn, self._optimizer, *settings)
+
+    def _new_whole_step(self, *settings: Any) -> WholeStep:
+        return WholeStep(*settings)
+
+    def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
+        return PiecewiseStep(*settings)
+
+    @_outside_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            self._reach.arguments = args, kwargs
+            try:
+                return detached(self._call(args, kwargs))
+            except ChangedDuringCall:  # By a signal's handler. The call now counts as having come after it.
+                if self._part:  # The other ranks have given up theirs.
+                    raise
+                self._reach.arguments = args, kwargs
+                return detached(self._call(args, kwargs))
+            finally:
+                self._reach.arguments = ()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._attempt(self._call_whole, args, kwargs)
+        except Unsupported as error:
+            obstacle = error if isinstance(error, Obstacle) else Obstacle(str(error))
+        return self._attempt(functools.partial(self._call_despite, obstacle), args, kwargs)
+
+    def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Signals wait from wherever the call begins to change state, until it has ended."""
+        accumulation = self._accumulation
+        if accumulation.calls:
+            accumulation.notice_rollback()
+        was_changed, accumulation.is_changed = accumulation.is_changed, False
+        try:
+            return call(*arguments)
+        finally:
+            accumulation.is_changed |= was_changed  # for a call that this one has interrupted
+            self._deferral.end()
+
+    def _call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_foreign_code(self._optimizer)
+        result = self._capture(args, kwargs)
+        if self._whole.unreviewed:
+            self._whole.review(result)
+        if not self._accumulation.calls:
+            self._optimizer.__dict__["_opt_called"] = True  # Schedulers warn without it.
+        return result
+
+    def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        obstacle.needs_eager |= self._pieces_lack_derivatives
+        if self._options.strict:
+            why = advice.explained(self._fallback_for(obstacle))
+            refusal = Unsupported(f"{why} Without strict=True, PyTorch would do that part of the work.")
+            refusal.__cause__ = obstacle.__cause__
+            if isinstance(obstacle, SuspectedMistake):
+                self._pieces.raise_users_error(args, kwargs, otherwise=refusal)
+            raise refusal
+        self._whole.latest = None
+        self._whole.forget_addresses()  # Accumulated gradients are about to move.
+        try:
+            return self._pieces(args, kwargs, obstacle.needs_eager, functools.partial(self._note, obstacle))
+        except SecondDerivative:
+            if obstacle.needs_eager:  # The user compiled a part of the model.
+                raise
+            self._pieces_lack_derivatives = True
+            return self._call_despite(obstacle, args, kwargs)
+
+    def _fallback_for(self, obstacle: Obstacle) -> Fallback:
+        what = "the step runs eagerly" if obstacle.needs_eager else "the step runs in pieces"
+        return Fallback(what, str(obstacle), obstacle.source or self._source)
+
+    def _note(self, obstacle: Obstacle) -> None:
+        """It comes after the loss function has proved sound, and before the update, since a warning may raise."""
+        if line := self._pieces.watch.backward_line:
+            obstacle = Obstacle("the loss function calls backward", line, needs_eager=True)
+        if (fallback := self._fallback_for(obstacle)) not in self._obstacles:
+            advice.warn(fallback)
+            self._obstacles[fallback] = None
+
+    @_outside_dynamo
+    def flush(self) -> None:
+        """Clips and updates now, from the sum of the gradients of `loss / accumulate` over the calls so far.
+
+        It does nothing if there have been no calls since the last update. The optimizer's own `step` does the work.
+        """
+        with self._lock:
+            if self._accumulation.period > 1:
+                self._attempt(self._flush)
+
+    def _flush(self) -> None:
+        if self._accumulation.calls:
+            self._pieces.flush()
+
+    @_outside_dynamo
+    def zero_grad(self) -> None:
+        """Discards the accumulated gradients and restarts the count, as the optimizer's `load_state_dict` does."""
+        with self._lock:
+            self._accumulation.discard()
+
+    @_outside_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the accumulated gradients and their count. Save the model's and the optimizer's beside it."""
+        with self._lock:
+            with_batches = bool(self._accumulation.batches) and self._pieces.needs_closure is not None
+            state = checkpoints.saved_state(self._accumulation, parameters_of(self._optimizer), with_batches)
+            return state | {checkpoints.PART: self._part} if self._part and state["calls"] else state
+
+    @_outside_dynamo
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` gave, before or after the optimizer's own state.
+
+        Raises `ValueError`, with nothing changed, for that of a step with other parameters or another `accumulate`.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"load_state_dict takes what a step's state_dict gives, not a {type(state).__name__}")
+        with self._lock:
+            self._whole.forget_addresses()
+            checkpoints.load_state(
+                self._accumulation, parameters_of(self._optimizer), self._own_part(state), self._part
+            )
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return state
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """What `graphkiln.whole_state_dict` gives for the step."""
+        return self.state_dict()
+
+    @property
+    def loss_fn(self) -> Callable[..., Any]:
+        return self._loss_fn
+
+    def call_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self._lock:
+            return detached(self._attempt(self._pieces, args, kwargs, True, lambda: None))
+
+    def trained_state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """What the step keeps for each of the optimizer's parameters."""
+        state, waiting = self._optimizer.state, self._accumulation
+        return {
+            each: {**state.get(each, {}), **({"sum": waiting.sums[each]} if each in waiting.pending else {})}
+            for each in parameters_of(self._optimizer)
+        }
+
+    @contextmanager
+    def state_kept(self) -> Iterator[None]:
+        """Afterwards the same tensors hold the state again. Their values are for the caller to restore."""
+        with self._lock:
+            state, gradients = self._optimizer.state, {each: each.grad for each in self.trained_state()}
+            tables = {each: (table, dict(table)) for each, table in state.items()}
+            accumulation = self._accumulation
+            waiting = {name: copy.copy(value) for name, value in accumulation.__getstate__().items()}
+            try:
+                yield
+            finally:
+                state.clear()
+                for each, (table, items) in tables.items():
+                    table.clear()
+                    table.update(items)
+                    state[each] = table
+                for each, gradient in gradients.items():
+                    each.grad = gradient
+                vars(accumulation).update(waiting)
+                accumulation.follow(self._optimizer)
+                self._whole.forget_addresses()
+
+    def report(self) -> Report:
+        whole = self._whole
+        pieces = self._pieces.compiled_loss.parts() if self._obstacles else CompiledParts()
+        return report_on(
+            built=[*whole.executables, *pieces.executables],
+            shown=[whole.latest] if whole.latest else pieces.executables,
+            fallbacks=[*self._obstacles, *eager_graphs(pieces)],
+            graph_breaks=pieces.graph_breaks,
+            recompiles=[
+                *(replace(each, source=each.source or self._source) for each in whole.recompiles),
+                *pieces.recompiles,
+            ],
+        )

@@ -1,0 +1,70 @@
+"""Gathers the tensors that a program reads and writes for each weight."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+
+from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain
+from graphkiln.training.accumulation import is_like
+from graphkiln.training.obstacles import Obstacle
+from graphkiln.training.optimizers.rules import STEP_COUNT, Form, Rule, initial_state
+from graphkiln.training.update import Target
+
+
+@dataclass
+class Weight:
+    parameter: torch.Tensor
+    position: int | None
+    group: int
+    memory: dict[str, torch.Tensor] = field(default_factory=dict)  # by role, or by key of the state
+    new_state: dict[str, torch.Tensor] = field(default_factory=dict)  # the optimizer's once a step succeeds
+
+    def add_state(self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form, model: torch.Tensor) -> None:
+        """`model` is what the state looks like: the parameter, or this rank's shard of it."""
+        state = optimizer.state.get(self.parameter, {})
+        for key in filter(None, form.state):
+            value = state.get(key)
+            if value is None and (not state or rule.marks_first_step):
+                group = optimizer.param_groups[self.group]
+                value = self.new_state[key] = initial_state(optimizer, group, model, key)
+            is_count = isinstance(value, torch.Tensor) and value.ndim == 0 and value.is_floating_point()
+            if value is None or not (is_count if key == STEP_COUNT else is_like(value, model)):
+                raise Obstacle(f"the optimizer's {key} is missing or does not fit {describe(self.parameter)}")
+            self.memory[key] = value
+
+    @property
+    def target(self) -> Target:
+        layouts = tuple((name, _dense_layout(each)) for name, each in self.memory.items())
+        return Target(self.position, self.group, layouts)
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {list(tensor.shape)}"
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    return Layout(dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, str(tensor.device))
+
+
+def _dense_layout(tensor: torch.Tensor) -> Layout:
+    if not is_plain(tensor) or (layout := _layout(tensor)).memory_order is None:
+        raise Obstacle(f"the optimizer holds {describe(tensor)} that is not a plain, dense array")
+    return layout
+
+
+def refuse_shared_memory(weights: Sequence[Weight]) -> None:
+    tensors = {id(weight.parameter): weight.parameter for weight in weights}
+    others = [each for weight in weights for each in weight.memory.values() if each is not weight.parameter]
+    spans = sorted(_spans([*tensors.values(), *others]))
+    repeats = any(n > 1 and s == 0 for x in tensors.values() for n, s in zip(x.shape, x.stride(), strict=True))
+    if repeats or any(end > start for (_, end), (start, _) in pairwise(spans)):
+        raise Obstacle("parameters or optimizer state share memory")
+
+
+def _spans(tensors: Iterable[torch.Tensor]) -> Iterable[tuple[int, int]]:
+    for each in tensors:
+        if count := each.numel() if each.is_contiguous() else _layout(each).span:
+            assert isinstance(count, int)
+            yield each.data_ptr(), each.data_ptr() + count * each.element_size()
