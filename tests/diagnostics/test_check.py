@@ -14,7 +14,7 @@ import graphkiln
 from graphkiln.backends.cpu import target as cpu
 from graphkiln.backends.gpu import target as gpu
 from graphkiln.compiler import driver
-from graphkiln.compiler.plan_builder import Functions
+from graphkiln.compiler.plan_builder import KernelCompiler
 from graphkiln.frontends.torch.lowerings import LOWERINGS
 from graphkiln.frontends.torch.tracing import trace_cache
 from graphkiln.ir import ops
@@ -59,7 +59,7 @@ def test_a_faulty_pass_is_named(way, own_cache, monkeypatch):
 
 @pytest.mark.parametrize("way", ["compile", "session", "step-triton"], indirect=True)
 def test_a_faulty_kernel_is_named_with_its_line(way, own_cache, monkeypatch):
-    for kind in Functions.__subclasses__():
+    for kind in KernelCompiler.__subclasses__():
 
         def write(self, name, body, symbols, real=kind._write):
             return real(self, name, with_wrong_tanh(body), symbols)

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.backends.cpu.codegen.assembler import assemble
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.atomics import Words, wait_until
 from graphkiln.backends.cpu.executor.loader import Library
-from graphkiln.backends.cpu.executor.table import ARENA_SLOT, ZERO_SLOT, Argument, Call, Launch, Table
+from graphkiln.backends.cpu.executor.table import ARENA_SLOT, ZERO_SLOT, Argument, KernelCall, Launch, Table
 from graphkiln.backends.cpu.host import host_cpu
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.arena import Workspace
@@ -73,7 +73,7 @@ def halve(function, arguments, first, stop):
 
 
 def module_text(body):
-    function = Function(body.__name__, host_cpu())
+    function = LlvmFunction(body.__name__, host_cpu())
     arguments = Words(function.pointer_parameter())
     body(function, arguments, function.integer_parameter(), function.integer_parameter())
     return function.module_text()
@@ -91,7 +91,7 @@ def word(index, per_tile=0):
 
 def call(body, *arguments, units=1):
     arguments = tuple(Argument(ZERO_SLOT, item) if isinstance(item, int) else item for item in arguments)
-    return Call(library(body).address(body.__name__), arguments, units)
+    return KernelCall(library(body).address(body.__name__), arguments, units)
 
 
 def launch(body, *arguments, tiles=1, chunks=None, units=1):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.target import Rewrite, Target
 from graphkiln.compiler.linker import link
-from graphkiln.compiler.plan_builder import Functions, build_plan, stored_objects
+from graphkiln.compiler.plan_builder import KernelCompiler, build_plan, stored_objects
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.control import CONTROL
@@ -31,7 +31,11 @@ _MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than 
 
 
 def plan_graph(
-    graph: Graph, target: Target, functions: Functions, memory_budget: int | None = None, is_rewritten: bool = False
+    graph: Graph,
+    target: Target,
+    functions: KernelCompiler,
+    memory_budget: int | None = None,
+    is_rewritten: bool = False,
 ) -> Plan:
     def rewritten(graph: Graph, rewrites: list[Rewrite]) -> Recomputation:
         entering(graph)
@@ -58,7 +62,7 @@ def plan_graph(
     return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
 
 
-def plan_kernels(fused: Graph, target: Target, functions: Functions) -> Plan:
+def plan_kernels(fused: Graph, target: Target, functions: KernelCompiler) -> Plan:
     overwrites = stage(functions.generate, fused)
     buffers = target.fit_buffers(stage(assign_buffers, fused, overwrites))
     return stage(build_plan, fused, buffers, functions)

@@ -53,7 +53,7 @@ def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated, 
     )
 
 
-class Functions(ABC):
+class KernelCompiler(ABC):
     """A kernel is named by the hash of its description. Its object code is filed under the hash of its text."""
 
     def __init__(self, machine: str, threads: int) -> None:
@@ -118,7 +118,7 @@ def typical_offsets(arena: Sequence[Lifetime]) -> tuple[int, ...]:
     return place([Buffer(hint_of(each.nbytes), each.first, each.last) for each in arena]).offsets
 
 
-def build_plan(graph: Graph, buffers: Buffers, functions: Functions) -> Plan:
+def build_plan(graph: Graph, buffers: Buffers, functions: KernelCompiler) -> Plan:
     numbers = {body: number for number, body in enumerate(functions.codes)}
 
     def planned(step: Step) -> KernelStep | HostStep:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphkiln.backends.cpu.codegen.assembler import assemble
-from graphkiln.backends.cpu.codegen.emitter import Function, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Variable
 from graphkiln.backends.cpu.executor.loader import Library
-from graphkiln.backends.cpu.executor.table import SCRATCH_SLOT, Argument, Call, Launch, Table
+from graphkiln.backends.cpu.executor.table import SCRATCH_SLOT, Argument, KernelCall, Launch, Table
 from graphkiln.backends.cpu.host import host_cpu
 from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
@@ -41,7 +41,7 @@ def _best_seconds(run: Callable[[], object]) -> float:
 
 def peak_flops() -> float:
     cpu, threads = host_cpu(), default_threads()
-    function, lanes = Function("multiply_add", cpu), cpu.lanes(DType.F32)
+    function, lanes = LlvmFunction("multiply_add", cpu), cpu.lanes(DType.F32)
     scratch = function.pointer_parameter().load_pointer()
     places = [scratch.offset(chain * lanes, DType.F32) for chain in range(_CHAINS + 1)]
     factor, chains = places.pop().load(DType.F32, lanes), [Variable(each.load(DType.F32, lanes)) for each in places]
@@ -51,7 +51,7 @@ def peak_flops() -> float:
     for place, chain in zip(places, chains, strict=True):
         place.store(chain.get())
     library = Library({function.name: assemble(function.module_text(), cpu)})
-    launches = [Launch((Call(library.address(function.name), (Argument(SCRATCH_SLOT),), 1),), threads, threads)]
+    launches = [Launch((KernelCall(library.address(function.name), (Argument(SCRATCH_SLOT),), 1),), threads, threads)]
     table, workspace = Table(launches), Workspace(0, (_CHAINS + 1) * cpu.vector_bytes, 0, threads)
     return 2 * lanes * _CHAINS * _ROUNDS * threads / _best_seconds(lambda: table.run(workspace, [], threads, print))
 

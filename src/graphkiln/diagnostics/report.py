@@ -8,29 +8,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from graphkiln.diagnostics.limits import machine_limits
-from graphkiln.ir.sources import line_of, place_of
+from graphkiln.frontends.fallbacks import Fallback
+from graphkiln.ir.sources import line_of
 from graphkiln.ir.text import printable
 from graphkiln.runtime.files import saving
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 KERNELS_SHOWN = 12
 LINE_WIDTH = 48
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """Work that PyTorch does in graphkiln's place, or what made the compiler work more than once."""
-
-    what: str
-    why: str
-    source: str | None = None  # "file:line"
-
-    @staticmethod
-    def for_host_op(name: str, source: str | None) -> "Fallback":
-        return Fallback(f"{name} runs through PyTorch", "the op has no generated code", place_of(source))
-
-    def __str__(self) -> str:
-        return f"{self.what}: {self.why}" + (f" (at {self.source})" if self.source else "")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from graphkiln.diagnostics.report import Fallback, Report, report_of
+from graphkiln.diagnostics.report import Report, report_of
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch import backend
 from graphkiln.frontends.torch.tracing.executable import Executable
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from graphkiln.ir.graph import require
-from graphkiln.ir.symbolic import Call, Shape, Size, terms_of
+from graphkiln.ir.symbolic import Binary, Shape, Size, terms_of
 
 MOST_NODES = 500_000  # with every function inlined
 DEEPEST_NESTING = 32  # of functions, branches and loops
@@ -21,7 +21,7 @@ def length_of(size: Size) -> int:
     """A number past 64 bits counts as too long."""
     return sum(
         (1 if abs(factor) <= _LARGEST_NUMBER else LONGEST_SIZE + 1)
-        + sum(1 + length_of(atom.left) + length_of(atom.right) if isinstance(atom, Call) else 1 for atom in monomial)
+        + sum(1 + length_of(atom.left) + length_of(atom.right) if isinstance(atom, Binary) else 1 for atom in monomial)
         for monomial, factor in terms_of(size)
     )
 

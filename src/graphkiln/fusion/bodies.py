@@ -13,7 +13,7 @@ from graphkiln.ir.ops.views import REMAP, without_reshapes
 from graphkiln.ir.symbolic import (
     CALLS,
     Atom,
-    Call,
+    Binary,
     Size,
     Symbol,
     constant_term,
@@ -70,7 +70,7 @@ def _is_axis(symbol: Symbol) -> bool:
     return symbol.name.startswith("@")
 
 
-def _is_chunk_height(call: Call) -> bool:
+def _is_chunk_height(call: Binary) -> bool:
     """As an argument it is known not to be negative, like any other size."""
     symbols = of_atom(call).symbols
     return call.function == "min" and bool(index_among(symbols)) and not any(map(_is_axis, symbols))

@@ -12,12 +12,12 @@ from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
 from graphkiln.passes.lifetimes import data_inputs
 
-# At flat position `p` of its loop, a unit reads position `p // access`. None is any other pattern.
+# At flat position `p` of its loop, a candidate reads position `p // access`. None is any other pattern.
 Access = Size | None
 
 
 @dataclass(eq=False)
-class Unit:
+class Candidate:
     root: Node
     extent: Size  # the number of positions in its loop
     tree: dict[Node, None] = field(default_factory=dict)
@@ -49,21 +49,21 @@ def _access_below(node: Node, position: int, operand: Node, access: Access) -> A
     return access if aligned else None
 
 
-def make_unit(root: Node, roots: set[Node]) -> Unit:
+def make_candidate(root: Node, roots: set[Node]) -> Candidate:
     extent = 0 if root.op is HOST or is_whole(root) else (data_inputs(root)[0] if walks_operand(root) else root).numel
-    unit = Unit(root, extent)
+    candidate = Candidate(root, extent)
     pending: list[tuple[Node, Access]] = [(root, None if root.op is HOST or root.op.kind is Kind.CONTRACT else 1)]
     seen = set(pending)
     while pending:
         node, access = pending.pop()
-        unit.tree[node] = None
+        candidate.tree[node] = None
         for position, operand in enumerate(data_inputs(node)):
             below = _access_below(node, position, operand, access)
             if operand in roots or is_in_memory(operand):
-                unit.reads.setdefault(operand, set()).add(below)
+                candidate.reads.setdefault(operand, set()).add(below)
                 for part in operand.inputs if operand.op in (JOIN, CHUNKS) else ():
-                    unit.reads[part] = {None}
+                    candidate.reads[part] = {None}
             elif (operand, below) not in seen:
                 seen.add((operand, below))
                 pending.append((operand, below))
-    return unit
+    return candidate

@@ -53,7 +53,9 @@ class _Builder:
         self._finished: dict[Ordered, Node] = {}
         self._stored = {without_reshapes(each) for each in graph.outputs}
         for cluster in clusters:
-            self._stored.update(value for unit in cluster.units for value in unit.reads if value not in cluster.held)
+            self._stored.update(
+                value for candidate in cluster.candidates for value in candidate.reads if value not in cluster.held
+            )
         self._check_ranks = {node: rank for rank, node in enumerate(n for n in graph.nodes if n.op is CHECK)}
 
     def value(self, node: Node) -> Node:
@@ -66,10 +68,10 @@ class _Builder:
         return self._values[node]
 
     def add(self, cluster: Cluster, region: tuple[int, Size | None] | None) -> None:
-        if not cluster.units:
+        if not cluster.candidates:
             return
         token = self._token_before(cluster)
-        if (first := cluster.units[0].root).op is HOST:
+        if (first := cluster.candidates[0].root).op is HOST:
             host = first.with_inputs([token, *map(self.value, data_inputs(first))])
             self._finished[cluster] = self._values[first] = host
             self.effects.append(ops.item(host, 0))
@@ -83,9 +85,9 @@ class _Builder:
         return ops.update_state(*(self._finished[each] for each in cluster.needs))
 
     def _add_kernel(self, cluster: Cluster, token: Node, region: tuple[int, Size | None] | None) -> Node:
-        roots = [unit.root for unit in cluster.units]
+        roots = [candidate.root for candidate in cluster.candidates]
         kept = [root for root in roots if root in self._stored or not isinstance(root.type, Tensor)]
-        inside = {node for unit in cluster.units for node in unit.tree if node.op is not ASSIGN}
+        inside = {node for candidate in cluster.candidates for node in candidate.tree if node.op is not ASSIGN}
         outputs = [without_reshapes(root.inputs[1]) if root.op is ASSIGN else root for root in kept]
         body, arguments, sizes = self._bodies.instance(inside, outputs)
         kernel = KERNEL(

@@ -6,7 +6,7 @@ Attention's scores are the main case: each thread takes one head at a time throu
 import sys
 from dataclasses import dataclass, field
 
-from graphkiln.fusion.candidates import Unit, make_unit
+from graphkiln.fusion.candidates import Candidate, make_candidate
 from graphkiln.fusion.clusters import Cluster
 from graphkiln.fusion.order import Order, Ordered
 from graphkiln.ir import Node
@@ -44,13 +44,13 @@ def _writes_slices(cluster: Cluster) -> bool:
     return not cluster.contraction or _batch_leads(cluster.contraction, "result")
 
 
-def _operands_read_slices(contraction: Unit, values: set[Node]) -> bool:
+def _operands_read_slices(contraction: Candidate, values: set[Node]) -> bool:
     """Whether `values` reach the contraction only as whole operands with the batch in front."""
     for side, operand in zip(("left", "right"), contraction.root.inputs, strict=True):
         while operand in contraction.tree and operand.op in (RESHAPE, CAST):
             operand = operand.inputs[0]
         if operand in contraction.tree:
-            if not values.isdisjoint(make_unit(operand, set(contraction.reads)).reads):
+            if not values.isdisjoint(make_candidate(operand, set(contraction.reads)).reads):
                 return False
         elif operand in values and not _batch_leads(contraction.root, side):
             return False
@@ -59,7 +59,7 @@ def _operands_read_slices(contraction: Unit, values: set[Node]) -> bool:
 
 def _is_recomputed(cluster: Cluster) -> bool:
     """Such a contraction is meant to run late, not beside the one that it repeats."""
-    return bool(cluster.contraction) and any(node.op is RECOMPUTE for node in cluster.units[0].tree)
+    return bool(cluster.contraction) and any(node.op is RECOMPUTE for node in cluster.candidates[0].tree)
 
 
 def _can_join(cluster: Cluster, region: Region) -> bool:
@@ -70,7 +70,7 @@ def _can_join(cluster: Cluster, region: Region) -> bool:
     if cluster.time - region.clusters[-1].time >= LONG_GAP:
         return False  # Joining would pull whatever it needs, rebuilt values too, into the forward pass.
     if cluster.contraction:
-        if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.units[0], region.values):
+        if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.candidates[0], region.values):
             return False
     elif (
         not cluster.stitched
@@ -79,14 +79,14 @@ def _can_join(cluster: Cluster, region: Region) -> bool:
         or not divides(region.tiles, cluster.extent // cluster.width)
     ):
         return False
-    read = {value for unit in cluster.units for value in unit.reads}
+    read = {value for candidate in cluster.candidates for value in candidate.reads}
     if any(not _writes_slices(each) and not read.isdisjoint(each.held) for each in region.clusters):
         return False
     reads = [
-        unit.reads[value]
-        for unit in cluster.units
-        if unit.root is not cluster.contraction
-        for value in region.values.intersection(unit.reads)
+        candidate.reads[value]
+        for candidate in cluster.candidates
+        if candidate.root is not cluster.contraction
+        for value in region.values.intersection(candidate.reads)
     ]
     return not reads or (_writes_slices(cluster) and all(None not in accesses for accesses in reads))
 
@@ -101,7 +101,7 @@ def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
     homes: dict[Ordered, Region] = {}
     for cluster in clusters:
         needs = list(dict.fromkeys(homes[each] for each in cluster.needs))
-        if not cluster.units and len(needs) == 1:
+        if not cluster.candidates and len(needs) == 1:
             homes[cluster] = needs[0]
             continue
         for region in sorted(needs, key=lambda each: each.position, reverse=True):

@@ -18,7 +18,11 @@ def schedule(regions: list[Region]) -> list[Region]:
     makers = {value: region for region in regions for value in region.values}
     reads = {
         region: {
-            v for c in region.clusters for unit in c.units for v in unit.reads if makers.get(v, region) is not region
+            v
+            for c in region.clusters
+            for candidate in c.candidates
+            for v in candidate.reads
+            if makers.get(v, region) is not region
         }
         for region in regions
     }

@@ -34,7 +34,7 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Call:
+class Binary:
     """What polynomials cannot say: `function` is "//", "min" or "max"."""
 
     function: str
@@ -48,7 +48,7 @@ class Call:
         return f"{self.function}({self.left}, {self.right})"
 
 
-Atom = Symbol | Call
+Atom = Symbol | Binary
 Monomial = tuple[Atom, ...]
 Term = tuple[Monomial, int]
 
@@ -133,7 +133,7 @@ def atoms_of(size: Size) -> Iterator[Atom]:
     for monomial, _ in terms_of(size):
         for atom in monomial:
             yield atom
-            if isinstance(atom, Call):
+            if isinstance(atom, Binary):
                 yield from atoms_of(atom.left)
                 yield from atoms_of(atom.right)
 
@@ -168,13 +168,13 @@ def divides(divisor: Size, size: Size) -> bool:
 def maximum(left: Size, right: Size) -> Size:
     if at_most(left, right):
         return right
-    return left if at_most(right, left) else of_atom(Call("max", *sorted((left, right), key=repr)))
+    return left if at_most(right, left) else of_atom(Binary("max", *sorted((left, right), key=repr)))
 
 
 def minimum(left: Size, right: Size) -> Size:
     if at_most(left, right):
         return left
-    return right if at_most(right, left) else of_atom(Call("min", *sorted((left, right), key=repr)))
+    return right if at_most(right, left) else of_atom(Binary("min", *sorted((left, right), key=repr)))
 
 
 def at_most(left: Size, right: Size) -> bool:
@@ -283,14 +283,14 @@ def _floor_divide(size: Size, divisor: Size) -> Size:
         return quotient
     constant = constant_term(rest)
     match terms_of(rest - constant):
-        case (((Call("//", numerator, inner),), 1),):
+        case (((Binary("//", numerator, inner),), 1),):
             return quotient + (numerator + constant * inner) // (inner * divisor)
     known = set(atoms_of(rest))
     for shared in _shared_factors(rest, divisor):
         reduced = rest // shared
         if known.issuperset(atoms_of(reduced)):
             return quotient + reduced // (divisor // shared)
-    return quotient + of_atom(Call("//", rest, divisor))
+    return quotient + of_atom(Binary("//", rest, divisor))
 
 
 Bounds = tuple[Size | None, Size | None]

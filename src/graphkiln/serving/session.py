@@ -16,8 +16,9 @@ import numpy as np
 from graphkiln import __version__
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.diagnostics.checking.comparison import precision_errors
-from graphkiln.diagnostics.report import Fallback, Report, report_of
+from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.errors import InputError, ModelError
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.model import Model, Port
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.graph import OPS
-from graphkiln.ir.symbolic import Call, Size, Symbol, at_most, atoms_of, ceil_divide, of_atom, substitute, symbols_of
+from graphkiln.ir.symbolic import Binary, Size, Symbol, at_most, atoms_of, ceil_divide, of_atom, substitute, symbols_of
 
 ALIGNMENT = 64
 
@@ -66,7 +66,7 @@ def free_indices(*positions: Size) -> frozenset[Symbol]:
 
 def divisors_of(index: Symbol, positions: Iterable[Size]) -> list[Size]:
     """What the positions divide the index by."""
-    calls = (atom for position in positions for atom in atoms_of(position) if isinstance(atom, Call))
+    calls = (atom for position in positions for atom in atoms_of(position) if isinstance(atom, Binary))
     return [call.right for call in calls if call.function == "//" and index in symbols_of(call.left)]
 
 

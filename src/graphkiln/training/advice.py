@@ -3,7 +3,7 @@
 import re
 import warnings
 
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.ir.sources import line_of, quoted
 
 # By a pattern in the cause, which may come as text from Dynamo or from another rank. The first that matches holds.

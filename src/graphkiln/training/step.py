@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from graphkiln.diagnostics.report import Fallback, Report
+from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.devices import Options, parse_options
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.backend import CompiledParts

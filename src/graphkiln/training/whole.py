@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.capture import handlers
 from graphkiln.frontends.torch.tracing.executable import Binding, Picker, picker

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphkiln.backends.cpu.codegen import elementwise
 from graphkiln.backends.cpu.codegen.assembler import assemble
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.loader import Library
 from graphkiln.backends.cpu.host import Cpu, host_cpu
 from graphkiln.ir.dtypes import DType
@@ -24,7 +24,7 @@ def applying(ops):
 
 def build(body, dtypes, lanes, cpu):
     """`body` maps registers to a dict of registers. Gives the object code and each result's dtype."""
-    function = Function("kernel", cpu)
+    function = LlvmFunction("kernel", cpu)
     count = function.integer_parameter()
     with function.loop(0, count, lanes) as index:
         operands = []

@@ -12,7 +12,7 @@ import torch
 from fuzzing.guard_pages import POISON, guarded_bytes
 from graphkiln.backends.cpu.codegen import assembler, casts
 from graphkiln.backends.cpu.codegen.access import Address
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.codegen.lowering import lower
 from graphkiln.backends.cpu.executor.loader import Library
 from graphkiln.backends.cpu.host import INSTRUCTION_SETS, Cpu, host_cpu
@@ -92,7 +92,7 @@ def assembly_of_tails(cpu, source, target, lanes):
     """One function for each tail, which reads through `rdi` and writes through `rsi`."""
     declarations, bodies = {}, []
     for count in range(1, lanes):
-        function = Function(f"tail{count}", cpu)
+        function = LlvmFunction(f"tail{count}", cpu)
         given, made = function.pointer_parameter(), function.pointer_parameter()
         mask = function.vector([lane < count for lane in range(lanes)], DType.BOOL)
         Address(made, target, lanes).store(casts.cast(Address(given, source, lanes).load(mask), target), mask, count)

@@ -19,7 +19,7 @@ from graphkiln.backends.cpu.passes.packing import pack_weights
 from graphkiln.backends.cpu.passes.projections import merge_projections
 from graphkiln.backends.cpu.preferences import CpuPreferences
 from graphkiln.backends.target import Rewrite, Target
-from graphkiln.compiler.plan_builder import Functions
+from graphkiln.compiler.plan_builder import KernelCompiler
 from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import Graph, Node
@@ -85,8 +85,8 @@ class CpuTarget(Target):
     def fuse(self, graph: Graph) -> Graph:
         return fuse(graph, self.threads, CpuPreferences())
 
-    def functions(self) -> Functions:
-        return _LlvmFunctions(self.cpu, self.threads)
+    def functions(self) -> KernelCompiler:
+        return _LlvmCompiler(self.cpu, self.threads)
 
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
         return Program(plan, objects)
@@ -103,7 +103,7 @@ class CpuTarget(Target):
         release_compiler_memory()
 
 
-class _LlvmFunctions(Functions):
+class _LlvmCompiler(KernelCompiler):
     def __init__(self, cpu: Cpu, threads: int) -> None:
         super().__init__(repr(cpu), threads)
         self._cpu = cpu

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphkiln.backends.gpu.codegen.streaming import fits_in_registers, rows_per_block
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.passes.cloning import cheaper_to_clone
-from graphkiln.fusion.candidates import Unit
+from graphkiln.fusion.candidates import Candidate
 from graphkiln.fusion.clusters import Cluster, Preferences
 from graphkiln.fusion.roots import choose_roots
 from graphkiln.ir import DType, Graph, Node
@@ -36,19 +36,19 @@ class GpuPreferences(Preferences):
         preferred = set(filter(_narrows_early, graph.nodes))
         return choose_roots(graph, preferred, cheaper_to_clone(graph, preferred))
 
-    def admits(self, cluster: Cluster, unit: Unit) -> bool:
-        if unit.root.op is COPY and all(each.op in (LOAD, PARAMETER) for each in unit.reads):
+    def admits(self, cluster: Cluster, candidate: Candidate) -> bool:
+        if candidate.root.op is COPY and all(each.op in (LOAD, PARAMETER) for each in candidate.reads):
             return False  # A weight is rearranged just before each use, or it would be in memory twice.
-        sums_rows = cluster.stitched or row_length(unit.root) is not None
-        if sums_rows and (cluster.block is not None or unit.root.op is BLOCK_REDUCE):
+        sums_rows = cluster.stitched or row_length(candidate.root) is not None
+        if sums_rows and (cluster.block is not None or candidate.root.op is BLOCK_REDUCE):
             return cluster.width is not None and fits_in_registers(cluster.width, beside_column_sums=True)
         if not cluster.contraction:
             return True
-        if unit.root.op is BLOCK_REDUCE and unit.root.attrs["block"] != ALL_ROWS:
+        if candidate.root.op is BLOCK_REDUCE and candidate.root.attrs["block"] != ALL_ROWS:
             return False
         # A tile of a product leaves few registers, and few blocks to hide the wait for memory.
-        streams = {x for each in (*cluster.units[1:], unit) for x in each.reads if x.numel == cluster.extent}
-        updates = unit.root.op is ASSIGN or any(each.op is LOAD for each in streams)
+        streams = {x for each in (*cluster.candidates[1:], candidate) for x in each.reads if x.numel == cluster.extent}
+        updates = candidate.root.op is ASSIGN or any(each.op is LOAD for each in streams)
         is_light = len(streams - cluster.held.keys()) <= _MOST_EPILOGUE_STREAMS and cluster.size <= _LARGEST_EPILOGUE
         return is_light and not updates
 

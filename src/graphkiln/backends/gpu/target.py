@@ -23,7 +23,7 @@ from graphkiln.backends.gpu.passes.buffers import gather_accumulators, with_room
 from graphkiln.backends.gpu.passes.packs import pack_kernels
 from graphkiln.backends.gpu.passes.selection import put_operands_in_memory, select_layers, select_routines
 from graphkiln.backends.target import Rewrite, Target
-from graphkiln.compiler.plan_builder import Functions
+from graphkiln.compiler.plan_builder import KernelCompiler
 from graphkiln.fusion.kernels import fuse
 from graphkiln.fusion.regions import UNTILED
 from graphkiln.fusion.roots import free_to_clone
@@ -93,8 +93,8 @@ class GpuTarget(Target):
         graph = put_operands_in_memory(graph, free_to_clone(graph))
         return pack_kernels(fuse(graph, threads=UNTILED, preferences=GpuPreferences()), is_plain_map)
 
-    def functions(self) -> Functions:
-        return _TritonFunctions(self)
+    def functions(self) -> KernelCompiler:
+        return _TritonCompiler(self)
 
     def fit_buffers(self, buffers: Buffers) -> Buffers:
         gather_accumulators(buffers)
@@ -128,7 +128,7 @@ def _maker_of(value: Node) -> tuple[Graph, int]:
     return body, len(body.parameters) + result.attrs["position"]
 
 
-class _TritonFunctions(Functions):
+class _TritonCompiler(KernelCompiler):
     """An object is one launch, which may hold several kernels."""
 
     def __init__(self, target: GpuTarget) -> None:

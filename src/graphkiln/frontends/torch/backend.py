@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from graphkiln.compat.patches import IncompatibleTorchError, configured
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch import unused_results
 from graphkiln.frontends.torch.aten.devices import Options, parse_options
 from graphkiln.frontends.torch.aten.fallbacks import as_unsupported

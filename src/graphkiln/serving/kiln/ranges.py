@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from graphkiln.ir.symbolic import (
     CALLS,
     Atom,
-    Call,
+    Binary,
     Size,
     Symbol,
     divides,
@@ -52,7 +52,7 @@ def extremes(size: Size, lengths: Lengths) -> tuple[Size, Size] | None:
         return None
     (low, factors), high = form, form[0]
     for atom, factor in factors.items():
-        if isinstance(atom, Call) and atom.function == "//" and len(factors) > 1 and divides(atom.right, factor):
+        if isinstance(atom, Binary) and atom.function == "//" and len(factors) > 1 and divides(atom.right, factor):
             # A remainder is stored as a difference, whose two parts do not vary on their own.
             rest = Symbol(f"@rest{len(lengths)}")
             without = size + factor // atom.right * (atom.left - of_atom(rest)) - factor * of_atom(atom)

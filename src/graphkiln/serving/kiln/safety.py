@@ -20,7 +20,7 @@ from graphkiln.ir.ops.control import CONTROL, LOOP, SWITCH, regions_of, types_of
 from graphkiln.ir.ops.regions import COMPOSITE
 from graphkiln.ir.ops.views import GATHER, REMAP, RESHAPE, axis_symbol
 from graphkiln.ir.symbolic import (
-    Call,
+    Binary,
     Expr,
     Size,
     Symbol,
@@ -62,7 +62,7 @@ def secured(graph: Graph) -> tuple[Graph, list[Condition]]:
 def _magnitude(size: Size, leaf: Any = of_atom, larger: Any = maximum) -> Any:
     """A bound on each value that computing the size passes through."""
 
-    def of(atom: Symbol | Call) -> Any:
+    def of(atom: Symbol | Binary) -> Any:
         if isinstance(atom, Symbol):
             return leaf(atom)
         return larger(_magnitude(atom.left, leaf, larger), _magnitude(atom.right, leaf, larger))
@@ -89,7 +89,7 @@ def _size_needs(size: Size, lengths: dict[Symbol, Size], unless_empty: Size) -> 
     """That compiled code computes the expression as Python does."""
     yield _Need(substitute(_magnitude(size), lengths), "a size is too large", is_ceiling=True)
     for atom in atoms_of(size):
-        if isinstance(atom, Call) and atom.function == "//":
+        if isinstance(atom, Binary) and atom.function == "//":
             require(symbols_of(atom.right).isdisjoint(lengths), "an index map divides by an index")
             idle = unless_empty if lengths else maximum(atom.left, -atom.left)
             yield _Need(maximum(atom.right - 1, minimum(atom.right, -idle)), "a size is divided by zero")

@@ -16,7 +16,7 @@ from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.compat.patches import configured
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.aten.naming import input_names
 from graphkiln.frontends.torch.capture.checkpoints import repeat_writes

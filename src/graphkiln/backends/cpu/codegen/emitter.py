@@ -33,7 +33,7 @@ def type_suffix(dtype: DType, lanes: int) -> str:
 class Register:
     """A scalar or vector value. Numbers and scalars mixed with a vector are spread over its lanes."""
 
-    function: Function
+    function: LlvmFunction
     name: str
     dtype: DType
     lanes: int = 1
@@ -203,7 +203,7 @@ def same_lanes(*registers: Register) -> list[Register]:
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
-    function: Function
+    function: LlvmFunction
     name: str
 
     def __str__(self) -> str:
@@ -244,7 +244,7 @@ class Variable:
         self._slot.store(self._initial.like(value).splat(self._initial.lanes))
 
 
-class Function:
+class LlvmFunction:
     """One function that returns nothing, and the module text that holds it."""
 
     def __init__(self, name: str, cpu: Cpu) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import reduce
 
 from graphkiln.backends.cpu.codegen import casts
-from graphkiln.backends.cpu.codegen.emitter import Function, Register
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Register
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.symbolic import (
     Atom,
-    Call,
+    Binary,
     Expr,
     Size,
     Symbol,
@@ -70,7 +70,7 @@ class Lanes:
 
 def is_multiple(size: Size, factor: int) -> bool:
     match terms_of(size):
-        case (((Call("min" | "max", left, right),), 1),):
+        case (((Binary("min" | "max", left, right),), 1),):
             return is_multiple(left, factor) and is_multiple(right, factor)
     return divides(factor, size)
 
@@ -79,7 +79,7 @@ def _magnitude(size: Size) -> float:
     """A bound on every intermediate value of the expression, masked lanes included."""
 
     def of(atom: Atom) -> float:
-        if isinstance(atom, Call):
+        if isinstance(atom, Binary):
             left, right = _magnitude(atom.left), _magnitude(atom.right)
             fits = max(left, right) < 1 << 31
             return left / right + 1 if fits and atom.function == "//" and isinstance(atom.right, int) else left + right
@@ -91,7 +91,7 @@ def _magnitude(size: Size) -> float:
 class Indices:
     """Emits index expressions. `scope` holds what is already in registers."""
 
-    def __init__(self, function: Function, emit_value: Callable[[Value], Register]) -> None:
+    def __init__(self, function: LlvmFunction, emit_value: Callable[[Value], Register]) -> None:
         self.scope: ChainMap[object, Register] = ChainMap()
         self.lanes: Lanes | None = None
         self._function, self._emit_value = function, emit_value
@@ -150,7 +150,7 @@ class Indices:
             self.scope[atom, dtype] = self._call(atom, dtype)
         return self.scope[atom, dtype]
 
-    def _call(self, call: Call, dtype: DType) -> Register:
+    def _call(self, call: Binary, dtype: DType) -> Register:
         left, right = self._polynomial(call.left, dtype), self._polynomial(call.right, dtype)
         if call.function != "//":
             return left.intrinsic(f"s{call.function}", right)

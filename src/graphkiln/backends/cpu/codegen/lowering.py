@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from graphkiln.backends.cpu.codegen import casts, elementwise
 from graphkiln.backends.cpu.codegen.access import Address
-from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
 from graphkiln.backends.cpu.codegen.indexing import Indices, Lanes, is_multiple
 from graphkiln.backends.cpu.codegen.vector_width import choose_lanes
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.ops.reductions import identity_of
-from graphkiln.ir.symbolic import Call, Size, Symbol, atoms_of, hint_of, of_atom, substitute
+from graphkiln.ir.symbolic import Binary, Size, Symbol, atoms_of, hint_of, of_atom, substitute
 from graphkiln.tile.program import (
     ALIGNMENT,
     AddressOf,
@@ -46,7 +46,7 @@ _LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 def lower(program: Program, name: str, cpu: Cpu, buffer_count: int, sizes: Sequence[Symbol]) -> str:
     """The arguments are the buffers, the sizes, this thread's scratch, and the address of the run's status."""
-    lowering = _Lowering(Function(name, cpu), buffer_count, sizes)
+    lowering = _Lowering(LlvmFunction(name, cpu), buffer_count, sizes)
     lowering.kernel(program)
     return lowering.function.module_text()
 
@@ -70,7 +70,7 @@ def _is_zero_outside_mask(condition: Value, inside: Value, outside: Value) -> bo
 
 
 class _Lowering:
-    def __init__(self, function: Function, buffer_count: int, sizes: Sequence[Symbol]) -> None:
+    def __init__(self, function: LlvmFunction, buffer_count: int, sizes: Sequence[Symbol]) -> None:
         self.function = function
         self._arguments = function.pointer_parameter()
         self._first_unit, self._stop_unit = function.integer_parameter(), function.integer_parameter()
@@ -197,7 +197,7 @@ class _Lowering:
             else:
                 positions += value.positions
         for atom in (atom for position in dict.fromkeys(positions) for atom in atoms_of(position)):
-            if isinstance(atom, Call) and not self._indices.lanes and free_indices(of_atom(atom)) <= self._bound:
+            if isinstance(atom, Binary) and not self._indices.lanes and free_indices(of_atom(atom)) <= self._bound:
                 self._indices.scalar(of_atom(atom))
 
     def _block(self, statements: Sequence[Statement]) -> None:

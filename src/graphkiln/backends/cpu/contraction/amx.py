@@ -8,7 +8,7 @@ import itertools
 from dataclasses import replace
 
 from graphkiln.backends.cpu.codegen.access import Address
-from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
 from graphkiln.backends.cpu.contraction.dot import Dot, DotArguments
 from graphkiln.backends.cpu.contraction.microkernels import Engine, Microkernel
 from graphkiln.backends.cpu.contraction.transpose import transposed
@@ -26,7 +26,7 @@ _PREFETCHES_PER_TILE = 4
 class _Tiles:
     """The tile registers."""
 
-    def __init__(self, function: Function, microkernel: Microkernel) -> None:
+    def __init__(self, function: LlvmFunction, microkernel: Microkernel) -> None:
         self._function, self._microkernel = function, microkernel
 
     def configure(self) -> None:
@@ -84,7 +84,7 @@ class _ModelledTiles(_Tiles):
 
 
 class AmxWriter:
-    def __init__(self, dot: Dot, function: Function) -> None:
+    def __init__(self, dot: Dot, function: LlvmFunction) -> None:
         self._dot, self._function, self._microkernel = dot, function, dot.microkernel
         self._given, self._rows = DotArguments(dot, function), function.integer_parameter()
         self._tiles = (_Tiles if dot.microkernel.intrinsic else _ModelledTiles)(function, dot.microkernel)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.codegen import casts
-from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
 from graphkiln.backends.cpu.contraction.microkernels import Engine, Microkernel
 from graphkiln.backends.cpu.contraction.zeros import LiveSpans
 from graphkiln.ir.dtypes import DType
@@ -58,7 +58,7 @@ class Dot:
 class DotArguments:
     """A routine's parameters, in the order that `Dot` gives."""
 
-    def __init__(self, dot: Dot, function: Function) -> None:
+    def __init__(self, dot: Dot, function: LlvmFunction) -> None:
         self.a, self.b, self.c, self.wanted, self.later, self.note = (function.pointer_parameter() for _ in range(6))
         self.scaling = [function.pointer_parameter() for _ in range(2 * bool(dot.block) + dot.has_offsets)]
         self.a_stride, self.b_stride, self.c_stride = (function.integer_parameter() for _ in range(3))
@@ -78,7 +78,7 @@ class DotArguments:
 class DotWriter:
     """Writes the routine for a microkernel whose accumulators are vector registers."""
 
-    def __init__(self, dot: Dot, function: Function) -> None:
+    def __init__(self, dot: Dot, function: LlvmFunction) -> None:
         self._dot, self._function = dot, function
         microkernel = self._microkernel = dot.microkernel
         given = self._given = DotArguments(dot, function)

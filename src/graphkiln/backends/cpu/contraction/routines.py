@@ -1,6 +1,6 @@
 """The routines that contraction kernels call."""
 
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.contraction.amx import AmxWriter
 from graphkiln.backends.cpu.contraction.dot import Dot, DotWriter
 from graphkiln.backends.cpu.contraction.microkernels import Engine
@@ -14,4 +14,4 @@ def routine_text(routine: Routine, cpu: Cpu) -> str:
     if isinstance(routine, Transpose):
         return routine.text(cpu)
     writer = AmxWriter if routine.microkernel.engine is Engine.AMX else DotWriter
-    return writer(routine, Function(routine.name, cpu)).text()
+    return writer(routine, LlvmFunction(routine.name, cpu)).text()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.codegen.access import Address
-from graphkiln.backends.cpu.codegen.emitter import Function, Register
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Register
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir.dtypes import DType
 
@@ -24,7 +24,7 @@ class Transpose:
         return f"transpose_{self.dtype.value}_{self.word.bits}"
 
     def text(self, cpu: Cpu) -> str:
-        function, dtype = Function(self.name, cpu), self.dtype
+        function, dtype = LlvmFunction(self.name, cpu), self.dtype
         source, target = function.pointer_parameter(), function.pointer_parameter()
         source_stride, target_stride, rows, depth = (function.integer_parameter() for _ in range(4))
         lanes, terms = cpu.lanes(self.word), cpu.lanes(dtype)

@@ -7,7 +7,7 @@ all show up as such. Leaving them out changes no sum, so the result does not dep
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
 from graphkiln.ir.dtypes import DType
 
 NOTE_WORDS = 2
@@ -82,7 +82,7 @@ def _is_moderate(vectors: Iterator[Register]) -> Register:
 
 
 def _check(
-    function: Function,
+    function: LlvmFunction,
     steps: Register,
     panels: Register,
     right: Callable[[Register, Register, int], Iterator[Register]],

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register
 from graphkiln.ir.dtypes import DType
 
 _SPINS = 256  # About 10 microseconds.
@@ -19,7 +19,7 @@ class Words:
     start: Pointer
 
     @staticmethod
-    def on_stack(function: Function, values: Sequence[Register]) -> "Words":
+    def on_stack(function: LlvmFunction, values: Sequence[Register]) -> "Words":
         words = Words(function.allocate(f"[{len(values)} x i64]"))
         for index, value in enumerate(values):
             words[index] = value
@@ -64,7 +64,7 @@ def call_address(address: Register, *arguments: Register | Pointer) -> None:
     address.function.statement(f"call void {callee}({', '.join(map(str, arguments))})")
 
 
-def spin(function: Function, is_ready: Callable[[], Register], attempts: Register | int) -> None:
+def spin(function: LlvmFunction, is_ready: Callable[[], Register], attempts: Register | int) -> None:
     """Polls, without giving up the core, until `is_ready` or for `attempts` rounds."""
     with _polling(function, is_ready, attempts):
         if function.cpu.is_x86:
@@ -73,21 +73,21 @@ def spin(function: Function, is_ready: Callable[[], Register], attempts: Registe
             function.call_void("llvm.aarch64.hint", [function.constant(1, DType.I32)])
 
 
-def wait_until(function: Function, is_ready: Callable[[], Register]) -> None:
+def wait_until(function: LlvmFunction, is_ready: Callable[[], Register]) -> None:
     spin_then_yield(function, is_ready, _YIELDS_BEFORE_NAPPING)
     with function.repeat() as ready:
         function.leave_if(is_ready(), ready)
         function.call("usleep", [function.constant(_NAP_MICROSECONDS, DType.I32)], DType.I32)
 
 
-def spin_then_yield(function: Function, is_ready: Callable[[], Register], yields: int) -> None:
+def spin_then_yield(function: LlvmFunction, is_ready: Callable[[], Register], yields: int) -> None:
     spin(function, is_ready, _SPINS)
     with _polling(function, is_ready, yields):
         function.call("sched_yield", [], DType.I32)
 
 
 @contextmanager
-def _polling(function: Function, is_ready: Callable[[], Register], attempts: Register | int) -> Iterator[None]:
+def _polling(function: LlvmFunction, is_ready: Callable[[], Register], attempts: Register | int) -> Iterator[None]:
     ready = function.new_label()
     with function.loop(0, attempts):
         function.leave_if(is_ready(), ready)

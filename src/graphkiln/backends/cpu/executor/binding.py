@@ -12,10 +12,10 @@ from graphkiln.backends.cpu.executor.table import (
     Argument,
     ArgumentRows,
     Barrier,
-    Call,
     Commit,
     Host,
     Jump,
+    KernelCall,
     Label,
     Launch,
     Switch,
@@ -176,7 +176,7 @@ class Tasks:
             self._end_chain()
             self.tasks += shared
         for (call,), units, _, cycles in small:  # One thread runs these in order, so they need no barriers.
-            self._chain.append(Call(call.address, call.arguments, units))
+            self._chain.append(KernelCall(call.address, call.arguments, units))
             self._chain_cycles += cycles
         if shared:
             self._add_task(Barrier())
@@ -216,7 +216,7 @@ class Tasks:
             units, step_cycles = self._units_and_cycles(number, step, chunk.number)
             tiles = units if region_tiles is None else max(self.size(region_tiles), 0)
             span = range(template.spans[number].start + chunk.shift, template.spans[number].stop + chunk.shift)
-            calls.append(Call(template.addresses.functions[step.code], span, units // (tiles or 1)))
+            calls.append(KernelCall(template.addresses.functions[step.code], span, units // (tiles or 1)))
             cycles += step_cycles
         chunks = min(tiles, cycles // _CHUNK_CYCLES, threads * _CHUNKS_PER_THREAD)
         if threads < chunks < tiles:

@@ -6,7 +6,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from graphkiln.backends.cpu.codegen.assembler import assemble
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.host import host_cpu
 from graphkiln.runtime.cache import cache_key, read, write
 
@@ -34,13 +34,13 @@ class Library:
 
 
 @cache
-def runtime_function(emit: Callable[[Function], None]) -> int:
+def runtime_function(emit: Callable[[LlvmFunction], None]) -> int:
     """The address of a function of the runtime's own, whose body `emit` writes. It is never unmapped."""
     cpu, name = host_cpu(), f"graphkiln_{emit.__name__.removeprefix('_emit_')}"
     key = cache_key(emit.__module__, name, repr(cpu))
     code = read("runtime", key)
     if code is None:
-        function = Function(name, cpu)
+        function = LlvmFunction(name, cpu)
         emit(function)
         code = assemble(function.module_text(), cpu)
         write("runtime", key, code)

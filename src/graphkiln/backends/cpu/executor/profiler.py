@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.atomics import Words
 from graphkiln.backends.cpu.executor.loader import runtime_function
-from graphkiln.backends.cpu.executor.table import ZERO_SLOT, Argument, Barrier, Call, Launch, Task
+from graphkiln.backends.cpu.executor.table import ZERO_SLOT, Argument, Barrier, KernelCall, Launch, Task
 from graphkiln.ir import DType
 from graphkiln.ir.interpreter import HostHandler
 from graphkiln.runtime.observers import Execute, Lap, observing
@@ -54,7 +54,7 @@ def is_profiling() -> bool:
     return _depth > 0
 
 
-def _emit_add_clock(function: Function) -> None:
+def _emit_add_clock(function: LlvmFunction) -> None:
     """Adds the clock's nanoseconds, times the second argument, to the word at the first. The next one counts.
 
     The third is a log: a count, then pairs of the first argument and the clock.
@@ -86,7 +86,7 @@ class Stopwatch:
     def _reading(self, number: int, sign: int) -> Launch:
         words = self._totals[number].ctypes.data, sign, self._log.ctypes.data
         arguments = tuple(Argument(ZERO_SLOT, each) for each in words)
-        return Launch((Call(runtime_function(_emit_add_clock), arguments, 1),), 1, 1)
+        return Launch((KernelCall(runtime_function(_emit_add_clock), arguments, 1),), 1, 1)
 
     def seconds(self, number: int) -> float:
         return int(self._totals[number, 0]) / 1e9

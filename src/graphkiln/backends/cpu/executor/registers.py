@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 
-from graphkiln.backends.cpu.codegen.emitter import Function
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.atomics import Words
 from graphkiln.backends.cpu.executor.loader import runtime_function
-from graphkiln.backends.cpu.executor.table import Argument, Call
+from graphkiln.backends.cpu.executor.table import Argument, KernelCall
 from graphkiln.runtime.arena import FIRST_FREE_SLOT, SLOTS_SLOT, ZERO_SLOT
 from graphkiln.runtime.plan import Plan
 
 
-def _emit_store_words(function: Function) -> None:
+def _emit_store_words(function: LlvmFunction) -> None:
     """Each unit takes two arguments, an address and a word."""
     arguments = Words(function.pointer_parameter())
     with function.loop(function.integer_parameter(), function.integer_parameter()) as unit:
         Words.at_address(arguments[2 * unit])[0] = arguments[2 * unit + 1]
 
 
-def _emit_copy_words(function: Function) -> None:
+def _emit_copy_words(function: LlvmFunction) -> None:
     """One word for each unit, to the first argument from the second."""
     arguments = Words(function.pointer_parameter())
     with function.loop(function.integer_parameter(), function.integer_parameter()) as unit:
@@ -28,10 +28,10 @@ def address_of(slot: int) -> Argument:
     return Argument(SLOTS_SLOT, 8 * slot)
 
 
-def store(values: Mapping[int, Argument]) -> Call:
+def store(values: Mapping[int, Argument]) -> KernelCall:
     """Sets slots. Every value is read before any is written."""
     arguments = tuple(each for slot, value in values.items() for each in (address_of(slot), value))
-    return Call(runtime_function(_emit_store_words), arguments, len(values))
+    return KernelCall(runtime_function(_emit_store_words), arguments, len(values))
 
 
 class Registers:
@@ -46,16 +46,16 @@ class Registers:
     def slots_of(self, registers: Sequence[int], values: Sequence[Argument]) -> dict[int, Argument]:
         return {self.first + register: value for register, value in zip(registers, values, strict=True)}
 
-    def clear_stack(self) -> Call:
+    def clear_stack(self) -> KernelCall:
         return store({self.stack: address_of(self.stack + self._saved)})
 
-    def push(self, site: int, values: Mapping[int, Argument]) -> list[Call]:
+    def push(self, site: int, values: Mapping[int, Argument]) -> list[KernelCall]:
         moved = {self.stack: Argument(self.stack, 8 * self._saved), self._site: Argument(ZERO_SLOT, site)}
         return [self._copy(Argument(self.stack), address_of(self.stack)), store({**values, **moved})]
 
-    def pop(self) -> list[Call]:
+    def pop(self) -> list[KernelCall]:
         restore = self._copy(address_of(self.stack), Argument(self.stack, -8 * self._saved))
         return [store({self.returning: Argument(self._site)}), restore]
 
-    def _copy(self, target: Argument, source: Argument) -> Call:
-        return Call(runtime_function(_emit_copy_words), (target, source), self._saved)
+    def _copy(self, target: Argument, source: Argument) -> KernelCall:
+        return KernelCall(runtime_function(_emit_copy_words), (target, source), self._saved)

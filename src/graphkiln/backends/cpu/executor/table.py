@@ -29,10 +29,10 @@ __all__ = [
     "ZERO_SLOT",
     "Argument",
     "Barrier",
-    "Call",
     "Commit",
     "Host",
     "Jump",
+    "KernelCall",
     "Label",
     "Launch",
     "Switch",
@@ -61,7 +61,7 @@ ArgumentRows = NDArray[np.int64]  # one argument to a row
 _NO_ROWS = np.zeros((0, 3), np.int64)
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A call of `void kernel(ptr arguments, i64 first_unit, i64 stop_unit)`, with `units` to a tile."""
 
     address: int
@@ -76,7 +76,7 @@ class Launch(NamedTuple):
     range at once.
     """
 
-    calls: tuple[Call, ...]
+    calls: tuple[KernelCall, ...]
     tiles: int
     chunks: int
     cycles: int = 0  # a rough total, by which a long loop knows when to let Python see a signal

@@ -15,7 +15,7 @@ from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
-from graphkiln.backends.cpu.codegen.emitter import Function, Register, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Register, Variable
 from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin_then_yield, wait_until
 from graphkiln.backends.cpu.executor.loader import runtime_function
 from graphkiln.ir.dtypes import DType
@@ -35,7 +35,7 @@ class _OpenMp(IntEnum):
     MEMBER = 3
 
 
-def _emit_openmp_fork_join(function: Function) -> None:
+def _emit_openmp_fork_join(function: LlvmFunction) -> None:
     team = Words(function.pointer_parameter())
     entry, arguments, threads = (function.integer_parameter() for _ in range(3))
     job = Words.on_stack(function, [team[_OpenMp.THREAD_NUMBER], entry, arguments, threads])
@@ -43,7 +43,7 @@ def _emit_openmp_fork_join(function: Function) -> None:
     call_address(team[_OpenMp.PARALLEL], team[_OpenMp.MEMBER], job.start, size, flags)
 
 
-def _emit_openmp_member(function: Function) -> None:
+def _emit_openmp_member(function: LlvmFunction) -> None:
     job = Words(function.pointer_parameter())
     thread_number, entry, arguments, threads = (job[index] for index in range(4))
     thread = function.emit(f"call i32 {Words.at_address(thread_number).start.name}()", DType.I32)
@@ -68,13 +68,13 @@ class _Pool(IntEnum):
 
 
 @contextmanager
-def _locked(function: Function, pool: Words) -> Iterator[None]:
+def _locked(function: LlvmFunction, pool: Words) -> Iterator[None]:
     function.call("pthread_mutex_lock", [pool.at(_Pool.MUTEX)], DType.I32)
     yield
     function.call("pthread_mutex_unlock", [pool.at(_Pool.MUTEX)], DType.I32)
 
 
-def _emit_pool_fork_join(function: Function) -> None:
+def _emit_pool_fork_join(function: LlvmFunction) -> None:
     """A caller that finds the pool busy works alone: the other cores are taken anyway."""
     pool = Words(function.pointer_parameter())
     entry, arguments, threads = (function.integer_parameter() for _ in range(3))
@@ -91,7 +91,7 @@ def _emit_pool_fork_join(function: Function) -> None:
         pool.add(_Pool.BUSY, -1)
 
 
-def _emit_pool_worker(function: Function) -> None:
+def _emit_pool_worker(function: LlvmFunction) -> None:
     pool = Words(function.pointer_parameter())
     thread = pool.add(_Pool.STARTED, 1) + 1
     seen = Variable(function.constant(0))

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 
-from graphkiln.backends.cpu.codegen.emitter import Function, Pointer, Register, Variable
+from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
 from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin, wait_until
 from graphkiln.backends.cpu.executor.loader import runtime_function
 from graphkiln.ir.dtypes import DType
@@ -88,7 +88,7 @@ def walk_address() -> int:
     return runtime_function(_emit_walk)
 
 
-def _emit_run(function: Function) -> None:
+def _emit_run(function: LlvmFunction) -> None:
     table, control = Words(function.pointer_parameter()), Words(function.pointer_parameter())
     phase, threads = function.integer_parameter(), function.integer_parameter()
     team = Words(function.pointer_parameter())
@@ -102,7 +102,7 @@ def _emit_run(function: Function) -> None:
         call_address(team[0], team.start, table[Header.WALK], job.start, threads)
 
 
-def _emit_walk(function: Function) -> None:
+def _emit_walk(function: LlvmFunction) -> None:
     job = Words(function.pointer_parameter())
     thread, threads = function.integer_parameter(), function.integer_parameter()
     table, control, phase, float_mode = (job[index] for index in range(4))
@@ -113,7 +113,7 @@ def _emit_walk(function: Function) -> None:
     _set_float_mode(own_mode)
 
 
-def _float_mode(function: Function) -> Register:
+def _float_mode(function: LlvmFunction) -> Register:
     if not function.cpu.is_x86:
         return function.call("llvm.aarch64.get.fpcr", [], DType.I64)
     cell = Words.on_stack(function, [function.constant(0)])

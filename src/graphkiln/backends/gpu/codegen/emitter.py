@@ -14,7 +14,7 @@ from graphkiln.backends.gpu.codegen import arithmetic
 from graphkiln.backends.gpu.codegen.arithmetic import cast, constant, triton_type
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.ops.reductions import identity_of
-from graphkiln.ir.symbolic import Atom, Call, Size, Symbol, at_most, divides, hint_of, terms_of
+from graphkiln.ir.symbolic import Atom, Binary, Size, Symbol, at_most, divides, hint_of, terms_of
 from graphkiln.tile.program import (
     Apply,
     Buffer,
@@ -148,7 +148,7 @@ class Emitter:
         return name
 
     def _atom(self, atom: Atom, wide: bool) -> str:
-        if isinstance(atom, Call):
+        if isinstance(atom, Binary):
             wide = wide or any(isinstance(x, int) and abs(x) > _LARGEST_NARROW_INDEX for x in (atom.left, atom.right))
             left, right = self.index(atom.left, wide), self.index(atom.right, wide)
             if atom.function != "//":

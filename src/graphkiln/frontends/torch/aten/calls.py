@@ -26,7 +26,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class RecordedOp:
     """One use of an op, with snapshots in place of fake tensors, and recordings in place of bodies."""
 
     op: Overload
@@ -46,11 +46,11 @@ class Assumption:
 @dataclass(frozen=True, eq=False)
 class Recording:
     inputs: list[Any]
-    calls: list[Call | Assumption]
+    calls: list[RecordedOp | Assumption]
     results: list[Any]
 
-    def all_calls(self) -> list[Call]:
+    def all_calls(self) -> list[RecordedOp]:
         """Those of its bodies too."""
-        calls = [each for each in self.calls if isinstance(each, Call)]
+        calls = [each for each in self.calls if isinstance(each, RecordedOp)]
         bodies = [each for call in calls for each in leaves(call.args) if isinstance(each, Recording)]
         return calls + [call for body in bodies for call in body.all_calls()]

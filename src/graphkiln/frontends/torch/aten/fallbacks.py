@@ -15,7 +15,7 @@ def as_unsupported(error: Exception) -> Unsupported:
     return Unsupported(error if isinstance(error, Unsupported) else f"tracing raised {type(error).__name__}: {summary}")
 
 
-class Fallback(NamedTuple):
+class HostOp(NamedTuple):
     """One op that runs through PyTorch."""
 
     name: str

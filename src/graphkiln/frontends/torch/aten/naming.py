@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-import graphkiln
 from graphkiln.ir.sources import BACKWARD, captured, name_of, source_at
 
 _KEY = "graphkiln.source"  # in a node's "custom" metadata, which AOTAutograd copies to its forward and backward ops
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARY_FOLDERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, graphkiln))
+_LIBRARY_FOLDERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, sys.modules["graphkiln"]))
 # How Dynamo reaches an object from a frame: through a variable, and perhaps a closure, a partial or a method.
 _VARIABLE = re.compile(r"^(?:G\['__import_\w+'\]\.|L\['kwargs'\]\['|[LG]\[')(\w+)(?:'\])?")
 _ROOT = re.compile(_VARIABLE.pattern + r"(?:\.(?:__closure__|cell_contents|__self__|args|func|keywords)\b|\[[^]]*\])*")

@@ -9,7 +9,7 @@ from torch import fx
 from torch._dynamo import utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line, is_library
 from graphkiln.ir.sources import captured
 

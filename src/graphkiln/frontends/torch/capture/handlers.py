@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
 from graphkiln.frontends.torch.tracing.refusals import written_tensors
 

@@ -15,7 +15,7 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.compat.patches import Replacement, patched
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
 from graphkiln.frontends.torch.capture.usage import CompiledParts, note_use
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from graphkiln.diagnostics.report import Fallback
+from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.capture import custom_functions, numpy_calls
 from graphkiln.frontends.torch.capture.backward_state import BackwardState, may_read_state_late
 from graphkiln.frontends.torch.capture.checkpoints import unfaithful_checkpoints

@@ -10,7 +10,7 @@ import torch
 
 from graphkiln.compiler.driver import BudgetedProgram, compile_program
 from graphkiln.frontends.torch.aten.devices import Settings, current_settings, draw_seed, target_for
-from graphkiln.frontends.torch.aten.fallbacks import Fallback, Unsupported
+from graphkiln.frontends.torch.aten.fallbacks import HostOp, Unsupported
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout
 from graphkiln.frontends.torch.tracing.host import SECOND_HALF, run_host_op
 from graphkiln.frontends.torch.tracing.importer import Result
@@ -145,7 +145,7 @@ class Executable:
             del self._graph  # Only a GPU has settings that ask for another program.
         self.bound: BoundProgram | None = None  # the latest call's
         host_ops = (n for n in all_nodes(graph) if n.op is HOST and not n.attrs["call"].startswith(_OWN_CALLS))
-        self.fallbacks = tuple(Fallback(n.attrs["name"], n.source) for n in host_ops if n.attrs["name"] != "print")
+        self.fallbacks = tuple(HostOp(n.attrs["name"], n.source) for n in host_ops if n.attrs["name"] != "print")
         layouts = {position: layout for position, layout in enumerate(signature.layouts) if layout}
         self.tensors_of = picker(list(layouts))
         self.input_bytes = [each.physical.nbytes for each in layouts.values()]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from graphkiln.frontends.torch.aten.calls import Assumption, Call, Recording, Snapshot
+from graphkiln.frontends.torch.aten.calls import Assumption, RecordedOp, Recording, Snapshot
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of
 from graphkiln.frontends.torch.aten.schemas import (
@@ -109,7 +109,7 @@ class _Importer:
 
     def _import_all(self, recording: Recording) -> None:
         for call in recording.calls:
-            if isinstance(call, Call) and call.op is aten.select.int:
+            if isinstance(call, RecordedOp) and call.op is aten.select.int:
                 self._late.expect_index(call.args[0].shape[call.args[1]], call.args[2])
         for call in recording.calls:
             if isinstance(call, Assumption):
@@ -134,7 +134,7 @@ class _Importer:
         draws = any(torch.Tag.nondeterministic_seeded in getattr(x.op, "tags", ()) for x in recording.all_calls())
         return Body(run, [each is None for each in recording.results], draws)
 
-    def _import_control(self, call: Call) -> None:
+    def _import_control(self, call: RecordedOp) -> None:
         bodies = [each for each in call.args if isinstance(each, Recording)]
         state = BodyState(bodies, self._aliases, self._context.effects, self._variables)
         args = [self._body(x, state) if isinstance(x, Recording) else map_leaves(self._argument, x) for x in call.args]
@@ -161,7 +161,7 @@ class _Importer:
         except Unsupported:
             return Live(self._translator.scalar(value.node.expr))
 
-    def _import(self, call: Call) -> None:
+    def _import(self, call: RecordedOp) -> None:
         if any(isinstance(each, Recording) for each in call.args):
             self._import_control(call)
             return
@@ -215,7 +215,7 @@ class _Importer:
             value = value if layout.dtype is alias.root.layout.dtype else ops.bitcast(value, alias.root.layout.dtype)
         alias.write(value)
 
-    def _import_view(self, call: Call, args: list[Any]) -> None:
+    def _import_view(self, call: RecordedOp, args: list[Any]) -> None:
         base, x = self._aliases[call.args[0]], args[0]
         if call.op is aten.slice.Tensor and free_unbacked_symbols([call.results[0].offset, call.results[0].shape]):
             axis = args[1] % x.rank
@@ -238,7 +238,7 @@ class _Importer:
             aliases = [base.restrided(_placed(layout)) for layout in layouts]
         self._aliases.update(zip(call.results, aliases, strict=True))
 
-    def _define_offset(self, call: Call, start: Node) -> None:
+    def _define_offset(self, call: RecordedOp, start: Node) -> None:
         """For a view that starts at this index along the axis in its second argument."""
         (base, axis, *_), (view,) = (*call.args, 0), call.results
         if isinstance(view.offset, torch.SymInt):
@@ -251,7 +251,7 @@ class _Importer:
         if not at_most(layout.offset + layout.span, product(base.root.layout.shape)):
             raise Unsupported("as_strided may reach outside its tensor")
 
-    def _import_host_op(self, call: Call) -> None:
+    def _import_host_op(self, call: RecordedOp) -> None:
         operands: list[Node] = []
         sizes: list[Size] = []
         written: list[Snapshot] = []

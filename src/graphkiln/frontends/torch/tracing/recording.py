@@ -10,7 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from graphkiln.frontends.torch.aten.calls import Assumption, Call, Recording, Snapshot
+from graphkiln.frontends.torch.aten.calls import Assumption, RecordedOp, Recording, Snapshot
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import current_source
 from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES, require_supported
@@ -77,7 +77,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, fakes: FakeInputs) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[Call | Assumption] = []
+        self.calls: list[RecordedOp | Assumption] = []
         self._assumed: set[Any] = set()
         self._assumption_count = 0
         self._fakes = fakes
@@ -135,7 +135,7 @@ class _Recorder(TorchDispatchMode):
     def add(self, op: Any, args: Sequence[Any], result: Any, kwargs: dict[str, Any] | None = None) -> Any:
         given, options = self.snapshots(list(args)), self.snapshots(kwargs or {})
         self.note_assumptions()
-        self.calls.append(Call(op, given, options, self.new_snapshots(result), self._source()))
+        self.calls.append(RecordedOp(op, given, options, self.new_snapshots(result), self._source()))
         return result
 
     def _is_foreign(self, op: Overload, args: Any, kwargs: Any) -> bool:
@@ -195,14 +195,14 @@ class _Recorder(TorchDispatchMode):
             results = [known.get(id(each)) or self.new_snapshots(each)[0] for each in leaves(result)]
         else:
             results = self.new_snapshots(result)
-        self.calls.append(Call(op, given, options, results, self._source()))
+        self.calls.append(RecordedOp(op, given, options, results, self._source()))
         return result
 
     def _literal(self, real: torch.Tensor) -> Any:
         with _disable_current_modes():
             data = real.detach().clone()
         result = aten.lift_fresh_copy.default(real)
-        self.calls.append(Call(aten.lift_fresh_copy.default, [data], {}, self.new_snapshots(result), None))
+        self.calls.append(RecordedOp(aten.lift_fresh_copy.default, [data], {}, self.new_snapshots(result), None))
         return result
 
     def _constant_item(self, fake: torch.Tensor) -> Any:
@@ -217,7 +217,7 @@ class _Recorder(TorchDispatchMode):
             raise Unsupported(f"{op} changes a tensor's shape or storage in place")
         given, options = self.snapshots(args), self.snapshots(kwargs)
         result = op(*args, **kwargs)
-        self.calls.append(Call(view, given, options, self.new_snapshots(result), self._source()))
+        self.calls.append(RecordedOp(view, given, options, self.new_snapshots(result), self._source()))
         return result
 
     def _if_all_lowered(self, rewrite: Callable[..., Any], op: Overload, args: Any, kwargs: Any) -> Any:
@@ -230,7 +230,7 @@ class _Recorder(TorchDispatchMode):
             result = rewrite(op, args, kwargs)
         finally:
             self._decomposing.remove(op)
-        calls = [each for each in self.calls[start:] if isinstance(each, Call)]
+        calls = [each for each in self.calls[start:] if isinstance(each, RecordedOp)]
         if result is NotImplemented or not all(each.op in LOWERINGS or is_view(each.op) for each in calls):
             self.calls[start:] = [each for each in self.calls[start:] if isinstance(each, Assumption)]
             return NotImplemented
@@ -263,5 +263,5 @@ class _Recorder(TorchDispatchMode):
             return NotImplemented
         for part, whole in zip(leaves(parts), self.new_snapshots(result), strict=True):
             if isinstance(whole, Snapshot):
-                self.calls.append(Call(aten.clone.default, [self._snapshot(part)], {}, [whole], self._source()))
+                self.calls.append(RecordedOp(aten.clone.default, [self._snapshot(part)], {}, [whole], self._source()))
         return result

@@ -15,7 +15,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 
 from graphkiln.compiler.driver import collector_paused
-from graphkiln.frontends.torch.aten.fallbacks import Fallback, Unsupported, as_unsupported
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported, as_unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
 from graphkiln.frontends.torch.aten.layouts import Layout
 from graphkiln.frontends.torch.tracing import trace_cache
@@ -32,7 +32,7 @@ from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.ops.control import late_symbols
 from graphkiln.ir.symbolic import maximum, of_atom
 
-__all__ = ["Executable", "Fallback", "Trace", "Unsupported", "examples_of", "graph_key", "run_graph", "trace"]
+__all__ = ["Executable", "Trace", "Unsupported", "examples_of", "graph_key", "run_graph", "trace"]
 
 Function = Callable[..., Sequence[Any]]
 
