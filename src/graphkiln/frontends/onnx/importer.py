@@ -20,7 +20,7 @@ from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
 from graphkiln.frontends.onnx.lowerings import LOWERINGS
 from graphkiln.frontends.onnx.lowerings.registry import constant_node
 from graphkiln.frontends.onnx.schemas import function_of, has_body, schema_of
-from graphkiln.frontends.onnx.source import Block, Function, Operation, Reference, Source
+from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.graph import require
@@ -299,5 +299,7 @@ class _Importer:
         finally:
             context.version, context.outputs, context.assumptions.place, context.run_block = outer
 
-    def _call(self, function: Function, inputs: list[Value], attributes: dict[str, Any], caller: str) -> list[Value]:
+    def _call(
+        self, function: LocalFunction, inputs: list[Value], attributes: dict[str, Any], caller: str
+    ) -> list[Value]:
         return self._block(function.body, inputs, _Frame({}, function.opsets, function.defaults | attributes, caller))

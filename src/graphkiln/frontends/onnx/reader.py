@@ -14,7 +14,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES, require_tame
 from graphkiln.frontends.model import Interface, Port
-from graphkiln.frontends.onnx.source import Block, Function, Operation, Reference, Source
+from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
 from graphkiln.frontends.onnx.wire import without_weights
 from graphkiln.ir import DType, GraphError
 from graphkiln.ir.interpreter import Array
@@ -106,10 +106,10 @@ class Reader:
             {each.name: self._array(each, raw) for each, raw in itertools.zip_longest(graph.initializer, raw_data)},
         )
 
-    def function(self, function: onnx.FunctionProto) -> Function:
+    def function(self, function: onnx.FunctionProto) -> LocalFunction:
         body = Block(tuple(function.input), tuple(function.output), self._operations_of(function, 0), {})
         defaults = {each.name: self.attribute(each) for each in function.attribute_proto}
-        return Function(body, defaults, _opsets(function.opset_import))
+        return LocalFunction(body, defaults, _opsets(function.opset_import))
 
     def _operations_of(self, owner: onnx.GraphProto | onnx.FunctionProto, depth: int) -> tuple[Operation, ...]:
         self._operations += len(owner.node)

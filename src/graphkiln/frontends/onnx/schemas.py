@@ -9,7 +9,7 @@ import onnx
 from onnx import checker, defs, helper, numpy_helper, shape_inference
 
 from graphkiln.frontends.onnx.reader import ELEMENT_TYPES, Reader
-from graphkiln.frontends.onnx.source import Function, Operation
+from graphkiln.frontends.onnx.source import LocalFunction, Operation
 from graphkiln.ir import GraphError, Node
 
 NEWEST_OPSET = 29  # A later version of an op may mean something else.
@@ -26,7 +26,9 @@ def has_body(schema: Schema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def function_of(schema: Schema, operation: Operation, inputs: Sequence[Node | None], opset: int) -> Function | None:
+def function_of(
+    schema: Schema, operation: Operation, inputs: Sequence[Node | None], opset: int
+) -> LocalFunction | None:
     """The body may depend on the operation's attributes and on the types of its inputs."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((each for each in versions if each <= opset), default=min(versions))

@@ -42,7 +42,7 @@ class Block(NamedTuple):
     initializers: dict[str, Array]
 
 
-class Function(NamedTuple):
+class LocalFunction(NamedTuple):
     body: Block
     defaults: dict[str, Any]
     opsets: dict[str, int]
@@ -52,4 +52,4 @@ class Source(NamedTuple):
     main: Block
     interface: Interface
     opsets: dict[str, int]
-    functions: dict[FunctionName, Function]
+    functions: dict[FunctionName, LocalFunction]

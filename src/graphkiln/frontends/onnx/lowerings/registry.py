@@ -15,7 +15,7 @@ from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import Size
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
 
@@ -27,10 +27,10 @@ class Lowering(NamedTuple):
 LOWERINGS: dict[str, Lowering] = {}
 
 
-def lowers(names: str, since: int = 1, widens: bool = False) -> Callable[[Function], Function]:
+def lowers(names: str, since: int = 1, widens: bool = False) -> Callable[[Decorated], Decorated]:
     """With `widens`, half-precision inputs arrive as float32, and results are rounded to the first input's dtype."""
 
-    def register(function: Function) -> Function:
+    def register(function: Decorated) -> Decorated:
         lowering = Lowering(functools.partial(_widened, function) if widens else function, since)
         LOWERINGS.update(dict.fromkeys(names.split(), lowering))
         return function
