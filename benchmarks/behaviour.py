@@ -17,6 +17,7 @@ import torch
 
 import graphkiln
 from benchmarks import engines, suites, workloads
+from benchmarks.agreement import relative_error
 from benchmarks.timing import median_seconds, resident_bytes, seconds_of
 
 MEGABYTE = 1e6
@@ -42,7 +43,7 @@ def accuracy() -> None:
             losses = [runner.step() for _ in range(20)]
             groups = losses, map(torch.from_numpy, runner.weights()), [x for x in runner.state() if x.ndim]
             figures.append([torch.cat([each.flatten() for each in group]) for group in groups])
-        errors = (float((ours - eager).norm() / eager.norm()) for ours, eager in zip(*figures, strict=True))
+        errors = (relative_error(ours.numpy(), eager.numpy()) for ours, eager in zip(*figures, strict=True))
         print("  {}: losses {:.0e}, weights {:.0e}, optimizer state {:.0e}".format(name, *errors), flush=True)
 
 

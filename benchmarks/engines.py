@@ -2,29 +2,22 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 import graphkiln
+from benchmarks.runner import Runner, weights_of
 from benchmarks.workloads import Workload
 
 OURS = ("graphkiln", "graphkiln-compile")
 CLIPPED = "graphkiln-clipped"  # runs only when it is named
 # A tuned peer lays images and filters out channels-last, and Inductor then also compiles the optimizer.
-PEERS = ("eager", "eager-tuned", "inductor", "inductor-tuned", "jax")
+TORCH_PEERS = ("eager", "eager-tuned", "inductor", "inductor-tuned")
+PEERS = (*TORCH_PEERS, "jax")
 ENGINES = (*OURS, *PEERS)
 JAX_WORKLOADS = ("mlp", "recurrent", "wide-deep")
-
-
-@dataclass
-class Runner:
-    step: Callable[[], Any]  # gives the loss, or the output when inferring
-    weights: Callable[[], list[np.ndarray[Any, Any]]]
-    state: Callable[[], list[Any]]  # the optimizer's arrays
 
 
 def supports(engine: str, suite: str, name: str, autocast: bool = False) -> bool:
@@ -64,7 +57,7 @@ def load(engine: str, name: str, workload: Workload, autocast: torch.dtype | Non
         step = partial(eager_step, forward, optimizer) if optimizer else torch.no_grad()(forward)
     return Runner(
         step,
-        weights=lambda: [each.detach().float().numpy().copy() for each in model.parameters()],
+        weights=partial(weights_of, model),
         state=lambda: [x for each in model.parameters() for x in optimizer.state[each].values()] if optimizer else [],
     )
 

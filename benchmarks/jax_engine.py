@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.engines import Runner
+from benchmarks.runner import Runner
 from benchmarks.workloads import Workload
 
 Weights = dict[str, Array]

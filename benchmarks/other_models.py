@@ -12,21 +12,21 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from benchmarks.workloads import ADAMW, SGD, Call, Workload, classify, tokens
+from benchmarks.workloads import ADAMW, SGD, Adapter, Workload, classify, tokens
 
 
 def _image_classifier(model: nn.Module, batch: int, side: int, optimizer: Any) -> Workload:
-    loss = Call(model, lambda m, x, y: m(pixel_values=x, labels=y).loss)
+    loss = Adapter(model, lambda m, x, y: m(pixel_values=x, labels=y).loss)
     return Workload(loss, (torch.randn(batch, 3, side, side), torch.randint(0, 37, (batch,))), optimizer)
 
 
 def _language_model(model: nn.Module, batch: int, length: int, vocabulary: int) -> Workload:
-    loss = Call(model, lambda m, ids: m(input_ids=ids, labels=ids).loss)
+    loss = Adapter(model, lambda m, ids: m(input_ids=ids, labels=ids).loss)
     return Workload(loss, tokens(batch, length, vocabulary)[:1], ADAMW)
 
 
 def _reconstruction(model: nn.Module, x: torch.Tensor) -> Workload:
-    return Workload(Call(model, lambda m, given: F.mse_loss(m(given), given)), (x,), ADAMW)
+    return Workload(Adapter(model, lambda m, given: F.mse_loss(m(given), given)), (x,), ADAMW)
 
 
 def vit() -> Workload:
@@ -39,7 +39,7 @@ def t5() -> Workload:
     sizes = {"d_model": 200, "d_kv": 40, "d_ff": 650, "num_layers": 2, "num_heads": 5, "vocab_size": 5003}
     config = transformers.T5Config(decoder_start_token_id=0, use_cache=False, **sizes)
     model = transformers.T5ForConditionalGeneration(config)
-    loss = Call(model, lambda m, ids, mask, labels: m(input_ids=ids, attention_mask=mask, labels=labels).loss)
+    loss = Adapter(model, lambda m, ids, mask, labels: m(input_ids=ids, attention_mask=mask, labels=labels).loss)
     return Workload(loss, (*tokens(6, 90, 5003), tokens(6, 45, 5003)[0]), ADAMW)
 
 
@@ -70,7 +70,7 @@ def temporal_convolution() -> Workload:
     for dilation in (1, 2, 4, 8):
         layers += [nn.BatchNorm1d(70), nn.GELU(), nn.Dropout(0.1), nn.Conv1d(70, 70, 3, 1, dilation, dilation)]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(70, 11))
-    return Workload(Call(model, classify), (torch.randn(21, 13, 333), torch.randint(0, 11, (21,))), ADAMW)
+    return Workload(Adapter(model, classify), (torch.randn(21, 13, 333), torch.randint(0, 11, (21,))), ADAMW)
 
 
 def gpt2() -> Workload:
@@ -126,7 +126,7 @@ def vgg() -> Workload:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.Conv2d(outputs, outputs, 3, padding=1)]
         layers += [nn.ReLU(), nn.MaxPool2d(2)]
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(2500, 17))
-    return Workload(Call(model, classify), (torch.randn(19, 3, 44, 44), torch.randint(0, 17, (19,))), SGD)
+    return Workload(Adapter(model, classify), (torch.randn(19, 3, 44, 44), torch.randint(0, 17, (19,))), SGD)
 
 
 class Interactions(nn.Module):
@@ -156,7 +156,7 @@ class MessagePassing(nn.Module):
 
 
 def _classifier(model: nn.Module, x: torch.Tensor, classes: int) -> Workload:
-    return Workload(Call(model, classify), (x, torch.randint(0, classes, (len(x),))), ADAMW)
+    return Workload(Adapter(model, classify), (x, torch.randint(0, classes, (len(x),))), ADAMW)
 
 
 VARIED: dict[str, Callable[[], Workload]] = {

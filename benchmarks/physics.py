@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from benchmarks.workloads import Call, Workload
+from benchmarks.workloads import Adapter, Workload
 
 ADAM = partial(torch.optim.Adam, lr=1e-3)
 
@@ -39,12 +39,12 @@ def _poisson_loss(net: nn.Module, inside: Tensor, edge: Tensor) -> Tensor:
 
 
 def burgers(points: int) -> Workload:
-    model = Call(_network(2, *[20] * 8, 1), _burgers_loss)
+    model = Adapter(_network(2, *[20] * 8, 1), _burgers_loss)
     return Workload(model, (torch.rand(points, 2), torch.rand(100, 2), torch.rand(100, 1)), ADAM)
 
 
 def poisson(points: int, width: int) -> Workload:
-    model = Call(_network(2, *[width] * 4, 1), _poisson_loss)
+    model = Adapter(_network(2, *[width] * 4, 1), _poisson_loss)
     return Workload(model, (torch.rand(points, 2), torch.rand(points // 10, 2)), ADAM)
 
 

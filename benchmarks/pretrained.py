@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.workloads import SGD, Call, Workload, tokens
+from benchmarks.workloads import SGD, Adapter, Workload, tokens
 
 ADAMW = partial(torch.optim.AdamW, lr=2e-5)
 CLASSES = 10
@@ -15,7 +15,7 @@ CLASSES = 10
 
 def _fine_tuning(model: nn.Module, optimizer: Callable[..., torch.optim.Optimizer], **batch: Tensor) -> Workload:
     names = tuple(batch)
-    loss = Call(model.train(), lambda m, *inputs: m(**dict(zip(names, inputs, strict=True))).loss)
+    loss = Adapter(model.train(), lambda m, *inputs: m(**dict(zip(names, inputs, strict=True))).loss)
     return Workload(loss, tuple(batch.values()), optimizer)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from benchmarks.engines import CLIPPED, OURS, PEERS
+from benchmarks.engines import CLIPPED, OURS, PEERS, TORCH_PEERS
 
 SMALLEST_COMPARED_BYTES = 100e6  # Below this, the figure is mostly what each engine imports.
 HEADER = (
@@ -42,7 +42,7 @@ def line(row: Row, rows: Sequence[Row]) -> str:
 
 
 def _leanest_bytes(workload: str, rows: Sequence[Row]) -> float:
-    peers = (row for row in rows if row.workload == workload and row.engine in ("eager", "inductor"))
+    peers = (row for row in rows if row.workload == workload and row.engine in TORCH_PEERS)
     return min((row.memory_bytes for row in peers), default=0)
 
 
@@ -57,7 +57,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
             "step, over the best peer": [ratio for row in ours if (ratio := speedup(row, rows))],
             "step, over Inductor": [peer.step_seconds / row.step_seconds for row, peer in pairs],
             "cold compilation, over Inductor": [peer.cold_seconds / row.cold_seconds for row, peer in pairs],
-            "memory, as a share of the leaner of eager and Inductor": [
+            "memory, as a share of the leanest PyTorch peer": [
                 row.memory_bytes / leanest
                 for row in ours
                 if (leanest := _leanest_bytes(row.workload, rows)) >= SMALLEST_COMPARED_BYTES

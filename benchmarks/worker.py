@@ -7,42 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks import engines, suites
+from benchmarks.agreement import FIRST_STEPS, Trial, require_agreement, trial
 from benchmarks.timing import median_seconds, resident_bytes, seconds_of
 from graphkiln.runtime.footprint import release_compiler_memory
-
-FIRST_STEPS = 3
-RESULT_TOLERANCE = 1e-3
-# Adam turns a gradient that is only rounding noise into a full step, so updates agree less closely.
-UPDATE_TOLERANCE = 5e-2
-ROUNDING_FACTOR = 1.5  # over eager's own error, for models that amplify rounding past those tolerances
-Trial = tuple[Any, Any]  # the first results, and the change in the weights
-
-
-def trial(runner: Any) -> Trial:
-    before = runner.weights()
-    results = np.array([np.array(runner.step().tolist()) for _ in range(FIRST_STEPS)])
-    changes = [(new - old).ravel() for new, old in zip(runner.weights(), before, strict=True)]
-    return results, np.concatenate(changes)
-
-
-def require_agreement(ours: Trial, eagers: Trial, exact: Callable[[], Trial] | None = None) -> None:
-    """Past the tolerances, ours must be about as near to the `exact` trial as eager's is."""
-    for part, (what, limit) in enumerate({"results": RESULT_TOLERANCE, "weight updates": UPDATE_TOLERANCE}.items()):
-        error, scale = np.linalg.norm(ours[part] - eagers[part]), np.linalg.norm(eagers[part])
-        if error <= limit * scale:
-            continue
-        if exact:
-            our_error, eagers_error = (np.linalg.norm(each[part] - exact()[part]) for each in (ours, eagers))
-            if our_error <= ROUNDING_FACTOR * eagers_error:
-                continue
-        sys.exit(f"{what} differ from eager's by {error:.3g}, in a norm of {scale:.3g}")
 
 
 def check(suite: str, name: str, engine: str, autocast: torch.dtype | None) -> None:
@@ -56,7 +29,7 @@ def check(suite: str, name: str, engine: str, autocast: torch.dtype | None) -> N
             workload.inputs = tuple(x.double() if x.is_floating_point() else x for x in workload.inputs)
         return trial(engines.load(which, name, workload, None if exact else autocast))
 
-    require_agreement(trial_on(engine), trial_on("eager"), lambda: trial_on("eager", exact=True))
+    require_agreement(trial_on(engine), trial_on("eager"), exact=lambda: trial_on("eager", exact=True))
 
 
 class FlopCounter(TorchDispatchMode):

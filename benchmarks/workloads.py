@@ -24,7 +24,7 @@ class Workload:
     optimizer: Callable[..., torch.optim.Optimizer] | None = None  # None when inferring
 
 
-class Call(nn.Module):
+class Adapter(nn.Module):
     """Gives a model a positional signature and a single tensor result."""
 
     def __init__(self, inner: nn.Module, call: Callable[..., Tensor]) -> None:
@@ -59,7 +59,7 @@ def bert_train(layers: int, width: int, heads: int, batch: int, length: int) -> 
     from transformers import BertConfig, BertForSequenceClassification
 
     model = BertForSequenceClassification(BertConfig(**bert_sizes(layers, width, heads)))
-    loss = Call(model, lambda m, ids, mask, y: m(input_ids=ids, attention_mask=mask, labels=y).loss)
+    loss = Adapter(model, lambda m, ids, mask, y: m(input_ids=ids, attention_mask=mask, labels=y).loss)
     return Workload(loss, (*tokens(batch, length, BERT_VOCABULARY), torch.randint(0, 2, (batch,))), ADAMW)
 
 
@@ -67,7 +67,7 @@ def bert_infer(layers: int, width: int, heads: int, batch: int, length: int) -> 
     from transformers import BertConfig, BertModel
 
     model = BertModel(BertConfig(**bert_sizes(layers, width, heads)), add_pooling_layer=False)
-    hidden = Call(model, lambda m, ids, mask: m(input_ids=ids, attention_mask=mask).last_hidden_state)
+    hidden = Adapter(model, lambda m, ids, mask: m(input_ids=ids, attention_mask=mask).last_hidden_state)
     return Workload(hidden.eval(), tokens(batch, length, BERT_VOCABULARY))
 
 
@@ -83,7 +83,7 @@ def llama_train(scale: int = 1) -> Workload:
         num_key_value_heads=2,
         use_cache=False,
     )
-    loss = Call(LlamaForCausalLM(config), lambda m, ids: m(input_ids=ids, labels=ids).loss)
+    loss = Adapter(LlamaForCausalLM(config), lambda m, ids: m(input_ids=ids, labels=ids).loss)
     return Workload(loss, tokens(4 * scale, 256, config.vocab_size)[:1], ADAMW)
 
 
@@ -93,12 +93,12 @@ def resnet(depth: int) -> nn.Module:
     basic = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
     settings: dict[str, Any] = {"num_labels": 1000, **(basic if depth == 18 else {})}
     config = ResNetConfig(**settings)
-    return Call(ResNetForImageClassification(config), lambda m, x: m(x).logits)
+    return Adapter(ResNetForImageClassification(config), lambda m, x: m(x).logits)
 
 
 def resnet_train(scale: int = 1) -> Workload:
     inputs = torch.randn(16 * scale, 3, 112, 112), torch.randint(0, 1000, (16 * scale,))
-    return Workload(Call(resnet(18), classify), inputs, SGD)
+    return Workload(Adapter(resnet(18), classify), inputs, SGD)
 
 
 def mlp() -> nn.Module:
@@ -108,7 +108,7 @@ def mlp() -> nn.Module:
 
 
 def mlp_train(scale: int = 1) -> Workload:
-    return Workload(Call(mlp(), classify), (torch.randn(64 * scale, 64), torch.randint(0, 10, (64 * scale,))), ADAMW)
+    return Workload(Adapter(mlp(), classify), (torch.randn(64 * scale, 64), torch.randint(0, 10, (64 * scale,))), ADAMW)
 
 
 class Recurrent(nn.Module):
@@ -131,7 +131,7 @@ class Recurrent(nn.Module):
 
 def recurrent_train(scale: int = 1) -> Workload:
     inputs = torch.randn(24, 32 * scale, 64), torch.randint(0, 10, (32 * scale,))
-    return Workload(Call(Recurrent(), classify), inputs, ADAMW)
+    return Workload(Adapter(Recurrent(), classify), inputs, ADAMW)
 
 
 class WideAndDeep(nn.Module):

@@ -12,18 +12,18 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.agreement import Tolerances
 from benchmarks.deploy import engines, quantizers
 from benchmarks.deploy.engines import OURS, PEERS
-from benchmarks.deploy.pretrained import CALLS
+from benchmarks.deploy.pretrained import CASES
 
 SUITES = {
     "yardstick": ["mlp", "minilm-1x16", "minilm-8x128", "bert-base-1x128", "resnet50"],
     "others": ["vit-tiny", "regnet-y", "llama-prompt", "whisper-encoder", "unet"],
-    "pretrained": list(CALLS),
+    "pretrained": list(CASES),
     "opening": ["bert-base-1x128"],
 }
 ROUNDS = 5
-TOLERANCE = 1e-3
 # One quantised value that rounds the other way changes every later layer, so two right runtimes differ. Each is as far
 # from the float model as the other.
 QUANTISED_EXCESS = 1.1
@@ -63,7 +63,7 @@ def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, f
             for engine, worker in workers.items()
         }
         errors = {engine: each.result() for engine, each in loading.items() if engine in OURS or not each.exception()}
-        allowed = TOLERANCE
+        allowed = Tolerances().results
         if options.precision or "int8" in name:
             allowed += QUANTISED_EXCESS * max(errors.get(peer, 0) for peer in PEERS)
         if not all(errors.get(each, 0) <= allowed for each in OURS):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.agreement import relative_error
 from benchmarks.timing import median_seconds
 
 OURS = "graphkiln-onnx", "graphkiln-export"
@@ -73,8 +74,7 @@ def load(engine: str, name: str, folder: Path, precision: str | None) -> float:
     call = dict(np.load(folder / "call.npz"))
     expected = call.pop("expected")
     _run = _runner(engine, name, folder, list(call.values()), precision)
-    actual = np.asarray(_run()[0])
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)) if actual.shape == expected.shape else 1
+    return relative_error(np.asarray(_run()[0]), expected)
 
 
 def seconds_per_call(duration: float) -> float:

@@ -10,11 +10,11 @@ from torch import nn
 
 import graphkiln
 from benchmarks.other_models import UNet
-from benchmarks.workloads import INFERENCE, Call, Workload, tokens
+from benchmarks.workloads import INFERENCE, Adapter, Workload, tokens
 
 
 def _images(model: nn.Module, batch: int, side: int) -> Workload:
-    return Workload(Call(model, lambda m, x: m(pixel_values=x).logits), (torch.randn(batch, 3, side, side),))
+    return Workload(Adapter(model, lambda m, x: m(pixel_values=x).logits), (torch.randn(batch, 3, side, side),))
 
 
 def _vit() -> Workload:
@@ -29,12 +29,12 @@ def _regnet() -> Workload:
 def _llama() -> Workload:
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     config = transformers.LlamaConfig(num_hidden_layers=6, vocab_size=8000, use_cache=False, **sizes)
-    return Workload(Call(transformers.LlamaForCausalLM(config), lambda m, x: m(x).logits), tokens(1, 200, 8000)[:1])
+    return Workload(Adapter(transformers.LlamaForCausalLM(config), lambda m, x: m(x).logits), tokens(1, 200, 8000)[:1])
 
 
 def _whisper() -> Workload:
     encoder = transformers.WhisperModel(transformers.WhisperConfig(encoder_layers=2, decoder_layers=1)).encoder
-    return Workload(Call(encoder, lambda m, x: m(x).last_hidden_state), (torch.randn(1, 80, 3000),))
+    return Workload(Adapter(encoder, lambda m, x: m(x).last_hidden_state), (torch.randn(1, 80, 3000),))
 
 
 OTHERS: dict[str, Callable[[], Workload]] = {

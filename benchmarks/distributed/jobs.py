@@ -16,10 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import graphkiln
 from benchmarks import suites
+from benchmarks.agreement import FIRST_STEPS, require_agreement, trial
 from benchmarks.distributed.costs import Link, Model
 from benchmarks.engines import eager_step
+from benchmarks.runner import weights_of
 from benchmarks.timing import resident_bytes, seconds_of
-from benchmarks.worker import FIRST_STEPS, require_agreement, trial
 from graphkiln.runtime.collectives.rounds import Traffic
 from graphkiln.runtime.footprint import release_compiler_memory
 
@@ -29,7 +30,7 @@ WRAPPED = *PEERS, "ddp-graphkiln"
 _PROBE_BYTES = 8 << 20
 
 
-class Runner(NamedTuple):
+class RankRunner(NamedTuple):
     step: Any
     weights: Callable[[], list[np.ndarray[Any, Any]]]
     optimizer: torch.optim.Optimizer
@@ -60,7 +61,7 @@ def _build(name: str, dropout: bool = True) -> Any:
     return workload
 
 
-def _load(engine: str, workload: Any) -> Runner:
+def _load(engine: str, workload: Any) -> RankRunner:
     model, optimizer = workload.model, workload.optimizer(workload.model.parameters(), fused=True)
     if engine in WRAPPED:
         wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -69,7 +70,7 @@ def _load(engine: str, workload: Any) -> Runner:
     else:
         options = {"process_group": None if engine == ALONE else dist.group.WORLD, "shard_optimizer": engine == SHARDED}
         step = partial(graphkiln.train_step(model, optimizer, strict=True, **options), *workload.inputs)
-    return Runner(step, lambda: [each.detach().numpy().copy() for each in model.parameters()], optimizer)
+    return RankRunner(step, partial(weights_of, model), optimizer)
 
 
 def check(name: str, engines: Sequence[str]) -> None:

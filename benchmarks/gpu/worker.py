@@ -12,11 +12,12 @@ import torch
 
 import graphkiln
 from benchmarks import suites
+from benchmarks.agreement import Array, Tolerances, require_agreement, trial
+from benchmarks.runner import weights_of
 
 READY = "ready"
-_WARM_STEPS, _CHECKED_STEPS, _WINDOWS, _WINDOW_SECONDS = 6, 3, 5, 0.04
-# Losses, then weight updates. Adam turns a gradient that is only rounding noise into a full step.
-_TOLERANCES = {"float32": (2e-3, 0.1), "bfloat16": (3e-2, 0.5)}
+_WARM_STEPS, _WINDOWS, _WINDOW_SECONDS = 6, 5, 0.04
+_TOLERANCES = {"float32": Tolerances(2e-3, 0.1), "bfloat16": Tolerances(3e-2, 0.5)}
 
 
 class Case(NamedTuple):
@@ -53,23 +54,14 @@ class Trainer:
             self.optimizer.zero_grad()
         return loss
 
-    def weights(self) -> torch.Tensor:
-        return torch.cat([each.detach().flatten() for each in self.model.parameters()])
+    def weights(self) -> list[Array]:
+        return weights_of(self.model)
 
 
-def check(case: Case) -> list[float]:
+def check(case: Case) -> None:
     """With dropout off, the first losses and the change in the weights must be eager's."""
-
-    def trial(engine: str) -> tuple[torch.Tensor, torch.Tensor]:
-        trainer = Trainer(case, engine, dropout=False)
-        before = trainer.weights()
-        return torch.stack([trainer.step().detach() for _ in range(_CHECKED_STEPS)]), trainer.weights() - before
-
-    pairs = zip(trial("graphkiln"), trial("eager"), strict=True)
-    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
-    if not all(error <= limit for error, limit in zip(errors, _TOLERANCES[case.precision], strict=True)):
-        sys.exit(f"losses and weight updates differ from eager's by {errors}")
-    return errors
+    ours, eagers = (trial(Trainer(case, engine, dropout=False)) for engine in ("graphkiln", "eager"))
+    require_agreement(ours, eagers, _TOLERANCES[case.precision])
 
 
 def _idle_in_graph_pools() -> int:
