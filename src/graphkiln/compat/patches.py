@@ -14,31 +14,24 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
+
+from graphkiln.compat.probes import (
+    TORCH_VERSION,
+    IncompatibleTorchError,
+    name_of,
+    require,
+    require_parameters,
+    required,
+)
+
+with required():
+    from torch._dynamo.convert_frame import compile_lock
 
 # Called with the function that it replaces, and then with that function's arguments.
 Replacement = Callable[..., Any]
-_THREADS_SHARE_SETTINGS = torch.__version__ < "2.12"
-
-
-class IncompatibleTorchError(RuntimeError):
-    def __init__(self, difference: str) -> None:
-        super().__init__(
-            f"graphkiln does not work with PyTorch {torch.__version__}, where {difference}. "
-            "Install a release of PyTorch that graphkiln's `torch` extra allows."
-        )
-
-
-def _name_of(owner: Any, name: str) -> str:
-    return f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
-
-
-def require(owner: Any, name: str) -> Any:
-    """An attribute of PyTorch's that no release promises to keep."""
-    try:
-        return getattr(owner, name)
-    except AttributeError:
-        raise IncompatibleTorchError(f"{_name_of(owner, name)} is missing") from None
+# Puts a replacement in force, in this thread, for the length of a `with` block.
+PatchPoint = Callable[[Replacement], AbstractContextManager[None]]
+_THREADS_SHARE_SETTINGS = TORCH_VERSION < "2.12"
 
 
 class _Patch:
@@ -99,16 +92,23 @@ def patched(owner: Any, name: str, replacement: Replacement) -> AbstractContextM
 
     def install() -> tuple[_Patch, Callable[[], None]]:
         if not callable(require(owner, name)):
-            raise IncompatibleTorchError(f"{_name_of(owner, name)} is not a function")
+            raise IncompatibleTorchError(f"{name_of(owner, name)} is not a function")
         attribute, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
         is_wrapped = isinstance(attribute, staticmethod | classmethod)
         patch = _Patch(attribute.__func__ if is_wrapped else attribute)
         if table := _table_holding(owner, patch.stock):
-            raise IncompatibleTorchError(f"{_name_of(owner, name)} is called through {_name_of(owner, table)}")
+            raise IncompatibleTorchError(f"{name_of(owner, name)} is called through {name_of(owner, table)}")
         setattr(owner, name, type(attribute)(patch.dispatcher) if is_wrapped else patch.dispatcher)
         return patch, lambda: delattr(owner, name) if is_inherited else setattr(owner, name, attribute)
 
     return _replaced((owner, name), install, replacement)
+
+
+def patch_point(owner: Any, name: str, *parameters: str) -> PatchPoint:
+    """A function that the rest of graphkiln may replace. `parameters` are those that its replacements read."""
+    if parameters:
+        require_parameters(require(owner, name), *parameters)
+    return functools.partial(patched, owner, name)
 
 
 def patched_kernel(op: Any, key: torch._C.DispatchKey, replacement: Replacement) -> AbstractContextManager[None]:

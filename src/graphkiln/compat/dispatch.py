@@ -1,0 +1,24 @@
+"""PyTorch's dispatcher: its modes and keys, and fake tensors, which have metadata and no data."""
+
+import torch
+
+from graphkiln.compat.probes import probe
+
+with probe():
+    from torch.utils._python_dispatch import TorchDispatchMode
+with probe():
+    from torch.utils._python_dispatch import _disable_current_modes as modes_disabled
+with probe():
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
+with probe():
+    function_modes = torch.overrides._get_current_function_mode_stack
+with probe():
+    from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+with probe():
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+with probe():
+    from torch._C import DispatchKey
+with probe():
+    dispatch_keys_preserved = torch._C._PreserveDispatchKeyGuard
+with probe():
+    autocast_disabled = torch._C._DisableAutocast
