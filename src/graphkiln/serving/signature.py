@@ -1,4 +1,4 @@
-"""Checks a call's arrays against a model, and finds the values of its symbols."""
+"""A model's input signature: checks a call's dtypes and shapes, and explains any mismatch."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.model import Condition, Model, Port
+from graphkiln.frontends.size_constraints import SizeConstraints, SymbolSource
 from graphkiln.ir.graph import GraphError, require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import Size, Symbol, evaluate, of_atom, substitute, symbols_of
@@ -29,61 +30,66 @@ def require_declared(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
 
 
 class Signature:
-    def __init__(self, model: Model, more_conditions: Sequence[Condition]) -> None:
-        self._ports, self._shapes = model.interface.inputs, [each.shape for each in model.inputs]
-        self._conditions = list({each.slack: each for each in reversed((*model.conditions, *more_conditions))}.values())
-        self._places: dict[Symbol, tuple[int, int, int, int]] = {}  # input, axis, factor and offset
-        for position, shape in enumerate(self._shapes):
-            for axis, size in enumerate(shape):
-                if len(symbols := symbols_of(size)) == 1 and (atom := next(iter(symbols))) not in self._places:
-                    offset, factor = (
-                        substitute(size, {atom: 0}),
-                        substitute(size, {atom: 1}) - substitute(size, {atom: 0}),
-                    )
-                    if isinstance(factor, int) and isinstance(offset, int) and size == factor * of_atom(atom) + offset:
-                        self._places[atom] = position, axis, factor, offset
-        used = (*(size for shape in self._shapes for size in shape), *(each.slack for each in self._conditions))
-        require(all(symbols_of(size) <= self._places.keys() for size in used), "no input gives one of its sizes")
-        self._conditions += [Condition(of_atom(each) - each.low, "") for each in self._places]
+    """The input shapes that one graph of a model is valid for."""
 
-    @property
-    def typical_sizes(self) -> dict[str, int]:
-        return {each.name: each.hint for each in self._places}
+    def __init__(self, model: Model, more_conditions: Sequence[Condition]) -> None:
+        self._ports, self._ranks = model.interface.inputs, [len(node.shape) for node in model.inputs]
+        self._axes = [(position, axis) for position, rank in enumerate(self._ranks) for axis in range(rank)]
+        expected = [size for node in model.inputs for size in node.shape]
+        self._sources = _symbol_sources(expected)
+        reasons = dict(reversed((*model.conditions, *more_conditions)))
+        used = (*expected, *reasons)
+        require(all(symbols_of(size) <= self._sources.keys() for size in used), "no input gives one of its sizes")
+        self._conditions = [*reasons.items(), *((of_atom(symbol) - symbol.low, "") for symbol in self._sources)][::-1]
+        by_name = {symbol.name: source for symbol, source in self._sources.items()}
+        self._expected, guards = expected, [(">=", slack, 0) for slack, _ in self._conditions]
+        self._constraints = SizeConstraints(by_name, expected, guards)
+        self.typical_sizes = {symbol.name: symbol.hint for symbol in self._sources}
 
     def sizes_for(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
         """Raises `InputError` if the graph does not hold for these shapes."""
-        for port, expected, shape in zip(self._ports, self._shapes, shapes, strict=True):
-            if len(shape) != len(expected):
-                raise InputError(f"Input {port.name!r} has rank {len(shape)}, but the model expects {len(expected)}.")
-        sizes = {each.name: (shapes[n][axis] - b) // a for each, (n, axis, a, b) in self._places.items()}
-        for position, (expected, shape) in enumerate(zip(self._shapes, shapes, strict=True)):
-            for axis, size in enumerate(expected):
-                if (wanted := evaluate(size, sizes)) != shape[axis]:
-                    others = {self._places[each][0] for each in symbols_of(size)} - {position}
-                    cause = "".join(f", to match input {self._ports[each].name!r}" for each in sorted(others))
-                    raise InputError(f"{self._given(position, axis, shapes)}, but the model expects {wanted}{cause}.")
-        for slack, reason in reversed(self._conditions):
-            if evaluate(slack, sizes) < 0:
-                raise InputError(self._complaint(slack, sizes, shapes) + f": {reason}" * bool(reason) + ".")
+        for port, rank, shape in zip(self._ports, self._ranks, shapes, strict=True):
+            if len(shape) != rank:
+                raise InputError(f"Input {port.name!r} has rank {len(shape)}, but the model expects {rank}.")
+        sizes = self._constraints.solve(values := [size for shape in shapes for size in shape])
+        for at, wanted in self._constraints.mismatches(values, sizes):
+            inputs = {self._axes[self._sources[symbol].position][0] for symbol in symbols_of(self._expected[at])}
+            cause = "".join(f", to match input {self._ports[n].name!r}" for n in sorted(inputs - {self._axes[at][0]}))
+            raise InputError(f"{self._given(at, values)}, but the model expects {wanted}{cause}.")
+        if (failed := self._constraints.failed_guard(sizes)) is not None:
+            slack, reason = self._conditions[failed]
+            raise InputError(self._complaint(slack, sizes, values) + f": {reason}" * bool(reason) + ".")
         return sizes
 
-    def _given(self, position: int, axis: int, shapes: Sequence[tuple[int, ...]]) -> str:
+    def _given(self, at: int, values: Sequence[int]) -> str:
+        position, axis = self._axes[at]
         port = self._ports[position]
         label = f" ({port.shape[axis]})" if port.shape and isinstance(port.shape[axis], str) else ""
-        return f"Input {port.name!r} has size {shapes[position][axis]} on axis {axis}{label}"
+        return f"Input {port.name!r} has size {values[at]} on axis {axis}{label}"
 
-    def _complaint(self, slack: Size, sizes: Mapping[str, int], shapes: Sequence[tuple[int, ...]]) -> str:
+    def _complaint(self, slack: Size, sizes: Mapping[str, int], values: Sequence[int]) -> str:
         """Blames the last size that could set things right alone."""
-        suspects = sorted(symbols_of(slack), key=self._places.__getitem__, reverse=True)
-        for atom in suspects:
-            position, axis, factor, offset = self._places[atom]
-            trials = np.arange(atom.low, atom.low + _SEARCHED_SIZES)
-            allowed = trials[evaluate(slack, {**sizes, atom.name: trials.astype(float)}) >= 0] * factor + offset
+        suspects = sorted(symbols_of(slack), key=self._sources.__getitem__)
+        for symbol in reversed(suspects):
+            at, factor, offset = self._sources[symbol]
+            trials = np.arange(symbol.low, symbol.low + _SEARCHED_SIZES)
+            allowed = trials[evaluate(slack, {**sizes, symbol.name: trials.astype(float)}) >= 0] * factor + offset
             if allowed.size:
-                wanted = _described(allowed, shapes[position][axis])
-                return f"{self._given(position, axis, shapes)}, but the model expects {wanted}"
-        given = " and ".join(self._given(*self._places[atom][:2], shapes) for atom in suspects[::-1])
+                return f"{self._given(at, values)}, but the model expects {_described(allowed, values[at])}"
+        given = " and ".join(self._given(self._sources[symbol].position, values) for symbol in suspects)
         return f"{given or 'No input'}, which the model cannot take"
+
+
+def _symbol_sources(sizes: Sequence[Size]) -> dict[Symbol, SymbolSource]:
+    """For each symbol, the first size that is an affine function of it alone."""
+    sources: dict[Symbol, SymbolSource] = {}
+    for position, size in enumerate(sizes):
+        if len(symbols := symbols_of(size)) == 1 and (symbol := next(iter(symbols))) not in sources:
+            offset = substitute(size, {symbol: 0})
+            factor = substitute(size, {symbol: 1}) - offset
+            if isinstance(factor, int) and isinstance(offset, int) and size == factor * of_atom(symbol) + offset:
+                sources[symbol] = SymbolSource(position, factor, offset)
+    return sources
 
 
 def fallback_for(model: Model, arrays: Sequence[Array]) -> Model:

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from graphkiln.compat.patches import patched
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.model import Condition, Interface, Model, Port
+from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch import size_one
 from graphkiln.frontends.torch.aten.arrays import to_array
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
@@ -29,7 +30,7 @@ from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
 from graphkiln.frontends.torch.aten.layouts import require_supported
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.tracing.control_ops import CONTROL_OPS
-from graphkiln.frontends.torch.tracing.expressions import Guard, Translator, is_rounded
+from graphkiln.frontends.torch.tracing.expressions import Translator, is_rounded
 from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.tracing.host import run_host_op
 from graphkiln.frontends.torch.tracing.importer import Imported, Result, import_recording

@@ -9,19 +9,13 @@ from typing import Any
 
 import sympy
 
+from graphkiln.frontends.size_constraints import CONNECTIVES, RELATIONS, Guard
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import arithmetic
 from graphkiln.ir.scaled_sizes import Scaled, scaled
-from graphkiln.ir.symbolic import Size, at_most, evaluate, maximum, minimum, product
+from graphkiln.ir.symbolic import Size, at_most, maximum, minimum, product
 
-# A truth value, or (relation, size, size), or (connective, guard, ...).
-Guard = bool | tuple[Any, ...]
-
-_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
-}  # fmt: skip
-_CONNECTIVES: dict[str, Callable[[list[bool]], bool]] = {"And": all, "Or": any, "Not": lambda x: not x[0]}
 _SIZE_FOLDS: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add, "Mul": operator.mul, "Max": maximum, "Min": minimum,
 }  # fmt: skip
@@ -36,15 +30,6 @@ _FLOAT_FUNCTIONS = {
 }  # fmt: skip
 _Ratio = tuple[Size, Fraction]  # their product
 _FINEST_EXACT, _LARGEST_EXACT = 2**10, 2**32  # A size, a factor and a denominator this large fill no double.
-
-
-def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
-    if isinstance(guard, bool):
-        return guard
-    name, *parts = guard
-    if name in _CONNECTIVES:
-        return _CONNECTIVES[name]([holds(part, sizes) for part in parts])
-    return bool(_RELATIONS[name](*(evaluate(part, sizes) for part in parts)))
 
 
 def is_rounded(expression: Any) -> bool:
@@ -144,7 +129,7 @@ class Translator:
             return bool(expression)
         if expression.is_Relational:
             return (expression.rel_op, *map(self.size, expression.args))
-        if (name := type(expression).__name__) in _CONNECTIVES:
+        if (name := type(expression).__name__) in CONNECTIVES:
             return (name, *map(self.guard, expression.args))
         raise Unsupported(f"the condition {expression} has no symbolic form")
 
@@ -163,7 +148,7 @@ class Translator:
             parts = [ops.cast(each, DType.F64) for each in parts]
         if expression.is_Relational:
             nodes_compare = {"==": Node.equals, "!=": Node.differs}
-            result: Node = {**_RELATIONS, **nodes_compare}[expression.rel_op](*parts)
+            result: Node = {**RELATIONS, **nodes_compare}[expression.rel_op](*parts)
             return result
         if name in _SCALAR_FOLDS:
             return functools.reduce(functools.partial(ops.elementwise, _SCALAR_FOLDS[name]), parts)

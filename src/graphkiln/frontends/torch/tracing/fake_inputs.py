@@ -10,10 +10,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain, require_supported
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
-from graphkiln.frontends.torch.tracing.expressions import Guard, Translator
+from graphkiln.frontends.torch.tracing.expressions import Translator
 from graphkiln.frontends.torch.tracing.signature import Signature, Slot
 from graphkiln.ir.symbolic import Size, symbol
 

@@ -1,17 +1,17 @@
-"""Which inputs a trace holds for, and where its symbolic sizes come from."""
+"""A trace's input signature: the tensor layouts and Python numbers that the trace is valid for."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from graphkiln.frontends.size_constraints import Guard, SizeConstraints, SymbolSource
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout, is_plain
-from graphkiln.frontends.torch.tracing.expressions import Guard, holds
-from graphkiln.ir.symbolic import Size, evaluate
+from graphkiln.ir.symbolic import Size
 
 
 class Slot(NamedTuple):
-    """A number that may differ between calls."""
+    """The place of a size, a stride or a scalar among the inputs, whose value may differ between calls."""
 
     position: int
     part: str  # "size", "stride", "value" for a Python number, or "item" for the number in a 0-d tensor
@@ -36,19 +36,20 @@ class Signature(NamedTuple):
 
     @staticmethod
     def from_tuples(layouts: Any, slots: Any, *rest: Any) -> "Signature":
-        return Signature(tuple(each and Layout(*each) for each in layouts), tuple(Slot(*each) for each in slots), *rest)
+        return Signature(tuple(layout and Layout(*layout) for layout in layouts), tuple(map(Slot._make, slots)), *rest)
 
     def sizes_for(self, inputs: Sequence[Any]) -> dict[str, int] | None:
         """The symbols' values, or None if the trace does not hold for these inputs."""
         values = [slot.read(inputs) for slot in self.slots]
-        sizes = {name: value for name, value in zip(self.symbols, values, strict=True) if name}
-        fits = (
-            all(type(value) is int for value in sizes.values())
-            and all(holds(guard, sizes) for guard in self.guards)
-            and values == [each if isinstance(each, str) else evaluate(each, sizes) for each in self.expected]
-            and all(_fits(x, each, sizes) for x, each in zip(inputs, self.layouts, strict=True) if each)
-        )
-        return sizes if fits else None
+        sources = {name: SymbolSource(position) for position, name in enumerate(self.symbols) if name}
+        if any(type(values[source.position]) is not int for source in sources.values()):
+            return None
+        constraints = SizeConstraints(sources, self.expected, self.guards)
+        sizes = constraints.solve(values)
+        if constraints.failed_guard(sizes) is not None or any(constraints.mismatches(values, sizes)):
+            return None
+        tensors = zip(inputs, self.layouts, strict=True)
+        return sizes if all(_fits(tensor, layout, sizes) for tensor, layout in tensors if layout) else None
 
 
 def _fits(tensor: torch.Tensor, layout: Layout, sizes: dict[str, int]) -> bool:
