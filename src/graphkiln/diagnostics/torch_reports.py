@@ -17,7 +17,7 @@ def report_on(
     recompiles: Iterable[Fallback],
 ) -> Report:
     """Kernels and memory are those of the `shown` programs, which run one at a time."""
-    host_ops = (Fallback.for_host_op(*op) for each in built for op in each.fallbacks)
+    host_ops = (op.fallback for executable in built for op in executable.fallbacks)
     bound = [each.bound for each in shown if each.bound]
     return report_of(bound, [*fallbacks, *host_ops], len(built), graph_breaks, recompiles)
 

@@ -1,6 +1,7 @@
-"""The record of one fallback, graph break or recompilation, as the report lists it."""
+"""The records of fallbacks to PyTorch, graph breaks and recompilations, which the report lists."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphkiln.ir.sources import place_of
 
@@ -13,9 +14,19 @@ class Fallback:
     why: str
     source: str | None = None  # "file:line"
 
-    @staticmethod
-    def for_host_op(name: str, source: str | None) -> "Fallback":
-        return Fallback(f"{name} runs through PyTorch", "the op has no generated code", place_of(source))
-
     def __str__(self) -> str:
         return f"{self.what}: {self.why}" + (f" (at {self.source})" if self.source else "")
+
+
+class HostOp(NamedTuple):
+    """An op that has no generated code, so that the program calls back into PyTorch for it."""
+
+    name: str
+    source: str | None
+
+    @property
+    def fallback(self) -> Fallback:
+        return Fallback(f"{self.name} runs through PyTorch", "the op has no generated code", place_of(self.source))
+
+    def __str__(self) -> str:
+        return self.fallback.what + (f" ({place_of(self.source)})" if self.source else "")

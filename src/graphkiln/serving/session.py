@@ -6,8 +6,9 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ import numpy as np
 from graphkiln import __version__
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.diagnostics.checking.comparison import precision_errors
+from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.errors import InputError, ModelError
-from graphkiln.frontends.fallbacks import Fallback
+from graphkiln.frontends.fallbacks import Fallback, HostOp
 from graphkiln.frontends.model import Model, Port
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
@@ -44,7 +46,7 @@ class Metadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
-class Session:
+class Session(Inspectable):
     """A compiled model with fixed weights. It takes the place of ONNX Runtime's `InferenceSession`.
 
     Many threads may call it at once. It can be pickled, and works after a fork.
@@ -245,9 +247,19 @@ class Session:
         """For the latest call's sizes or, before any, for typical ones."""
         typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._reported]]
         nodes = (node for each in self._runners for node in all_nodes(each.model.graph) if node.op is HOST)
-        fallbacks = [Fallback.for_host_op(each.attrs["name"], each.source) for each in nodes]
+        fallbacks = [HostOp(node.attrs["name"], node.source).fallback for node in nodes]
         bound = [self._reported] if self._reported else typical
         return report_of(bound, fallbacks, self._compilations, recompiles=list(self._recompiles))
+
+    def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: Callable[..., Any] | None) -> Any:
+        if eager is not None:
+            from graphkiln.diagnostics.checking.trials import check_against_module
+
+            return check_against_module(self, eager, args, kwargs, is_narrowed=bool(self.precision))
+        from graphkiln.diagnostics.checking.verdict import verdict_against_interpreter
+
+        verdict = verdict_against_interpreter(lambda: self(*args, **kwargs))
+        return replace(verdict, precision_errors=self.errors_against_original(args, kwargs))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{x.name}: {x}" for x in ports) for ports in (self._inputs, self._outputs))

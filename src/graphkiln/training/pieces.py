@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch._dynamo import exc
 
+from graphkiln.frontends.torch.reachability import reachable_modules
 from graphkiln.training.accumulation import Accumulation, Batch, parameters_of
 from graphkiln.training.buffers import buffers_restored_on_failure
 from graphkiln.training.interrupts import SignalDeferral
 from graphkiln.training.loss.compiled import CompiledLoss
-from graphkiln.training.loss.reach import Reach, reachable_modules
+from graphkiln.training.loss.reach import Reach
 from graphkiln.training.loss.results import loss_of
 from graphkiln.training.loss.watching import LossWatch, NeedsEager, mentions_backward
 from graphkiln.training.optimizers.closures import StartingPoint, copied, may_ask_for_closure, needs_closure

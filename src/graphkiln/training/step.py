@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
 from graphkiln.frontends.fallbacks import Fallback
@@ -99,7 +100,7 @@ def _outside_dynamo(method: Method) -> Method:
     return disabled
 
 
-class TrainStep:
+class TrainStep(Inspectable):
     """What `train_step` gives. Calls from several threads take turns."""
 
     _part: str | None = None  # which of several ranks this is
@@ -307,6 +308,11 @@ class TrainStep:
                 vars(accumulation).update(waiting)
                 accumulation.follow(self._optimizer)
                 self._whole.forget_addresses()
+
+    def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: object) -> Any:
+        from graphkiln.training.checking import check_step  # Most steps are never checked.
+
+        return check_step(self, args, kwargs, eager)
 
     def report(self) -> Report:
         whole = self._whole

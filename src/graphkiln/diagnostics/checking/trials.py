@@ -2,31 +2,30 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from graphkiln.diagnostics.checking.comparison import Coarsening, Results
+from graphkiln.diagnostics.checking.comparison import Coarsening, Results, precision_errors
 from graphkiln.diagnostics.checking.shadow import Shadow
-from graphkiln.diagnostics.checking.verdict import SHARED_BY_RANKS
+from graphkiln.diagnostics.checking.verdict import Verdict, verdict_against_interpreter, verdict_on
 from graphkiln.frontends.torch.aten.arrays import to_array, to_tensor
 from graphkiln.frontends.torch.aten.layouts import is_plain
 from graphkiln.frontends.torch.plain_control import PlainControl
-from graphkiln.training.distributed.step import DistributedStep
-from graphkiln.training.loss.reach import reachable_modules
-from graphkiln.training.step import TrainStep
+from graphkiln.frontends.torch.reachability import reachable_modules
 
 Tensors = dict[str, torch.Tensor]
 
 
-def _named(prefix: str, tree: Any) -> Tensors:
+def named_tensors(prefix: str, tree: Any) -> Tensors:
     leaves = pytree.tree_leaves_with_path(tree)
     return {prefix + pytree.keystr(path): each for path, each in leaves if isinstance(each, torch.Tensor)}
 
 
-def _members(*roots: Any) -> Tensors:
+def module_tensors(*roots: Any) -> Tensors:
     """The parameters and buffers that a call may use, by their names in the outermost modules."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for module in reachable_modules(*roots):
@@ -84,33 +83,21 @@ class TorchTrial:
             return _copies(results), _copies(results, shadow.of)
 
 
-def step_trial(step: TrainStep, args: Sequence[Any], kwargs: dict[str, Any]) -> TorchTrial:
-    if isinstance(step, DistributedStep):
-        raise ValueError(f"{SHARED_BY_RANKS} Check a step with no process_group.")
-
-    def with_state(result: Any) -> Tensors:
-        members = _members(step.loss_fn, args, kwargs)
-        names = {id(each): name for name, each in members.items()}
-        for number, (parameter, state) in enumerate(step.trained_state().items()):
-            members.setdefault(name := names.get(id(parameter), f"parameter {number}"), parameter)
-            members |= {f"{name}/{key}": each for key, each in state.items() if isinstance(each, torch.Tensor)}
-        return _named("result", result) | members
-
-    return TorchTrial(
-        lambda: with_state(step(*args, **kwargs)), lambda: with_state(step.call_eagerly(args, kwargs)), step.state_kept
-    )
+def refuse_eager_argument(eager: object) -> None:
+    if eager is not None:
+        raise TypeError("`eager` is for sessions. Compiled PyTorch code is its own eager form.")
 
 
-def callable_trial(compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> TorchTrial:
+def check_callable(compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Verdict:
     """The results are what it returns, the buffers and inputs that it may change, and gradients where it has any."""
 
     def call() -> Tensors:
         # A write can put an input into the autograd graph, so each call gets an alias of its own.
-        aliases = {id(x): x.detach() for x in _named("", (args, kwargs)).values() if not x.requires_grad}
+        aliases = {id(x): x.detach() for x in named_tensors("", (args, kwargs)).values() if not x.requires_grad}
         given, named = pytree.tree_map(lambda each: aliases.get(id(each), each), (args, kwargs))
-        results = _named("result", compiled(*given, **named))
-        inputs = _named("args", args) | _named("kwargs", kwargs)
-        inputs |= _members(compiled, getattr(compiled, "_torchdynamo_orig_callable", None), args, kwargs)
+        results = named_tensors("result", compiled(*given, **named))
+        inputs = named_tensors("args", args) | named_tensors("kwargs", kwargs)
+        inputs |= module_tensors(compiled, getattr(compiled, "_torchdynamo_orig_callable", None), args, kwargs)
         outputs = [each for each in results.values() if each.requires_grad]
         trained = {name: each for name, each in inputs.items() if each.requires_grad}
         if outputs and trained:
@@ -120,7 +107,7 @@ def callable_trial(compiled: Callable[..., Any], args: Sequence[Any], kwargs: di
             results |= {f"{name}/grad": each for name, each in zip(trained, gradients, strict=True) if each is not None}
         return results | {name: each for name, each in inputs.items() if not isinstance(each, torch.nn.Parameter)}
 
-    return TorchTrial(call, call)
+    return verdict_on(TorchTrial(call, call))
 
 
 def _pattern(like: torch.Tensor) -> torch.Tensor:
@@ -129,9 +116,14 @@ def _pattern(like: torch.Tensor) -> torch.Tensor:
     return ((steps * 37 + 11) % 101 - 50).to(like.dtype) / 64
 
 
-def session_trial(
-    session: Callable[..., Any], model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> TorchTrial:
+def check_against_module(
+    session: Callable[..., Any],
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    is_narrowed: bool,
+) -> Verdict:
+    """Narrowed weights are meant to differ from the module's, so their error is measured and is not a fault."""
     args, kwargs = pytree.tree_map_only(np.ndarray, lambda each: to_tensor(each.copy()), (args, dict(kwargs)))
 
     @torch.no_grad()
@@ -139,4 +131,8 @@ def session_trial(
         given = (each for each in pytree.tree_leaves(function(*args, **kwargs)) if each is not None)
         return {f"output {number}": torch.as_tensor(each) for number, each in enumerate(given)}
 
-    return TorchTrial(lambda: outputs(session), lambda: outputs(model))
+    trial = TorchTrial(lambda: outputs(session), lambda: outputs(model))
+    if not is_narrowed or not (original := trial.eager(None)):
+        return verdict_on(trial)
+    verdict = verdict_against_interpreter(trial.compiled)
+    return replace(verdict, precision_errors=precision_errors(trial.compiled(), original[0]))

@@ -1,7 +1,7 @@
 """What `graphkiln.check` finds, and how it goes about it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -55,25 +55,29 @@ class Trial(Protocol):
 
 
 def verdict_on(trial: Trial) -> Verdict:
-    differences = None
-    if eager := trial.eager(None):
-        with _requiring_a_run():
-            compiled = trial.compiled()
-        differences = compare(compiled, *eager, functools.partial(_moved_by, trial, eager[1]))
-        del compiled, eager
-        if not has_fault(differences):
-            return Verdict(_worst_first(differences), None, "eager")
+    """Compares with eager PyTorch, or with the interpreter if eager's results are not comparable."""
+    if not (eager := trial.eager(None)):
+        return verdict_against_interpreter(trial.compiled)
+    with _requiring_a_run():
+        compiled = trial.compiled()
+    differences = _worst_first(compare(compiled, *eager, functools.partial(_moved_by, trial, eager[1])))
+    del compiled, eager
+    if not has_fault(differences):
+        return Verdict(differences, None, "eager")
+    return Verdict(differences, verdict_against_interpreter(trial.compiled).culprit or Culprit("capture"), "eager")
+
+
+def verdict_against_interpreter(call: Callable[[], object]) -> Verdict:
+    """Compares each program that the call runs with the interpreter's results for the program's graph."""
     with _requiring_a_run(), recording_runs() as runs:
-        trial.compiled()
-    own, culprit = list[Difference](), None
+        call()
+    differences, culprit = list[Difference](), None
     for run in runs:
-        own += run.differences()
-        if has_fault(own):
+        differences += run.differences()
+        if has_fault(differences):
             culprit = run.culprit()
             break
-    if differences is None:
-        return Verdict(_worst_first(own), culprit, "interpreter")
-    return Verdict(_worst_first(differences), culprit or Culprit("capture"), "eager")
+    return Verdict(_worst_first(differences), culprit, "interpreter")
 
 
 @contextmanager

@@ -9,12 +9,12 @@ import torch
 from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
 
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
+from graphkiln.frontends.torch.reachability import reachable_modules
 from graphkiln.runtime.collectives import rounds
 from graphkiln.runtime.collectives.rounds import RankError, Refusal, Round, Traffic
 from graphkiln.runtime.collectives.transfers import Transfer, group_named
 from graphkiln.training.accumulation import parameters_of
 from graphkiln.training.distributed.divisions import split_tables
-from graphkiln.training.loss.reach import reachable_modules
 from graphkiln.training.obstacles import Obstacle, SuspectedMistake
 from graphkiln.training.weights import describe
 

@@ -11,8 +11,8 @@ import torch
 from torch._dynamo import trace_rules
 
 from graphkiln.compat.patches import patched
+from graphkiln.frontends.torch.reachability import reachable, reachable_modules
 from graphkiln.ir.sources import captured
-from graphkiln.training.loss.reach import reachable, reachable_modules
 
 _OWN_PACKAGES = "torch", "graphkiln"
 trace_rules.add(patched.__module__)  # These patches stand in the way of code that Dynamo is compiling.

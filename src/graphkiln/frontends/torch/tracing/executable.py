@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from graphkiln.compiler.driver import BudgetedProgram, compile_program
+from graphkiln.frontends.fallbacks import HostOp
 from graphkiln.frontends.torch.aten.devices import Settings, current_settings, draw_seed, target_for
-from graphkiln.frontends.torch.aten.fallbacks import HostOp, Unsupported
+from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout
 from graphkiln.frontends.torch.tracing.host import SECOND_HALF, run_host_op
 from graphkiln.frontends.torch.tracing.importer import Result
