@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks import engines, suites
 from benchmarks.agreement import FIRST_STEPS, Trial, require_agreement, trial
 from benchmarks.timing import median_seconds, resident_bytes, seconds_of
-from graphkiln.runtime.footprint import release_compiler_memory
+from graphkiln.backends.cpu.target import release_compiler_memory
 
 
 def check(suite: str, name: str, engine: str, autocast: torch.dtype | None) -> None:

@@ -35,8 +35,8 @@ def guarded_tensor(shape, strides, dtype, at_end=True):
 @contextmanager
 def guarded_programs(at_end):
     """Gives compiled programs guarded and poisoned outputs and workspaces."""
+    from graphkiln.backends.cpu.executor import workspace as workspaces
     from graphkiln.frontends.torch.tracing import executable
-    from graphkiln.runtime import arena
 
     def output(shape, strides, dtype, device):
         return guarded_tensor(shape, strides, dtype, at_end)
@@ -46,14 +46,14 @@ def guarded_programs(at_end):
         memory[:] = 0
         return memoryview(memory)
 
-    def lease(*sizes, lease=arena.WorkspacePool.lease):
+    def lease(*sizes, lease=workspaces.WorkspacePool.lease):
         workspace = lease(*sizes)
         workspace.arena[:] = POISON
         return workspace
 
     with (
         mock.patch.object(executable, "_empty_strided", output),
-        mock.patch.object(arena, "_map", mapping),
-        mock.patch.object(arena.WorkspacePool, "lease", lease),
+        mock.patch.object(workspaces, "_map", mapping),
+        mock.patch.object(workspaces.WorkspacePool, "lease", lease),
     ):
         yield

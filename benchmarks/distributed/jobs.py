@@ -21,8 +21,8 @@ from benchmarks.distributed.costs import Link, Model
 from benchmarks.engines import eager_step
 from benchmarks.runner import weights_of
 from benchmarks.timing import resident_bytes, seconds_of
+from graphkiln.backends.cpu.target import release_compiler_memory
 from graphkiln.runtime.collectives.rounds import Traffic
-from graphkiln.runtime.footprint import release_compiler_memory
 
 OURS, SHARDED, ALONE = "graphkiln", "graphkiln-sharded", "graphkiln-alone"  # The last exchanges nothing.
 PEERS = "ddp-eager", "ddp-inductor"

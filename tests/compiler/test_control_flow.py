@@ -14,6 +14,7 @@ from differential import assert_close, check, run_natively, state, tensor
 from flow_programs import PROGRAMS, N, integer, repeat, total
 
 import graphkiln
+from graphkiln.backends.cpu.executor import program
 from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import Builder, DType, Graph, GraphError, ops
 from graphkiln.ir.interpreter import interpret
@@ -22,7 +23,6 @@ from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.symbolic import evaluate, hint_of
 from graphkiln.ir.text import to_text
 from graphkiln.ir.verifier import verify
-from graphkiln.runtime import program
 
 
 def run_with_late_outputs(program, graph, arrays, sizes, host=None):

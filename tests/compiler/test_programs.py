@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from differential import check, run_natively, tensor
 
+from graphkiln.backends.cpu.executor import program
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compiler import driver
 from graphkiln.ir import Graph, ops
 from graphkiln.ir.symbolic import symbol
-from graphkiln.runtime import program
 
 
 def layer(rows):
@@ -73,7 +73,7 @@ def test_a_wrong_number_of_addresses_is_refused():
 )
 def test_kernels_compile_for_other_cpus(cpu):
     target = CpuTarget(cpu, threads=2)
-    functions = target.functions()
-    objects = functions.assemble(driver.plan_graph(layer(symbol("n", hint=512)), target, functions).objects)
+    kernel_compiler = target.kernel_compiler()
+    objects = kernel_compiler.assemble(driver.plan_graph(layer(symbol("n", hint=512)), target, kernel_compiler).objects)
     assert len(objects) > 4
     assert all(code.startswith(b"\x7fELF") for code in objects.values())

@@ -8,12 +8,12 @@ from differential import CPUS, check, random_array, run_natively, tensor_of
 from random_graphs import RandomGraph
 
 from graphkiln.backends.cpu.executor.table import Host, Table
+from graphkiln.backends.cpu.executor.workspace import Workspace
 from graphkiln.compiler import driver
 from graphkiln.compiler import plan_builder as builder
 from graphkiln.ir import Graph
 from graphkiln.memory.buffers import assign_buffers
 from graphkiln.memory.offsets import Placement
-from graphkiln.runtime.arena import Workspace
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHKILN_RANDOM_GRAPHS", "150"))))

@@ -13,8 +13,8 @@ from ways import Compiled, inputs, line
 import graphkiln
 from graphkiln.backends.cpu import target as cpu
 from graphkiln.backends.gpu import target as gpu
+from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.compiler import driver
-from graphkiln.compiler.plan_builder import KernelCompiler
 from graphkiln.frontends.torch.lowerings import LOWERINGS
 from graphkiln.frontends.torch.tracing import trace_cache
 from graphkiln.ir import ops

@@ -17,13 +17,13 @@ BOUND = """
     os.sched_setaffinity(0, {cores})
     import torch
     from graphkiln.backends.cpu.executor import threads
-    from graphkiln.runtime import cores
+    from graphkiln.compat import system
     torch.set_num_threads(2)
-    cores._quota_cores = lambda: 99
+    system._quota_cores = lambda: 99
     before = set(os.listdir("/proc/self/task"))
     threads._OwnPool().team(2)
     started = [os.sched_getaffinity(int(task)) for task in set(os.listdir("/proc/self/task")) - before]
-    print(cores.default_threads(), len(os.sched_getaffinity(0)), *set(map(len, started)))
+    print(system.default_threads(), len(os.sched_getaffinity(0)), *set(map(len, started)))
 """
 
 

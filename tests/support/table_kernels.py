@@ -14,10 +14,10 @@ from graphkiln.backends.cpu.codegen.assembler import assemble
 from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.atomics import Words, wait_until
 from graphkiln.backends.cpu.executor.loader import Library
-from graphkiln.backends.cpu.executor.table import ARENA_SLOT, ZERO_SLOT, Argument, KernelCall, Launch, Table
+from graphkiln.backends.cpu.executor.table import Argument, KernelCall, Launch, Table
+from graphkiln.backends.cpu.executor.workspace import ARENA_SLOT, ZERO_SLOT, Workspace
 from graphkiln.backends.cpu.host import host_cpu
 from graphkiln.ir.dtypes import DType
-from graphkiln.runtime.arena import Workspace
 
 
 def count(function, arguments, first, stop):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import Twins, assert_same_bits, classify
 
 import graphkiln
-from graphkiln.runtime import program
+from graphkiln.backends.cpu.executor import program
 
 WIDTH, ROWS = 32, 512
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
-from graphkiln.compiler.plan_builder import KernelCompiler
+from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.ir import Graph, Node
 from graphkiln.memory.buffers import Buffers
 from graphkiln.runtime.plan import Code, Plan
@@ -27,7 +27,7 @@ class Target(ABC):
     def fuse(self, graph: Graph) -> Graph: ...
 
     @abstractmethod
-    def functions(self) -> KernelCompiler: ...
+    def kernel_compiler(self) -> KernelCompiler: ...
 
     def fit_buffers(self, buffers: Buffers) -> Buffers:
         """May enlarge arena buffers and lengthen their lives."""

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.compat.system import MEMORY_BYTES
 from graphkiln.frontends.errors import MALFORMED, InputError
 from graphkiln.frontends.model import Port, typical_size
 from graphkiln.ir.interpreter import Array
 from graphkiln.serving.arrays import in_order
-from graphkiln.serving.runner import MEMORY_BYTES
 
 _UNREADABLE = (*MALFORMED, OSError, EOFError, MemoryError, RuntimeError, SyntaxError, tokenize.TokenError)
 _STARTS = b"\x93NUMPY", b"PK"

@@ -5,7 +5,6 @@ from argparse import Namespace
 
 import numpy as np
 
-from graphkiln.backends.cpu.executor.profiler import timing
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.target import Target
 from graphkiln.cli.inputs import read_inputs
@@ -16,6 +15,7 @@ from graphkiln.diagnostics.checking.references import Reference, named_results
 from graphkiln.frontends.errors import MALFORMED, InputError, ModelError
 from graphkiln.frontends.model import Port
 from graphkiln.ir.text import printable, to_text
+from graphkiln.runtime.profiling import timing
 from graphkiln.serving.signature import require_declared
 
 _TIMED_SECONDS, _MOST_RUNS = 0.5, 100

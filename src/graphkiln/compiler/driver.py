@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from graphkiln.backends.cpu.target import CpuTarget
+from graphkiln.backends.kernel_compiler import KernelCompiler, stored_objects
 from graphkiln.backends.target import Rewrite, Target
+from graphkiln.compat.system import unbound
 from graphkiln.compiler.linker import link
-from graphkiln.compiler.plan_builder import KernelCompiler, build_plan, stored_objects
+from graphkiln.compiler.plan_builder import build_plan
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.control import CONTROL
@@ -20,7 +22,6 @@ from graphkiln.passes.collectives import fuse_collectives
 from graphkiln.passes.joins import join_long_concatenations
 from graphkiln.passes.recompute import Recomputation
 from graphkiln.runtime import cache
-from graphkiln.runtime.cores import unbound
 from graphkiln.runtime.origin import Origin, compressed
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.program import BoundProgram, Program
@@ -33,7 +34,7 @@ _MANY_KERNELS = 16  # Tidying up after a smaller program would take longer than 
 def plan_graph(
     graph: Graph,
     target: Target,
-    functions: KernelCompiler,
+    kernel_compiler: KernelCompiler,
     memory_budget: int | None = None,
     is_rewritten: bool = False,
 ) -> Plan:
@@ -48,13 +49,13 @@ def plan_graph(
 
     def plan_block(graph: Graph) -> Plan:
         joined = stage(join_long_concatenations, entering(graph))
-        return plan_kernels(stage(target.fuse, stage(fuse_collectives, joined)), target, functions)
+        return plan_kernels(stage(target.fuse, stage(fuse_collectives, joined)), target, kernel_compiler)
 
     def plan_without(dropped: Collection[Node]) -> Plan:
         rebuilt = stage(recomputation.apply, dropped)
         if not any(node.op in CONTROL for node in rebuilt.nodes):
             return plan_block(rebuilt)
-        return link(rebuilt, prepare_region, plan_block, functions.threads)
+        return link(rebuilt, prepare_region, plan_block, kernel_compiler.threads)
 
     recomputation = rewritten(graph, [] if is_rewritten else target.rewrites())
     if memory_budget is None:
@@ -62,10 +63,10 @@ def plan_graph(
     return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
 
 
-def plan_kernels(fused: Graph, target: Target, functions: KernelCompiler) -> Plan:
-    overwrites = stage(functions.generate, fused)
+def plan_kernels(fused: Graph, target: Target, kernel_compiler: KernelCompiler) -> Plan:
+    overwrites = stage(kernel_compiler.generate, fused)
     buffers = target.fit_buffers(stage(assign_buffers, fused, overwrites))
-    return stage(build_plan, fused, buffers, functions)
+    return stage(build_plan, fused, buffers, kernel_compiler)
 
 
 @contextmanager
@@ -114,11 +115,11 @@ def _stored(data: bytes | None, target: Target) -> Program | None:
 def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten: bool) -> Program:
     if is_verifying():
         verify(graph)
-    functions = target.functions()
-    plan = plan_graph(graph, target, functions, memory_budget, is_rewritten)
+    kernel_compiler = target.kernel_compiler()
+    plan = plan_graph(graph, target, kernel_compiler, memory_budget, is_rewritten)
     plan = plan._replace(names=tuple(each.attrs["name"] for each in graph.parameters))
     with unbound():
-        objects = stage(functions.assemble, plan.objects)
+        objects = stage(kernel_compiler.assemble, plan.objects)
     program = stage(target.load, plan, objects)
     if is_verifying():
         check_placement(*program.typical_placement)

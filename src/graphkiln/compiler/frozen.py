@@ -6,25 +6,26 @@ from typing import TypeVar
 
 import numpy as np
 
+from graphkiln.backends.cpu.executor.program import BoundCpuProgram
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.target import Target
+from graphkiln.compat.system import HUGE_PAGE_BYTES
 from graphkiln.compiler.driver import collector_paused, compile_program
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.symbolic import hint_of
+from graphkiln.memory.problem import round_up
 from graphkiln.passes.weights.constants import Split, split_constants
 from graphkiln.passes.weights.convolutions import freeze_convolutions
 from graphkiln.passes.weights.quantized_layers import fuse_quantized_layers
 from graphkiln.runtime import cache
 from graphkiln.runtime.origin import Timing, compressed
-from graphkiln.runtime.plan import aligned
 from graphkiln.runtime.program import BoundProgram, Program
 
 Value = TypeVar("Value")
 _SPLITS = "splits"
-_HUGE_PAGE_BYTES = 2 << 20
 
 
 class FrozenProgram:
@@ -40,7 +41,7 @@ class FrozenProgram:
     """
 
     @collector_paused()
-    def __init__(self, graph: Graph, weights: Mapping[Node, Array], target: Target | None = None) -> None:
+    def __init__(self, graph: Graph, weights: Mapping[Node, Array], target: CpuTarget | None = None) -> None:
         parameters, target = set(graph.parameters), target or CpuTarget()
         for node, array in weights.items():
             if node not in parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
@@ -55,10 +56,10 @@ class FrozenProgram:
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         """Its `run` takes the addresses of `parameters`, which are the graph's other ones, then of the outputs."""
-        return _Bound(self, sizes)
+        return _BoundWithWeights(self, sizes)
 
 
-class _Bound(BoundProgram):
+class _BoundWithWeights(BoundCpuProgram):
     def __init__(self, frozen: FrozenProgram, sizes: Mapping[str, int]) -> None:
         super().__init__(frozen.program, sizes)
         self._arrays, self._weights = frozen.arrays, [each.ctypes.data for each in frozen.arrays]
@@ -117,13 +118,13 @@ def _split(
 def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Array]:
     """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
     sizes = [hint_of(each.tensor.nbytes) for each in graph.outputs]
-    total = sum(map(aligned, sizes))
-    alignment = _HUGE_PAGE_BYTES if total > _HUGE_PAGE_BYTES else aligned(1)
+    total = sum(map(round_up, sizes))
+    alignment = HUGE_PAGE_BYTES if total > HUGE_PAGE_BYTES else round_up(1)
     block = np.empty(total + alignment, np.uint8)
     start, results = -block.ctypes.data % alignment, []
     for size in sizes:
         results.append(block[start : start + size])
-        start += aligned(size)
+        start += round_up(size)
     program = compile_program(graph, target, is_rewritten=True)
     program.bind({}).execute([each.ctypes.data for each in (*arrays, *results)])
     return results

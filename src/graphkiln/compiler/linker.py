@@ -57,7 +57,7 @@ def _number(value: Size) -> Location:
 
 
 @dataclass
-class _Function:
+class _Subroutine:
     call: Node
     label: int
     frame: Frame
@@ -72,8 +72,8 @@ class _Linker:
     def __init__(self, code: Assembly, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan]) -> None:
         self.code, self.call_depth = code, 0
         self._rewrite, self._plan_block = rewrite, plan_block
-        self._functions: dict[Graph, _Function] = {}
-        self._callers: dict[str, _Function] = {}
+        self._functions: dict[Graph, _Subroutine] = {}
+        self._callers: dict[str, _Subroutine] = {}
 
     def region(
         self, graph: Graph, arguments: Sequence[Location], targets: Sequence[Location], make_room: Action | None = None
@@ -233,7 +233,12 @@ class _Linker:
         )
 
     def _enter(
-        self, function: _Function, operands: list[Location], results: list[Location], frame: Location, levels: Location
+        self,
+        function: _Subroutine,
+        operands: list[Location],
+        results: list[Location],
+        frame: Location,
+        levels: Location,
     ) -> None:
         values = dict(zip(function.pointers, operands, strict=False))
         values |= zip(reversed(function.pointers), reversed(results), strict=False)
@@ -242,13 +247,13 @@ class _Linker:
         if function.resizes:
             self.code.resize(())
 
-    def _add_function(self, call: Node) -> _Function:
+    def _add_function(self, call: Node) -> _Subroutine:
         code, name, (body,) = self.code, call.attrs["name"], call.attrs["regions"]
         pointers, count = [code.register() for _ in (*body.parameters, *body.outputs)], len(body.parameters)
         is_recursive = any(each.op is RECURSE and each.attrs["name"] == name for each in all_nodes(body))
         self._jump(None, skipped := code.label())
         with code.function() as frame:
-            function = _Function(
+            function = _Subroutine(
                 call, code.label(), frame, pointers, code.register(), is_recursive, bool(late_symbols(body))
             )
             self._functions[body] = self._callers[name] = function

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from graphkiln.backends.target import Target
@@ -21,7 +23,7 @@ from graphkiln.runtime.listing import typical_listing
 from graphkiln.runtime.origin import Timing
 from graphkiln.runtime.plan import Plan
 from graphkiln.runtime.recorder import record
-from graphkiln.runtime.settings import dump_folder, is_verifying
+from graphkiln.runtime.settings import is_verifying
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -73,7 +75,7 @@ class Compilation:
         self._graph, self._seconds = graph, dict[str, float]()
         self._latest: tuple[str, Graph] = INPUT, graph
         self._plan: Plan | None = None
-        self._dumps = Dumps(folder) if (folder := dump_folder()) else None
+        self._dumps = Dumps(Path(folder)) if (folder := os.environ.get("GRAPHKILN_DUMP_IR")) else None
 
     @property
     def timings(self) -> tuple[Timing, ...]:

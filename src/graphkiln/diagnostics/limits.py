@@ -10,12 +10,12 @@ import numpy as np
 from graphkiln.backends.cpu.codegen.assembler import assemble
 from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Variable
 from graphkiln.backends.cpu.executor.loader import Library
-from graphkiln.backends.cpu.executor.table import SCRATCH_SLOT, Argument, KernelCall, Launch, Table
+from graphkiln.backends.cpu.executor.table import Argument, KernelCall, Launch, Table
+from graphkiln.backends.cpu.executor.workspace import SCRATCH_SLOT, Workspace
 from graphkiln.backends.cpu.host import host_cpu
+from graphkiln.compat.system import default_threads
 from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
-from graphkiln.runtime.arena import Workspace
-from graphkiln.runtime.cores import default_threads
 
 _CHAINS = 12  # Enough to hide the latency of two FMA units, and few enough for AVX2's registers.
 _ROUNDS = 5_000_000

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from graphkiln.backends.cpu.executor.profiler import timed, timing
 from graphkiln.compiler.stages import INPUT, listening
 from graphkiln.ir.interpreter import HostHandler
 from graphkiln.runtime.files import saving
 from graphkiln.runtime.observers import Execute, Lap, observing
+from graphkiln.runtime.profiling import timed, timing
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 

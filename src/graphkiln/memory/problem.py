@@ -10,7 +10,7 @@ Integers: TypeAlias = NDArray[np.int64]
 Flags: TypeAlias = NDArray[np.bool_]
 
 
-def round_up(size: int, alignment: int) -> int:
+def round_up(size: int, alignment: int = 64) -> int:
     return size + -size % alignment
 
 

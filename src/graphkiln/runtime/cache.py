@@ -14,6 +14,7 @@ from typing import NamedTuple
 import llvmlite
 import numpy as np
 
+from graphkiln.compat.system import is_private
 from graphkiln.runtime.files import DRAFTS, cache_folder, replacing
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -45,7 +46,7 @@ def read(kind: str, key: str) -> bytes | None:
     """Returns None for an entry that is missing, damaged or open to other users' writes."""
     try:
         with (cache_folder() / kind / key).open("rb") as entry:
-            if not _is_private(os.fstat(entry.fileno())):
+            if not is_private(os.fstat(entry.fileno())):  # Entries hold machine code that this process will run.
                 return None
             checksum, data = entry.read(_CHECKSUM_BYTES), entry.read()
             with suppress(OSError):  # A cache that is read-only still serves.
@@ -78,11 +79,6 @@ def write(kind: str, key: str, data: bytes) -> None:
 
 def _checksum(kind: str, key: str, data: bytes) -> bytes:
     return _digest([kind.encode(), key.encode(), data])
-
-
-def _is_private(status: os.stat_result) -> bool:
-    """Entries hold machine code that this process will run."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 class Entry(NamedTuple):

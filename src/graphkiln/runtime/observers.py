@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from graphkiln.ir.interpreter import HostHandler
@@ -20,6 +21,9 @@ class Lap(NamedTuple):
 Execute = Callable[[Sequence[int], HostHandler | None], Sequence[Lap]]
 # Takes the bound program, what would run it, its addresses and its host handler.
 Observer = Callable[[Any, Execute, Sequence[int], HostHandler | None], Sequence[Lap]]
+
+# Called whenever a run returns to Python before its end, which is always before it changes any state.
+on_pause: ContextVar[Callable[[], None] | None] = ContextVar("on_pause", default=None)
 
 _TORCH_PROFILER = "torch.autograd.profiler"
 _observers: list[Observer] = []

@@ -14,10 +14,10 @@ from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of
 from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location
+from graphkiln.memory.problem import round_up
 
-
-def aligned(size: int) -> int:
-    return size + -size % 64
+# A run's status is zero, or this less the rank of a check that failed. So the highest is the earliest failure.
+FIRST_CHECK_CODE = 1 << 40
 
 
 class Code(NamedTuple):
@@ -154,8 +154,8 @@ class Plan(NamedTuple):
     call_depth: int = 0  # the most calls that can be unfinished at once
     names: tuple[str, ...] = ()  # of the parameters, which come first among the callers
 
-    def failure(self, rank: int) -> Exception:
-        kind, message, source = self.errors[str(rank)]
+    def failure(self, status: int) -> Exception:
+        kind, message, source = self.errors[str(FIRST_CHECK_CODE - status)]
         error = CHECK_ERRORS[kind](message)
         if source:
             error.add_note(f"at {printable(source)}")
@@ -175,7 +175,7 @@ class Plan(NamedTuple):
     def typical_bytes(self) -> int:
         """The arena, and every thread's scratch, at the symbols' typical sizes."""
         ends = (offset + hint_of(each.nbytes) for offset, each in zip(self.offsets, self.arena, strict=True))
-        return aligned(max(ends, default=0)) + self.threads * self.scratch_bytes(hint_of)
+        return round_up(max(ends, default=0)) + self.threads * self.scratch_bytes(hint_of)
 
     def scratch_bytes(self, size: Callable[[Size], int]) -> int:
         """One thread's: a region's slices, then what the kernel itself needs."""
@@ -184,7 +184,7 @@ class Plan(NamedTuple):
             steps = [step for step in members if isinstance(step, KernelStep)]
             own = max((evaluate(self.codes[s.code].scratch_bytes, self.sizes_of(s, size)) for s in steps), default=0)
             slices = self.slices(steps, size) if steps and self.is_tiled(steps[0], size) else {}
-            most = max(most, sum(map(aligned, slices.values())) + own)
+            most = max(most, sum(map(round_up, slices.values())) + own)
         return most
 
     def is_tiled(self, step: KernelStep, size: Callable[[Size], int]) -> bool:

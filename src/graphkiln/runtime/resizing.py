@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.symbolic import evaluate
+from graphkiln.memory.problem import round_up
 from graphkiln.runtime.plan import (
     CallStep,
     JumpStep,
@@ -95,8 +96,7 @@ class LateSizes:
             return None
         frame = new_frame(_host_bytes, evaluate(step.frame_bytes, sizes))
         frames[step.frame] = frame, *frames.get(step.frame, ())[:1]
-        start: int = frame.ctypes.data
-        return start + -start % 64
+        return round_up(frame.ctypes.data)
 
 
 def _host_bytes(nbytes: int) -> Frame:

@@ -1,13 +1,13 @@
 """One compiled graph of a model, run on arrays."""
 
 import functools
-import os
 import random
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphkiln.compat.system import MEMORY_BYTES
 from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.model import Model
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Layout = tuple[tuple[int, ...], np.dtype[Any]]
 _MOST_BINDINGS = 512
-MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def address_of(array: Array) -> int:

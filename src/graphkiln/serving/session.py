@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln import __version__
+from graphkiln.compat.system import in_forked_child, unbind_thread
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.diagnostics.checking.comparison import precision_errors
 from graphkiln.diagnostics.inspectable import Inspectable
@@ -25,7 +26,6 @@ from graphkiln.frontends.model import Model, Port
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
-from graphkiln.runtime.cores import unbind_thread
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor
 from graphkiln.serving.kiln.privacy import portable_model
@@ -275,4 +275,4 @@ def _forget_parents_threads() -> None:
         session._forget_threads()
 
 
-os.register_at_fork(after_in_child=_forget_parents_threads)
+in_forked_child(_forget_parents_threads)

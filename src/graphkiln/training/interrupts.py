@@ -9,7 +9,7 @@ from itertools import compress
 from types import FrameType
 from typing import Any
 
-from graphkiln.backends.cpu.executor.table import on_pause
+from graphkiln.runtime.observers import on_pause
 
 Handler = Callable[[int, FrameType | None], Any]
 _SIGNALS = tuple(range(1, _signal.NSIG))

@@ -12,22 +12,15 @@ import table_kernels as kernels
 from table_kernels import call, launch, run, word
 
 from graphkiln.backends.cpu.executor import table, threads
-from graphkiln.backends.cpu.executor.table import (
+from graphkiln.backends.cpu.executor.table import Argument, Barrier, Commit, Host, Jump, Label, Launch, Switch, Table
+from graphkiln.backends.cpu.executor.workspace import (
     FIRST_FREE_SLOT,
     SCRATCH_SLOT,
     STATUS_SLOT,
     ZERO_SLOT,
-    Argument,
-    Barrier,
-    Commit,
-    Host,
-    Jump,
-    Label,
-    Launch,
-    Switch,
-    Table,
+    Workspace,
+    WorkspacePool,
 )
-from graphkiln.runtime.arena import Workspace, WorkspacePool
 
 ROW = 24
 ROWS = 6

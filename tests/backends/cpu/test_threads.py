@@ -6,7 +6,7 @@ import pytest
 from table_kernels import holds_in_forked_child, meeting_threads, output_of_script
 
 from graphkiln.backends.cpu.executor import threads
-from graphkiln.runtime import cores as runtime_cores
+from graphkiln.compat import system
 
 
 def test_the_own_pool_keeps_its_threads_and_is_rebuilt_after_a_fork(monkeypatch):
@@ -60,8 +60,8 @@ def test_default_threads(monkeypatch, torch_threads, cores, quota, expected):
     torch = torch_threads and SimpleNamespace(get_num_threads=lambda: torch_threads)
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(cores)), raising=False)
-    monkeypatch.setattr(runtime_cores, "_quota_cores", lambda: quota)
-    assert runtime_cores.default_threads() == expected
+    monkeypatch.setattr(system, "_quota_cores", lambda: quota)
+    assert system.default_threads() == expected
 
 
 @pytest.mark.parametrize(
@@ -78,4 +78,4 @@ def test_quotas_of_control_groups(tmp_path, membership, files, expected):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert runtime_cores._quota_cores(tmp_path / "membership", tmp_path) == expected
+    assert system._quota_cores(tmp_path / "membership", tmp_path) == expected

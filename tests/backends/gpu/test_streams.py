@@ -1,4 +1,4 @@
-"""Stream schedules, their checker, and the events that a lane really records for them."""
+"""Stream schedules, their checker, and the events that a context really records for them."""
 
 import contextlib
 import itertools
@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from graphkiln.backends.gpu.device import Gpu
-from graphkiln.backends.gpu.executor import contexts as lanes
-from graphkiln.backends.gpu.executor import cuda
+from graphkiln.backends.gpu.executor import contexts, cuda
 from graphkiln.backends.gpu.executor.races import RaceError, check_races
 from graphkiln.backends.gpu.executor.streams import Access, Work, assign_streams
 from graphkiln.memory.streams import Task
@@ -73,19 +72,19 @@ class RecordingDriver:
             self.ancestors[name] = set(self.done[stream])
             self.done[stream].add(name)
 
-        return lanes.Action(issue, is_generated=True)
+        return contexts.Action(issue, is_generated=True)
 
 
 def test_a_captured_graph_has_the_schedules_edges_and_one_start_and_end(monkeypatch):
     driver, works, caller = RecordingDriver(), random_works(0), -1
     graph = type("Graph", (), dict.fromkeys(("capture_begin", "capture_end", "replay"), lambda *_, **__: None))
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
-    monkeypatch.setattr(lanes, "describe_gpu", lambda index: Gpu())
+    monkeypatch.setattr(contexts, "describe_gpu", lambda index: Gpu())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", graph)
-    monkeypatch.setattr(lanes.CudaLane, "on_stream", lambda *_: contextlib.nullcontext())
-    lane, actions = lanes.CudaLane(0, caller), list(map(driver.action, range(len(works))))
-    lane.captured(driver.action("upload"), actions, assign_streams(works, lanes.STREAMS))
+    monkeypatch.setattr(contexts.CudaExecutionContext, "on_stream", lambda *_: contextlib.nullcontext())
+    context, actions = contexts.CudaExecutionContext(0, caller), list(map(driver.action, range(len(works))))
+    context.captured(driver.action("upload"), actions, assign_streams(works, contexts.STREAMS))
     edges = [SimpleNamespace(stream=n, waits_for=driver.ancestors[n] - {"upload"}) for n in range(len(works))]
     check_races(works, edges)
     assert all("upload" in driver.ancestors[n] for n in range(len(works)))
-    assert len(driver.done[lane._streams[0]]) == len(works) + 1
+    assert len(driver.done[context._streams[0]]) == len(works) + 1

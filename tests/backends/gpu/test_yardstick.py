@@ -17,7 +17,7 @@ from benchmarks.workloads import TRAINING
 from graphkiln.backends.gpu import target as gpu
 from graphkiln.backends.gpu.codegen.assembler import stack_bytes, triton_kernel
 from graphkiln.backends.gpu.device import Gpu
-from graphkiln.backends.gpu.executor.contexts import Lane
+from graphkiln.backends.gpu.executor.contexts import ExecutionContext
 from graphkiln.backends.gpu.executor.races import check_races
 from graphkiln.backends.gpu.executor.runs import Run
 from graphkiln.compiler.driver import collector_paused
@@ -42,7 +42,7 @@ def planned(name, scale, half, monkeypatch):
     """The step's program, and its one run of kernels."""
     runs, workload = [], suites.build("training", name, scale=scale)
     monkeypatch.setattr(gpu, "describe_gpu", lambda index: Gpu())
-    monkeypatch.setattr(Lane, "arena_address", lambda self, nbytes: 0)
+    monkeypatch.setattr(ExecutionContext, "arena_address", lambda self, nbytes: 0)
     monkeypatch.setattr(Run, "__call__", lambda self, *_: runs.append(self))
     optimizer = workload.optimizer(workload.model.parameters())
     step = graphkiln.train_step(workload.model, optimizer, strict=True, options={"target": "triton"})

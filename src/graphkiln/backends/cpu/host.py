@@ -1,13 +1,12 @@
 """What code generation needs to know about a CPU."""
 
-import ctypes
 import os
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from graphkiln.compat.system import l2_cache_bytes, request_amx
 from graphkiln.ir.dtypes import DType
 
 _SMALL_L2_BYTES = 512 * 1024
@@ -57,22 +56,11 @@ class Cpu:
 @cache
 def host_cpu() -> Cpu:
     features = llvm.get_host_cpu_features().flatten()
-    cpu = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes())
-    if cpu.has("amx-tile") and not _may_use_amx():
+    cpu = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, l2_cache_bytes() or _SMALL_L2_BYTES)
+    if cpu.has("amx-tile") and not request_amx():
         cpu = replace(cpu, features=features.replace("+amx", "-amx"))
     if not (limit := os.environ.get("GRAPHKILN_MAX_ISA")):
         return cpu
     if limit not in INSTRUCTION_SETS:
         raise ValueError(f"GRAPHKILN_MAX_ISA must be one of {', '.join(INSTRUCTION_SETS)}, not {limit!r}")
     return cpu.limited_to(limit)
-
-
-def _may_use_amx() -> bool:
-    """Linux saves the tile registers only for a process that has asked it to."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0)
-
-
-def _l2_bytes() -> int:
-    size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
-    return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else _SMALL_L2_BYTES

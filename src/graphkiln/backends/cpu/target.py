@@ -9,6 +9,7 @@ from graphkiln.backends.cpu.codegen.assembler import assemble_all
 from graphkiln.backends.cpu.contraction.microkernels import choose_microkernel
 from graphkiln.backends.cpu.contraction.routines import routine_text
 from graphkiln.backends.cpu.contraction.self_check import trusted
+from graphkiln.backends.cpu.executor.program import CpuProgram
 from graphkiln.backends.cpu.executor.table import load_runtime
 from graphkiln.backends.cpu.host import Cpu, host_cpu
 from graphkiln.backends.cpu.kernels import Source, generate
@@ -18,13 +19,14 @@ from graphkiln.backends.cpu.passes.narrow_operands import narrow_operands, round
 from graphkiln.backends.cpu.passes.packing import pack_weights
 from graphkiln.backends.cpu.passes.projections import merge_projections
 from graphkiln.backends.cpu.preferences import CpuPreferences
+from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.backends.target import Rewrite, Target
-from graphkiln.compiler.plan_builder import KernelCompiler
+from graphkiln.compat.system import default_threads, trim_heap
 from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.serial import from_json
-from graphkiln.ir.symbolic import Symbol
+from graphkiln.ir.symbolic import Symbol, clear_caches
 from graphkiln.passes.chunking.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
@@ -35,8 +37,6 @@ from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
-from graphkiln.runtime.cores import default_threads
-from graphkiln.runtime.footprint import release_compiler_memory
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 
@@ -85,11 +85,11 @@ class CpuTarget(Target):
     def fuse(self, graph: Graph) -> Graph:
         return fuse(graph, self.threads, CpuPreferences())
 
-    def functions(self) -> KernelCompiler:
+    def kernel_compiler(self) -> KernelCompiler:
         return _LlvmCompiler(self.cpu, self.threads)
 
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
-        return Program(plan, objects)
+        return CpuProgram(plan, objects)
 
     def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
         def text(code: Code) -> str:
@@ -101,6 +101,13 @@ class CpuTarget(Target):
     def tidy_up(self) -> None:
         load_runtime(self.threads)
         release_compiler_memory()
+
+
+def release_compiler_memory() -> None:
+    """Gives back the memory that compiling took, which would otherwise stay resident throughout training."""
+    clear_caches()
+    gc.collect(1)  # Only the young generations: the rest is mostly PyTorch's, and slow to walk.
+    trim_heap()
 
 
 class _LlvmCompiler(KernelCompiler):

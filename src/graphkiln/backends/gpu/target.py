@@ -1,7 +1,6 @@
 """NVIDIA GPUs: Triton for most kernels, vendors' libraries for the rest, and CUDA graphs to launch them."""
 
 import functools
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,8 +21,9 @@ from graphkiln.backends.gpu.executor.program import GpuProgram
 from graphkiln.backends.gpu.passes.buffers import gather_accumulators, with_room_for_streams
 from graphkiln.backends.gpu.passes.packs import pack_kernels
 from graphkiln.backends.gpu.passes.selection import put_operands_in_memory, select_layers, select_routines
+from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.backends.target import Rewrite, Target
-from graphkiln.compiler.plan_builder import KernelCompiler
+from graphkiln.compat.system import thread_cores
 from graphkiln.fusion.kernels import fuse
 from graphkiln.fusion.regions import UNTILED
 from graphkiln.fusion.roots import free_to_clone
@@ -93,7 +93,7 @@ class GpuTarget(Target):
         graph = put_operands_in_memory(graph, free_to_clone(graph))
         return pack_kernels(fuse(graph, threads=UNTILED, preferences=GpuPreferences()), is_plain_map)
 
-    def functions(self) -> KernelCompiler:
+    def kernel_compiler(self) -> KernelCompiler:
         return _TritonCompiler(self)
 
     def fit_buffers(self, buffers: Buffers) -> Buffers:
@@ -178,4 +178,4 @@ class _TritonCompiler(KernelCompiler):
     def _assemble(self, texts: Sequence[str]) -> list[bytes]:
         if not self._is_compiled:
             return [each.encode() for each in texts]
-        return assemble_all(texts, self._gpu, len(os.sched_getaffinity(0)))
+        return assemble_all(texts, self._gpu, len(thread_cores()))

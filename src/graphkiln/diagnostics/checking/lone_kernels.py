@@ -70,9 +70,9 @@ class LoneKernel:
         )
         results = [ops.item(kernel, number) for number in range(len(body.outputs))]
         self._graph = Graph(given, [x for x in results if isinstance(x.type, Tensor)], [results[n] for n in checks])
-        functions = target.functions()
-        plan = plan_kernels(self._graph, target, functions)
-        self.program = target.load(plan, functions.assemble(plan.objects))
+        kernel_compiler = target.kernel_compiler()
+        plan = plan_kernels(self._graph, target, kernel_compiler)
+        self.program = target.load(plan, kernel_compiler.assemble(plan.objects))
 
     def __call__(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Any]:
         """As the interpreter gives them for the body, with None for each check."""

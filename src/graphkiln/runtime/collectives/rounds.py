@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from graphkiln.backends.cpu.executor.table import on_pause
 from graphkiln.runtime.collectives import transfers
 from graphkiln.runtime.collectives.transfers import Transfer
+from graphkiln.runtime.observers import on_pause
 
 Result = TypeVar("Result")
 Span = tuple[float, float]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from graphkiln.runtime.cores import unbind_thread
+from graphkiln.compat.system import unbind_thread
 
 Result = TypeVar("Result")
 _GATHERED_BYTES = 4 << 20

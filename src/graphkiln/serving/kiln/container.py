@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from graphkiln.compat.system import default_threads, unbind_thread
 from graphkiln.frontends.errors import ModelError
 from graphkiln.ir.interpreter import Array
-from graphkiln.runtime.cores import default_threads, unbind_thread
 from graphkiln.runtime.files import mapped
 
 MAGIC = b"\x89KILN\r\n\x1a"

@@ -1,7 +1,6 @@
 """LLVM IR text to object code."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +11,14 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from graphkiln.backends.cpu.host import Cpu
+from graphkiln.compat.system import hold_during_fork
 
 _parallel_build = threading.RLock()
 _idle_machines: dict[Cpu, list[llvm.TargetMachine]] = {}
 
 # A fork waits until no thread is inside LLVM, or the child would inherit locks that nobody releases.
-# Python takes these in reverse order.
-for _lock in (ffi.lib._lock._lock, _parallel_build):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+hold_during_fork(ffi.lib._lock._lock)
+hold_during_fork(_parallel_build)
 
 
 def assemble(text: str, cpu: Cpu) -> bytes:

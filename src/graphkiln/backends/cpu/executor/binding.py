@@ -22,13 +22,12 @@ from graphkiln.backends.cpu.executor.table import (
     Table,
     Task,
 )
-from graphkiln.backends.cpu.executor.template import FIRST_CHECK_CODE, Template
+from graphkiln.backends.cpu.executor.template import Template
+from graphkiln.backends.cpu.executor.workspace import SCRATCH_SLOT
 from graphkiln.ir.symbolic import Size, evaluate
-from graphkiln.runtime.arena import SCRATCH_SLOT
-from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep, aligned
+from graphkiln.memory.problem import round_up
+from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep
 from graphkiln.runtime.resizing import Segment, calls_by_function
-
-__all__ = ["FIRST_CHECK_CODE", "Schedule", "Tasks"]
 
 _CHUNK_CYCLES = 1500  # Less work than this does not repay handing it to another thread.
 _CHUNKS_PER_THREAD = 8
@@ -201,7 +200,7 @@ class Tasks:
         for location, nbytes in self._plan.slices(steps, self.size, chunk.number).items():
             # Kernels address the whole value, so the base moves back by one slice for each tile.
             places[location] = slot, start + reserved, -nbytes * is_tiled
-            reserved += aligned(nbytes if is_tiled else nbytes * self.size(steps[0].tiles))
+            reserved += round_up(nbytes if is_tiled else nbytes * self.size(steps[0].tiles))
         for step, span in zip(steps, spans[first : first + len(steps)], strict=True):
             for row, location in enumerate(step.locations, span.start - chunk.first_row):
                 if location.space == "tile":

@@ -1,57 +1,19 @@
 """Times each launch from inside the task table, so that Python's own time is no part of it."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.atomics import Words
 from graphkiln.backends.cpu.executor.loader import runtime_function
-from graphkiln.backends.cpu.executor.table import ZERO_SLOT, Argument, Barrier, KernelCall, Launch, Task
+from graphkiln.backends.cpu.executor.table import Argument, Barrier, KernelCall, Launch, Task
+from graphkiln.backends.cpu.executor.workspace import ZERO_SLOT
 from graphkiln.ir import DType
-from graphkiln.ir.interpreter import HostHandler
-from graphkiln.runtime.observers import Execute, Lap, observing
+from graphkiln.runtime.observers import Lap
 
 _MOST_READINGS = 1 << 17  # A loop's later trips count in the totals, but have no laps.
-_depth = 0
-
-
-def timed(host: HostHandler | None, note: Callable[[str, int], None]) -> HostHandler | None:
-    """`note` gets each call when it has ended, and the clock at its start."""
-
-    def call_timed(call: str, *arguments: Any) -> None:
-        assert host
-        start = time.monotonic_ns()
-        host(call, *arguments)
-        note(call, start)
-
-    return host and call_timed
-
-
-def _time_host_ops(bound: Any, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
-    totals = Counter[str]()
-    laps = execute(addresses, timed(host, lambda call, start: totals.update({call: time.monotonic_ns() - start})))
-    bound.host_profiles.append(totals)
-    return laps
-
-
-@contextmanager
-def timing() -> Iterator[None]:
-    global _depth
-    _depth += 1
-    try:
-        with observing(_time_host_ops):
-            yield
-    finally:
-        _depth -= 1
-
-
-def is_profiling() -> bool:
-    return _depth > 0
 
 
 def _emit_add_clock(function: LlvmFunction) -> None:

@@ -6,7 +6,7 @@ from graphkiln.backends.cpu.codegen.emitter import LlvmFunction
 from graphkiln.backends.cpu.executor.atomics import Words
 from graphkiln.backends.cpu.executor.loader import runtime_function
 from graphkiln.backends.cpu.executor.table import Argument, KernelCall
-from graphkiln.runtime.arena import FIRST_FREE_SLOT, SLOTS_SLOT, ZERO_SLOT
+from graphkiln.backends.cpu.executor.workspace import FIRST_FREE_SLOT, SLOTS_SLOT, ZERO_SLOT
 from graphkiln.runtime.plan import Plan
 
 

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from graphkiln.backends.cpu.executor.program import BoundCpuProgram
 from graphkiln.backends.cpu.executor.table import Barrier, Label, Launch, Table
 from graphkiln.backends.cpu.executor.threads import team_address
+from graphkiln.backends.cpu.executor.workspace import Control, Workspace
+from graphkiln.compat.system import default_threads
 from graphkiln.ir.interpreter import Array
-from graphkiln.runtime.arena import Control, Workspace
-from graphkiln.runtime.cores import default_threads
-from graphkiln.runtime.program import BoundProgram, Program
+from graphkiln.runtime.program import Program
 
 STATUS = int(Control.STATUS)
 _FEWEST_SHARED_CYCLES = 40_000  # A shorter run is over before a second thread has joined it.
@@ -34,7 +35,7 @@ def _walker(table: Table, workspace: Workspace, cycles: int) -> Callable[[], Non
     return walk
 
 
-class StagedProgram(BoundProgram):
+class StagedProgram(BoundCpuProgram):
     """For one caller at a time. Fill the arrays and call `walk`; the run has failed if `words[STATUS]` is not zero."""
 
     def __init__(self, program: Program, sizes: Mapping[str, int], arrays: Sequence[Array]) -> None:
@@ -45,7 +46,7 @@ class StagedProgram(BoundProgram):
         # Anything else may return to Python on its way.
         self.is_brief = cycles <= _MOST_CYCLES and all(isinstance(each, Launch | Barrier | Label) for each in tasks)
         self._arrays = arrays
-        slots, threads = program.template.registers.slots, program.plan.threads
+        slots, threads = self.program.template.registers.slots, program.plan.threads
         self._workspace = Workspace(self.arena_bytes, self.scratch_bytes, slots, threads)
         self._workspace.set_addresses([each.ctypes.data for each in arrays])
         self.walk, self.words = _walker(self._schedule.table, self._workspace, cycles), self._workspace.words

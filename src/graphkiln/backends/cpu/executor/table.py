@@ -1,7 +1,6 @@
 """The schedule of a program, as a table of tasks that native code walks."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, NoReturn
@@ -11,8 +10,7 @@ from numpy.typing import NDArray
 
 from graphkiln.backends.cpu.executor.threads import team_address
 from graphkiln.backends.cpu.executor.walker import PAUSED, Exit, Header, native_run, walk_address
-from graphkiln.runtime.arena import (
-    ARENA_SLOT,
+from graphkiln.backends.cpu.executor.workspace import (
     FIRST_FREE_SLOT,
     SCRATCH_SLOT,
     STATUS_SLOT,
@@ -20,32 +18,10 @@ from graphkiln.runtime.arena import (
     Control,
     Workspace,
 )
-
-__all__ = [
-    "ARENA_SLOT",
-    "FIRST_FREE_SLOT",
-    "SCRATCH_SLOT",
-    "STATUS_SLOT",
-    "ZERO_SLOT",
-    "Argument",
-    "Barrier",
-    "Commit",
-    "Host",
-    "Jump",
-    "KernelCall",
-    "Label",
-    "Launch",
-    "Switch",
-    "Table",
-    "Task",
-    "load_runtime",
-    "on_pause",
-]
+from graphkiln.runtime.observers import on_pause
 
 _ARGUMENT_LIMIT = 1 << 16  # A call's arguments are resolved on the stack.
 _PHASE_CYCLES = 100
-# Called whenever a run returns to Python before its end, which is always before it changes any state.
-on_pause: ContextVar[Callable[[], None] | None] = ContextVar("on_pause", default=None)
 _STATUS, _STOPPED_AT = int(Control.STATUS), int(Control.STOPPED_AT)  # Quicker than an enum at each run.
 
 

@@ -9,14 +9,19 @@ import numpy as np
 
 from graphkiln.backends.cpu.executor.registers import Registers
 from graphkiln.backends.cpu.executor.table import ArgumentRows
+from graphkiln.backends.cpu.executor.workspace import (
+    ARENA_SLOT,
+    FIRST_FREE_SLOT,
+    SCRATCH_SLOT,
+    SLOTS_SLOT,
+    STATUS_SLOT,
+    ZERO_SLOT,
+)
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.ops.chunks import chunk_count, in_chunk, in_first_chunk, index_among
 from graphkiln.ir.symbolic import Size, Symbol
 from graphkiln.memory.buffers import Location
-from graphkiln.runtime.arena import ARENA_SLOT, FIRST_FREE_SLOT, SCRATCH_SLOT, SLOTS_SLOT, STATUS_SLOT, ZERO_SLOT
-from graphkiln.runtime.plan import KernelStep, Plan
-
-FIRST_CHECK_CODE = 1 << 40  # Codes count down from here, so that the highest is the earliest failure.
+from graphkiln.runtime.plan import FIRST_CHECK_CODE, KernelStep, Plan
 
 
 @dataclass(frozen=True)

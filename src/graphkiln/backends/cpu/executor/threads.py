@@ -6,24 +6,21 @@ number. Any member but thread 0 may be missing, so `entry` must never wait for o
 """
 
 import ctypes
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
-from pathlib import Path
 
 from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Register, Variable
 from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin_then_yield, wait_until
 from graphkiln.backends.cpu.executor.loader import runtime_function
+from graphkiln.backends.cpu.executor.workspace import LINE_WORDS
+from graphkiln.compat.system import in_forked_child, libc, loaded_library, unbound, was_forked
 from graphkiln.ir.dtypes import DType
-from graphkiln.runtime.arena import LINE_WORDS
-from graphkiln.runtime.cores import unbound
 
 _YIELDS_WHILE_IDLE = 512
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 
 
 class _OpenMp(IntEnum):
@@ -116,13 +113,12 @@ def _emit_pool_worker(function: LlvmFunction) -> None:
             pool.add(_Pool.INSIDE, -1)
 
 
-_libc = ctypes.CDLL(None)
-_libc.calloc.restype = ctypes.c_void_p
+libc.calloc.restype = ctypes.c_void_p
 
 
 def _new_team(size: int, *words: int) -> int:
     """Never freed, because workers outlive the interpreter's objects."""
-    address: int = _libc.calloc(size, 8)
+    address: int = libc.calloc(size, 8)
     (ctypes.c_int64 * len(words)).from_address(address)[:] = list(words)
     return address
 
@@ -143,13 +139,13 @@ class _OwnPool:
         with self._growing, unbound():
             if not self._team:
                 team = _new_team(_Pool.SIZE, fork_join)
-                _libc.pthread_mutex_init(ctypes.c_void_p(team + 8 * _Pool.MUTEX), None)
-                _libc.pthread_cond_init(ctypes.c_void_p(team + 8 * _Pool.CONDITION), None)
+                libc.pthread_mutex_init(ctypes.c_void_p(team + 8 * _Pool.MUTEX), None)
+                libc.pthread_cond_init(ctypes.c_void_p(team + 8 * _Pool.CONDITION), None)
                 self._team = team
             while self._threads < threads:
                 # If the system refuses a thread, the others take over its share.
                 handle = ctypes.byref(ctypes.c_void_p())
-                _libc.pthread_create(handle, None, ctypes.c_void_p(worker), ctypes.c_void_p(self._team))
+                libc.pthread_create(handle, None, ctypes.c_void_p(worker), ctypes.c_void_p(self._team))
                 self._threads += 1
 
 
@@ -157,7 +153,7 @@ class _OwnPool:
 def _openmp_team() -> int | None:
     """Looks among the libraries that PyTorch has loaded, so that it finds the same runtime."""
     try:
-        library = ctypes.CDLL(sys.modules["torch._C"].__file__, os.RTLD_NOLOAD)
+        library = loaded_library(sys.modules["torch._C"].__file__)
         functions = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
         return None
@@ -166,16 +162,8 @@ def _openmp_team() -> int | None:
     return _new_team(len(_OpenMp), fork_join, parallel, thread_number, member)
 
 
-def _was_forked_before_import() -> bool:
-    try:
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-    except OSError:
-        return False
-    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
-
-
 _own_pool = _OwnPool()
-_is_forked = _was_forked_before_import()
+_is_forked = was_forked()
 
 
 def _forget_parent_threads() -> None:
@@ -183,7 +171,7 @@ def _forget_parent_threads() -> None:
     _own_pool, _is_forked = _OwnPool(), True
 
 
-os.register_at_fork(after_in_child=_forget_parent_threads)
+in_forked_child(_forget_parent_threads)
 
 
 def team_address(threads: int) -> int:

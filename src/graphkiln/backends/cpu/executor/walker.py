@@ -19,8 +19,8 @@ from functools import cache
 from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
 from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin, wait_until
 from graphkiln.backends.cpu.executor.loader import runtime_function
+from graphkiln.backends.cpu.executor.workspace import LINE_WORDS, SCRATCH_SLOT, Control
 from graphkiln.ir.dtypes import DType
-from graphkiln.runtime.arena import LINE_WORDS, SCRATCH_SLOT, Control
 
 PHASE_BITS = 22  # The decision word's low bits name a phase, and the rest count chunks.
 PAUSED = 1 << PHASE_BITS - 1  # Added to a phase, it stops the walk just before it, so that Python can see a signal.

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from graphkiln.backends.gpu.codegen.launches import POINTER_ALIGNMENT
-from graphkiln.backends.gpu.executor.contexts import Lane, Signal
+from graphkiln.backends.gpu.executor.contexts import ExecutionContext, Signal
 from graphkiln.backends.gpu.executor.stretches import NUMBER, Place
 
 TABLE = -1  # its own base, which follows all others
@@ -34,10 +34,12 @@ def mailbox_words(scalars: Collection[int]) -> int:
 class Arguments:
     """`scalars` gives the bytes at each base that lies in the mailbox, and `written` those that kernels change."""
 
-    def __init__(self, lane: Lane, rows: Sequence[Place], scalars: Mapping[int, int], written: Collection[int]) -> None:
-        self._lane, self._signal, first = lane, lane.signal(), mailbox_words(scalars)
-        self.table, self.mailbox_bytes = lane.empty(8 * (first + len(rows))), 8 * first
-        self._address, self._pinned = self.table.data_ptr(), lane.host_words(2 * first + len(rows))
+    def __init__(
+        self, context: ExecutionContext, rows: Sequence[Place], scalars: Mapping[int, int], written: Collection[int]
+    ) -> None:
+        self._context, self._signal, first = context, context.signal(), mailbox_words(scalars)
+        self.table, self.mailbox_bytes = context.empty(8 * (first + len(rows))), 8 * first
+        self._address, self._pinned = self.table.data_ptr(), context.host_words(2 * first + len(rows))
         self._outgoing, self._incoming = np.split(self._pinned.numpy(), [first + len(rows)])
         self._outgoing_bytes, self._incoming_bytes = self._outgoing.view(np.uint8), self._incoming.view(np.uint8)
         bases, offsets = np.array(rows, np.int64).reshape(-1, 2).T
@@ -63,13 +65,13 @@ class Arguments:
         self._outgoing[_SERIAL_WORD] += 1
 
     def upload(self, stream: int, overlaps: bool) -> None:
-        self._lane.copy(self._address, self._pinned.data_ptr(), self._outgoing.nbytes, stream)
+        self._context.copy(self._address, self._pinned.data_ptr(), self._outgoing.nbytes, stream)
 
     def acknowledge(self, stream: int, overlaps: bool) -> None:
         self._signal.raise_on(stream)
 
     def reply(self, stream: int, overlaps: bool) -> None:
-        self._lane.copy(self._incoming.ctypes.data, self._address, self.mailbox_bytes, stream)
+        self._context.copy(self._incoming.ctypes.data, self._address, self.mailbox_bytes, stream)
         self._signal.raise_on(stream)
 
     @property

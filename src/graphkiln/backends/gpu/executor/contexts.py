@@ -1,4 +1,7 @@
-"""A lane is an arena and the streams that work on it, for one of the caller's streams. A call leases one."""
+"""Execution contexts: each owns an arena and the streams that work on it, and serves one of the caller's streams.
+
+A call leases one, so calls may overlap.
+"""
 
 import base64
 import itertools
@@ -45,12 +48,12 @@ class Signal:
     def wait(self) -> None: ...
 
 
-class Lane:
+class ExecutionContext:
     """This one runs everything at once on host memory, in Triton's interpreter."""
 
     def __init__(self) -> None:
         self.device, self.caller_stream = torch.device("cpu"), 0
-        self.context: AbstractContextManager[None] = nullcontext()
+        self.driver_context: AbstractContextManager[None] = nullcontext()
         self.drop_arena()
 
     def drop_arena(self) -> None:
@@ -134,11 +137,11 @@ def _most_hurried_order(tasks: Sequence[Task]) -> list[int]:
 
 
 class _CudaSignal(Signal):
-    def __init__(self, lane: "CudaLane") -> None:
-        self._lane, self._event = lane, cuda.Event()
+    def __init__(self, context: "CudaExecutionContext") -> None:
+        self._context, self._event = context, cuda.Event()
 
     def raise_on(self, stream: int) -> None:
-        self._event.record(stream, as_node=self._lane.is_capturing)
+        self._event.record(stream, as_node=self._context.is_capturing)
 
     def wait(self) -> None:
         self._event.wait()
@@ -147,13 +150,17 @@ class _CudaSignal(Signal):
 _functions: dict[tuple[int, str, bool], tuple[c_void_p, int]] = {}  # never unloaded, as a graph may be in flight
 
 
-class CudaLane(Lane):
+class CudaExecutionContext(ExecutionContext):
     def __init__(self, index: int, caller_stream: int) -> None:
         super().__init__()
-        self.device, self.caller_stream, self.context = torch.device("cuda", index), caller_stream, cuda.Context(index)
+        self.device, self.caller_stream, self.driver_context = (
+            torch.device("cuda", index),
+            caller_stream,
+            cuda.PrimaryContext(index),
+        )
         self.is_capturing, self._gpu = False, describe_gpu(index)
         self._overlaps = self._gpu.overlaps_launches and cuda.can_capture_overlaps()
-        with self.context:
+        with self.driver_context:
             # Only captures use these, so the workspaces that libraries keep for them lie in the graphs' own pool.
             self._streams, self._handover = [cuda.new_stream() for _ in range(STREAMS)], cuda.Event()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
@@ -205,7 +212,7 @@ class CudaLane(Lane):
     def captured(self, first: Action, actions: Sequence[Action], tasks: Sequence[Task]) -> Callable[[], None]:
         main, graph = self._streams[0], torch.cuda.CUDAGraph()
         others = [self._streams[each] for each in {task.stream for task in tasks} - {0}]
-        sibling = next(iter(self._graphs), None)  # A lane's graphs take turns, so libraries' scratch is shared.
+        sibling = next(iter(self._graphs), None)  # A context's graphs take turns, so libraries' scratch is shared.
         with self.on_stream(main), torch.inference_mode(False):  # PyTorch keeps tensors from its first capture.
             graph.capture_begin(pool=sibling.pool() if sibling else None, capture_error_mode="relaxed")
             self.is_capturing = True
@@ -236,25 +243,25 @@ class CudaLane(Lane):
         torch.cuda.current_stream(self.device).synchronize()
 
 
-_idle: dict[tuple[int | None, int], list[Lane]] = {}
+_idle: dict[tuple[int | None, int], list[ExecutionContext]] = {}
 
 
-def lease(index: int | None) -> Lane:
-    """Work on one stream runs in order, so its lane is free again as soon as that work is queued."""
+def lease(index: int | None) -> ExecutionContext:
+    """Work on one stream runs in order, so its context is free again as soon as that work is queued."""
     stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
     try:
         return _idle[index, stream].pop()
     except LookupError:
-        return Lane() if index is None else CudaLane(index, stream)
+        return ExecutionContext() if index is None else CudaExecutionContext(index, stream)
 
 
-def release(lane: Lane) -> None:
-    _idle.setdefault((lane.device.index, lane.caller_stream), []).append(lane)
+def release(context: ExecutionContext) -> None:
+    _idle.setdefault((context.device.index, context.caller_stream), []).append(context)
 
 
 def drop_idle_arenas() -> None:
-    for lanes in list(_idle.values()):
-        taken = [lanes.pop() for _ in range(len(lanes))]
-        for lane in taken:
-            lane.drop_arena()
-        lanes += taken
+    for contexts in list(_idle.values()):
+        taken = [contexts.pop() for _ in range(len(contexts))]
+        for context in taken:
+            context.drop_arena()
+        contexts += taken

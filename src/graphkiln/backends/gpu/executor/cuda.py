@@ -50,7 +50,7 @@ def _created(name: str, *arguments: Any) -> c_void_p:
     return handle
 
 
-class Context:
+class PrimaryContext:
     """A GPU's primary context, which is also PyTorch's. Every other call here needs it entered."""
 
     def __init__(self, index: int) -> None:

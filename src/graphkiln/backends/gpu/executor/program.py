@@ -13,14 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.backends.cpu.executor.binding import FIRST_CHECK_CODE
-from graphkiln.backends.cpu.executor.profiler import is_profiling
-from graphkiln.backends.cpu.executor.table import on_pause
 from graphkiln.backends.gpu.codegen.launches import POINTER_ALIGNMENT, launch_name
 from graphkiln.backends.gpu.device import Gpu
-from graphkiln.backends.gpu.executor import contexts as lanes
+from graphkiln.backends.gpu.executor import contexts
 from graphkiln.backends.gpu.executor.arguments import LARGEST_SCALAR
-from graphkiln.backends.gpu.executor.contexts import Lane
+from graphkiln.backends.gpu.executor.contexts import ExecutionContext
 from graphkiln.backends.gpu.executor.library import tensor_at
 from graphkiln.backends.gpu.executor.runs import Run
 from graphkiln.backends.gpu.executor.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
@@ -28,8 +25,8 @@ from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.views import strides_of
 from graphkiln.ir.serial import from_json
-from graphkiln.ir.symbolic import Size, evaluate
-from graphkiln.runtime.observers import Lap
+from graphkiln.memory.problem import round_up
+from graphkiln.runtime.observers import Lap, on_pause
 from graphkiln.runtime.plan import (
     HostStep,
     JumpStep,
@@ -38,10 +35,10 @@ from graphkiln.runtime.plan import (
     Plan,
     ResizeStep,
     Step,
-    aligned,
     is_collective,
 )
-from graphkiln.runtime.program import BoundProgram, Kernel, Program
+from graphkiln.runtime.profiling import is_profiling
+from graphkiln.runtime.program import BoundProgram, Kernel, Program, evaluator
 from graphkiln.runtime.resizing import LateSizes, new_frame
 
 _MOST_STRETCHES = 1024
@@ -51,6 +48,7 @@ class GpuProgram(Program):
     """With no `index`, it runs on host memory in Triton's interpreter."""
 
     def __init__(self, plan: Plan, objects: Mapping[str, bytes], gpu: Gpu, index: int | None) -> None:
+        super().__init__(plan)
         self.gpu, self.index = gpu, index
         self.is_straight = all(isinstance(step, KernelStep) for step in plan.steps)
         # Only kernels know of the mailbox, and a collective touches nothing of the caller's.
@@ -58,21 +56,14 @@ class GpuProgram(Program):
         # What control flow points to may be written through a register.
         results = (x for step in plan.steps for x in step.locations[_operand_count(plan, step) :])
         self.written = {FIRST_CALLER + each.number for each in results if each.space == "caller"}
-        super().__init__(plan, objects)
-
-    def _load(self, objects: Mapping[str, bytes]) -> None:
         launches = {name: json.loads(each) for name, each in objects.items()}
         self.launches = {name: {**each, **from_json(each["symbolic"])} for name, each in launches.items()}
-        blobs = [each.data.ljust(aligned(len(each.data))) for each in self.plan.literals]
+        blobs = [each.data.ljust(round_up(len(each.data))) for each in self.plan.literals]
         self.literal_offsets = [0, *itertools.accumulate(map(len, blobs))]
         data = torch.frombuffer(bytearray(b"".join(blobs) or 1), dtype=torch.uint8)
         self._device_literals = data.to("cpu" if self.index is None else self.index, copy=True)
         self.literals_address = self._device_literals.data_ptr()
-        weakref.finalize(self, lanes.drop_idle_arenas).atexit = False
-
-    def function_addresses(self) -> dict[str, int]:
-        """The driver keeps them to itself."""
-        return {}
+        weakref.finalize(self, contexts.drop_idle_arenas).atexit = False
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         return BoundGpuProgram(self, sizes)
@@ -93,12 +84,13 @@ class BoundGpuProgram(BoundProgram):
 
     program: GpuProgram
 
-    def _prepare(self) -> None:
+    def __init__(self, program: GpuProgram, sizes: Mapping[str, int]) -> None:
+        super().__init__(program, sizes)
         self.walker = Walker(self.program.plan, self._offsets, self.program.literal_offsets)
         self.stretches: dict[Hashable, tuple[Run | None, Position]] = {}
         self.frame_bases: dict[Hashable, int] = {}
         self.on_host: dict[int, bool] = {}
-        self._shortcuts: dict[Lane, tuple[Run, Callable[[Sequence[int]], Any]]] = {}
+        self._shortcuts: dict[ExecutionContext, tuple[Run, Callable[[Sequence[int]], Any]]] = {}
 
     @functools.cached_property
     def launches(self) -> list[list[KernelStep]]:
@@ -110,35 +102,33 @@ class BoundGpuProgram(BoundProgram):
         return dataclasses.replace(kernel, name=launch_name(kernel.name.split("+")), gpu=self.program.index)
 
     def read(self, address: int, nbytes: int) -> Array:
-        lane, copied = lanes.lease(self.program.index), np.empty(nbytes, np.uint8)
+        context, copied = contexts.lease(self.program.index), np.empty(nbytes, np.uint8)
         try:
-            with lane.context:
-                lane.copy(copied.ctypes.data, address, nbytes, lane.caller_stream)
-                lane.wait_for_caller_stream()
+            with context.driver_context:
+                context.copy(copied.ctypes.data, address, nbytes, context.caller_stream)
+                context.wait_for_caller_stream()
         finally:
-            lanes.release(lane)
+            contexts.release(context)
         return copied
 
     def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
         program, laps = self.program, list[Lap]() if is_profiling() else None
-        if program.has_late_outputs and not self.allocate:
-            raise TypeError("Data decides the size of an output, so the run must be `allocating`.")
-        if len(addresses) != len(program.plan.callers) and not program.has_late_outputs:
-            raise TypeError(f"The program takes {len(program.plan.callers)} addresses, not {len(addresses)}.")
-        lane = lanes.lease(program.index)
+        if program.has_late_outputs or len(addresses) != len(program.plan.callers):
+            self._check_addresses(addresses)
+        context = contexts.lease(program.index)
         try:
-            with lane.context:
-                bases = [lane.arena_address(self.arena_bytes), program.literals_address, *addresses]
-                run, arrays = self._shortcuts.get(lane, (None, None))
+            with context.driver_context:
+                bases = [context.arena_address(self.arena_bytes), program.literals_address, *addresses]
+                run, arrays = self._shortcuts.get(context, (None, None))
                 if run and arrays and not functools.reduce(operator.or_, arrays(bases)) % POINTER_ALIGNMENT:
                     _raise_for(run(bases, laps), program.plan)
                 else:
-                    self._walk(_Call(self, lane, bases, LateSizes(self.sizes), laps), host)
+                    self._walk(_Invocation(self, context, bases, LateSizes(self.sizes), laps), host)
         except BaseException:
             program.settle(host)
             raise
         finally:
-            lanes.release(lane)
+            contexts.release(context)
         if not laps:
             return ()
         positions = {steps[0].phase: number for number, steps in enumerate(self.launches) if steps}
@@ -148,7 +138,7 @@ class BoundGpuProgram(BoundProgram):
         self._profiles.append(seconds)
         return laps
 
-    def _walk(self, call: "_Call", host: HostHandler | None) -> None:
+    def _walk(self, call: "_Invocation", host: HostHandler | None) -> None:
         steps, at = self.program.plan.steps, self.walker.start
         while True:
             run, at = call.stretch(at)
@@ -164,62 +154,67 @@ class BoundGpuProgram(BoundProgram):
             at = call.do_step(at, host)
         call.copy_back()
         if run and self.program.is_straight and not call.copies:
-            self._shortcuts[call.lane] = run, operator.itemgetter(0, 0, *call.arrays)
+            self._shortcuts[call.context] = run, operator.itemgetter(0, 0, *call.arrays)
 
 
 def _raise_for(status: int, plan: Plan) -> None:
     if status:
-        raise plan.failure(FIRST_CHECK_CODE - status)
+        raise plan.failure(status)
 
 
-class _Call:
+class _Invocation:
     """The long way through one call. Memory that kernels cannot use where it lies is copied there and back."""
 
     def __init__(
-        self, bound: BoundGpuProgram, lane: Lane, bases: list[int], late: LateSizes, laps: list[Lap] | None
+        self,
+        bound: BoundGpuProgram,
+        context: ExecutionContext,
+        bases: list[int],
+        late: LateSizes,
+        laps: list[Lap] | None,
     ) -> None:
-        self.lane, self.late, self.laps = lane, late, laps
+        self.context, self.late, self.laps = context, late, laps
         self.arrays: list[int] = []  # the bases that must be aligned
         self.copies: dict[int, tuple[int, torch.Tensor]] = {}
         self._bound, self._plan, self._given = bound, bound.program.plan, FIRST_CALLER
-        self._size: Callable[[Size], int] = functools.cache(functools.partial(evaluate, values=dict(late.sizes)))
+        self._size = evaluator(dict(late.sizes))
         self._scalars: dict[int, int] = {}
         self._frames: dict[int, torch.Tensor] = {}
         self.bases = bases[:FIRST_CALLER] + [0] * (len(self._plan.callers) + len(bound.frame_bases))
         self.add_callers(bases[FIRST_CALLER:])
 
     def add_callers(self, addresses: Sequence[int]) -> None:
-        lane, on_host = self.lane, self._bound.on_host
+        context, on_host = self.context, self._bound.on_host
         for base, address in enumerate(addresses, self._given):
             tensor, self.bases[base] = self._plan.callers[base - FIRST_CALLER], address
             if not (nbytes := self._size(tensor.nbytes)):
                 continue
             if base not in on_host:
-                on_host[base] = not lane.is_on_device(address, nbytes)
+                on_host[base] = not context.is_on_device(address, nbytes)
             if on_host[base] and nbytes <= LARGEST_SCALAR and self._bound.program.uses_mailbox:
                 self._scalars[base] = nbytes
             elif on_host[base] or (tensor.numel != 1 and address % POINTER_ALIGNMENT):
-                self.copies[base] = address, (copy := lane.empty(nbytes))
+                self.copies[base] = address, (copy := context.empty(nbytes))
                 self.bases[base] = copy.data_ptr()
-                lane.copy(self.bases[base], address, nbytes, lane.caller_stream)
+                context.copy(self.bases[base], address, nbytes, context.caller_stream)
             elif tensor.numel != 1:
                 self.arrays.append(base)
         self._given += len(addresses)
 
     def copy_back(self) -> None:
-        lane, program = self.lane, self._bound.program
+        context, program = self.context, self._bound.program
         for base, (address, copy) in self.copies.items():
             if base in program.written:
-                lane.copy(address, copy.data_ptr(), len(copy), lane.caller_stream)
+                context.copy(address, copy.data_ptr(), len(copy), context.caller_stream)
         if any(map(self._bound.on_host.get, self.copies)):
-            lane.wait_for_caller_stream()
+            context.wait_for_caller_stream()
 
     def stretch(self, at: Position) -> tuple[Run | None, Position]:
-        bound, key = self._bound, (self.lane, at, *self.late.sizes.values())
+        bound, key = self._bound, (self.context, at, *self.late.sizes.values())
         if not (found := bound.stretches.get(key)):
             blocks, end = bound.walker.stretch(at, self._size)
             run = (
-                Run(self._plan, bound.program.launches, blocks, self._size, self.lane, self._scalars)
+                Run(self._plan, bound.program.launches, blocks, self._size, self.context, self._scalars)
                 if blocks
                 else None
             )
@@ -244,19 +239,19 @@ class _Call:
         return following
 
     def _read(self, place: Place) -> int:
-        return place.offset if place.base == NUMBER else self.lane.read_word(self.bases[place.base] + place.offset)
+        return place.offset if place.base == NUMBER else self.context.read_word(self.bases[place.base] + place.offset)
 
     def _resize(self, step: ResizeStep, places: list[Place], at: Position) -> Position:
         words = [ctypes.c_int64(self._read(each)) for each in places]
         self.late.resize(step._replace(frame=None), len(at.calls), list(map(ctypes.addressof, words)))
-        self._size = functools.cache(functools.partial(evaluate, values=dict(self.late.sizes)))
+        self._size = evaluator(dict(self.late.sizes))
         if step.frame is None:
             return at
         # A register's previous frame stays valid, so two bases take turns.
         known, first = self._bound.frame_bases, FIRST_CALLER + len(self._plan.callers)
         turns = [known.setdefault((len(at.calls), step.frame, turn), first + len(known)) for turn in range(2)]
         base = turns[at.registers[step.frame].base == turns[0]]
-        self._frames[base] = new_frame(self.lane.empty, self._size(step.frame_bytes))
+        self._frames[base] = new_frame(self.context.empty, self._size(step.frame_bytes))
         self.bases += [0] * (base + 1 - len(self.bases))
         self.bases[base] = self._frames[base].data_ptr()
         return at.with_registers({step.frame: Place(base, 0)})
@@ -266,7 +261,7 @@ class _Call:
 
         def view(place: Place, tensor: Tensor) -> torch.Tensor:
             shape, strides = (list(map(self._size, each)) for each in (tensor.shape, strides_of(tensor.shape)))
-            return tensor_at(self.bases[place.base] + place.offset, tensor.dtype, shape, strides, self.lane.device)
+            return tensor_at(self.bases[place.base] + place.offset, tensor.dtype, shape, strides, self.context.device)
 
         tensors, count = list(map(view, places, step.operands + step.results)), len(step.operands)
         # Any other handler gets copies, since it may change or keep its operands.

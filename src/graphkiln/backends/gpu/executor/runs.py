@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graphkiln.backends.gpu.codegen.assembler import Launch
 from graphkiln.backends.gpu.codegen.launches import LARGEST_NARROW_TOTAL, launch_name
 from graphkiln.backends.gpu.executor.arguments import OPEN_GATE, STATUS, TABLE, Arguments, mailbox_places, mailbox_words
-from graphkiln.backends.gpu.executor.contexts import STREAMS, Action, Lane
+from graphkiln.backends.gpu.executor.contexts import STREAMS, Action, ExecutionContext
 from graphkiln.backends.gpu.executor.library import call_routine, tensor_at
 from graphkiln.backends.gpu.executor.races import check_races
 from graphkiln.backends.gpu.executor.streams import Access, Work, assign_streams
@@ -41,7 +41,7 @@ class _Step(NamedTuple):
     phase: int | None = None
 
 
-class _Builder:
+class _StepList:
     """Lists the steps, and the rows of the table."""
 
     def __init__(
@@ -49,14 +49,14 @@ class _Builder:
         plan: Plan,
         launches: Mapping[str, Launch],
         size: Callable[[Size], int],
-        lane: Lane,
+        context: ExecutionContext,
         scalars: Mapping[int, int],
     ) -> None:
         self.steps: list[_Step] = []
         self.rows: list[Place] = []
         self.baked: set[int] = set()  # the bases that a captured graph holds, where kernels read them from the table
         self.written: set[int] = set()
-        self._plan, self._launches, self._size, self._lane = plan, launches, size, lane
+        self._plan, self._launches, self._size, self._context = plan, launches, size, context
         self._mailbox, self._first_row = mailbox_places(scalars), mailbox_words(scalars)
 
     def add_block(self, block: Sequence[Placed]) -> None:
@@ -74,7 +74,7 @@ class _Builder:
             whole = zeroed[0]._replace(start=min(x.start for x in zeroed), stop=max(x.stop for x in zeroed))
             self.baked.add(whole.space)
             self.steps.insert(
-                first, _Step(functools.partial(_zeroing, self._lane, whole), Work([whole], _LAUNCH_SECONDS))
+                first, _Step(functools.partial(_zeroing, self._context, whole), Work([whole], _LAUNCH_SECONDS))
             )
 
     def _instance(self, placed: Placed, launch: Launch) -> _Instance:
@@ -110,7 +110,7 @@ class _Builder:
                     self.rows += [STATUS if step.writes_state else OPEN_GATE, *places]
                     self.rows += (Place(NUMBER, each) for each in sizes.values())
             if blocks:
-                make = functools.partial(_kernel, self._lane, launch, wide, blocks, numbers)
+                make = functools.partial(_kernel, self._context, launch, wide, blocks, numbers)
                 work = self._work([each for _, equals in chosen for each in equals])
                 self.steps.append(_Step(make, work, instances[0].placed.step.phase))
 
@@ -125,7 +125,7 @@ class _Builder:
             )
             self.baked.add(places[number].base)
         accesses, seconds, _ = self._work([instance])
-        make = functools.partial(_library_call, self._lane, call, operands)
+        make = functools.partial(_library_call, self._context, call, operands)
         self.steps.append(_Step(make, Work(accesses, seconds + 2 * _LAUNCH_SECONDS, _LIBRARY_STREAMS), step.phase))
 
     def add_reply(self) -> bool:
@@ -139,31 +139,35 @@ class _Builder:
         return bool(writers)
 
 
-def _kernel(lane: Lane, launch: Launch, wide: bool, blocks: int, numbers: list[int], arguments: Arguments) -> Action:
-    return Action(lane.kernel(launch, wide, blocks, arguments.table, numbers), is_generated=True)
+def _kernel(
+    context: ExecutionContext, launch: Launch, wide: bool, blocks: int, numbers: list[int], arguments: Arguments
+) -> Action:
+    return Action(context.kernel(launch, wide, blocks, arguments.table, numbers), is_generated=True)
 
 
-def _zeroing(lane: Lane, what: Access, arguments: Arguments) -> Action:
+def _zeroing(context: ExecutionContext, what: Access, arguments: Arguments) -> Action:
     def issue(stream: int, overlaps: bool) -> None:
-        lane.zero(int(arguments.bases[what.space]) + what.start, what.stop - what.start, stream)
+        context.zero(int(arguments.bases[what.space]) + what.start, what.stop - what.start, stream)
 
     return Action(issue)
 
 
-def _library_call(lane: Lane, call: Mapping[str, Any], operands: Sequence[Any], arguments: Arguments) -> Action:
+def _library_call(
+    context: ExecutionContext, call: Mapping[str, Any], operands: Sequence[Any], arguments: Arguments
+) -> Action:
     def tensors() -> Iterator[Any]:
         for base, offset, dtype, shape, strides in operands:
-            yield tensor_at(int(arguments.bases[base]) + offset, dtype, shape, strides, lane.device)
+            yield tensor_at(int(arguments.bases[base]) + offset, dtype, shape, strides, context.device)
 
     def issue(stream: int, overlaps: bool) -> None:
-        with lane.on_stream(stream):
+        with context.on_stream(stream):
             call_routine(call["routine"], list(tensors()), call["settings"])
 
     return Action(issue)
 
 
 class Run:
-    """It belongs to one lane. `scalars` gives the bytes at each base that lies in host memory."""
+    """It belongs to one context. `scalars` gives the bytes at each base that lies in host memory."""
 
     def __init__(
         self,
@@ -171,14 +175,14 @@ class Run:
         launches: Mapping[str, Launch],
         blocks: Sequence[Sequence[Placed]],
         size: Callable[[Size], int],
-        lane: Lane,
+        context: ExecutionContext,
         scalars: Mapping[int, int],
     ) -> None:
-        builder = _Builder(plan, launches, size, lane, scalars)
+        listed = _StepList(plan, launches, size, context, scalars)
         for block in blocks:
-            builder.add_block(block)
-        self._lane, self._expects_reply, self._steps = lane, builder.add_reply(), builder.steps
-        self._arguments, self._baked = Arguments(lane, builder.rows, scalars, builder.written), sorted(builder.baked)
+            listed.add_block(block)
+        self._context, self._expects_reply, self._steps = context, listed.add_reply(), listed.steps
+        self._arguments, self._baked = Arguments(context, listed.rows, scalars, listed.written), sorted(listed.baked)
         self._upload, self._actions = Action(self._arguments.upload), [x.make(self._arguments) for x in self._steps]
         self.works = [each.work for each in self._steps]
         self._addresses: Sequence[int] = ()
@@ -201,14 +205,14 @@ class Run:
                 self._time(laps)
             return arguments.take_reply() if self._expects_reply else 0
         except KeyboardInterrupt:
-            self._lane.wait_for_caller_stream()
+            self._context.wait_for_caller_stream()
             if arguments.has_reply:
                 arguments.take_reply()  # The device has changed its share of the state.
             raise
 
     def _time(self, laps: list[Lap]) -> None:
         """The launches run back to back, and have only just ended."""
-        lengths = [int(seconds * 1e9) for seconds in self._lane.timed(self._upload, self._actions)]
+        lengths = [int(seconds * 1e9) for seconds in self._context.timed(self._upload, self._actions)]
         edges = itertools.accumulate(lengths, initial=time.monotonic_ns() - sum(lengths))
         spans = zip(self._steps, itertools.pairwise(edges), strict=True)
         laps += (Lap(step.phase, *span) for step, span in spans if step.phase is not None)
@@ -223,9 +227,9 @@ class Run:
     def _new_replay(self) -> Callable[[], None]:
         """A graph is worth capturing once the addresses that it holds have come up twice."""
         if self._graph_key in self._replays:
-            replay = self._replays[self._graph_key] = self._lane.captured(self._upload, self._actions, self.tasks)
+            replay = self._replays[self._graph_key] = self._context.captured(self._upload, self._actions, self.tasks)
             return replay
         if len(self._replays) >= _MOST_GRAPHS:
             del self._replays[min(self._replays, key=lambda key: self._replays[key] is not None)]
         self._replays[self._graph_key] = None
-        return lambda: self._lane.run_in_order([self._upload, *self._actions])
+        return lambda: self._context.run_in_order([self._upload, *self._actions])

@@ -4,10 +4,18 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphkiln.backends.cpu.executor.binding import FIRST_CHECK_CODE
 from graphkiln.ir.symbolic import Size
 from graphkiln.memory.buffers import Location
-from graphkiln.runtime.plan import CallStep, JumpStep, KernelStep, LabelStep, MoveStep, Plan, ReturnStep
+from graphkiln.runtime.plan import (
+    FIRST_CHECK_CODE,
+    CallStep,
+    JumpStep,
+    KernelStep,
+    LabelStep,
+    MoveStep,
+    Plan,
+    ReturnStep,
+)
 
 # A run's addresses are those of the arena and the literals, then the caller's, then those of frames.
 ARENA, LITERALS, FIRST_CALLER = 0, 1, 2

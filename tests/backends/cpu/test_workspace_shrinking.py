@@ -1,6 +1,6 @@
 """A workspace that one large call needed does not stay for good."""
 
-from graphkiln.runtime.arena import WorkspacePool
+from graphkiln.backends.cpu.executor.workspace import WorkspacePool
 
 LARGE, SMALL = 64 << 20, 1 << 20
 

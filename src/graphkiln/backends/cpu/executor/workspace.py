@@ -3,11 +3,13 @@
 import mmap
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
+
+from graphkiln.compat.system import PAGE_BYTES, map_private
+from graphkiln.memory.problem import round_up
 
 ZERO_SLOT = 0
 SCRATCH_SLOT = 1
@@ -18,7 +20,6 @@ FIRST_FREE_SLOT = 5
 
 LINE_WORDS = 16  # Two 64-byte cache lines, because CPUs fetch them in pairs.
 _OVERREAD_BYTES = 256
-_HUGE_PAGES_FROM_BYTES = 4 << 20
 _ALWAYS_KEPT_BYTES = 16 << 20
 _OVERSIZE = 4
 _FIRST_PATIENCE, _MOST_PATIENCE = 8, 1024  # leases
@@ -50,11 +51,11 @@ class Workspace:
 
         slots_word = Control.QUEUES + threads * LINE_WORDS
         self._addresses_start = 8 * (slots_word + FIRST_FREE_SLOT)
-        scratch_start = _whole_pages(self._addresses_start + 8 * slots)
-        scratch_stride = _whole_pages(scratch_bytes + _OVERREAD_BYTES)
+        scratch_start = round_up(self._addresses_start + 8 * slots, PAGE_BYTES)
+        scratch_stride = round_up(scratch_bytes + _OVERREAD_BYTES, PAGE_BYTES)
         arena_start = scratch_start + threads * scratch_stride
 
-        self._mapping = _map(_whole_pages(arena_start + arena_bytes + _OVERREAD_BYTES))
+        self._mapping = _map(round_up(arena_start + arena_bytes + _OVERREAD_BYTES, PAGE_BYTES))
         self.is_large = len(self._mapping) > _ALWAYS_KEPT_BYTES
         memory = np.frombuffer(self._mapping, np.uint8)
         self.address: int = memory.ctypes.data
@@ -131,16 +132,8 @@ class WorkspacePool:
         return WorkspacePool, ()
 
 
-def _whole_pages(size: int) -> int:
-    return size + -size % mmap.PAGESIZE
-
-
 def _map(size: int) -> mmap.mmap:
     try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return map_private(size)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"graphkiln could not allocate a workspace of {size:,} bytes.") from error
-    if size >= _HUGE_PAGES_FROM_BYTES:
-        with suppress(AttributeError, OSError):  # Not every system has huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping

@@ -6,7 +6,7 @@ import weakref
 import pytest
 from table_kernels import holds_in_forked_child
 
-from graphkiln.runtime.arena import Workspace, WorkspacePool
+from graphkiln.backends.cpu.executor.workspace import Workspace, WorkspacePool
 
 
 @pytest.mark.parametrize("size", [1, mmap.PAGESIZE, (1 << 31) + 1])

@@ -1,0 +1,185 @@
+"""Runs a plan on the CPU: binding builds a task table, and each call walks it in a leased workspace."""
+
+import ctypes
+import functools
+import time
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.backends.cpu.executor.binding import Schedule, Tasks
+from graphkiln.backends.cpu.executor.loader import Library
+from graphkiln.backends.cpu.executor.pacing import Pace
+from graphkiln.backends.cpu.executor.profiler import Stopwatch
+from graphkiln.backends.cpu.executor.template import Addresses, Template, launched_together
+from graphkiln.backends.cpu.executor.workspace import Workspace, WorkspacePool
+from graphkiln.compat.system import default_threads
+from graphkiln.ir import Tensor
+from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.symbolic import Size
+from graphkiln.runtime.observers import Lap
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, is_collective
+from graphkiln.runtime.profiling import is_profiling
+from graphkiln.runtime.program import BoundProgram, Program, evaluator
+from graphkiln.runtime.resizing import LateSizes, segment_from
+
+_MAX_LATE_SCHEDULES = 2048
+_MAX_LATE_BYTES = 32 << 20
+_workspaces = WorkspacePool()  # Programs that take turns, such as a forward and its backward, share one arena.
+
+
+class CpuProgram(Program):
+    def __init__(self, plan: Plan, objects: Mapping[str, bytes]) -> None:
+        super().__init__(plan)
+        self.segment = functools.cache(functools.partial(segment_from, plan))
+        self.late_schedules: dict[Hashable, tuple[Schedule, int]] = {}  # each with the scratch that it needs
+        self._library = Library(objects) if objects else None
+        self._literals = [np.frombuffer(blob.data, np.uint8).copy() for blob in plan.literals]
+        self.addresses = Addresses(
+            [self._library.address(code.name) for code in plan.codes] if self._library else [],
+            [array.ctypes.data for array in self._literals],
+        )
+        weakref.finalize(self, _workspaces.clear)
+
+    def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
+        return BoundCpuProgram(self, sizes)
+
+    def function_addresses(self) -> dict[str, int]:
+        return dict(zip((code.name for code in self.plan.codes), self.addresses.functions, strict=True))
+
+    @functools.cached_property
+    def template(self) -> Template:
+        return Template(self.plan, self.addresses)
+
+
+class BoundCpuProgram(BoundProgram):
+    program: CpuProgram
+
+    def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
+        super().__init__(program, sizes)
+        self._schedule, self._pace = Schedule(self._tasks(self._size)), Pace()
+        self._idle_stopwatches: list[tuple[Stopwatch, Schedule]] = []
+        self._runs: list[int] = []  # of each launch, in the latest profile
+
+    def _tasks(self, size: Callable[[Size], int], entry: int = 0, stopwatch: Stopwatch | None = None) -> Tasks:
+        return Tasks(self.program.template, self._offsets, size, self.program.segment(entry), stopwatch)
+
+    @functools.cached_property
+    def launches(self) -> list[list[KernelStep]]:
+        return list(launched_together(self.program.plan).values())
+
+    def _launch_counts(self) -> list[int]:
+        """Until a profile has counted them, only the trips of chunk loops are known."""
+        trips = {step: self._size(count) for count, steps in self.program.template.loops.values() for step in steps}
+        return self._runs or [trips.get(step, 1) for step in launched_together(self.program.plan)]
+
+    def read(self, address: int, nbytes: int) -> Array:
+        copied = np.empty(nbytes, np.uint8)
+        ctypes.memmove(copied.ctypes.data, address, nbytes)
+        return copied
+
+    def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
+        program, plan, threads = self.program, self.program.plan, 1 if self._pace.is_alone else default_threads()
+        if program.has_late_outputs or len(addresses) != len(plan.callers):
+            self._check_addresses(addresses)
+        stopwatch, schedule = self._timed_schedule() if is_profiling() else (None, self._schedule)
+        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, program.template.registers.slots, threads)
+        try:
+            run = _Run(plan, workspace, threads, host)
+            if program.late_sizes:
+                self._run_in_segments(run, schedule, list(addresses), stopwatch)
+            else:
+                start = time.perf_counter()
+                run.walk(schedule, addresses)
+                self._pace.note(time.perf_counter() - start)
+        except BaseException:
+            program.settle(host)
+            raise
+        finally:
+            _workspaces.release(workspace)
+        if not stopwatch:
+            return ()
+        self._profiles.append(list(map(stopwatch.seconds, launches := list(launched_together(plan)))))
+        self._runs[:] = map(stopwatch.runs, launches)
+        laps = stopwatch.laps(launches)
+        stopwatch.reset()
+        self._idle_stopwatches.append((stopwatch, schedule))
+        return laps
+
+    def _timed_schedule(self) -> tuple[Stopwatch, Schedule]:
+        """Making one takes longer than a small program runs, and calls that overlap need one each."""
+        with suppress(IndexError):
+            return self._idle_stopwatches.pop()
+        stopwatch = Stopwatch(len(self.program.plan.steps))
+        return stopwatch, Schedule(self._tasks(self._size, 0, stopwatch))
+
+    def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
+        plan, workspace = run.plan, run.workspace
+        registers, late = self.program.template.registers, LateSizes(self.sizes)
+        addresses, roomier = given + [0] * (len(plan.callers) - len(given)), workspace
+        try:
+            while (number := run.walk(schedule, addresses)) is not None:
+                if isinstance(step := plan.steps[number], ResizeStep):
+                    depth = workspace.slot_words[registers.stack] if plan.call_depth else 0
+                    frame = late.resize(step, depth, schedule.addresses(number, workspace.slot_words))
+                    if frame is not None and step.frame is not None:
+                        workspace.slot_words[registers.first + step.frame] = frame
+                else:
+                    assert self.allocate
+                    addresses = [*given, *self.allocate(late.sizes)]
+                    self.program.check_address_count(addresses)
+                schedule, scratch_bytes = self._late_schedule(number + 1, late.sizes, stopwatch)
+                if scratch_bytes > roomier.scratch_bytes:
+                    workspace.use_scratch_of(roomier := Workspace(0, 2 * scratch_bytes, 0, workspace.threads))
+        finally:
+            workspace.use_scratch_of(workspace)
+
+    def _late_schedule(self, entry: int, sizes: Mapping[str, int], stopwatch: Stopwatch | None) -> tuple[Schedule, int]:
+        segment, known = self.program.segment(entry), self.program.late_schedules
+        key = *self.sizes.items(), entry, *map(sizes.__getitem__, segment.late_sizes)
+        if stopwatch or not (found := known.get(key)):
+            size = evaluator(dict(sizes))
+            found = Schedule(self._tasks(size, entry, stopwatch)), self.program.scratch_bytes(size)
+            if len(known) >= min(_MAX_LATE_SCHEDULES, _MAX_LATE_BYTES // found[0].table.nbytes):
+                known.clear()
+            if not stopwatch:
+                known[key] = found
+        return found
+
+
+class _Run(NamedTuple):
+    plan: Plan
+    workspace: Workspace
+    threads: int
+    host: HostHandler | None
+
+    def walk(self, schedule: Schedule, addresses: Sequence[int]) -> int | None:
+        """Gives the number of the step that needs new sizes or addresses, or None at the end."""
+        stops: list[int] = []
+
+        def on_host(number: int) -> None:
+            if isinstance(step := self.plan.steps[number], HostStep):
+                self._call_host(step, schedule.size, schedule.addresses(number, self.workspace.slot_words))
+            else:
+                stops.append(number)
+
+        if status := schedule.table.run(self.workspace, addresses, self.threads, on_host):
+            raise self.plan.failure(status)
+        return stops[0] if stops else None
+
+    def _call_host(self, step: HostStep, size: Callable[[Size], int], addresses: list[int]) -> None:
+        assert self.host, "the graph has host ops, but no handler was given"
+
+        def array(address: int, tensor: Tensor) -> Array:
+            shape, nbytes = list(map(size, tensor.shape)), size(tensor.nbytes)
+            if not nbytes:
+                return np.empty(shape, tensor.dtype.numpy)
+            return np.ndarray(shape, tensor.dtype.numpy, memoryview((ctypes.c_char * nbytes).from_address(address)))
+
+        arrays, count = list(map(array, addresses, step.operands + step.results)), len(step.operands)
+        # Any other handler gets copies, since it may change or keep its operands.
+        operands = arrays[:count] if is_collective(step) else [each.copy() for each in arrays[:count]]
+        self.host(step.call, operands, list(map(size, step.sizes)), arrays[count:])
