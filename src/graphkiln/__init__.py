@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from graphkiln.diagnostics.watchpoints import WatchError
     from graphkiln.frontends.errors import InputError, ModelError
     from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-    from graphkiln.frontends.torch.single_ops import op_by_op
+    from graphkiln.frontends.torch.tracing.single_ops import op_by_op
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
     from graphkiln.serving.export import export
@@ -68,7 +68,7 @@ _HOMES = {
     "dump": "graphkiln.diagnostics.debugging",
     "explain": "graphkiln.diagnostics.explain",
     "export": "graphkiln.serving.export",
-    "op_by_op": "graphkiln.frontends.torch.single_ops",
+    "op_by_op": "graphkiln.frontends.torch.tracing.single_ops",
     "profile": "graphkiln.diagnostics.timeline",
     "train_step": "graphkiln.training.step",
     "watch": "graphkiln.diagnostics.debugging",

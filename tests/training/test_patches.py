@@ -16,7 +16,7 @@ from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 from twins import Twins, batch
 
 from graphkiln.compat.patches import IncompatibleTorchError, configured, patched
-from graphkiln.frontends.torch.capture.recurrent import lengths_kept_symbolic
+from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
 from graphkiln.training.loss import coordinates
 from graphkiln.training.whole import WholeStep
 

@@ -17,10 +17,10 @@ from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
 from graphkiln.frontends.fallbacks import Fallback
+from graphkiln.frontends.torch.aot.second_derivatives import SecondDerivative
 from graphkiln.frontends.torch.aten.devices import Options, parse_options
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.backend import CompiledParts
-from graphkiln.frontends.torch.second_derivatives import SecondDerivative
 from graphkiln.ir.sources import captured, portable
 from graphkiln.runtime.collectives.transfers import name_of
 from graphkiln.training import advice, checkpoints

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.devices import Options
-from graphkiln.frontends.torch.capture import handlers
+from graphkiln.frontends.torch.capture import exception_handlers
 from graphkiln.frontends.torch.tracing.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing.trace import Executable
 from graphkiln.ir.sources import place_of
@@ -243,7 +243,7 @@ def _change(old: update.Recipe, new: update.Recipe) -> str:
 
 def _is_repeated_on_failure() -> bool:
     """For the loss function's own `except`. An error from a signal's handler would then repeat a finished update."""
-    return any(frame.f_globals is vars(handlers) for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals is vars(exception_handlers) for frame, _ in traceback.walk_stack(None))
 
 
 def _refuse_gradient_hooks(snapshot: Snapshot) -> None:

@@ -9,7 +9,7 @@ from torch._dynamo import eval_frame
 
 import graphkiln
 from graphkiln.frontends.torch.backend import compiled_parts
-from graphkiln.frontends.torch.capture import release
+from graphkiln.frontends.torch.capture import eviction
 from graphkiln.frontends.torch.tracing.executable import Executable
 from graphkiln.training.loss import capture
 
@@ -49,7 +49,7 @@ def test_a_dropped_step_in_pieces_frees_its_programs():
 
 
 def test_the_programs_of_dropped_functions_are_bounded(monkeypatch):
-    monkeypatch.setattr(release, "KEPT_WITHOUT_OWNER", 1)
+    monkeypatch.setattr(eviction, "KEPT_WITHOUT_OWNER", 1)
 
     def compiled_and_program():
         compiled = torch.compile(eval("lambda x: x.sin()"), backend="graphkiln")

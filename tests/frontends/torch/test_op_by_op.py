@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import graphkiln
-from graphkiln.frontends.torch import single_ops
 from graphkiln.frontends.torch.lowerings import LOWERINGS
+from graphkiln.frontends.torch.tracing import single_ops
 
 
 def test_a_model_trains_as_in_eager_and_compiles_only_in_its_first_step(monkeypatch):

@@ -14,7 +14,7 @@ from graphkiln.diagnostics.checking.shadow import Shadow
 from graphkiln.diagnostics.checking.verdict import Verdict, verdict_against_interpreter, verdict_on
 from graphkiln.frontends.torch.aten.arrays import to_array, to_tensor
 from graphkiln.frontends.torch.aten.layouts import is_plain
-from graphkiln.frontends.torch.plain_control import PlainControl
+from graphkiln.frontends.torch.eager_control_flow import PlainControl
 from graphkiln.frontends.torch.reachability import reachable_modules
 
 Tensors = dict[str, torch.Tensor]

@@ -17,26 +17,26 @@ from torch.utils._pytree import tree_leaves
 
 from graphkiln.compat.patches import IncompatibleTorchError, configured
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch import unused_results
+from graphkiln.frontends.torch.aot import unused_outputs
+from graphkiln.frontends.torch.aot.output_strides import keep_output_strides
+from graphkiln.frontends.torch.aot.partition import partition
+from graphkiln.frontends.torch.aot.second_derivatives import refuse_create_graph
+from graphkiln.frontends.torch.aot.sparse_gradients import split_sparse_end
 from graphkiln.frontends.torch.aten.devices import Options, parse_options
 from graphkiln.frontends.torch.aten.fallbacks import as_unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import body_of, example_of
 from graphkiln.frontends.torch.aten.naming import input_names
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
+from graphkiln.frontends.torch.capture.eviction import note_compiled
 from graphkiln.frontends.torch.capture.hook_guards import guard_module_hooks
 from graphkiln.frontends.torch.capture.prepare import prepare
-from graphkiln.frontends.torch.capture.release import note_compiled
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.capture.usage import CompiledParts, compiled_parts, note_use
-from graphkiln.frontends.torch.partition import partition
-from graphkiln.frontends.torch.second_derivatives import refuse_create_graph
-from graphkiln.frontends.torch.sparse_ends import split_sparse_end
 from graphkiln.frontends.torch.tracing.control_ops import PRINT
+from graphkiln.frontends.torch.tracing.eager_checks import require_accepted_writes, require_distinct_outputs
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
-from graphkiln.frontends.torch.tracing.eager_strides import keep_output_strides
 from graphkiln.frontends.torch.tracing.executable import Binding
-from graphkiln.frontends.torch.tracing.refusals import require_accepted_writes, require_distinct_outputs
 from graphkiln.frontends.torch.tracing.trace import Executable, Unsupported, examples_of, graph_key, run_graph, trace
 
 __all__ = ["CompiledParts", "compile_graph", "compiled_parts"]
@@ -93,7 +93,7 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
         return _boxed(_Specialisations(module, names, settings, parts, guarded_by_dynamo=True).run)
 
     def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        return _boxed(unused_results.pruned_on_demand(module, compile_gradients))
+        return _boxed(unused_outputs.pruned_on_demand(module, compile_gradients))
 
     def compile_gradients(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
         dense, make_sparse = split_sparse_end(module)
@@ -129,8 +129,8 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
         # AOTAutograd drops a cast that its fake tensors call needless. Dynamo makes this mode for one graph's backend.
         if mode := torch._guards.detect_fake_mode():
             give_eager_dtypes(mode)
-        unused_results.tie_custom_gradients(prepared)
-        with _backward_outside_autocast(), unused_results.absent_gradients_passed(partition) as split:
+        unused_outputs.tie_custom_gradients(prepared)
+        with _backward_outside_autocast(), unused_outputs.absent_gradients_passed(partition) as split:
             compiled = aot_autograd(
                 fw_compiler=compile_forward,
                 bw_compiler=compile_backward,

@@ -23,7 +23,7 @@ from graphkiln.compat.patches import patched
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.model import Condition, Interface, Model, Port
 from graphkiln.frontends.size_constraints import Guard
-from graphkiln.frontends.torch import size_one
+from graphkiln.frontends.torch import specialization
 from graphkiln.frontends.torch.aten.arrays import to_array
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
@@ -57,7 +57,7 @@ _MOST_FALLBACKS = 80  # Enough for four axes, each of which may be zero, one or 
 _Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which the tensor keeps from being used again
 
 
-class _Function(nn.Module):
+class _FunctionModule(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
@@ -106,7 +106,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
     """Its fallbacks are the graphs for sizes of one and zero, where the model treats those apart."""
     if not callable(model):
         raise TypeError(f"export takes a module or a function, not a {type(model).__name__}")
-    module = model if isinstance(model, nn.Module) else _Function(model)
+    module = model if isinstance(model, nn.Module) else _FunctionModule(model)
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (inputs, {})
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection` or `AdditionalInputs`
@@ -118,7 +118,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
         example = pending.pop(0)
         if example.fixed_sizes not in tried:
             tried.add(example.fixed_sizes)
-            with size_one.tolerating_errors():  # The session then refuses these sizes.
+            with specialization.tolerating_errors():  # The session then refuses these sizes.
                 fallback, further = _traced(module, example, example.dynamic_shapes(module), snapshots)
                 pending += further
                 if _result_types(fallback) == _result_types(general):
@@ -177,7 +177,7 @@ def _traced(
 
 def _program(
     module: nn.Module, example: _Example, dynamic_shapes: Any
-) -> tuple[ExportedProgram, list[size_one.Comparison] | None]:
+) -> tuple[ExportedProgram, list[specialization.Comparison] | None]:
     """Also gives the model's comparisons of sizes, or None if Dynamo ran some of its code and hid them."""
     export = functools.partial(torch.export.export, module, example.args, example.kwargs, dynamic_shapes=dynamic_shapes)
     truncations = []
@@ -188,7 +188,10 @@ def _program(
 
     with patched(ShapeEnv, "produce_guards_verbose", _without_roundings):
         try:
-            with size_one.watching_comparisons() as comparisons, patched(torch.SymFloat, "__int__", truncate):
+            with (
+                specialization.watching_comparisons() as comparisons,
+                patched(torch.SymFloat, "__int__", truncate),
+            ):
                 outcome: ExportedProgram | Exception = export()
         except Exception as error:
             outcome = error
@@ -272,7 +275,10 @@ class _Fakes(FakeInputs):
         return exported + traced + limits
 
     def special_sizes(
-        self, module: fx.GraphModule, comparisons: Sequence[size_one.Comparison] | None, conditions: Sequence[Condition]
+        self,
+        module: fx.GraphModule,
+        comparisons: Sequence[specialization.Comparison] | None,
+        conditions: Sequence[Condition],
     ) -> list[tuple[Symbol, int]]:
         """Each symbol that needs another graph at one or at zero, with that size."""
         atoms = {theirs: atom for theirs, ours in self._ours.items() for atom in symbols_of(self._sizes[ours])}
@@ -296,7 +302,7 @@ class _Fakes(FakeInputs):
 
         at_one = {theirs for theirs in atoms if may_branch(theirs, 1)}
         accepted = [theirs for theirs, atom in atoms.items() if atom.low < 2 and holds({atom.name: 1})]
-        at_one |= size_one.reshaping_symbols(module, set(accepted) - at_one, least_sizes)
+        at_one |= specialization.reshaping_symbols(module, set(accepted) - at_one, least_sizes)
         at_zero = at_one | {theirs for theirs in atoms if may_branch(theirs, 0)}
         return [
             (atom, size)

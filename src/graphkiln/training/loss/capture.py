@@ -18,10 +18,10 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from graphkiln.compat.patches import configured
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
+from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
-from graphkiln.frontends.torch.capture.recurrent import lengths_kept_symbolic
-from graphkiln.frontends.torch.capture.release import release_backend, release_code
+from graphkiln.frontends.torch.capture.eviction import release_backend, release_code
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.training.loss.coordinates import Coordinates, gradient_flags_traced
 from graphkiln.training.loss.fake_results import fake_results_corrected

@@ -20,7 +20,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.compat.patches import configured
 from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
-from graphkiln.frontends.torch.capture.release import release_code
+from graphkiln.frontends.torch.capture.eviction import release_code
 from graphkiln.training.loss.capture import fresh_copy, guarded_settings
 
 Codes = dict[int, CodeType]  # by id, since equal code objects have separate caches

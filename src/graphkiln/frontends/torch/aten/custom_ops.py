@@ -1,6 +1,8 @@
 """PyTorch ops for dropout and attention that take an explicit seed, so that backward needs no saved mask."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,25 +12,25 @@ from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES
 from graphkiln.frontends.torch.aten.schemas import Overload
 
 _library = torch.library.Library("graphkiln", "DEF")
+_defined: list[Overload] = []
 _ATTENTION_ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, float? scale, bool causal, float rate, "
     "int stream"
 )
 
 
-def _run_alone(name: str, *args: Any) -> Any:
-    """Compiles one op. It serves a graph that runs eagerly, whose random bits must match a compiled graph's."""
-    from graphkiln.frontends.torch.single_ops import run_alone
-
-    return run_alone(getattr(torch.ops.graphkiln, name).default, args, {})
-
-
 def define(schema: str, fake: Any) -> Overload:
+    """Declares an op whose only kernel is its lowering, compiled."""
     name = _library.define(schema)
-    for device_type in DEVICE_TYPES:
-        _library.impl(name, functools.partial(_run_alone, name), device_type.upper())
     torch.library.register_fake(f"graphkiln::{name}", fake, lib=_library)
-    return getattr(torch.ops.graphkiln, name).default
+    _defined.append(op := getattr(torch.ops.graphkiln, name).default)
+    return op
+
+
+def register_kernels(run: Callable[..., Any]) -> None:
+    """Has `run(op, *args)` run each op from `define` when it is called on real tensors."""
+    for op, device_type in itertools.product(_defined, DEVICE_TYPES):
+        _library.impl(op, functools.partial(run, op), device_type.upper())
 
 
 def _fake_dropout(x: torch.Tensor, *_: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, body_of, example_of, examples_of, op_name, run_graph
-from graphkiln.frontends.torch.tracing.refusals import written_tensors
+from graphkiln.frontends.torch.tracing.eager_checks import written_tensors
 
 _WRITES = "a checkpointed region writes to a tensor, and its recomputation must do so again"
 # Their kernels update statistics without saying so. Each has its flag for doing that.

@@ -12,17 +12,19 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from graphkiln.frontends.torch.aten import custom_ops
+from graphkiln.frontends.torch.aten import custom_ops, recurrent_ops
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.aten.layouts import is_addressable
 from graphkiln.frontends.torch.aten.naming import name_nodes
-from graphkiln.frontends.torch.capture import recurrent
 from graphkiln.frontends.torch.lowerings.registry import FIRST_GRAPH_STREAM
 from graphkiln.frontends.torch.tracing import corrections
 from graphkiln.frontends.torch.tracing.fake_inputs import example_size
+from graphkiln.frontends.torch.tracing.single_ops import run_alone
 
 # Higher-order ops that mean no more than a call of their first argument.
 _PLAIN_CALLS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
+# A prepared graph may run eagerly, and its random bits must then match the compiled graph's.
+custom_ops.register_kernels(lambda op, *args: run_alone(op, args, {}))
 
 
 def prepare(module: fx.GraphModule, marks_checkpoints: bool = False) -> fx.GraphModule:
@@ -106,9 +108,9 @@ class _Rewriter:
         )
 
     def rewrite(self, node: fx.Node) -> None:
-        if node.target in recurrent.KINDS and _plain_example(node.args[0]) is not None:
+        if node.target in recurrent_ops.KINDS and _plain_example(node.args[0]) is not None:
             if isinstance(node.args[3], bool) and not node.kwargs:  # A packed sequence has other arguments.
-                node.args, node.target = (recurrent.KINDS[node.target], *node.args), recurrent.run_network
+                node.args, node.target = (recurrent_ops.KINDS[node.target], *node.args), recurrent_ops.run_network
             return
         if node.target in (functional.dropout, torch.dropout):
             replace: Any = self._dropout

@@ -10,7 +10,7 @@ from graphkiln.frontends.torch.capture import custom_functions, numpy_calls
 from graphkiln.frontends.torch.capture.backward_state import BackwardState, may_read_state_late
 from graphkiln.frontends.torch.capture.checkpoints import unfaithful_checkpoints
 from graphkiln.frontends.torch.capture.dynamo_events import translator_of
-from graphkiln.frontends.torch.capture.handlers import dead_calls, handled_calls, reporting_failures
+from graphkiln.frontends.torch.capture.exception_handlers import dead_calls, handled_calls, reporting_failures
 from graphkiln.frontends.torch.capture.retrace import Retrace, refusal_at
 
 _KEY = "graphkiln_review"  # on Dynamo's speculation log, which all traces of one frame share

@@ -28,6 +28,7 @@ class CompiledParts:
 
 # `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
 _WRAPPER_NAME = "compile_wrapper"
+_BACKEND = "graphkiln.frontends.torch.backend"
 _used: weakref.WeakKeyDictionary[Any, dict[CompiledParts, None]] = weakref.WeakKeyDictionary()
 
 
@@ -48,9 +49,9 @@ def codes_in_use() -> set[int | None]:
 def running_call() -> object:
     """The frame of the outermost compiled callable on the stack, None in a backward pass, or else a new object."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    if any(each.f_code.co_name == "run_backward" and each.f_globals["__package__"] == __package__ for each in frames):
+    if any(frame.f_code.co_name == "run_backward" and frame.f_globals["__name__"] == _BACKEND for frame in frames):
         return None
-    return next((each for each in reversed(frames) if each.f_code.co_name == _WRAPPER_NAME), object())
+    return next((frame for frame in reversed(frames) if frame.f_code.co_name == _WRAPPER_NAME), object())
 
 
 def _context_of(compiled: Any) -> Any:

@@ -2,22 +2,22 @@
 
 from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     attention,
-    bags,
     collectives,
-    compaction,
     control,
     convolution,
     creation,
     distances,
+    dynamic_shapes,
+    embedding_bags,
     indexing,
     matmul,
     movement,
     networks,
     pointwise,
+    random_numbers,
     recurrent,
     reductions,
     resampling,
-    sampling,
     sorting,
 )
 from graphkiln.frontends.torch.lowerings.registry import LOWERINGS

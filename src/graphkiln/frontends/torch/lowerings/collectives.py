@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Context, Function, node_of
+from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Context, Lowering, node_of
 from graphkiln.ir import Node, ops
 from graphkiln.ir.ops.collectives import COLLECTIVES, COMBINERS
 from graphkiln.ir.ops.regions import ITEM
@@ -16,8 +16,8 @@ from graphkiln.ir.symbolic import Size
 from graphkiln.runtime.collectives.transfers import group_named
 
 
-def _lowers(*names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
+def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
         for name in names:
             if op := getattr(torch.ops._c10d_functional, name, None):  # Some builds of PyTorch have none.
                 LOWERINGS[op.default] = function

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphkiln.frontends.torch.capture import recurrent as _ops  # noqa: F401
+from graphkiln.frontends.torch.aten import recurrent_ops  # noqa: F401
 from graphkiln.frontends.torch.lowerings.registry import Context, fit, lowers, wide
 from graphkiln.ir import Node
 from graphkiln.ir.library import recurrent

@@ -21,7 +21,7 @@ from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.library.sampling import STREAMS_PER_DRAW
 from graphkiln.ir.symbolic import Expr, Shape
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[Overload, Callable[..., Any]] = {}
 FIRST_GRAPH_STREAM = 1 << 20  # Streams from here on are given out by `prepare`.
 
@@ -67,8 +67,8 @@ def is_composite(op: Overload) -> bool:
     return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
 
 
-def lowers(names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(overloads_named(names), function))
         return function
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from graphkiln.frontends.torch.aten import upsampling
 from graphkiln.frontends.torch.lowerings.registry import Context, is_static, lowers, wide
-from graphkiln.frontends.torch.tracing import upsampling
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import indexing, statistics
 from graphkiln.ir.library.arithmetic import size_as

@@ -3,18 +3,46 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout
 from graphkiln.frontends.torch.aten.schemas import Overload
-from graphkiln.frontends.torch.lowerings.registry import Function, fit, overloads_named
-from graphkiln.frontends.torch.tracing.aliases import View, reshaped, scattered, transposed
+from graphkiln.frontends.torch.lowerings.registry import Lowering, fit, overloads_named
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library import indexing
-from graphkiln.ir.symbolic import Size, at_most, ceil_divide, maximum, minimum
+from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, maximum, minimum
 
 # Each takes the results' layouts and the op's arguments, and gives one view for each result.
+
+
+class View(NamedTuple):
+    """How a view is read from its base, and how a write to it changes the base."""
+
+    read: Callable[[Node], Node]
+    write: Callable[[Node, Node], Node]  # (the old whole, the new part) -> the new whole
+    may_repeat: bool = False  # Several of its elements may be one in memory.
+
+
+def reshaped(shape: Shape) -> View:
+    return View(lambda x: ops.reshape(x, shape), lambda whole, part: ops.reshape(part, whole.shape))
+
+
+def transposed(order: tuple[int, ...]) -> View:
+    return View(lambda x: ops.transpose(x, order), lambda _, part: ops.transpose(part, ops.inverse_order(order)))
+
+
+def scattered(read: Callable[[Node], Node]) -> View:
+    """A view with no cheap inverse."""
+
+    def write(whole: Node, part: Node) -> Node:
+        positions = read(ops.reshape(ops.iota([whole.numel]), whole.shape))
+        flat = [ops.reshape(each, [each.numel]) for each in (whole, positions, part)]
+        return ops.reshape(indexing.put_rows(*flat), whole.shape)
+
+    return View(read, write, may_repeat=True)
+
+
 VIEWS: dict[Overload, Callable[..., Sequence[View]]] = {}
 
 
@@ -23,8 +51,8 @@ def is_view(op: Overload) -> bool:
     return op in VIEWS or bool(getattr(op, "is_view", False))
 
 
-def _views(names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
+def _views(names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
         VIEWS.update(dict.fromkeys(overloads_named(names), function))
         return function
 

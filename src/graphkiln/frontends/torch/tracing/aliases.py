@@ -3,38 +3,10 @@
 Each storage has a current value. A view is a chain of steps from it, and a write runs that chain backwards.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from graphkiln.frontends.torch.aten.layouts import Layout
+from graphkiln.frontends.torch.lowerings.views import View, reshaped, scattered, transposed
 from graphkiln.ir import Node, ops
-from graphkiln.ir.library import indexing
-from graphkiln.ir.symbolic import Shape, dot, product
-
-
-class View(NamedTuple):
-    read: Callable[[Node], Node]
-    write: Callable[[Node, Node], Node]  # (the old whole, the new part) -> the new whole
-    may_repeat: bool = False  # Several of its elements may be one in memory.
-
-
-def reshaped(shape: Shape) -> View:
-    return View(lambda x: ops.reshape(x, shape), lambda whole, part: ops.reshape(part, whole.shape))
-
-
-def transposed(order: tuple[int, ...]) -> View:
-    return View(lambda x: ops.transpose(x, order), lambda _, part: ops.transpose(part, ops.inverse_order(order)))
-
-
-def scattered(read: Callable[[Node], Node]) -> View:
-    """A view with no cheap inverse."""
-
-    def write(whole: Node, part: Node) -> Node:
-        positions = read(ops.reshape(ops.iota([whole.numel]), whole.shape))
-        flat = [ops.reshape(each, [each.numel]) for each in (whole, positions, part)]
-        return ops.reshape(indexing.put_rows(*flat), whole.shape)
-
-    return View(read, write, may_repeat=True)
+from graphkiln.ir.symbolic import dot, product
 
 
 def strided(layout: Layout) -> View:

@@ -12,9 +12,9 @@ from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.frontends.torch.aten.calls import Recording, Snapshot
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import run_graph
+from graphkiln.frontends.torch.tracing.recorded_ops import Recording, Snapshot
 
 PRINT = getattr(torch.ops.higher_order, "print", None)
 

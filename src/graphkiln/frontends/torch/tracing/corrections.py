@@ -12,8 +12,9 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.nn import functional
 
+from graphkiln.frontends.torch.aten import upsampling
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
-from graphkiln.frontends.torch.tracing import masks, upsampling
+from graphkiln.frontends.torch.tracing import masks
 
 aten = torch.ops.aten
 _EXPORTED_UPSAMPLES = {getattr(aten, name).vec: mode for (mode, _), name in upsampling.ATEN_NAMES.items()}

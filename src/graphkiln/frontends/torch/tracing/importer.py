@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from graphkiln.frontends.torch.aten.calls import Assumption, RecordedOp, Recording, Snapshot
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of
 from graphkiln.frontends.torch.aten.schemas import (
@@ -23,12 +22,13 @@ from graphkiln.frontends.torch.lowerings.indexing import checked_index
 from graphkiln.frontends.torch.lowerings.registry import Body, Context, Live, fit, node_of
 from graphkiln.frontends.torch.lowerings.views import picked, resolved_start, slice_length
 from graphkiln.frontends.torch.tracing.aliases import Alias
-from graphkiln.frontends.torch.tracing.body_state import BodyState
 from graphkiln.frontends.torch.tracing.control_ops import PRINT
+from graphkiln.frontends.torch.tracing.control_state import BodyState
 from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.tracing.host import SECOND_HALF, Given, describe_call
-from graphkiln.frontends.torch.tracing.late_numbers import SYMBOLIC, UNKNOWN_OFFSET, LateNumbers
+from graphkiln.frontends.torch.tracing.recorded_ops import Assumption, RecordedOp, Recording, Snapshot
 from graphkiln.frontends.torch.tracing.signature import Signature
+from graphkiln.frontends.torch.tracing.unbacked_symbols import SYMBOLIC, UNKNOWN_OFFSET, UnbackedSymbols
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.serial import from_json, to_json
 from graphkiln.ir.symbolic import Expr, Size, at_most, product
@@ -82,7 +82,7 @@ class _Importer:
         self._recording, self._fakes = recording, fakes
         self._translator = fakes.translator()
         self._context = Context()
-        self._late = LateNumbers(fakes.shape_env, self._translator, self._context.effects)
+        self._unbacked = UnbackedSymbols(fakes.shape_env, self._translator, self._context.effects)
         self._aliases: MutableMapping[Snapshot, Alias] = {}
         self._fixed_roots: set[Alias] = set()  # those that the current body may not change
         self._variables: dict[int, Node] = {}  # by storage
@@ -110,10 +110,10 @@ class _Importer:
     def _import_all(self, recording: Recording) -> None:
         for call in recording.calls:
             if isinstance(call, RecordedOp) and call.op is aten.select.int:
-                self._late.expect_index(call.args[0].shape[call.args[1]], call.args[2])
+                self._unbacked.expect_index(call.args[0].shape[call.args[1]], call.args[2])
         for call in recording.calls:
             if isinstance(call, Assumption):
-                self._late.assume(call.condition)
+                self._unbacked.assume(call.condition)
             else:
                 with located(call.source):
                     self._import(call)
@@ -122,7 +122,7 @@ class _Importer:
         def run(*values: Node) -> list[Node]:
             outer = self._aliases, self._fixed_roots
             self._aliases, self._fixed_roots = ChainMap({}, self._aliases), state.fixed
-            with self._late.inside_body():
+            with self._unbacked.inside_body():
                 state.fetch()
                 self._bind(recording.inputs, values)
                 self._import_all(recording)
@@ -144,12 +144,15 @@ class _Importer:
         self._bind(call.results, values)
 
     def _layout(self, tensor: Snapshot) -> Layout:
-        shape, strides = tuple(map(self._late.size, tensor.shape)), tuple(map(self._late.stride, tensor.strides))
+        shape, strides = (
+            tuple(map(self._unbacked.size, tensor.shape)),
+            tuple(map(self._unbacked.stride, tensor.strides)),
+        )
         if tensor.device not in ("cpu", self._device):
             if self._device != "cpu":
                 raise Unsupported(f"one graph has tensors on {self._device} and on {tensor.device}")
             self._device = tensor.device
-        return Layout(dtype_of(tensor.dtype), shape, strides, self._late.offset(tensor.offset), tensor.device)
+        return Layout(dtype_of(tensor.dtype), shape, strides, self._unbacked.offset(tensor.offset), tensor.device)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
@@ -169,7 +172,7 @@ class _Importer:
             named = by_name(call.op, call.args, call.kwargs)
             for number in leaves([named.get(name) for name in sorted(integer_names(call.op))]):
                 if isinstance(number, torch.SymInt) and free_unbacked_symbols(number):
-                    self._late.size(number)
+                    self._unbacked.size(number)
         args = map_leaves(self._argument, call.args)
         args += positional_defaults(call.op)[len(args) :]
         if is_view(call.op):
@@ -188,17 +191,17 @@ class _Importer:
         self._bind(call.results, list(leaves(values)))
 
     def _known_type(self, result: Any) -> Tensor | None:
-        if not isinstance(result, Snapshot) or self._late.waits_for_data(result):
+        if not isinstance(result, Snapshot) or self._unbacked.waits_for_data(result):
             return None
-        return Tensor(dtype_of(result.dtype), tuple(map(self._late.size, result.shape)))
+        return Tensor(dtype_of(result.dtype), tuple(map(self._unbacked.size, result.shape)))
 
     def _bind(self, results: Sequence[Any], values: Sequence[Any]) -> None:
         for result, value in zip(results, values, strict=False):
             if isinstance(result, SYMBOLIC):
-                self._late.define(result, value)
+                self._unbacked.define(result, value)
             elif isinstance(result, Snapshot) and result not in self._aliases:
-                if self._late.waits_for_data(result):
-                    self._late.define_shape(result, value.shape)
+                if self._unbacked.waits_for_data(result):
+                    self._unbacked.define_shape(result, value.shape)
                 layout = self._layout(result)
                 value = ops.constant(0, layout.dtype) if value is None else ops.cast(value, layout.dtype)
                 self._aliases[result] = Alias.holding(fit(value, layout.shape), layout)
@@ -220,7 +223,7 @@ class _Importer:
         if call.op is aten.slice.Tensor and free_unbacked_symbols([call.results[0].offset, call.results[0].shape]):
             axis = args[1] % x.rank
             length = slice_length(args[2], args[3], args[4], x.shape[axis])
-            self._late.define_shape(call.results[0], (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+            self._unbacked.define_shape(call.results[0], (*x.shape[:axis], length, *x.shape[axis + 1 :]))
             self._define_offset(call, ops.size_value(resolved_start(args[2], x.shape[axis])))
         layouts = list(map(self._layout, call.results))
         if call.op is aten.select.int and free_unbacked_symbols([call.args[2], call.args[0].shape[args[1]]]):
@@ -243,7 +246,7 @@ class _Importer:
         (base, axis, *_), (view,) = (*call.args, 0), call.results
         if isinstance(view.offset, torch.SymInt):
             offset, stride = (node_of(self._argument(each)) for each in (base.offset, base.strides[axis]))
-            self._late.define(view.offset, offset + start * stride)
+            self._unbacked.define(view.offset, offset + start * stride)
 
     def _require_inside(self, base: Alias, layout: Layout, absolute: bool) -> None:
         if absolute and base.root in self._input_roots:
@@ -285,7 +288,7 @@ class _Importer:
             return Given("tensor", len(operands) - 1, original.device, tuple(ops.inverse_order(order)))
 
         made = {position: each for position, each in enumerate(call.results) if each and each not in self._aliases}
-        late = [position for position, each in made.items() if self._late.waits_for_data(each)]
+        late = [position for position, each in made.items() if self._unbacked.waits_for_data(each)]
         kept = {
             position: (position not in late and self._layout(each).memory_order) or tuple(range(len(each.shape)))
             for position, each in made.items()
@@ -310,7 +313,7 @@ class _Importer:
         found = self._context.effects.host(name, text, operands, [Tensor(DType.I64, ())] * len(numbers), sizes)
         for number, value in zip(numbers, found, strict=True):
             if isinstance(number, torch.SymInt):
-                self._late.define(number, value)
+                self._unbacked.define(number, value)
 
     def _output(self, value: Node) -> int:
         self._outputs.append(value)
@@ -318,7 +321,7 @@ class _Importer:
 
     def _final_layout(self, result: Snapshot) -> Layout:
         layout = self._aliases[result].layout
-        return layout._replace(offset=self._late.size(result.offset)) if layout.offset == UNKNOWN_OFFSET else layout
+        return layout._replace(offset=self._unbacked.size(result.offset)) if layout.offset == UNKNOWN_OFFSET else layout
 
     def _results(self) -> tuple[Result, ...]:
         results: list[Result] = []

@@ -10,7 +10,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from graphkiln.frontends.torch.aten.calls import Assumption, RecordedOp, Recording, Snapshot
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import current_source
 from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES, require_supported
@@ -29,9 +28,10 @@ from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.lowerings.registry import is_composite
 from graphkiln.frontends.torch.tracing import corrections
 from graphkiln.frontends.torch.tracing.control_ops import record_control
+from graphkiln.frontends.torch.tracing.eager_checks import require_accepted
 from graphkiln.frontends.torch.tracing.eager_strides import call_fake
 from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
-from graphkiln.frontends.torch.tracing.refusals import require_accepted
+from graphkiln.frontends.torch.tracing.recorded_ops import Assumption, RecordedOp, Recording, Snapshot
 from graphkiln.ir.sources import BACKWARD, name_of
 
 aten = torch.ops.aten

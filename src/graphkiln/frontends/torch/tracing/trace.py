@@ -34,12 +34,12 @@ from graphkiln.ir.symbolic import maximum, of_atom
 
 __all__ = ["Executable", "Trace", "Unsupported", "examples_of", "graph_key", "run_graph", "trace"]
 
-Function = Callable[..., Sequence[Any]]
+Traceable = Callable[..., Sequence[Any]]
 
 
 @collector_paused()
 def trace(
-    function: Function,
+    function: Traceable,
     inputs: Sequence[Any],
     examples: Sequence[Any],
     writes: Collection[int] = (),
@@ -70,7 +70,7 @@ class _LimitedInputs(FakeInputs):
         return signature
 
 
-def _import(function: Function, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]) -> Imported:
+def _import(function: Traceable, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]) -> Imported:
     def attempt(specialised: bool) -> Imported:
         with compile_lock:  # Dispatch modes save and restore process-wide flags, so traces must not interleave.
             fakes = _LimitedInputs(inputs, examples, specialised)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
-from graphkiln.frontends.torch.tracing.refusals import written_tensors
+from graphkiln.frontends.torch.tracing.eager_checks import written_tensors
 
 _RUN_TIME_ERRORS = RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError
 _CHECKS_VALUES = re.compile(

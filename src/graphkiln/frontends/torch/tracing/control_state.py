@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from graphkiln.frontends.torch.aten.calls import Recording, Snapshot
 from graphkiln.frontends.torch.aten.schemas import by_name, leaves, written_names
 from graphkiln.frontends.torch.tracing.aliases import Alias
+from graphkiln.frontends.torch.tracing.recorded_ops import Recording, Snapshot
 from graphkiln.ir import Builder, Node
 
 

@@ -11,9 +11,9 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
-from graphkiln.frontends.torch.aten.calls import Snapshot
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.tracing.expressions import Translator
+from graphkiln.frontends.torch.tracing.recorded_ops import Snapshot
 from graphkiln.ir import Builder, DType, Node, ops
 from graphkiln.ir.symbolic import Shape, Size, symbol
 
@@ -26,7 +26,7 @@ def _is_at_least_one(expression: Any) -> bool:
     return type(expression).__name__ == "Max" and len(expression.args) == 2 and expression.args[0] == 1
 
 
-class LateNumbers:
+class UnbackedSymbols:
     def __init__(self, shape_env: ShapeEnv, translator: Translator, builder: Builder) -> None:
         self._shape_env, self._translator, self._builder = shape_env, translator, builder
         self._waiting: list[Any] = []  # assumptions about numbers that have no value yet
