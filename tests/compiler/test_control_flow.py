@@ -19,7 +19,7 @@ from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import Builder, DType, Graph, GraphError, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.library import compaction
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import evaluate, hint_of
 from graphkiln.ir.text import to_text
 from graphkiln.ir.verifier import verify

@@ -6,7 +6,7 @@ import pytest
 from graphkiln.ir import DType, Graph, GraphError, Ref, Tensor, located, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops.effects import ASSIGN, LOAD
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import symbol
 from graphkiln.ir.text import to_text
 from graphkiln.ir.verifier import verify

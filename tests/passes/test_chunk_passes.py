@@ -8,7 +8,7 @@ from graphkiln.ir import DType, Graph, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.library.activations import softmax
 from graphkiln.ir.ops.chunks import chunk_loops
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import symbol
 from graphkiln.passes.chunking.chunks import Chunking, chunk_huge_intermediates
 from graphkiln.passes.expand import expand_composites

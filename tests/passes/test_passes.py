@@ -8,7 +8,7 @@ from differential import check, run_natively, tensor
 
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import DType, Graph, ops
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import symbol
 from graphkiln.ir.text import to_text
 from graphkiln.passes.layout import choose_layouts

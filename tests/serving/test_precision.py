@@ -14,7 +14,7 @@ import graphkiln
 from graphkiln.cli import main
 from graphkiln.ir import DType
 from graphkiln.ir.ops.reductions import CONTRACT
-from graphkiln.ir.serial import from_json
+from graphkiln.ir.serialization import from_json
 
 # The largest error as a share of the output's norm, and the most bytes for each weight.
 LIMITS = {"bfloat16": (0.01, 2.1), "int8": (0.02, 1.15), "int4": (0.2, 0.7)}

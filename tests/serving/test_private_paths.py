@@ -10,7 +10,7 @@ import torch
 from onnx import helper
 
 import graphkiln
-from graphkiln.ir.sources import portable, without_folders
+from graphkiln.ir.locations import portable, without_folders
 from graphkiln.serving.kiln.writer import save_model
 
 SCRIPT = """

@@ -7,7 +7,7 @@ from typing import Protocol
 from graphkiln.ir import Graph, Tensor
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.regions import KERNEL, bound_symbols
-from graphkiln.ir.serial import to_json
+from graphkiln.ir.serialization import to_json
 from graphkiln.ir.symbolic import Size, Symbol
 from graphkiln.memory.buffers import Overwrites
 from graphkiln.runtime import cache

@@ -13,7 +13,7 @@ from graphkiln.compiler.plan_builder import build_plan
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.control import CONTROL
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
 from graphkiln.memory.buffers import assign_buffers

@@ -14,7 +14,7 @@ from graphkiln.compiler.driver import collector_paused, compile_program
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.memory.problem import round_up
 from graphkiln.passes.weights.constants import Split, split_constants

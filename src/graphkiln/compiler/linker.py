@@ -31,7 +31,7 @@ from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import Shape, Size
 from graphkiln.memory.buffers import Location
-from graphkiln.passes.blocks import Blocks, read_in_place, with_carries_as_refs
+from graphkiln.passes.basic_blocks import Blocks, read_in_place, with_carries_as_refs
 from graphkiln.runtime.plan import CallStep, JumpStep, LabelStep, MoveStep, OutputStep, Plan, ReturnStep
 
 Action = Callable[[], None]

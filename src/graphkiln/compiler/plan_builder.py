@@ -7,7 +7,7 @@ from graphkiln.ir import Graph, Node, Ref, Tensor
 from graphkiln.ir.ops.effects import CHECK, HOST
 from graphkiln.ir.ops.regions import KERNEL
 from graphkiln.ir.symbolic import hint_of
-from graphkiln.memory.buffers import Buffers, Lifetime, Step, region_of
+from graphkiln.memory.buffers import Buffers, Lifetime, Step, tile_group_of
 from graphkiln.memory.offsets import Buffer, place
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan
 
@@ -39,8 +39,8 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
             operands = tuple(each.tensor for each in node.inputs[1:])
             call = attrs["call"], attrs["sizes"], operands, attrs["results"]
             return HostStep(step.phase, locations, *call, attrs["name"], (node.source,) if node.source else ())
-        sizes, region = tuple(value for _, value in attrs["sizes"]), region_of(node)
-        tiles = region[1] if region else None
+        sizes, group = tuple(value for _, value in attrs["sizes"]), tile_group_of(node)
+        tiles = group[1] if group else None
         return KernelStep(
             step.phase,
             locations,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphkiln.diagnostics.limits import machine_limits
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.ir.sources import line_of
+from graphkiln.ir.locations import line_of
 from graphkiln.ir.text import printable
 from graphkiln.runtime.files import saving
 from graphkiln.runtime.program import BoundProgram, Kernel

@@ -14,12 +14,12 @@ import numpy as np
 
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor, located, ops
 from graphkiln.ir.interpreter import Array
+from graphkiln.ir.locations import BACKWARD, UPDATE, name_of
 from graphkiln.ir.ops.collectives import VOTE, is_call
 from graphkiln.ir.ops.control import CONTROL, regions_of
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER
-from graphkiln.ir.sources import BACKWARD, UPDATE, name_of
 
 
 @dataclass(frozen=True, eq=False)

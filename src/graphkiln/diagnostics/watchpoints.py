@@ -7,7 +7,7 @@ from typing import Any
 from graphkiln.diagnostics.probes import Probe, matches
 from graphkiln.diagnostics.taps import Point
 from graphkiln.ir.attributes import map_sizes, symbols_in
-from graphkiln.ir.sources import BACKWARD, line_of, quoted
+from graphkiln.ir.locations import BACKWARD, line_of, quoted
 from graphkiln.ir.symbolic import substitute
 from graphkiln.ir.text import printable
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphkiln.ir.sources import place_of
+from graphkiln.ir.locations import place_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.interpreter import Array, HostHandler
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import Size
 
 _ONNX_NAMES = {DType.F32: "float", DType.F64: "double"}

@@ -9,7 +9,7 @@ from graphkiln.ir.ops.chunks import index_among
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.regions import SizeBindings, item
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, RANDOM
-from graphkiln.ir.ops.views import REMAP, without_reshapes
+from graphkiln.ir.ops.views import REMAP, is_axis_symbol, without_reshapes
 from graphkiln.ir.symbolic import (
     CALLS,
     Atom,
@@ -57,7 +57,7 @@ class _Symbols:
         if atom not in self._renamed:
             size = of_atom(atom)
             if isinstance(atom, Symbol):
-                renamed = size if _is_axis(atom) else self.promote(size, atom.low, atom.hint)
+                renamed = size if is_axis_symbol(atom) else self.promote(size, atom.low, atom.hint)
             elif _is_chunk_height(atom):
                 renamed = self.promote(size, hint=hint_of(size))
             else:
@@ -66,14 +66,10 @@ class _Symbols:
         return self._renamed[atom]
 
 
-def _is_axis(symbol: Symbol) -> bool:
-    return symbol.name.startswith("@")
-
-
 def _is_chunk_height(call: Binary) -> bool:
     """As an argument it is known not to be negative, like any other size."""
     symbols = of_atom(call).symbols
-    return call.function == "min" and bool(index_among(symbols)) and not any(map(_is_axis, symbols))
+    return call.function == "min" and bool(index_among(symbols)) and not any(map(is_axis_symbol, symbols))
 
 
 def _canonical_attrs(node: Node, symbols: _Symbols, inside: set[Node]) -> dict[str, Any]:
@@ -97,7 +93,7 @@ def _parts(node: Node) -> list[Node]:
 def own_symbols(body: Graph) -> dict[str, Symbol]:
     """Those that a kernel takes as arguments, by name."""
     found = symbols_in(tuple(each for node in body.nodes for each in node.attrs.values()))
-    return {each.name: each for each in sorted(found, key=str) if not _is_axis(each)}
+    return {each.name: each for each in sorted(found, key=str) if not is_axis_symbol(each)}
 
 
 class Bodies:

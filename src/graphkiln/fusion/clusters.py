@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from graphkiln.fusion.candidates import Access, Candidate, make_candidate
-from graphkiln.fusion.order import Order, Ordered
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
+from graphkiln.fusion.topological_order import Order, Ordered
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.chunks import CHUNKS, chunk_loops, loop_of
 from graphkiln.ir.ops.collectives import VOTE, is_call
@@ -14,11 +14,11 @@ from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SEGMENT_REDUCE, 
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.symbolic import Size, Symbol, hint_of, product
 from graphkiln.passes.lifetimes import LONG_GAP, Clock, is_large
+from graphkiln.passes.reductions import NARROW_ROW
 
 _LARGEST_CLUSTER = 224  # nodes; more would spill registers and slow compilation
 _MOST_READERS = 8  # A value with more readers is shared machinery, and joining it only makes kernels differ.
 _MOST_SLICES = 16  # More streams than this evict each other.
-_NARROW_ROW = 8
 
 
 @dataclass(eq=False)
@@ -37,6 +37,10 @@ class Cluster(Ordered):
     size: int = 0
     candidates: list[Candidate] = field(default_factory=list)
     held: dict[Node, Access] = field(default_factory=dict)  # the only way in which members may read each root
+
+    @property
+    def reads(self) -> set[Node]:
+        return {value for candidate in self.candidates for value in candidate.reads}
 
     def scale_for(self, candidate: Candidate) -> Size | None:
         """How many of the loop's positions one of the candidate's covers, or None if its loop does not fit."""
@@ -76,7 +80,7 @@ class Cluster(Ordered):
         elif root.op is CONTRACT:
             self.contraction = root
         # Narrow segments run one lane at a time, which must not slow their users down.
-        narrow = root.op is SEGMENT_REDUCE and hint_of(product(root.shape[1:])) < _NARROW_ROW
+        narrow = root.op is SEGMENT_REDUCE and hint_of(product(root.shape[1:])) < NARROW_ROW
         self.closed |= narrow or root.op is HOST or is_whole(root) or root.op.kind is Kind.SCAN
 
 
@@ -136,7 +140,7 @@ class _Clustering:
     def place(self, candidate: Candidate) -> None:
         self._merge_producers(candidate)
         needs = self._needs(candidate)
-        for cluster in self._candidates(candidate):
+        for cluster in self._clusters_to_try(candidate):
             scale = self._scale_in(cluster, candidate)
             if (
                 scale is not None
@@ -205,7 +209,7 @@ class _Clustering:
         other_loops = dict.fromkeys(need.loop for need in needs if need.loop and need.loop != index)
         return needs + [cluster for loop in other_loops for cluster in self._loop_clusters[loop]]
 
-    def _candidates(self, candidate: Candidate) -> list[Cluster]:
+    def _clusters_to_try(self, candidate: Candidate) -> list[Cluster]:
         """Producers' clusters, latest first; then those that already stream one of the candidate's operands."""
         producers, siblings = [], []
         for value, accesses in candidate.reads.items():

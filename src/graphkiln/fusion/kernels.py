@@ -4,10 +4,10 @@ from collections import Counter
 
 from graphkiln.fusion.bodies import Bodies
 from graphkiln.fusion.clusters import Cluster, Preferences, form_clusters
-from graphkiln.fusion.order import Ordered
-from graphkiln.fusion.regions import form_regions
 from graphkiln.fusion.roots import with_own_buffers
 from graphkiln.fusion.schedule import schedule
+from graphkiln.fusion.tile_groups import form_tile_groups
+from graphkiln.fusion.topological_order import Ordered
 from graphkiln.ir import Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
@@ -27,11 +27,11 @@ def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> 
     """
     graph = with_own_buffers(graph)
     clusters = form_clusters(graph, preferences or Preferences())
-    builder = _Builder(graph, clusters, threads)
-    for number, region in enumerate(schedule(form_regions(clusters, threads))):
-        for cluster in region.clusters:
-            builder.add(cluster, (number, region.tiles) if len(region.clusters) > 1 else None)
-    return Graph(graph.parameters, [builder.value(each) for each in graph.outputs], builder.effects)
+    fused = _KernelGraph(graph, clusters, threads)
+    for number, group in enumerate(schedule(form_tile_groups(clusters, threads))):
+        for cluster in group.clusters:
+            fused.add(cluster, (number, group.tiles) if len(group.clusters) > 1 else None)
+    return Graph(graph.parameters, [fused.value(each) for each in graph.outputs], fused.effects)
 
 
 def _sources(nodes: set[Node]) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ def _sources(nodes: set[Node]) -> tuple[str, ...]:
     return tuple(sorted(+costs or costs, key=lambda source: (-costs[source], source)))
 
 
-class _Builder:
+class _KernelGraph:
     def __init__(self, graph: Graph, clusters: list[Cluster], threads: int) -> None:
         self._threads = threads
         self.effects: list[Node] = []
@@ -52,10 +52,7 @@ class _Builder:
         self._values = {node: node for node in graph.parameters}
         self._finished: dict[Ordered, Node] = {}
         self._stored = {without_reshapes(each) for each in graph.outputs}
-        for cluster in clusters:
-            self._stored.update(
-                value for candidate in cluster.candidates for value in candidate.reads if value not in cluster.held
-            )
+        self._stored.update(*(cluster.reads.difference(cluster.held) for cluster in clusters))
         self._check_ranks = {node: rank for rank, node in enumerate(n for n in graph.nodes if n.op is CHECK)}
 
     def value(self, node: Node) -> Node:
@@ -67,7 +64,7 @@ class _Builder:
                 self._values[node] = node.with_inputs([self.value(each) for each in node.inputs])
         return self._values[node]
 
-    def add(self, cluster: Cluster, region: tuple[int, Size | None] | None) -> None:
+    def add(self, cluster: Cluster, group: tuple[int, Size | None] | None) -> None:
         if not cluster.candidates:
             return
         token = self._token_before(cluster)
@@ -76,7 +73,7 @@ class _Builder:
             self._finished[cluster] = self._values[first] = host
             self.effects.append(ops.item(host, 0))
         else:
-            self._finished[cluster] = self._add_kernel(cluster, token, region)
+            self._finished[cluster] = self._add_kernel(cluster, token, group)
 
     def _token_before(self, cluster: Ordered) -> Node:
         for each in cluster.needs:
@@ -84,7 +81,7 @@ class _Builder:
                 self._finished[each] = self._token_before(each)
         return ops.update_state(*(self._finished[each] for each in cluster.needs))
 
-    def _add_kernel(self, cluster: Cluster, token: Node, region: tuple[int, Size | None] | None) -> Node:
+    def _add_kernel(self, cluster: Cluster, token: Node, group: tuple[int, Size | None] | None) -> Node:
         roots = [candidate.root for candidate in cluster.candidates]
         kept = [root for root in roots if root in self._stored or not isinstance(root.type, Tensor)]
         inside = {node for candidate in cluster.candidates for node in candidate.tree if node.op is not ASSIGN}
@@ -95,7 +92,7 @@ class _Builder:
             *map(self.value, arguments),
             body=body,
             sizes=sizes,
-            region=region,
+            region=group,
             threads=self._threads,
             loop=of_atom(cluster.loop) if cluster.loop else 0,
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),

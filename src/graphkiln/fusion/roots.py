@@ -4,12 +4,11 @@ A root is computed once, by one kernel. Everything between it and the roots and 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from graphkiln.ir import Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
-from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
+from graphkiln.ir.ops.maps import ADD, COPY, RECOMPUTE, is_widening_cast
 from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
@@ -20,6 +19,7 @@ from graphkiln.passes.lifetimes import data_inputs
 _DEAREST_CLONE = 20  # vector instructions for each element
 _LARGEST_TREE = 96
 _ALWAYS_ROOTS = Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
+_MANY = object()  # the context of a value that one loop needs at more than one index
 
 
 def is_in_memory(node: Node) -> bool:
@@ -75,33 +75,23 @@ def free_to_clone(graph: Graph) -> set[Node]:
             if (cost := node.op.cost + sum(parts)) <= _DEAREST_CLONE:
                 costs[node] = cost
                 free.add(node)
-        widens = node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
         pads = node.op is PLACE and node.inputs[0].op is CONSTANT
-        if (
-            widens
-            or pads
-            or (node.op.source_index and not _turns_rows(node, graph.users[node]))
-            or node.op is RECOMPUTE
-        ):
+        is_cheap_view = node.op.source_index and not _turns_rows(node, graph.users[node])
+        if is_widening_cast(node) or pads or is_cheap_view or node.op is RECOMPUTE:
             free.add(node)
     return free
 
 
-@dataclass(frozen=True)
-class _Many:
-    """Stands for a value being needed at more than one index of one loop."""
-
-
 def _context_below(node: Node, operand: Node, context: object) -> object:
     """Names the index at which `node` reads `operand`."""
-    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE) or context == _Many():
-        return _Many()
+    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE) or context == _MANY:
+        return _MANY
     if node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
         return context
     if (node.op is GATHER and operand is node.inputs[0]) or (node.op is REPAIR and operand is not node.inputs[0]):
-        return _Many()
+        return _MANY
     if node.numel != operand.numel and hint_of(node.numel) > 1.5 * hint_of(operand.numel):
-        return _Many()
+        return _MANY
     return context if node.op.kind is Kind.MAP or node.op is RESHAPE else node
 
 
@@ -121,13 +111,13 @@ def choose_roots(graph: Graph, preferred: Collection[Node], free: Collection[Nod
             operands = map(without_reshapes, data_inputs(node))
             roots.update([node], (each for each in operands if not is_in_memory(each)))
         elif node.op is CHECK or is_whole(node) or ((node in contexts or node in roots) and not is_in_memory(node)):
-            repeated = contexts.get(node) == _Many() and node not in free
+            repeated = contexts.get(node) == _MANY and node not in free
             if repeated or node in preferred or accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
                 roots.add(node)
             context = node if node in roots else contexts[node]
             for operand in data_inputs(node):
                 below = _context_below(node, operand, context)
-                contexts[operand] = below if contexts.get(operand, below) == below else _Many()
+                contexts[operand] = below if contexts.get(operand, below) == below else _MANY
     _cut_large_trees(graph, roots, contexts)
     return roots
 

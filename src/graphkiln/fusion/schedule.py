@@ -1,10 +1,10 @@
-"""The order in which regions run: program order, except that whatever gives back memory runs as soon as it can."""
+"""The order in which groups run: program order, except that whatever gives back memory runs as soon as it can."""
 
 import heapq
 from collections import Counter
 
-from graphkiln.fusion.order import Ordered
-from graphkiln.fusion.regions import Region
+from graphkiln.fusion.tile_groups import TileGroup
+from graphkiln.fusion.topological_order import Ordered
 from graphkiln.ir import Node
 from graphkiln.ir.ops.collectives import WAIT, is_call
 from graphkiln.ir.symbolic import Symbol
@@ -13,61 +13,52 @@ from graphkiln.passes.lifetimes import typical_bytes
 _NEGLIGIBLE_BYTES = 256  # An optimizer's scalars must not hold back the update that needs them.
 
 
-def schedule(regions: list[Region]) -> list[Region]:
-    numbers: dict[Ordered, int] = {region: number for number, region in enumerate(regions)}
-    makers = {value: region for region in regions for value in region.values}
-    reads = {
-        region: {
-            v
-            for c in region.clusters
-            for candidate in c.candidates
-            for v in candidate.reads
-            if makers.get(v, region) is not region
-        }
-        for region in regions
-    }
-    readers: dict[Node, set[Region]] = {}
-    followers: dict[Ordered, list[Region]] = {region: [] for region in regions}
-    loops: dict[Symbol | None, list[Region]] = {}
-    for region in regions:
-        loops.setdefault(region.loop, []).append(region)
-        for value in reads[region]:
-            readers.setdefault(value, set()).add(region)
-        for need in region.needs:
-            followers[need].append(region)
+def schedule(groups: list[TileGroup]) -> list[TileGroup]:
+    numbers: dict[Ordered, int] = {group: number for number, group in enumerate(groups)}
+    makers = {value: group for group in groups for value in group.values}
+    reads = {group: {x for x in group.reads if makers.get(x, group) is not group} for group in groups}
+    readers: dict[Node, set[TileGroup]] = {}
+    followers: dict[Ordered, list[TileGroup]] = {group: [] for group in groups}
+    loops: dict[Symbol | None, list[TileGroup]] = {}
+    for group in groups:
+        loops.setdefault(group.loop, []).append(group)
+        for value in reads[group]:
+            readers.setdefault(value, set()).add(group)
+        for need in group.needs:
+            followers[need].append(group)
     growth = Counter(
-        {region: sum(typical_bytes(value) for value in region.values if value in readers) for region in regions}
+        {group: sum(typical_bytes(value) for value in group.values if value in readers) for group in groups}
     )
     for value, remaining in readers.items():
         if len(remaining) == 1:
             growth[next(iter(remaining))] -= typical_bytes(value)
-    waiting = {region: len(region.needs) for region in regions}
+    waiting = {group: len(group.needs) for group in groups}
     ready: list[tuple[bool, bool, int]] = []
     started: set[Symbol | None] = set()
 
-    def offer(region: Region) -> None:
-        if waiting[region] == 0:
-            keeps_its_place = growth[region] > _NEGLIGIBLE_BYTES or any(is_call(x, WAIT) for x in region.values)
-            heapq.heappush(ready, (region.loop not in started, keeps_its_place, numbers[region]))
+    def offer(group: TileGroup) -> None:
+        if waiting[group] == 0:
+            keeps_its_place = growth[group] > _NEGLIGIBLE_BYTES or any(is_call(x, WAIT) for x in group.values)
+            heapq.heappush(ready, (group.loop not in started, keeps_its_place, numbers[group]))
 
-    for region in regions:
-        offer(region)
-    order: dict[Region, None] = {}
+    for group in groups:
+        offer(group)
+    order: dict[TileGroup, None] = {}
     while ready:
-        if (region := regions[heapq.heappop(ready)[-1]]) in order:
+        if (group := groups[heapq.heappop(ready)[-1]]) in order:
             continue
-        order[region] = None
-        if region.loop and region.loop not in started:  # Nothing else runs until the loop's end.
-            started.add(region.loop)
-            for member in loops[region.loop]:
+        order[group] = None
+        if group.loop and group.loop not in started:  # Nothing else runs until the loop's end.
+            started.add(group.loop)
+            for member in loops[group.loop]:
                 offer(member)
-        for value in reads[region]:
-            readers[value].remove(region)
+        for value in reads[group]:
+            readers[value].remove(group)
             if len(readers[value]) == 1:
                 (last,) = readers[value]
                 growth[last] -= typical_bytes(value)
                 offer(last)
-        for follower in followers[region]:
+        for follower in followers[group]:
             waiting[follower] -= 1
             offer(follower)
     return list(order)

@@ -36,7 +36,7 @@ class _Traced(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Function:
+class _Subroutine:
     body: Body
     name: str
     refs: list[Node] = field(default_factory=list)
@@ -58,8 +58,8 @@ class Builder(Effects):
         self._variables: dict[Node, Node] = {}
         self._touched: dict[Node, None] = {}
         self._written: set[Node] = set()
-        self._functions: dict[Hashable, _Function] = {}
-        self._callers: list[_Function] = []
+        self._functions: dict[Hashable, _Subroutine] = {}
+        self._callers: list[_Subroutine] = []
 
     def variable(self, type: Tensor) -> Node:
         """A ref that is no parameter, for `load` and `assign` in and around bodies. It starts as zeros."""
@@ -203,9 +203,9 @@ class Builder(Effects):
             values = self._add(RECURSE, operands, is_ordered=True, name=known.name, results=given)
         return self._stored(known.refs, values)
 
-    def _define(self, body: Body, types: tuple[Tensor, ...]) -> _Function:
+    def _define(self, body: Body, types: tuple[Tensor, ...]) -> _Subroutine:
         name = f"{getattr(body, '__name__', 'function')}_{next(self._numbers)}"
-        function = self._functions[body, types] = _Function(body, name)
+        function = self._functions[body, types] = _Subroutine(body, name)
         self._callers.append(function)
 
         def build(refs: list[Node]) -> _Traced:

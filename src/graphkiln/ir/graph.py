@@ -34,6 +34,9 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
+COMPUTED_KINDS = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER  # functions of their operands
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """Everything about an op. `infer` and `reference` take the inputs, then the attributes by name."""

@@ -50,7 +50,7 @@ def interpret(
     return list(results)
 
 
-class _Call(NamedTuple):
+class _StackFrame(NamedTuple):
     node: Node
     operands: list[Any]
     depth: int
@@ -59,7 +59,7 @@ class _Call(NamedTuple):
 class _Scope(NamedTuple):
     sizes: dict[str, int]
     host: HostHandler | None
-    calls: Mapping[str, _Call]  # the latest of each enclosing function
+    calls: Mapping[str, _StackFrame]  # the latest of each enclosing function
     run: RunNode
 
     def define(self, node: Node, patterns: Sequence[Tensor], values: Sequence[Array]) -> None:
@@ -122,10 +122,10 @@ def _run_control(node: Node, operands: list[Any], scope: _Scope) -> _Run:
         results = yield _run_region(branches[index if 0 <= index < len(branches) else -1], operands[1:], scope)
         scope.define(node, attrs["results"], results)
         return results
-    call = _Call(node, operands, 1)
+    call = _StackFrame(node, operands, 1)
     if node.op is RECURSE:
         outer = scope.calls[attrs["name"]]
-        call = _Call(outer.node, operands + outer.operands[len(operands) :], outer.depth + 1)
+        call = _StackFrame(outer.node, operands + outer.operands[len(operands) :], outer.depth + 1)
         if call.depth > call.node.attrs["depth_limit"]:
             raise RecursionError(too_deep(call.node))
     inner = scope._replace(calls={**scope.calls, attrs["name"]: call})

@@ -55,6 +55,10 @@ class Buffers:
     literals: list[Blob] = field(default_factory=list)
 
 
+def aligned(nbytes: Size) -> Size:
+    return ceil_divide(nbytes, _ALIGNMENT) * _ALIGNMENT
+
+
 def _results(node: Node) -> list[tuple[int, Tensor | None]]:
     """A kernel's check has no tensor; a host op's token is no result at all."""
     assert isinstance(node.type, tuple)
@@ -62,7 +66,7 @@ def _results(node: Node) -> list[tuple[int, Tensor | None]]:
     return results[1:] if node.op is HOST else results
 
 
-def region_of(node: Node) -> tuple[int, Size | None] | None:
+def tile_group_of(node: Node) -> tuple[int, Size | None] | None:
     """A number that its kernels share, and their tiles. With no tiles, they are independent and launch as one."""
     return node.attrs.get("region")
 
@@ -86,15 +90,12 @@ def _phases(graph: Graph) -> list[Step]:
         if node.op is UPDATE_STATE:
             ready[node] = max((ready[each] for each in node.inputs), default=0)
         elif node.op in (KERNEL, HOST):
-            moved = [
-                *(each.tensor for each in node.inputs[1:]),
-                *(tensor for _, tensor in _results(node) if tensor),
-            ]
+            moved = [*(each.tensor for each in node.inputs[1:]), *(tensor for _, tensor in _results(node) if tensor)]
             is_large = any(hint_of(tensor.nbytes) > _SMALL_BYTES for tensor in moved)
-            continues_region = previous and region_of(node) and region_of(node) == region_of(previous)
-            is_alone = any(each and (each.op is HOST or region_of(each)) for each in (node, previous))
+            continues_group = previous and tile_group_of(node) and tile_group_of(node) == tile_group_of(previous)
+            is_alone = any(each and (each.op is HOST or tile_group_of(each)) for each in (node, previous))
             is_alone |= bool(previous and _loop_of(previous) != _loop_of(node))
-            if not continues_region and (is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)):
+            if not continues_group and (is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)):
                 phase, has_large = phase + 1, False
             has_large |= is_large
             steps.append(Step(node, phase))
@@ -174,11 +175,11 @@ class _Assignment:
             step.locations.append(self._homes[result])
 
     def add_shared_buffer(self, steps: list[Step]) -> None:
-        """For a region that may have fewer tiles than threads. All threads then share each kernel, and its values."""
-        if not (region := region_of(steps[0].node)) or not isinstance(tiles := region[1], Expr):
+        """For a tile group that may have fewer tiles than threads. All threads then share each kernel and value."""
+        if not (group := tile_group_of(steps[0].node)) or not isinstance(tiles := group[1], Expr):
             return
         numbers = dict.fromkeys(place.number for step in steps for place in step.locations if place.space == "tile")
-        nbytes = sum(ceil_divide(self.buffers.tiles[number], _ALIGNMENT) * _ALIGNMENT for number in numbers)
+        nbytes = sum(aligned(self.buffers.tiles[number]) for number in numbers)
         is_shared = minimum(maximum(steps[0].node.attrs["threads"] - tiles, 0), 1)
         for step in steps:
             step.locations.append(Location("arena", len(self.buffers.arena)))
@@ -195,8 +196,8 @@ class _Assignment:
         return self._sources[value.inputs[0] if value.op is LOAD else value]
 
     def _allocate(self, step: Step, tensor: Tensor, users: list[Step]) -> Location:
-        region, arena, nbytes = region_of(step.node), self.buffers.arena, in_first_chunk(tensor.nbytes)
-        if region and region[1] is not None and all(region_of(user.node) == region for user in users):
+        group, arena, nbytes = tile_group_of(step.node), self.buffers.arena, in_first_chunk(tensor.nbytes)
+        if group and group[1] is not None and all(tile_group_of(user.node) == group for user in users):
             if reused := self._dying_input(step, "tile", tensor):
                 return reused
             self.buffers.tiles.append(nbytes)
@@ -222,7 +223,7 @@ class _Assignment:
                 maker, others = self._steps[result[0]], [each for each in self._readers[result] if each is not step]
                 if _loop_of(maker.node) != _loop_of(step.node):
                     continue  # The next chunk reads it again.
-                # Only a region's own slices are ordered within one phase.
+                # Only a tile group's own slices are ordered within one phase.
                 if all(
                     each.node.serial < step.node.serial if space == "tile" else each.phase < step.phase
                     for each in others

@@ -4,10 +4,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphkiln.ir.symbolic import Size, ceil_divide
-from graphkiln.memory.buffers import Lifetime
-
-_ALIGNMENT = 64
+from graphkiln.ir.symbolic import Size
+from graphkiln.memory.buffers import Lifetime, aligned
 
 
 def lay_out_frame(buffers: Sequence[Lifetime]) -> tuple[list[Size], Size]:
@@ -21,6 +19,6 @@ def lay_out_frame(buffers: Sequence[Lifetime]) -> tuple[list[Size], Size]:
             offsets[number] = offsets[heapq.heappop(taken)[1]]
         else:
             offsets[number] = total
-            total += ceil_divide(nbytes, _ALIGNMENT) * _ALIGNMENT
+            total += aligned(nbytes)
         heapq.heappush(taken, (last, number))
     return offsets, total

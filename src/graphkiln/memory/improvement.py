@@ -26,15 +26,15 @@ def improve(problem: Problem, offsets: Integers, goal: int, work: int) -> Intege
         return offsets
     trial, parts = _split(problem)
     # Every height that the search reaches is a sum of sizes.
-    unit = int(np.gcd.reduce(problem.sizes))
-    reached, target = problem.height(offsets) // unit, goal // unit
+    granule = int(np.gcd.reduce(problem.sizes))
+    reached, target = problem.height(offsets) // granule, goal // granule
     missed = target - 1
     one_descent = sum(node_work(part.problem) * len(part.members) for part in parts)
     while reached > missed + 1 and work >= one_descent:
-        allowance = min(work, max(work // (2 if target == goal // unit else 4), 3 * one_descent))
+        allowance = min(work, max(work // (2 if target == goal // granule else 4), 3 * one_descent))
         budget = Budget(allowance)
-        if all(_fit(part, target * unit, budget, trial) for part in parts):
-            offsets, reached = trial.copy(), problem.height(trial) // unit
+        if all(_fit(part, target * granule, budget, trial) for part in parts):
+            offsets, reached = trial.copy(), problem.height(trial) // granule
         else:
             missed = target
         work -= allowance - budget.work

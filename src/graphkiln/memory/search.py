@@ -17,7 +17,7 @@ from graphkiln.memory.problem import Flags, Integers, Problem
 _PLACED = 1 << 61  # The lowest offset of a placed buffer, so that minima pass over it.
 _BLAMELESS = -1
 
-# Work is counted in array elements visited. These are the fixed costs, in the same unit.
+# Work is counted in array elements visited. These are the fixed costs, counted the same way.
 _NODE_WORK = 15_000
 _SETUP_WORK = 150_000
 

@@ -22,7 +22,7 @@ def _is(node: Node, number: float) -> bool:
     return not node.dtype.is_float or math.copysign(1, value) == math.copysign(1, number)
 
 
-def _unrepeated(operand: Node) -> Node:
+def _smallest_source(operand: Node) -> Node:
     """The smallest tensor that broadcasts to this one."""
     if operand.op is CONSTANT and operand.shape:
         return ops.constant(operand.attrs["value"], operand.dtype)
@@ -38,7 +38,7 @@ def _unrepeated(operand: Node) -> Node:
 def compute_before_broadcast(node: Node) -> Node | None:
     if node.op is RANDOM or not any(each.op in (CONSTANT, BROADCAST) and each.shape for each in node.inputs):
         return None
-    operands = [_unrepeated(each) for each in node.inputs]
+    operands = [_smallest_source(each) for each in node.inputs]
     shape = ops.broadcast_shapes(*(each.shape for each in operands))
     if node.op is CHECK:
         # A symbolic size may be zero, and then nothing is checked.

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphkiln.ir import Kind, Node, Tensor, ops
 from graphkiln.ir.dtypes import Scalar
+from graphkiln.ir.graph import COMPUTED_KINDS
 from graphkiln.ir.interpreter import run_node
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
@@ -14,7 +15,6 @@ from graphkiln.ir.symbolic import Size, maximum, minimum
 from graphkiln.passes.rewriter import Rules
 
 RULES = Rules()
-_COMPUTED = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
 _LARGEST_LITERAL = 1024
 
 
@@ -22,7 +22,7 @@ def constant_of(node: Node) -> Scalar | None:
     return node.attrs["value"] if node.op is CONSTANT else None
 
 
-@RULES.on(*_COMPUTED)
+@RULES.on(*COMPUTED_KINDS)
 def empty_result(node: Node) -> Node | None:
     if node.op is not CONSTANT and isinstance(node.type, Tensor) and node.numel == 0:
         return ops.constant(0, node.dtype, node.shape)
@@ -58,7 +58,7 @@ def _is_small(node: Node) -> bool:
     return isinstance(node.numel, int) and node.numel <= _LARGEST_LITERAL
 
 
-@RULES.on(*_COMPUTED)
+@RULES.on(*COMPUTED_KINDS)
 def fold_constants(node: Node) -> Node | None:
     if not node.inputs or not node.op.reference or any(each.op not in (CONSTANT, LITERAL) for each in node.inputs):
         return None

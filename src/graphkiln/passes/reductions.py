@@ -21,6 +21,7 @@ from graphkiln.ir.ops.reductions import (
     roles_of,
     row_length,
 )
+from graphkiln.ir.ops.views import transpose_by_letters, with_axis
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
 from graphkiln.passes.rewriter import Rule, Rules, rewrite
@@ -28,6 +29,7 @@ from graphkiln.passes.rewriter import Rule, Rules, rewrite
 RULES = Rules()
 _ROW_PIECE = 4096
 _SIDE_BY_SIDE = 32
+NARROW_ROW = 8  # A row of fewer elements does not fill a vector.
 THIN = 2  # A contraction with a side this short gains nothing from register tiles.
 
 
@@ -48,7 +50,7 @@ class Cuts:
 
     def scatters_in_order(self, width: int) -> bool:
         """Sorting the targets pays only if each moves a row that fills vectors."""
-        return width < 8
+        return width < NARROW_ROW
 
     def column_block(self, rows: int, columns: int, node: Node) -> int | None:
         return None if rows <= 128 else 32 if rows <= 4096 else 128
@@ -82,7 +84,7 @@ def _in_two_steps(node: Node, first: list[int]) -> Node:
 
 
 @RULES.on(REDUCE)
-def reduce_without_unit_axes(node: Node) -> Node | None:
+def reduce_without_singleton_axes(node: Node) -> Node | None:
     (x,) = node.inputs
     if 1 not in x.shape:
         return None
@@ -172,22 +174,19 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
     letters = [*larger, *extra] if at_end else [*extra, *larger]
 
     def spread(x: Node, own: str) -> Node:
-        ordered = ops.transpose(ops.cast(x, node.dtype), [own.index(letter) for letter in letters if letter in own])
+        ordered = transpose_by_letters(ops.cast(x, node.dtype), own, letters)
         return ops.reshape(ordered, [sizes[letter] if letter in own else 1 for letter in letters])
 
     summed = [axis for axis, letter in enumerate(letters) if letter not in result]
     total = ops.reduce("add", spread(a, left) * spread(b, right), summed)
-    kept = [letter for letter in letters if letter in result]
-    return ops.transpose(total, [kept.index(letter) for letter in result])
+    return transpose_by_letters(total, [letter for letter in letters if letter in result], result)
 
 
 def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     """A small result from a long sum, such as a convolution's weight gradient, has too few blocks for all threads."""
     roles = roles_of(node)
     choices = cuts.depth_parts(*(hint_of(roles.extent(each)) for each in roles[:4]))
-    if "+" in roles.sizes or not choices:
-        return None
-    if panels_of(node):
+    if "+" in roles.sizes or not choices or panels_of(node):
         return None
     letter = next(each for each in roles.summed if roles.sizes[each] != 1)
     if not (parts := next((each for each in choices if divides(each, roles.sizes[letter])), 0)):
@@ -195,7 +194,7 @@ def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     operands, attrs = [], {**node.attrs, "result": "+" + node.attrs["result"]}
     for x, side in zip(node.inputs, ("left", "right"), strict=True):
         axis = node.attrs[side].index(letter)
-        operands.append(ops.reshape(x, (*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])))
+        operands.append(ops.reshape(x, with_axis(x.shape, axis, parts, x.shape[axis] // parts)))
         attrs[side] = node.attrs[side].replace(letter, "+" + letter)
     return ops.reduce("add", CONTRACT(*operands, **attrs), [0])
 

@@ -1,6 +1,6 @@
 """The engine under all local rewrites: rules run bottom-up until none fires, and equal nodes merge (CSE)."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ from graphkiln.ir.graph import OPS, Op
 from graphkiln.ir.ops.sources import CONSTANT
 
 Rewrite = Callable[[Node], Node | None]
-hits: Counter[str] = Counter()  # how often each rule has fired in this process
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,6 @@ def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
         for rule in by_op[node.op]:
             if replacement := rule(node):
                 assert replacement.type == node.type, f"{rule.__name__} turned {node} into {replacement}"
-                hits[rule.__name__] += 1
                 return settle(replacement)
         settled.add(node)
         return node

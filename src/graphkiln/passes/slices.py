@@ -4,7 +4,7 @@ import functools
 
 from graphkiln.ir import Graph, Kind, Node, ops
 from graphkiln.ir.ops.reductions import CONTRACT
-from graphkiln.ir.ops.views import BROADCAST, REMAP, RESHAPE, axis_symbol
+from graphkiln.ir.ops.views import BROADCAST, REMAP, RESHAPE, axis_symbol, with_axis
 from graphkiln.ir.symbolic import Shape, Size, of_atom, symbols_of
 
 
@@ -39,7 +39,7 @@ def narrow_mask(mask: Node, axis: int, start: Size, count: Size) -> Node:
     narrowed = ops.narrow(mask, axis, start, count)
     if (outer := _slice_starts(mask)) is None:
         return narrowed
-    return block(mask.inputs[0], (*outer[:axis], outer[axis] + start, *outer[axis + 1 :]), narrowed.shape)
+    return block(mask.inputs[0], with_axis(outer, axis, outer[axis] + start), narrowed.shape)
 
 
 def narrow_contractions(graph: Graph) -> Graph:

@@ -13,6 +13,7 @@ from graphkiln.ir.ops.views import (
     axis_symbol,
     flatten,
     source_index,
+    with_axis,
 )
 from graphkiln.ir.symbolic import Shape, Symbol, at_most, of_atom, substitute
 from graphkiln.passes.rewriter import Rules
@@ -52,7 +53,7 @@ def merge_transposes(node: Node) -> Node | None:
 
 
 @RULES.on(TRANSPOSE)
-def transpose_of_unit_axes(node: Node) -> Node | None:
+def transpose_of_singleton_axes(node: Node) -> Node | None:
     (source,) = node.inputs
     moved = [axis for axis in node.attrs["order"] if source.shape[axis] != 1]
     return ops.reshape(source, node.shape) if moved == sorted(moved) else None
@@ -91,7 +92,7 @@ def slice_of_one_part(node: Node) -> Node | None:
     for part in whole.inputs:
         within = substitute(index[axis], bounded) - start
         if at_most(0, within) and at_most(within, part.shape[axis] - 1):
-            return REMAP(part, shape=node.shape, index=(*index[:axis], index[axis] - start, *index[axis + 1 :]))
+            return REMAP(part, shape=node.shape, index=with_axis(index, axis, index[axis] - start))
         start += part.shape[axis]
     return None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graphkiln.ir import Graph, Tensor
 from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.ops.chunks import in_chunk
-from graphkiln.ir.serial import from_json
+from graphkiln.ir.serialization import from_json
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.ir.text import printable, to_text
 from graphkiln.memory.buffers import Location

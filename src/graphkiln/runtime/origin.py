@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.ir import Graph
 from graphkiln.ir.interpreter import Array
-from graphkiln.ir.serial import from_json
+from graphkiln.ir.serialization import from_json
 
 
 class Timing(NamedTuple):

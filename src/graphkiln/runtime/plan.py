@@ -10,7 +10,7 @@ from graphkiln.ir.ops.chunks import in_chunk
 from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of
 from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location

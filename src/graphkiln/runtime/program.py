@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.locations import name_of, op_of, place_of
 from graphkiln.ir.ops.collectives import SETTLE
-from graphkiln.ir.sources import name_of, op_of, place_of
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.ir.text import to_text
 from graphkiln.memory.buffers import Location

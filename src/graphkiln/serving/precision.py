@@ -12,7 +12,7 @@ from graphkiln.frontends.model import Interface, Model
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
-from graphkiln.ir.serial import to_json
+from graphkiln.ir.serialization import to_json
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
 from graphkiln.serving.kiln.privacy import portable_model
 from graphkiln.serving.runner import address_of, allocate, layouts

@@ -8,7 +8,7 @@ from graphkiln.ir.ops.maps import CAST, COPY
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
-from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten
+from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten, with_axis
 from graphkiln.ir.symbolic import Shape, Size, at_most, maximum
 from graphkiln.tile.program import (
     Apply,
@@ -134,7 +134,7 @@ class Elements:
         result = None
         for part in node.inputs:
             inside = _within(index[axis] - start, part.shape[axis])
-            value = self.at(part, (*index[:axis], index[axis] - start, *index[axis + 1 :]), _both(mask, inside))
+            value = self.at(part, with_axis(index, axis, index[axis] - start), _both(mask, inside))
             result = (inside or _TRUE).select(value, result) if result else value
             start += part.shape[axis]
         assert result
@@ -154,7 +154,7 @@ class Elements:
 
     def _nibbles(self, node: Node, index: Shape, mask: Mask) -> Value:
         axis = node.attrs["axis"]
-        pair = self.at(node.inputs[0], (*index[:axis], index[axis] // 2, *index[axis + 1 :]), mask)
+        pair = self.at(node.inputs[0], with_axis(index, axis, index[axis] // 2), mask)
         return Index(index[axis] % 2).equals(0).select(pair & Constant(15, DType.U8), pair >> 4)
 
     def _dequantize(self, node: Node, index: Shape, mask: Mask) -> Value:

@@ -4,7 +4,7 @@ import re
 import warnings
 
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.ir.sources import line_of, quoted
+from graphkiln.ir.locations import line_of, quoted
 
 # By a pattern in the cause, which may come as text from Dynamo or from another rank. The first that matches holds.
 _ADVICE = {

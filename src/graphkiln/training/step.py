@@ -21,7 +21,7 @@ from graphkiln.frontends.torch.aot.second_derivatives import SecondDerivative
 from graphkiln.frontends.torch.aten.devices import Options, parse_options
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.backend import CompiledParts
-from graphkiln.ir.sources import captured, portable
+from graphkiln.ir.locations import captured, portable
 from graphkiln.runtime.collectives.transfers import name_of
 from graphkiln.training import advice, checkpoints
 from graphkiln.training.accumulation import Accumulation, ChangedDuringCall, parameters_of

@@ -8,7 +8,7 @@ from graphkiln.frontends.torch.tracing.aliases import Alias
 from graphkiln.frontends.torch.tracing.trace import Executable, Trace
 from graphkiln.ir import DType, Node, Ref, Tensor, located, ops
 from graphkiln.ir.library.optimizers import clipped_by_norm, squared_norm
-from graphkiln.ir.sources import UPDATE
+from graphkiln.ir.locations import UPDATE
 from graphkiln.training.loss.graph import Backward
 from graphkiln.training.optimizers.rules import Form, Rule, Update
 

@@ -14,7 +14,7 @@ from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.capture import exception_handlers
 from graphkiln.frontends.torch.tracing.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing.trace import Executable
-from graphkiln.ir.sources import place_of
+from graphkiln.ir.locations import place_of
 from graphkiln.training import update
 from graphkiln.training.accumulation import Accumulation, is_like
 from graphkiln.training.interrupts import SignalDeferral

@@ -10,8 +10,9 @@ from differential import CPUS, check, check_frozen, tensor
 from graphkiln.backends.cpu.host import host_cpu
 from graphkiln.ir import DType, Graph, ops
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.library.quantized import integer_convolution, integer_matmul, quantized_matmul
+from graphkiln.ir.library.quantized import integer_matmul, quantized_matmul
 from graphkiln.ir.library.spatial.convolution import Geometry
+from graphkiln.ir.library.spatial.integer_convolution import integer_convolution
 from graphkiln.ir.symbolic import symbol
 
 N = symbol("n", hint=32)

@@ -12,7 +12,7 @@ from graphkiln.ir import DType, Graph, Kind, Tensor
 from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, SCAN, SCATTER_IN_ORDER
 from graphkiln.ir.symbolic import Size, Symbol
 from graphkiln.tile.elements import loop_extent
-from graphkiln.tile.overwrites import safe_overwrites
+from graphkiln.tile.in_place import safe_overwrites
 from graphkiln.tile.rows import rows_program
 from graphkiln.tile.scans import bucket_program, scan_program, scatter_program
 

@@ -25,18 +25,18 @@ from graphkiln.compat.system import default_threads, trim_heap
 from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import Graph, Node
-from graphkiln.ir.serial import from_json
+from graphkiln.ir.serialization import from_json
 from graphkiln.ir.symbolic import Symbol, clear_caches
 from graphkiln.passes.chunking.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
-from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
+from graphkiln.passes.softmax_gradient import share_softmax_with_gradient
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 

@@ -25,12 +25,12 @@ from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.backends.target import Rewrite, Target
 from graphkiln.compat.system import thread_cores
 from graphkiln.fusion.kernels import fuse
-from graphkiln.fusion.regions import UNTILED
 from graphkiln.fusion.roots import free_to_clone
+from graphkiln.fusion.tile_groups import UNTILED
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.effects import ASSIGN
 from graphkiln.ir.ops.regions import ITEM, KERNEL
-from graphkiln.ir.ops.selected import LIBRARY, flops_of
+from graphkiln.ir.ops.target_ops import LIBRARY, flops_of
 from graphkiln.ir.ops.views import JOIN, without_reshapes
 from graphkiln.ir.symbolic import Symbol, divides
 from graphkiln.memory.buffers import Buffers, Overwrites
@@ -39,11 +39,11 @@ from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
 from graphkiln.passes.joins import merge_sums
 from graphkiln.passes.layout import choose_layouts
-from graphkiln.passes.patterns import share_softmax_with_gradient
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
+from graphkiln.passes.softmax_gradient import share_softmax_with_gradient
 from graphkiln.runtime import cache
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program

@@ -16,9 +16,9 @@ from graphkiln.diagnostics.checking.references import Reference, host_operands, 
 from graphkiln.diagnostics.taps import on_host_memory
 from graphkiln.ir import Graph, Node, Ref
 from graphkiln.ir.interpreter import Array, HostHandler
+from graphkiln.ir.locations import place_of
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.regions import KERNEL, bound_symbols
-from graphkiln.ir.sources import place_of
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.runtime.observers import Execute, Lap, observing
 from graphkiln.runtime.program import BoundProgram

@@ -14,7 +14,7 @@ from graphkiln.ir import Graph, Node, Tensor, ops
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.regions import KERNEL
-from graphkiln.ir.serial import from_json
+from graphkiln.ir.serialization import from_json
 from graphkiln.ir.symbolic import evaluate, of_atom
 from graphkiln.ir.verifier import verify
 from graphkiln.runtime.program import BoundProgram

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from graphkiln.diagnostics.page.contents import ProgramContents
-from graphkiln.ir.sources import quoted
+from graphkiln.ir.locations import quoted
 from graphkiln.runtime.program import BoundProgram, Kernel
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphkiln.diagnostics.limits import machine_limits
 from graphkiln.diagnostics.page.repeats import stretches
-from graphkiln.ir.sources import line_of, name_of, op_of, quoted
+from graphkiln.ir.locations import line_of, name_of, op_of, quoted
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.ir.text import to_text
 from graphkiln.memory.buffers import Location

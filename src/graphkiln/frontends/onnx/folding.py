@@ -15,15 +15,15 @@ from graphkiln.frontends.limits import LONGEST_SIZE, length_of
 from graphkiln.frontends.onnx.assumptions import Assumptions
 from graphkiln.ir import DType, Kind, Node, Tensor
 from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.graph import COMPUTED_KINDS
 from graphkiln.ir.interpreter import Array, run_node
 from graphkiln.ir.ops.maps import CAST, SELECT
 from graphkiln.ir.ops.reductions import REDUCE
 from graphkiln.ir.ops.sources import LITERAL, RANDOM, SIZE
-from graphkiln.ir.ops.views import GATHER
+from graphkiln.ir.ops.views import GATHER, is_axis_symbol
 from graphkiln.ir.symbolic import Expr, Size, at_most, maximum, minimum, terms_of
 
 LARGEST_FOLDED = 1024
-_COMPUTED = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.SCAN, Kind.CONTRACT, Kind.SCATTER
 _EXACT = {DType.I32: 1 << 31, DType.F32: 1 << 24, DType.F64: 1 << 53}
 _ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "max": maximum, "min": minimum,
@@ -45,9 +45,9 @@ def is_small(node: Node) -> bool:
 
 
 def _is_foldable(node: Node) -> bool:
-    if not is_small(node) or node.op is RANDOM or not (node.op.kind in _COMPUTED or node.op is LITERAL):
+    if not is_small(node) or node.op is RANDOM or not (node.op.kind in COMPUTED_KINDS or node.op is LITERAL):
         return False
-    is_static = all(each.name.startswith("@") for each in symbols_in(tuple(node.attrs.values())))
+    is_static = all(map(is_axis_symbol, symbols_in(tuple(node.attrs.values()))))
     return all(map(is_small, node.inputs)) and (is_static or node.op is SIZE)
 
 

@@ -25,7 +25,7 @@ from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
-from graphkiln.ir.serial import to_json
+from graphkiln.ir.serialization import to_json
 from graphkiln.ir.symbolic import Shape, Size, Symbol, substitute, symbol
 
 _MOST_ATTEMPTS = 16

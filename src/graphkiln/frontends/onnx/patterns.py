@@ -15,8 +15,8 @@ from graphkiln.ir.library import attention as library
 from graphkiln.ir.library.masks import hides_later_keys
 from graphkiln.ir.ops.maps import ADD, CAST, COPY, DIV, ERF, EXP, MUL, NE, SELECT, SQRT, SUB, TANH
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
-from graphkiln.ir.ops.regions import COMPOSITE, ITEM
-from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE
+from graphkiln.ir.ops.regions import ITEM, is_composite
+from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE, without_broadcast
 
 _MOST_FACTORS = 8
 _LARGEST_FACTOR = 2**12  # Moving a more extreme one could cause an overflow, or hide one.
@@ -98,7 +98,7 @@ def normalization(context: Context, quotient: Node) -> Node | None:
 
 def _is_repeat(a: Node, b: Node) -> bool:
     """Some exports subtract the mean twice."""
-    sources = [[x.inputs[0] if x.op is BROADCAST else x for x in node.inputs] for node in (a, b)]
+    sources = [list(map(without_broadcast, node.inputs)) for node in (a, b)]
     return a is b or (a.op is b.op is SUB and a.shape == b.shape and sources[0] == sources[1])
 
 
@@ -111,7 +111,7 @@ def log_of_exponentials(shifted: Node, axes: Sequence[int]) -> Node:
 
 def _reduced(x: Node, combiner: str) -> Node | None:
     """The reduction behind a value that has kept its axes, and may be broadcast along them."""
-    x = x.inputs[0] if x.op is BROADCAST else x
+    x = without_broadcast(x)
     x = x.inputs[0] if x.op is CAST and x.dtype.is_half else x
     if x.op is not RESHAPE or (reduction := x.inputs[0]).op is not REDUCE or reduction.attrs["combiner"] != combiner:
         return None
@@ -157,7 +157,7 @@ def _keys(turned: Node) -> Node:
 
 
 def _softmax_operand(x: Node) -> Node | None:
-    is_softmax = x.op is ITEM and (call := x.inputs[0]).op is COMPOSITE and call.attrs["name"] == "softmax"
+    is_softmax = x.op is ITEM and is_composite(call := x.inputs[0], "softmax")
     return call.inputs[0] if is_softmax and call.attrs["settings"][1] == x.rank - 1 else None
 
 

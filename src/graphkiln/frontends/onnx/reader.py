@@ -15,7 +15,7 @@ from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES, require_tame
 from graphkiln.frontends.model import Interface, Port
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
-from graphkiln.frontends.onnx.wire import without_weights
+from graphkiln.frontends.onnx.wire_format import without_weights
 from graphkiln.ir import DType, GraphError
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.files import mapped

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.ops.sources import CONSTANT
-from graphkiln.ir.ops.views import strides_of, view_chain
+from graphkiln.ir.ops.views import strides_of, view_chain, with_axis
 from graphkiln.ir.symbolic import Shape, Size
 
 
@@ -24,7 +24,7 @@ def from_the_end(index: Node, size: Size) -> Node:
 
 def take(x: Node, index: Node, axis: int) -> Node:
     """Replaces one axis by those of `index`."""
-    shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    shape = with_axis(x.shape, axis, *index.shape)
     picks = [*range(axis), along(index, axis, len(shape)), *range(axis + index.rank, len(shape))]
     return ops.gather(x, picks, shape)
 

@@ -41,8 +41,8 @@ def exponential(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
 
 def cauchy(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
     """Widened. The angle stays short of a quarter turn, where rounding could change the tangent's sign."""
-    unit = ops.elementwise("max", uniform(seed, shape, stream, dtype.widened), 2.0 ** -_DIGITS[dtype.widened])
-    return ops.elementwise("tan", (unit - 0.5) * math.pi)
+    fraction = ops.elementwise("max", uniform(seed, shape, stream, dtype.widened), 2.0 ** -_DIGITS[dtype.widened])
+    return ops.elementwise("tan", (fraction - 0.5) * math.pi)
 
 
 def normal(seed: Node, shape: Shape, first_stream: int, second_stream: int, dtype: DType) -> Node:

@@ -39,7 +39,7 @@ LOAD = Op("load", Kind.STATE, _infer_load, None)
 ASSIGN = Op("assign", Kind.STATE, _infer_assign, None, effects=True)
 UPDATE_STATE = Op("update_state", Kind.STATE, lambda *after: TOKEN, lambda *after: None)
 CHECK = Op("check", Kind.MAP, _infer_check, None, cost=2)
-# Marks an edge of a region whose insides the user wants recomputed for the backward pass.
+# Marks an input or output of the code that the user wants recomputed for the backward pass.
 CHECKPOINT = Op("checkpoint", Kind.STATE, lambda x, is_output: TOKEN, lambda x, is_output: None)
 HOST = Op("host", Kind.OPAQUE, _infer_host, None, effects=True)
 

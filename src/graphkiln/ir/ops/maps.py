@@ -157,3 +157,7 @@ def select(condition: Node, if_true: Node | Scalar, if_false: Node | Scalar) -> 
     """One of the choices must be a node, and gives the dtype."""
     require(isinstance(if_true, Node) or isinstance(if_false, Node), "select needs a typed choice")
     return elementwise("select", condition, if_true, if_false)
+
+
+def is_widening_cast(node: Node) -> bool:
+    return node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Kind, Op, require
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import divides
 from graphkiln.ir.types import Tensor
 
@@ -14,11 +15,11 @@ _LONGEST_BLOCK = 1024  # A block's sum of products then stays far within 32 bits
 
 def _infer_nibbles(x: Tensor, axis: int) -> Tensor:
     require(x.dtype is DType.U8, "takes bytes")
-    return Tensor(x.dtype, (*x.shape[:axis], 2 * x.shape[axis], *x.shape[axis + 1 :]))
+    return Tensor(x.dtype, with_axis(x.shape, axis, 2 * x.shape[axis]))
 
 
 def _nibbles_reference(x: Any, axis: int) -> Any:
-    shape = *x.shape[:axis], 2 * x.shape[axis], *x.shape[axis + 1 :]
+    shape = with_axis(x.shape, axis, 2 * x.shape[axis])
     return np.stack([x & 15, x >> 4], axis + 1).reshape(shape)
 
 

@@ -42,11 +42,16 @@ OPERAND = "@operand"
 # `settings` holds the function's positional arguments, with OPERAND for each node.
 COMPOSITE = Op("composite", Kind.OPAQUE, _infer_call, None)
 # One generated function. Its body is canonical: `sizes` gives the values of the body's own symbols.
+# Its `region` names its tile group: see `memory.buffers.tile_group_of`.
 KERNEL = Op("kernel", Kind.OPAQUE, _infer_ordered_call, None)
 
 
 def item(parts: Node, position: int) -> Node:
     return ITEM(parts, position=position)
+
+
+def is_composite(node: Node, *names: str) -> bool:
+    return node.op is COMPOSITE and node.attrs["name"] in names
 
 
 def composite(function: Callable[P, Results]) -> Callable[P, Results]:

@@ -15,6 +15,11 @@ def strides_of(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def with_axis(shape: Sequence[Size], axis: int, *entries: Size) -> Shape:
+    """A shape or an index with one axis replaced by any number of entries."""
+    return *shape[:axis], *entries, *shape[axis + 1 :]
+
+
 def flatten(index: Shape, shape: Shape) -> Size:
     return dot(index, strides_of(shape))
 
@@ -33,6 +38,10 @@ def unflatten(position: Size, shape: Shape) -> Shape:
 def axis_symbol(axis: int) -> Symbol:
     """Stands for the result's index along an axis, inside an index map."""
     return Symbol(f"@{axis}")
+
+
+def is_axis_symbol(symbol: Symbol) -> bool:
+    return symbol.name.startswith("@")
 
 
 def _infer_reshape(x: Tensor, shape: Shape) -> Tensor:
@@ -164,6 +173,11 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
     return x if list(order) == list(range(x.rank)) else TRANSPOSE(x, order=tuple(order))
 
 
+def transpose_by_letters(x: Node, letters: Sequence[str], order: Sequence[str]) -> Node:
+    """Puts the axes, which `letters` names as einsum does, into `order`. Other letters in `order` are skipped."""
+    return transpose(x, [letters.index(letter) for letter in order if letter in letters])
+
+
 def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
@@ -179,8 +193,7 @@ def narrow(x: Node, axis: int, start: Size, count: Size, step: Size = 1) -> Node
     axis %= x.rank
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return remap(x, shape, lambda *at: (*at[:axis], start + step * at[axis], *at[axis + 1 :]))
+    return remap(x, with_axis(x.shape, axis, count), lambda *at: with_axis(at, axis, start + step * at[axis]))
 
 
 def place(base: Node, x: Node, starts: Sequence[Size], steps: Sequence[int] | None = None) -> Node:
@@ -221,6 +234,10 @@ def view_chain(node: Node) -> list[Node]:
     while chain[-1].op.source_index:
         chain.append(chain[-1].inputs[0])
     return chain
+
+
+def without_broadcast(node: Node) -> Node:
+    return node.inputs[0] if node.op is BROADCAST else node
 
 
 def without_reshapes(node: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Tiles a region along its rows, so that a huge intermediate exists only one chunk at a time.
+"""Tiles a subgraph along its rows, so that a huge intermediate exists only one chunk at a time.
 
 The main cases are attention's scores, and a projection onto a vocabulary with its cross-entropy and both gradients.
 Sums over the rows, such as the weight's gradient, become accumulators; results that keep their rows are concatenated.
@@ -16,10 +16,10 @@ from graphkiln.ir.library.attention import MOST_SCORES
 from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_index
 from graphkiln.ir.ops.maps import EXP
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
-from graphkiln.ir.ops.views import flatten
+from graphkiln.ir.ops.views import flatten, with_axis
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
-from graphkiln.passes.chunking.regions import FEWEST_ROWS, Region, RegionFinder, Seed
 from graphkiln.passes.chunking.rows import Axes, operand_rows
+from graphkiln.passes.chunking.subgraphs import FEWEST_ROWS, Seed, Subgraph, SubgraphFinder
 from graphkiln.passes.lifetimes import typical_bytes
 from graphkiln.passes.slices import narrow_mask
 
@@ -40,7 +40,7 @@ class Chunking(NamedTuple):
         """The rows of one chunk. It never depends on the number of threads, since it orders the sums."""
         if seed.is_batched:
             return maximum(FEWEST_ROWS, MOST_SCORES // maximum(seed.columns, 1))
-        row_bytes = product(_resized(seed.node.shape, seed.axis, 1)) * seed.node.dtype.itemsize
+        row_bytes = product(with_axis(seed.node.shape, seed.axis, 1)) * seed.node.dtype.itemsize
         return maximum(self.fewest_rows, self.nbytes // maximum(row_bytes, 1))
 
     def typical_count(self, seed: Seed) -> int:
@@ -57,20 +57,16 @@ class Chunking(NamedTuple):
 _FOR_CPU = Chunking(can_loop=True)
 
 
-def _resized(shape: Shape, axis: int, size: Size) -> Shape:
-    return *shape[:axis], size, *shape[axis + 1 :]
-
-
-def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> dict[Node, Node]:
+def _chunk(subgraph: Subgraph, new: dict[Node, Node], start: Size, count: Size) -> dict[Node, Node]:
     """Each member's part. Masks, and whatever else is as wide as the seed, are also made one chunk at a time."""
-    seed = region.seed.node
-    steps = {(node, axis): axes for node, (axis, axes) in region.members.items()}
+    seed = subgraph.seed.node
+    steps = {(node, axis): axes for node, (axis, axes) in subgraph.members.items()}
     pending = list(steps)
     parts: dict[tuple[Node, int | None], Node] = {}
 
     def cut_through(node: Node, axis: int) -> Axes | None:
         if node.op in (CONTRACT, REDUCE):
-            return operand_rows(node, axis) if node in region.family else None
+            return operand_rows(node, axis) if node in subgraph.family else None
         is_wide = node.numel == seed.numel or (axis < node.rank - 1 and node.shape[-1] == seed.shape[-1])
         return operand_rows(node, axis) if is_wide else None
 
@@ -88,43 +84,45 @@ def _chunk(region: Region, new: dict[Node, Node], start: Size, count: Size) -> d
                 new[x] if rows is None else parts.get((x, rows)) or narrowed(new[x], rows)
                 for x, rows in zip(node.inputs, steps[node, axis], strict=True)
             ]
-            shape = {"shape": _resized(node.shape, axis, count)} if axis is not None and "shape" in node.attrs else {}
+            shape = {"shape": with_axis(node.shape, axis, count)} if axis is not None and "shape" in node.attrs else {}
             part = parts[node, axis] = node.op(*operands, **{**node.attrs, **shape})
             if axis is None:
                 new[node] = new[node] + part if node in new else part
-    return {node: parts[node, axis] for node, (axis, _) in region.members.items()}
+    return {node: parts[node, axis] for node, (axis, _) in subgraph.members.items()}
 
 
-def _write_out(region: Region, new: dict[Node, Node], count: int) -> None:
-    edges = [region.seed.rows * number // count for number in range(count + 1)]
-    _concatenate(region, new, [_chunk(region, new, start, stop - start) for start, stop in itertools.pairwise(edges)])
+def _write_out(subgraph: Subgraph, new: dict[Node, Node], count: int) -> None:
+    edges = [subgraph.seed.rows * number // count for number in range(count + 1)]
+    _concatenate(
+        subgraph, new, [_chunk(subgraph, new, start, stop - start) for start, stop in itertools.pairwise(edges)]
+    )
 
 
-def _concatenate(region: Region, new: dict[Node, Node], chunks: list[dict[Node, Node]]) -> None:
-    for node, (axis, _) in region.members.items():
+def _concatenate(subgraph: Subgraph, new: dict[Node, Node], chunks: list[dict[Node, Node]]) -> None:
+    for node, (axis, _) in subgraph.members.items():
         if axis is not None:
             whole = ops.concat([chunk[node] for chunk in chunks], axis)
             new[node] = ops.narrow(whole, axis, 0, node.shape[axis])  # Equal sizes can differ in form.
 
 
-def _loop(region: Region, new: dict[Node, Node], height: Size, loop_number: int) -> None:
-    rows = region.seed.rows
-    if region.seed.is_batched or not region.sums:
-        _loop_over(region, new, rows, height, loop_number)
+def _loop(subgraph: Subgraph, new: dict[Node, Node], height: Size, loop_number: int) -> None:
+    rows = subgraph.seed.rows
+    if subgraph.seed.is_batched or not subgraph.sums:
+        _loop_over(subgraph, new, rows, height, loop_number)
         return
     # The last chunk follows the loop, so that a weight's update fuses with its gradient and a short call stores none.
     looped = maximum(rows - 1, 0) // height * height
-    _loop_over(region, new, looped, height, loop_number)
-    earlier = {node: new[node] for node in region.members}
-    _concatenate(region, new, [earlier, _chunk(region, new, looped, maximum(rows - looped, 0))])
+    _loop_over(subgraph, new, looped, height, loop_number)
+    earlier = {node: new[node] for node in subgraph.members}
+    _concatenate(subgraph, new, [earlier, _chunk(subgraph, new, looped, maximum(rows - looped, 0))])
 
 
-def _loop_over(region: Region, new: dict[Node, Node], rows: Size, height: Size, loop_number: int) -> None:
+def _loop_over(subgraph: Subgraph, new: dict[Node, Node], rows: Size, height: Size, loop_number: int) -> None:
     """The leading rows. Unless they make whole chunks, one runs even for no rows, which sets the sums."""
     is_whole = divides(height, rows)
     count = rows // height if is_whole else maximum(ceil_divide(rows, height), 1)
     index = chunk_index(loop_number, count)
-    numbers = {node: number for number, node in enumerate(region.members)}
+    numbers = {node: number for number, node in enumerate(subgraph.members)}
 
     def count_from(start: Size) -> Size:
         return height if is_whole else minimum(height, rows - start)
@@ -134,46 +132,46 @@ def _loop_over(region: Region, new: dict[Node, Node], rows: Size, height: Size, 
 
         def position(*at: Size) -> list[Size]:
             start = at[axis] // height * height
-            within = flatten(_resized(at, axis, at[axis] - start), _resized(shape, axis, count_from(start)))
-            return [start * product(_resized(shape, axis, 1)) + within]
+            within = flatten(with_axis(at, axis, at[axis] - start), with_axis(shape, axis, count_from(start)))
+            return [start * product(with_axis(shape, axis, 1)) + within]
 
         return ops.reshape(chunks, shape) if product(shape[:axis]) == 1 else ops.remap(chunks, shape, position)
 
-    for node in region.sums:
+    for node in subgraph.sums:
         with located(node.source):
             previous = PREVIOUS(index=index, number=numbers[node], type=node.type)
             new[node] = ops.select(ops.size_value(index).equals(0), 0, previous)
-    parts = _chunk(region, new, index * height, count_from(index * height))
+    parts = _chunk(subgraph, new, index * height, count_from(index * height))
     results = {}
-    for node, (axis, _) in region.members.items():
+    for node, (axis, _) in subgraph.members.items():
         join = functools.partial(CHUNKS, index=index, number=numbers[node])
         if axis is None:
             results[node] = join(new[node], offset=0, length=node.numel * (minimum(count, 1) if is_whole else 1))
         else:
-            row = product(_resized(node.shape, axis, 1))
+            row = product(with_axis(node.shape, axis, 1))
             results[node] = join(parts[node], offset=index * height * row, length=rows * row)
-    for node, (axis, _) in region.members.items():
+    for node, (axis, _) in subgraph.members.items():
         with located(node.source):
             if axis is None:  # If no chunk ran, it is all padding.
                 new[node] = ops.reshape(ops.pad(results[node], [0], [node.numel - results[node].numel]), node.shape)
             else:
-                new[node] = in_order(results[node], _resized(node.shape, axis, rows), axis)
+                new[node] = in_order(results[node], with_axis(node.shape, axis, rows), axis)
 
 
 def _chunked(
-    graph: Graph, regions: list[Region], chunks: Chunking, loop_numbers: Iterator[int]
+    graph: Graph, subgraphs: list[Subgraph], chunks: Chunking, loop_numbers: Iterator[int]
 ) -> tuple[Graph, dict[Node, Node]]:
-    """The regions' spans do not overlap. Also gives the copy of each node."""
+    """The subgraphs' spans do not overlap. Also gives the copy of each node."""
     new = {node: node for node in graph.parameters}
-    members = {node for region in regions for node in region.members}
-    ends = {next(reversed(region.members)): region for region in regions}
-    followers: list[Node] = []  # They wait for the end of the region that they depend on.
+    members = {node for subgraph in subgraphs for node in subgraph.members}
+    ends = {next(reversed(subgraph.members)): subgraph for subgraph in subgraphs}
+    followers: list[Node] = []  # They wait for the end of the subgraph that they depend on.
     for node in graph.nodes:
-        if region := ends.get(node):
-            if chunks.loops(region.seed):
-                _loop(region, new, chunks.height(region.seed), next(loop_numbers))
+        if subgraph := ends.get(node):
+            if chunks.loops(subgraph.seed):
+                _loop(subgraph, new, chunks.height(subgraph.seed), next(loop_numbers))
             else:
-                _write_out(region, new, min(chunks.typical_count(region.seed), chunks.most))
+                _write_out(subgraph, new, min(chunks.typical_count(subgraph.seed), chunks.most))
             for follower in followers:
                 new[follower] = follower.with_inputs([new[operand] for operand in follower.inputs])
             followers = []
@@ -202,41 +200,41 @@ def _is_widening(seed: Seed) -> bool:
     return not seed.is_batched and typical_bytes(seed.node) > sum(map(typical_bytes, seed.node.inputs))
 
 
-def _saves_memory(region: Region, chunks: Chunking) -> bool:
-    whole, count = typical_bytes(region.seed.node), min(chunks.typical_count(region.seed), chunks.most)
-    return count > 1 and whole // count + sum(map(typical_bytes, region.sums)) < 0.8 * whole
+def _saves_memory(subgraph: Subgraph, chunks: Chunking) -> bool:
+    whole, count = typical_bytes(subgraph.seed.node), min(chunks.typical_count(subgraph.seed), chunks.most)
+    return count > 1 and whole // count + sum(map(typical_bytes, subgraph.sums)) < 0.8 * whole
 
 
-def _regions(graph: Graph, nodes: Collection[Node], chunks: Chunking) -> Iterator[list[Region]]:
+def _subgraphs(graph: Graph, nodes: Collection[Node], chunks: Chunking) -> Iterator[list[Subgraph]]:
     """Those of each seed that outgrows its operands, and of the largest other candidate, which sets the peak."""
     seeds = [x for x in map(Seed.of, nodes) if x and (chunks.loops(x) or chunks.typical_count(x) > 1)]
     if not seeds:
         return
     large = (seed for seed in seeds if _is_widening(seed) and chunks.typical_count(seed) > 1)
     largest = max(large, key=lambda seed: typical_bytes(seed.node), default=None)
-    finder, seen = RegionFinder(graph), set[Node]()
+    finder, seen = SubgraphFinder(graph), set[Node]()
     for seed in sorted(seeds, key=lambda seed: seed != largest):
         if seed.node not in seen:
             seen |= (family := finder.family(seed))
             outgrows = _outgrows_its_operands(graph, seed, family)
-            regions = finder.regions(seed, family) if outgrows or seed == largest else []
+            subgraphs = finder.subgraphs(seed, family) if outgrows or seed == largest else []
             can_grow = outgrows and chunks.loops(seed)
-            if regions and (can_grow or all(_saves_memory(region, chunks) for region in regions)):
-                yield regions
+            if subgraphs and (can_grow or all(_saves_memory(subgraph, chunks) for subgraph in subgraphs)):
+                yield subgraphs
 
 
 def chunk_huge_intermediates(graph: Graph, chunks: Chunking = _FOR_CPU) -> Graph:
-    """Regions that interleave with others, as two heads of one loss do, wait for a further round."""
+    """Subgraphs that interleave with others, as two heads of one loss do, wait for a further round."""
     candidates, loop_numbers = graph.nodes, itertools.count()
     while True:
-        chosen, waiting, taken = list[Region](), list[Node](), set[int]()
-        for regions in _regions(graph, candidates, chunks):
-            serials = {serial for region in regions for serial in region.span}
+        chosen, waiting, taken = list[Subgraph](), list[Node](), set[int]()
+        for subgraphs in _subgraphs(graph, candidates, chunks):
+            serials = {serial for subgraph in subgraphs for serial in subgraph.span}
             if taken.isdisjoint(serials):
-                chosen += regions
+                chosen += subgraphs
                 taken |= serials
             else:
-                waiting.append(regions[0].seed.node)
+                waiting.append(subgraphs[0].seed.node)
         if not chosen:
             return graph
         graph, new = _chunked(graph, chosen, chunks, loop_numbers)

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from graphkiln.ir import Graph, Kind, Node, Tensor, ops
+from graphkiln.ir import Graph, Node, Tensor, ops
 from graphkiln.ir.attributes import map_sizes
-from graphkiln.ir.ops.maps import CAST
+from graphkiln.ir.graph import COMPUTED_KINDS
+from graphkiln.ir.ops.maps import is_widening_cast
 from graphkiln.ir.ops.packed import PANELS
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.sources import LITERAL
-from graphkiln.ir.ops.views import BROADCAST, RESHAPE
+from graphkiln.ir.ops.views import BROADCAST, RESHAPE, is_axis_symbol
 from graphkiln.ir.symbolic import Expr, Size, hint_of
 
-_COMPUTED = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kind.SCATTER
 _LARGEST_TABLE_BYTES = 1 << 20  # Past this, index arithmetic is quicker to repeat than to read.
 
 
@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
 def _has_sizes(node: Node) -> bool:
     def without_sizes(size: Expr) -> Size:
-        return size if all(each.name.startswith("@") for each in size.symbols) else 0
+        return size if all(map(is_axis_symbol, size.symbols)) else 0
 
     described = node.type, *node.attrs.values()
     return bool(map_sizes(described, without_sizes) != described)
@@ -36,7 +36,9 @@ def _has_sizes(node: Node) -> bool:
 def constant_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:
     constants = set(weights)
     for node in graph.nodes:
-        is_pure = node.op in (LITERAL, COMPOSITE, ITEM) or (node.op.kind in _COMPUTED and isinstance(node.type, Tensor))
+        is_pure = node.op in (LITERAL, COMPOSITE, ITEM) or (
+            node.op.kind in COMPUTED_KINDS and isinstance(node.type, Tensor)
+        )
         if is_pure and constants.issuperset(node.inputs) and not _has_sizes(node):
             constants.add(node)
     return constants
@@ -44,8 +46,7 @@ def constant_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:
 
 def _is_better_unfolded(node: Node) -> bool:
     """Reading through it costs nothing, or saves memory."""
-    widens = node.op is CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
-    return not node.inputs or widens or node.op in (RESHAPE, BROADCAST, PANELS, NIBBLES, DEQUANTIZE)
+    return not node.inputs or is_widening_cast(node) or node.op in (RESHAPE, BROADCAST, PANELS, NIBBLES, DEQUANTIZE)
 
 
 def split_constants(graph: Graph, weights: Sequence[Node], also_once: Sequence[Node] = ()) -> Split:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.library.spatial.convolution import Geometry, frozen_convolution
 from graphkiln.ir.ops.maps import ADD, MUL, SUB
-from graphkiln.ir.ops.regions import COMPOSITE, ITEM
+from graphkiln.ir.ops.regions import ITEM, is_composite
 from graphkiln.ir.ops.views import BROADCAST
 from graphkiln.passes.precision import before_widening
 from graphkiln.passes.weights.constants import constant_nodes
@@ -54,7 +54,7 @@ def freeze_convolutions(graph: Graph, weights: Collection[Node], merging: bool) 
 
     def frozen(node: Node, inputs: list[Node]) -> Node | None:
         layer = None
-        if node.op is ITEM and (call := node.inputs[0]).op is COMPOSITE and call.attrs["name"] == "convolution":
+        if node.op is ITEM and is_composite(call := node.inputs[0], "convolution"):
             layer = _Layer(inputs[0]) if call.inputs[1] in constants else None
         elif merging and node.op in (ADD, SUB, MUL):  # A division that merged would miss exact quotients.
             layer = extended(node, inputs, 0) or (extended(node, inputs, 1) if node.op in (ADD, MUL) else None)

@@ -8,9 +8,9 @@ from graphkiln.ir.library import quantized
 from graphkiln.ir.library.indexing import along
 from graphkiln.ir.ops.control import LOOP, SWITCH
 from graphkiln.ir.ops.reductions import CONTRACT
-from graphkiln.ir.ops.regions import COMPOSITE, ITEM
+from graphkiln.ir.ops.regions import ITEM, is_composite
 from graphkiln.ir.ops.sources import PARAMETER
-from graphkiln.ir.ops.views import BROADCAST, GATHER, view_chain
+from graphkiln.ir.ops.views import BROADCAST, GATHER, transpose_by_letters, view_chain
 from graphkiln.ir.symbolic import hint_of, product
 from graphkiln.passes.lifetimes import typical_bytes
 from graphkiln.passes.precision import rounded
@@ -80,7 +80,7 @@ class _Narrowing:
                 return self._in_bfloat16(node, inputs, known)
             if node.op is CONTRACT and known.count(None) == 1:
                 return self._product(node, inputs, known)
-            if node.op is ITEM and _is_layer(call := node.inputs[0], _CONVOLUTIONS) and call.inputs[1] in learned:
+            if node.op is ITEM and is_composite(call := node.inputs[0], *_CONVOLUTIONS) and call.inputs[1] in learned:
                 return self._convolution(inputs[0], values[call.inputs[1]])
             return None
 
@@ -120,7 +120,11 @@ class _Narrowing:
 
     def _in_bfloat16(self, node: Node, inputs: list[Node], known: list[Node | None]) -> Node | None:
         count = (
-            3 if _is_layer(node, ["attention"]) else 2 if node.op is CONTRACT or _is_layer(node, _CONVOLUTIONS) else 0
+            3
+            if is_composite(node, "attention")
+            else 2
+            if node.op is CONTRACT or is_composite(node, *_CONVOLUTIONS)
+            else 0
         )
         if not count or inputs[0].dtype is not DType.F32:
             return None
@@ -162,13 +166,13 @@ class _Narrowing:
 
         def as_rows(y: Node, letters: str) -> Node:
             outer = [letter for letter in letters if letter in result]
-            ordered = ops.transpose(ops.cast(y, DType.F32), [letters.index(letter) for letter in (*outer, *summed)])
+            ordered = transpose_by_letters(ops.cast(y, DType.F32), letters, outer + summed)
             return ops.reshape(ordered, [product(sizes[letter] for letter in part) for part in (outer, summed)])
 
         stored = self._quantized(as_rows(weight, own), 4 if self._precision == "int4" else 8)
         order = [letter for letter in term + own if letter in result]
         total = ops.reshape(quantized.quantized_matmul(as_rows(x, term), *stored), [sizes[letter] for letter in order])
-        return ops.cast(ops.transpose(total, [order.index(letter) for letter in result]), node.dtype)
+        return ops.cast(transpose_by_letters(total, order, result), node.dtype)
 
     def _convolution(self, call: Node, weight: Node) -> Node | None:
         """Filters keep 8 bits, since a few taps share too little error to average out."""
@@ -179,10 +183,6 @@ class _Narrowing:
         if call.attrs["name"] == "convolution":
             return ops.item(call.with_inputs([x, wide]), 0) * along(scales, 1, x.rank)
         return ops.item(call.with_inputs([x * along(scales, 1, x.rank), wide]), 0)
-
-
-def _is_layer(node: Node, names: Sequence[str]) -> bool:
-    return node.op is COMPOSITE and node.attrs["name"] in names
 
 
 def _is_worth_narrowing(weight: Node) -> bool:

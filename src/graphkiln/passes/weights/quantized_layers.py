@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.library.indexing import along
-from graphkiln.ir.library.quantized import integer_convolution
+from graphkiln.ir.library.quantized import centred
 from graphkiln.ir.library.spatial.convolution import Geometry
+from graphkiln.ir.library.spatial.integer_convolution import integer_convolution
 from graphkiln.ir.ops.maps import CAST, MUL, SUB
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
-from graphkiln.ir.ops.regions import COMPOSITE, ITEM
-from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE
+from graphkiln.ir.ops.regions import ITEM, is_composite
+from graphkiln.ir.ops.views import RESHAPE, TRANSPOSE, without_broadcast
 from graphkiln.ir.symbolic import Size, at_most, product
 
 _DEEPEST = 1 << 15  # This many products of two differences of bytes stay within 32 bits.
@@ -25,17 +26,9 @@ class _Dequantized(NamedTuple):
     def varies_along(self) -> set[int]:
         return {axis for x in (self.zero, self.scale) if x for axis, size in enumerate(x.shape) if size != 1}
 
-    def centred(self) -> Node:
-        wide = ops.cast(self.codes, DType.I32)
-        return wide - ops.cast(self.zero, DType.I32) if self.zero else wide
-
 
 def _sums_exactly(depth: Size) -> bool:
     return at_most(depth, _DEEPEST)
-
-
-def _unrepeated(x: Node) -> Node:
-    return x.inputs[0] if x.op is BROADCAST else x
 
 
 def _through_view(view: Node, found: _Dequantized) -> _Dequantized | None:
@@ -52,14 +45,16 @@ def _dequantized(node: Node) -> _Dequantized | None:
         return (found := _dequantized(node.inputs[0])) and _through_view(node, found)
     if node.op is not MUL or node.dtype is not DType.F32 or (whole := node.inputs[0]).op is not CAST:
         return None
-    centred = whole.inputs[0]
-    wide, zero = (centred.inputs[0], _unrepeated(centred.inputs[1])) if centred.op is SUB else (centred, None)
+    difference = whole.inputs[0]
+    wide, zero = difference, None
+    if difference.op is SUB:
+        wide, zero = difference.inputs[0], without_broadcast(difference.inputs[1])
     if wide.op is not CAST or wide.dtype is not DType.I32 or wide.shape != node.shape:
         return None
     codes = wide.inputs[0]
     if zero and (zero.op is not CAST or (zero := zero.inputs[0]).dtype is not codes.dtype):
         return None
-    return _Dequantized(codes, zero, _unrepeated(node.inputs[1])) if codes.dtype in (DType.U8, DType.I8) else None
+    return _Dequantized(codes, zero, without_broadcast(node.inputs[1])) if codes.dtype in (DType.U8, DType.I8) else None
 
 
 def _convolution(call: Node, x: _Dequantized, weight: _Dequantized) -> Node | None:
@@ -85,14 +80,14 @@ def _product(node: Node, a: _Dequantized, b: _Dequantized) -> Node | None:
             return None
         shape = [operand.scale.numel if letter in letters else 1 for letter in result]
         scale = scale * ops.reshape(operand.scale, shape)
-    return ops.cast(CONTRACT(a.centred(), b.centred(), **node.attrs), DType.F32) * scale
+    return ops.cast(CONTRACT(centred(a.codes, a.zero), centred(b.codes, b.zero), **node.attrs), DType.F32) * scale
 
 
 def fuse_quantized_layers(graph: Graph) -> Graph:
     """The integer sum is exact, so the result is nearer the true one than the sum of floats that it replaces."""
 
     def fuse(node: Node, inputs: list[Node]) -> Node | None:
-        is_convolution = node.op is ITEM and inputs[0].op is COMPOSITE and inputs[0].attrs["name"] == "convolution"
+        is_convolution = node.op is ITEM and is_composite(inputs[0], "convolution")
         if not is_convolution and node.op is not CONTRACT:
             return None
         a, b = map(_dequantized, inputs[0].inputs if is_convolution else inputs)

@@ -15,6 +15,7 @@ from graphkiln.ir.graph import OPS, require
 from graphkiln.ir.library import activations, attention, normalization, quantized
 from graphkiln.ir.library.masks import hides_later_keys
 from graphkiln.ir.library.spatial import convolution
+from graphkiln.ir.library.spatial.integer_convolution import integer_convolution
 from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.symbolic import Shape
 
@@ -78,9 +79,7 @@ def _integer_convolution(
         not weight_zero or weight_zero.shape in ((), weight.shape[:1]),
         "the weights have one zero, or one for each output",
     )
-    return quantized.integer_convolution(
-        x, weight, x_zero, weight_zero, _geometry(x, weight, sizes, False, given), sizes
-    )
+    return integer_convolution(x, weight, x_zero, weight_zero, _geometry(x, weight, sizes, False, given), sizes)
 
 
 def _attention(query: Node, key: Node, value: Node, scale: Node, mask: Node | None = None, *, causal: bool) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from graphkiln.frontends.model import Condition, Interface, Model
 from graphkiln.ir import Graph, Node
+from graphkiln.ir.locations import portable, without_folders
 from graphkiln.ir.ops.effects import CHECK
-from graphkiln.ir.sources import portable, without_folders
 
 
 def portable_interface(interface: Interface) -> Interface:

@@ -12,7 +12,7 @@ from torch._dynamo import trace_rules
 
 from graphkiln.compat.patches import patched
 from graphkiln.frontends.torch.reachability import reachable, reachable_modules
-from graphkiln.ir.sources import captured
+from graphkiln.ir.locations import captured
 
 _OWN_PACKAGES = "torch", "graphkiln"
 trace_rules.add(patched.__module__)  # These patches stand in the way of code that Dynamo is compiling.

@@ -8,7 +8,7 @@ from graphkiln.backends.gpu.codegen.emitter import Emitter, Tile
 from graphkiln.backends.gpu.codegen.kernel import Body
 from graphkiln.backends.gpu.device import Gpu, power_of_two
 from graphkiln.ir import DType, Graph, Node
-from graphkiln.ir.ops.selected import ATTEND, ATTEND_QUERY_GRADIENT
+from graphkiln.ir.ops.target_ops import ATTEND, ATTEND_QUERY_GRADIENT
 from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import Shape, Size, Symbol, ceil_divide, hint_of, product
 from graphkiln.tile.elements import Elements

@@ -10,7 +10,7 @@ from graphkiln.backends.gpu.codegen.streaming import column_sum, tiled_span
 from graphkiln.backends.gpu.device import Gpu, power_of_two
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
-from graphkiln.ir.ops.selected import narrowest_type
+from graphkiln.ir.ops.target_ops import narrowest_type
 from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import Size, ceil_divide, hint_of, product
 from graphkiln.tile.elements import Elements

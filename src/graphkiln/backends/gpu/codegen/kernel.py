@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from graphkiln.backends.gpu.codegen.emitter import Accumulate, Emitter, Tile
 from graphkiln.ir.symbolic import Size, Symbol
-from graphkiln.tile.overwrites import safe_overwrites
+from graphkiln.tile.in_place import safe_overwrites
 from graphkiln.tile.program import Program, statements_below
 
 MAP_WARPS = 4  # Kernels that share a launch need the same number.

@@ -19,9 +19,9 @@ from graphkiln.backends.gpu.codegen.streaming import map_kernel, rows_kernel, sc
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SCAN, row_length
-from graphkiln.ir.ops.selected import LIBRARY
+from graphkiln.ir.ops.target_ops import LIBRARY
 from graphkiln.ir.ops.views import without_reshapes
-from graphkiln.ir.serial import to_json
+from graphkiln.ir.serialization import to_json
 from graphkiln.ir.symbolic import Size, Symbol, divides, hint_of, of_atom
 
 LARGEST_NARROW_TOTAL = 1 << 30  # of a kernel's `cycles`, for 32-bit indices

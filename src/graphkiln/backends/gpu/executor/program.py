@@ -24,7 +24,7 @@ from graphkiln.backends.gpu.executor.stretches import FIRST_CALLER, NUMBER, Plac
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.views import strides_of
-from graphkiln.ir.serial import from_json
+from graphkiln.ir.serialization import from_json
 from graphkiln.memory.problem import round_up
 from graphkiln.runtime.observers import Lap, on_pause
 from graphkiln.runtime.plan import (

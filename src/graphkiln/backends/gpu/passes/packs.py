@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.effects import UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
-from graphkiln.ir.ops.selected import LIBRARY
+from graphkiln.ir.ops.target_ops import LIBRARY
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.ir.types import Tensor

@@ -11,7 +11,7 @@ from graphkiln.ir.library.spatial.windows import channels_first, channels_last
 from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
 from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, roles_of
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM, OPERAND
-from graphkiln.ir.ops.selected import (
+from graphkiln.ir.ops.target_ops import (
     ATTEND,
     ATTEND_KEY_GRADIENT,
     ATTEND_QUERY_GRADIENT,

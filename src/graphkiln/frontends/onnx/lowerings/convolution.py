@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from graphkiln.frontends.limits import require_tame_windows
 from graphkiln.frontends.onnx.context import Context
+from graphkiln.frontends.onnx.lowerings.layers import per_channel
 from graphkiln.frontends.onnx.lowerings.movement import reshaped
-from graphkiln.frontends.onnx.lowerings.networks import per_channel
 from graphkiln.frontends.onnx.lowerings.reductions import norm
 from graphkiln.frontends.onnx.lowerings.registry import chosen, flat, lowers, moved
 from graphkiln.ir import DType, Node, ops

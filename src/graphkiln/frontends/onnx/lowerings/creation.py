@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from graphkiln.frontends.onnx.context import Context
-from graphkiln.frontends.onnx.lowerings.registry import axis_in, constant_node, lowers, replaced, scalar
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, constant_node, lowers, scalar
 from graphkiln.frontends.onnx.reader import ELEMENT_TYPES, dtype_of
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.library import indexing, sampling
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Shape, Size, ceil_divide, maximum
 
 _FLOAT = ELEMENT_TYPES[DType.F32]
@@ -80,7 +81,7 @@ def _one_hot(context: Context, indices: Node, depth: Node, values: Node, axis: i
     before, after = indices.shape[:axis], indices.shape[axis:]
     wanted = indexing.from_the_end(ops.reshape(ops.cast(indices, DType.I64), (*before, 1, *after)), count)
     off, on = (scalar(ops.narrow(context.fit(values, [2]), 0, each, 1)) for each in (0, 1))
-    return ops.select(ops.iota(replaced(wanted.shape, axis, count), axis).equals(wanted), on, off)
+    return ops.select(ops.iota(with_axis(wanted.shape, axis, count), axis).equals(wanted), on, off)
 
 
 def _random(is_normal: bool, context: Context, like: Node | None = None, **given: Any) -> Node:

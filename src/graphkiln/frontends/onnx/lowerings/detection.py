@@ -61,7 +61,7 @@ def _suppress(
 def _align(
     context: Context,
     x: Node,
-    regions: Node,
+    boxes: Node,
     images: Node,
     coordinate_transformation_mode: str = "half_pixel",
     mode: str = "avg",
@@ -70,10 +70,10 @@ def _align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1,
 ) -> Node:
-    """The work has the axes region, channel, cell row, cell column, sample row and sample column."""
+    """The work has the axes box, channel, cell row, cell column, sample row and sample column."""
     shifts = {"half_pixel": 0.5 * (context.version >= 16), "output_half_pixel": 0}
-    shift, count = chosen(coordinate_transformation_mode, shifts), regions.shape[0]
-    corners = context.fit(regions, (count, 4)) * spatial_scale - shift
+    shift, count = chosen(coordinate_transformation_mode, shifts), boxes.shape[0]
+    corners = context.fit(boxes, (count, 4)) * spatial_scale - shift
 
     def samples_along(axis: int, cells: int) -> tuple[list[Tap], Node, Size]:
         start, stop = (indexing.along(ops.narrow(corners, 1, each - axis, 1), 0, 6) for each in (3, 5))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from graphkiln.frontends.onnx.context import Context, NeedsValue
-from graphkiln.frontends.onnx.lowerings.registry import axis_in, chosen, flat, lowers, replaced, wide
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, chosen, flat, lowers, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import arithmetic, indexing
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Size, product
 
 _COMBINERS = {"none": "", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "add"}
@@ -31,7 +32,7 @@ def _gather(context: Context, x: Node, indices: Node, axis: int = 0) -> Node:
     indices = checked(context, indices, size)
     if only is None:
         return indexing.take(x, indices, axis)
-    return ops.reshape(ops.narrow(x, axis, only + size * (only < 0), 1), replaced(x.shape, axis, *indices.shape))
+    return ops.reshape(ops.narrow(x, axis, only + size * (only < 0), 1), with_axis(x.shape, axis, *indices.shape))
 
 
 def _require_inside(context: Context, indices: Node, x: Node, axis: int) -> None:
@@ -126,7 +127,7 @@ def _tensor_scatter(
 ) -> Node:
     axis = axis_in(cache.rank, axis)
     room, length = cache.shape[axis], update.shape[axis]
-    update = context.fit(update, replaced(cache.shape, axis, length))
+    update = context.fit(update, with_axis(cache.shape, axis, length))
     context.require(room - length, "the update is longer than the cache")
     starts = context.fit(starts, cache.shape[:1]) if starts else ops.constant(0, DType.I64, cache.shape[:1])
     offsets = ops.iota(cache.shape, axis) - indexing.along(starts, 0, cache.rank)

@@ -9,6 +9,7 @@ from graphkiln.frontends.onnx.context import Context
 from graphkiln.frontends.onnx.lowerings.registry import lowers
 from graphkiln.ir import Node, ops
 from graphkiln.ir.graph import require
+from graphkiln.ir.ops.views import transpose_by_letters
 from graphkiln.ir.symbolic import Shape, Size, product
 
 _BATCH_LETTERS = "abcdefghijlopq"
@@ -104,4 +105,4 @@ def _einsum(context: Context, *operands: Node, equation: str) -> Node:
             each for each in dict.fromkeys(result + letters + term) if each in later and each in letters + term
         )
         total, letters = ops.contract(f"{letters},{term}->{kept}", total, x), kept
-    return ops.transpose(total, [letters.index(each) for each in result])
+    return transpose_by_letters(total, letters, result)

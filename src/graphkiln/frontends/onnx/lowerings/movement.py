@@ -7,9 +7,10 @@ from typing import Any
 from graphkiln.frontends.limits import MOST_ELEMENTS
 from graphkiln.frontends.onnx.context import Context, Given, element_of
 from graphkiln.frontends.onnx.folding import Unknown
-from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, chosen, lowers, replaced, scalar
+from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, chosen, lowers, scalar
 from graphkiln.ir import Node, ops
 from graphkiln.ir.graph import require
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Expr, Size, at_most, ceil_divide, maximum, minimum, product
 
 
@@ -98,7 +99,7 @@ def _tile(context: Context, x: Node, repeats: Node) -> Node:
 @lowers("Concat", since=4)
 def concatenate(context: Context, *parts: Node, axis: int) -> Node:
     axis = axis_in(parts[0].rank, axis)
-    return ops.concat([context.fit(x, replaced(parts[0].shape, axis, x.shape[axis])) for x in parts], axis)
+    return ops.concat([context.fit(x, with_axis(parts[0].shape, axis, x.shape[axis])) for x in parts], axis)
 
 
 def pieces(context: Context, x: Node, axis: int, lengths: Sequence[Size]) -> list[Node]:
@@ -192,9 +193,9 @@ def _bordered(context: Context, x: Node, axis: int, low: Size, high: Size, borde
     context.require(kept - 1, "there is nothing to pad with")
 
     def source(*at: Size) -> Sequence[Size]:
-        return replaced(at, axis, cropped + border(at[axis] - maximum(low, 0), kept))
+        return with_axis(at, axis, cropped + border(at[axis] - maximum(low, 0), kept))
 
-    return ops.remap(x, replaced(x.shape, axis, low + size + high), source)
+    return ops.remap(x, with_axis(x.shape, axis, low + size + high), source)
 
 
 @lowers("Trilu")

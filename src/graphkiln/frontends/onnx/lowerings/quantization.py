@@ -5,12 +5,14 @@ from typing import Any
 from graphkiln.frontends.onnx.context import Context
 from graphkiln.frontends.onnx.lowerings.convolution import convolution_windows
 from graphkiln.frontends.onnx.lowerings.matmul import as_matrices
-from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, replaced, scalar, wide
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, scalar, wide
 from graphkiln.frontends.onnx.reader import dtype_of
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing
-from graphkiln.ir.library.quantized import integer_convolution, integer_matmul
+from graphkiln.ir.library.quantized import centred, integer_matmul
+from graphkiln.ir.library.spatial.integer_convolution import integer_convolution
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import ceil_divide
 
 
@@ -22,8 +24,8 @@ def _spread(context: Context, parameter: Node, x: Node, axis: int, block_size: i
     if not block_size:
         return indexing.along(context.fit(parameter, [size]), axis, x.rank)
     require(block_size > 0, "block_size cannot be negative")
-    blocks = context.fit(parameter, replaced(x.shape, axis, ceil_divide(size, block_size)))
-    return ops.remap(blocks, x.shape, lambda *at: replaced(at, axis, at[axis] // block_size))
+    blocks = context.fit(parameter, with_axis(x.shape, axis, ceil_divide(size, block_size)))
+    return ops.remap(blocks, x.shape, lambda *at: with_axis(at, axis, at[axis] // block_size))
 
 
 def _clamped(x: Node, dtype: DType) -> Node:
@@ -40,7 +42,7 @@ def _quantized(scaled: Node, zero: Node | None, dtype: DType) -> Node:
 
 def _centred(x: Node, zero: Node | None) -> Node:
     require(x.dtype.is_integer, "it takes integers")
-    return ops.cast(x, DType.I32) - ops.cast(zero, DType.I32) if zero else ops.cast(x, DType.I32)
+    return centred(x, zero)
 
 
 def _unless_all_zero(context: Context, zero: Node | None) -> Node | None:
@@ -89,7 +91,7 @@ def _per_line(context: Context, parameter: Node, matrices: Node, axis: int) -> N
     """A scale or zero point for each row (axis -2) or column (axis -1) of a product's operand."""
     if parameter.rank < 2 or parameter.numel == 1:
         return _spread(context, parameter, matrices, axis)
-    shape = replaced(matrices.shape, matrices.rank - 3 - axis, 1)
+    shape = with_axis(matrices.shape, matrices.rank - 3 - axis, 1)
     return context.broadcast_to(ops.reshape(parameter, parameter.shape[-matrices.rank :]), shape)
 
 

@@ -14,6 +14,7 @@ from graphkiln.frontends.onnx.lowerings.registry import chosen, clamp, lowers, m
 from graphkiln.frontends.onnx.lowerings.sequences import stacked
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import indexing
+from graphkiln.ir.ops.views import with_axis
 
 Activation = Callable[[Node], Node]
 _ACTIVATIONS: dict[str, Callable[..., Node]] = {
@@ -42,7 +43,7 @@ class _Cell(NamedTuple):
 
 def _parts(x: Node, axis: int) -> list[Node]:
     count: Any = x.shape[axis]
-    return [ops.reshape(ops.narrow(x, axis, n, 1), (*x.shape[:axis], *x.shape[axis + 1 :])) for n in range(count)]
+    return [ops.reshape(ops.narrow(x, axis, n, 1), with_axis(x.shape, axis)) for n in range(count)]
 
 
 def _plain_step(cell: _Cell, gates: list[Node], hidden: Node) -> list[Node]:

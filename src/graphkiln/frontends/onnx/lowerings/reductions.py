@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from graphkiln.frontends.onnx.context import Context, Given
-from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, lowers, replaced
+from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, lowers
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import statistics
 from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.ops.reductions import identity_of
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import maximum, product
 
 Reduction = Callable[[Node, Sequence[int]], Node]
@@ -110,14 +111,14 @@ def _extreme_position(
     context.require(size - 1, "its axis is empty")
     _, first = statistics.arg_extreme(flipped(x, axis) if select_last_index else x, combiner, axis)
     position = ops.size_value(size - 1) - first if select_last_index else first
-    return position if keepdims else ops.reshape(position, replaced(x.shape, axis))
+    return position if keepdims else ops.reshape(position, with_axis(x.shape, axis))
 
 
 def _accumulate(combiner: str, context: Context, x: Node, along: Node, exclusive: int = 0, reverse: int = 0) -> Node:
     (axis,) = axes_in(context, x.rank, along)
     totals = ops.scan(combiner, flipped(x, axis) if reverse else x, axis)
     if exclusive:
-        starts = replaced([0] * x.rank, axis, 1)
+        starts = with_axis([0] * x.rank, axis, 1)
         totals = ops.place(ops.constant(identity_of(combiner, x.dtype), x.dtype, x.shape), totals, starts)
     return flipped(totals, axis) if reverse else totals
 

@@ -6,14 +6,13 @@ attribute that it does not know is an error. It returns a value, or a list with 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from graphkiln.frontends.onnx.context import Context, Given
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
-from graphkiln.ir.symbolic import Size
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
@@ -80,10 +79,6 @@ def axes_in(context: Context, rank: int, axes: Given | None) -> list[int]:
     listed = range(rank) if axes is None else [axis_in(rank, each) for each in context.numbers(axes, "its axes")]
     require(len(set(listed)) == len(listed), "an axis is listed twice")
     return list(listed)
-
-
-def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> tuple[Size, ...]:
-    return *shape[:axis], *sizes, *shape[axis + 1 :]
 
 
 def moved(x: Node, axis: int, to: int) -> Node:

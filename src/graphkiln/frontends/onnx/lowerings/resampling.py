@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.frontends.onnx.context import Context, Given
-from graphkiln.frontends.onnx.lowerings.registry import axes_in, chosen, clamp, lowers, replaced, wide
+from graphkiln.frontends.onnx.lowerings.registry import axes_in, chosen, clamp, lowers, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing, statistics
 from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.library.spatial import resampling
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Size, hint_of, maximum
 
 Tap = tuple[Node, Node]  # a position along one axis, and its weight
@@ -174,7 +175,7 @@ def _interpolated(
     if drops_outside or stretch < 1:
         weights /= statistics.total(weights, [0])
     terms = indexing.take(x, positions, axis) * indexing.along(ops.cast(weights, x.dtype), axis, x.rank + 1)
-    return ops.reshape(statistics.total(terms, [axis]), replaced(x.shape, axis, sources.numel))
+    return ops.reshape(statistics.total(terms, [axis]), with_axis(x.shape, axis, sources.numel))
 
 
 @lowers("Upsample", since=7)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from graphkiln.frontends.onnx.context import Context, Value
 from graphkiln.frontends.onnx.lowerings.movement import concatenate, pieces
-from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, replaced
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Size
 
 Tensors = tuple[Node, ...]
@@ -65,7 +66,7 @@ def _split(context: Context, x: Node, split: Node | None = None, axis: int = 0, 
     require(length > 0 and size <= _LONGEST * length, f"it must give at most {_LONGEST} pieces")
     lengths: list[Size] = [min(length, size - start) for start in range(0, size, length)]
     parts = pieces(context, x, axis, lengths)
-    return tuple(each if split or keepdims else ops.reshape(each, replaced(x.shape, axis)) for each in parts)
+    return tuple(each if split or keepdims else ops.reshape(each, with_axis(x.shape, axis)) for each in parts)
 
 
 @lowers("OptionalHasElement")

@@ -3,11 +3,12 @@
 import math
 
 from graphkiln.frontends.onnx.context import Context, Given
-from graphkiln.frontends.onnx.lowerings.registry import axes_in, lowers, moved, replaced
+from graphkiln.frontends.onnx.lowerings.registry import axes_in, lowers, moved
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing
 from graphkiln.ir.library.arithmetic import size_as
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Size, minimum, product
 
 
@@ -58,7 +59,7 @@ def _short_time(
     (period,) = context.sizes(length, "its frame length") if length else window.shape if window else x.shape[1:2]
     require(hop > 0, "its step must be positive")
     context.require(minimum(period - 1, x.shape[1] - period), "its frames are empty or longer than the signal")
-    shape = replaced(x.shape, 1, (x.shape[1] - period) // hop + 1, period)
+    shape = with_axis(x.shape, 1, (x.shape[1] - period) // hop + 1, period)
     frames = ops.remap(x, shape, lambda batch, frame, time, part: (batch, frame * hop + time, part))
     weighted = frames * indexing.along(context.fit(window, [period]), 2, 4) if window else frames
     return _transform(weighted, period, False, bool(onesided))

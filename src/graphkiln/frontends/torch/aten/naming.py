@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphkiln.ir.sources import BACKWARD, captured, name_of, source_at
+from graphkiln.ir.locations import BACKWARD, captured, name_of, source_at
 
 _KEY = "graphkiln.source"  # in a node's "custom" metadata, which AOTAutograd copies to its forward and backward ops
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')

@@ -11,7 +11,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line, is_library
-from graphkiln.ir.sources import captured
+from graphkiln.ir.locations import captured
 
 
 def _first_line(text: str) -> str:

@@ -30,7 +30,7 @@ from graphkiln.frontends.torch.tracing.recorded_ops import Assumption, RecordedO
 from graphkiln.frontends.torch.tracing.signature import Signature
 from graphkiln.frontends.torch.tracing.unbacked_symbols import SYMBOLIC, UNKNOWN_OFFSET, UnbackedSymbols
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
-from graphkiln.ir.serial import from_json, to_json
+from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import Expr, Size, at_most, product
 
 aten = torch.ops.aten

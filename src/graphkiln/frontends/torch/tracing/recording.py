@@ -32,7 +32,7 @@ from graphkiln.frontends.torch.tracing.eager_checks import require_accepted
 from graphkiln.frontends.torch.tracing.eager_strides import call_fake
 from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.tracing.recorded_ops import Assumption, RecordedOp, Recording, Snapshot
-from graphkiln.ir.sources import BACKWARD, name_of
+from graphkiln.ir.locations import BACKWARD, name_of
 
 aten = torch.ops.aten
 

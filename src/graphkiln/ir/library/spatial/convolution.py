@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library.spatial import winograd
-from graphkiln.ir.library.spatial.overlaps import is_short, overlap_added, taps_as_outputs
+from graphkiln.ir.library.spatial.overlap_add import is_short, overlap_added, taps_as_outputs
 from graphkiln.ir.library.spatial.windows import Window, channels_first, channels_last, windows
 from graphkiln.ir.ops.reductions import repaired
 from graphkiln.ir.ops.views import flatten

@@ -4,6 +4,7 @@ from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.library.indexing import flat_positions
 from graphkiln.ir.library.spatial.windows import Window, channels_first, channels_last, windows
+from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, maximum, product
 
 Windows = tuple[Window, ...]
@@ -106,7 +107,7 @@ def _summed_overlaps(x: Node, axis: int, count: Size) -> Node:
     members = first + ops.iota([count, most], 1)
     trailing = (count, most, *[1] * (x.rank - axis - 1))
     picks = [*range(axis), ops.reshape(members, trailing), *range(axis + 2, x.rank + 1)]
-    taken = ops.gather(x, picks, (*x.shape[:axis], count, most, *x.shape[axis + 1 :]))
+    taken = ops.gather(x, picks, with_axis(x.shape, axis, count, most))
     return ops.reduce("add", ops.select(ops.reshape(members < stop, trailing), taken, 0), [axis + 1])
 
 

@@ -4,12 +4,12 @@ from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.library.activations import softmax
 from graphkiln.ir.library.losses import label_gradients
 from graphkiln.ir.ops.reductions import REDUCE
-from graphkiln.ir.ops.regions import COMPOSITE, ITEM
+from graphkiln.ir.ops.regions import ITEM, is_composite
 
 
 def _reduced_axis(node: Node, name: str) -> int | None:
     """For a composite of this name that works along one axis, that axis."""
-    if node.op is not COMPOSITE or node.attrs["name"] != name:
+    if not is_composite(node, name):
         return None
     axis: int = next(each.attrs["axes"][0] for each in node.attrs["body"].nodes if each.op is REDUCE)
     return axis
@@ -17,10 +17,10 @@ def _reduced_axis(node: Node, name: str) -> int | None:
 
 def _total(grad: Node, axis: int) -> Node:
     """The gradient of a negative log-likelihood has one term in each row, so its sum takes no pass over the classes."""
-    if grad.op is not ITEM or grad.inputs[0].attrs.get("name") != "negative_log_likelihood_backward" or axis != 1:
+    if grad.op is not ITEM or not is_composite(grad.inputs[0], "negative_log_likelihood_backward") or axis != 1:
         return ops.reduce("add", grad, [axis], keep_axes=True)
-    each, labels, weights = grad.inputs[0].inputs
-    return label_gradients(each, labels, weights, grad.inputs[0].attrs["settings"][-1])
+    loss_grad, labels, weights = grad.inputs[0].inputs
+    return label_gradients(loss_grad, labels, weights, grad.inputs[0].attrs["settings"][-1])
 
 
 def share_softmax_with_gradient(graph: Graph) -> Graph:

@@ -50,7 +50,7 @@ class Seed(NamedTuple):
         return any(letter in attrs["left"] and letter in attrs["right"] for letter in attrs["result"])
 
 
-class Region(NamedTuple):
+class Subgraph(NamedTuple):
     seed: Seed
     family: set[Node]
     members: dict[Node, tuple[int | None, Axes]]  # in order, with their rows and their operands'
@@ -69,7 +69,7 @@ def _keeps_elements(node: Node) -> bool:
     return node.op.kind is Kind.MAP or node.op is RESHAPE
 
 
-class RegionFinder:
+class SubgraphFinder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -93,7 +93,7 @@ class RegionFinder:
                     pending.append(other)
         return family
 
-    def regions(self, seed: Seed, family: set[Node]) -> list[Region]:
+    def subgraphs(self, seed: Seed, family: set[Node]) -> list[Subgraph]:
         """They hold every use of the family, or there are none. Scores are made again for uses that come much later."""
         axes = {node: axis for node in family if (axis := same_axis(node, seed.node, seed.axis)) is not None}
         if len(axes) < len(family) or not family.isdisjoint(self.graph.outputs):
@@ -104,7 +104,7 @@ class RegionFinder:
                 groups.append([])
             groups[-1].append(node)
         found = [self._members(group, axes) for group in groups]
-        return [Region(seed, family, members) for members in found] if all(found) else []
+        return [Subgraph(seed, family, members) for members in found] if all(found) else []
 
     def _members(self, group: list[Node], family_axes: dict[Node, int]) -> dict[Node, tuple[int | None, Axes]]:
         members: dict[Node, tuple[int | None, Axes]] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from graphkiln.fusion.candidates import Candidate, make_candidate
 from graphkiln.fusion.clusters import Cluster
-from graphkiln.fusion.order import Order, Ordered
+from graphkiln.fusion.topological_order import Order, Ordered
 from graphkiln.ir import Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.reductions import roles_of
@@ -20,13 +20,17 @@ UNTILED = sys.maxsize  # threads, for a target whose kernels each fill the machi
 
 
 @dataclass(eq=False)
-class Region(Ordered):
-    """Tile `t` of every cluster reads only slice `t` of the values that the region makes."""
+class TileGroup(Ordered):
+    """Tile `t` of every cluster reads only slice `t` of the values that the group makes."""
 
     tiles: Size | None = None
     loop: Symbol | None = None
     clusters: list[Cluster] = field(default_factory=list)
     values: set[Node] = field(default_factory=set)
+
+    @property
+    def reads(self) -> set[Node]:
+        return {value for cluster in self.clusters for value in cluster.reads}
 
 
 def _batch_of(cluster: Cluster) -> Size | None:
@@ -62,58 +66,57 @@ def _is_recomputed(cluster: Cluster) -> bool:
     return bool(cluster.contraction) and any(node.op is RECOMPUTE for node in cluster.candidates[0].tree)
 
 
-def _can_join(cluster: Cluster, region: Region) -> bool:
-    if region.tiles is None or cluster.loop != region.loop:
+def _can_join(cluster: Cluster, group: TileGroup) -> bool:
+    if group.tiles is None or cluster.loop != group.loop:
         return False
-    if _is_recomputed(cluster) > _is_recomputed(region.clusters[0]):
+    if _is_recomputed(cluster) > _is_recomputed(group.clusters[0]):
         return False
-    if cluster.time - region.clusters[-1].time >= LONG_GAP:
+    if cluster.time - group.clusters[-1].time >= LONG_GAP:
         return False  # Joining would pull whatever it needs, rebuilt values too, into the forward pass.
     if cluster.contraction:
-        if _batch_of(cluster) != region.tiles or not _operands_read_slices(cluster.candidates[0], region.values):
+        if _batch_of(cluster) != group.tiles or not _operands_read_slices(cluster.candidates[0], group.values):
             return False
     elif (
         not cluster.stitched
         or cluster.width is None
         or cluster.block
-        or not divides(region.tiles, cluster.extent // cluster.width)
+        or not divides(group.tiles, cluster.extent // cluster.width)
     ):
         return False
-    read = {value for candidate in cluster.candidates for value in candidate.reads}
-    if any(not _writes_slices(each) and not read.isdisjoint(each.held) for each in region.clusters):
+    if any(not _writes_slices(each) and not cluster.reads.isdisjoint(each.held) for each in group.clusters):
         return False
     reads = [
         candidate.reads[value]
         for candidate in cluster.candidates
         if candidate.root is not cluster.contraction
-        for value in region.values.intersection(candidate.reads)
+        for value in group.values.intersection(candidate.reads)
     ]
     return not reads or (_writes_slices(cluster) and all(None not in accesses for accesses in reads))
 
 
-def form_regions(clusters: list[Cluster], threads: int) -> list[Region]:
-    """Every cluster lands in one region, most of them alone. The regions come in an order that can run.
+def form_tile_groups(clusters: list[Cluster], threads: int) -> list[TileGroup]:
+    """Every cluster lands in one group, most of them alone. The groups come in an order that can run.
 
     If the number of tiles varies, a call that brings fewer than the threads runs the kernels one after another.
     """
     order = Order()
-    regions: list[Region] = []
-    homes: dict[Ordered, Region] = {}
+    groups: list[TileGroup] = []
+    homes: dict[Ordered, TileGroup] = {}
     for cluster in clusters:
         needs = list(dict.fromkeys(homes[each] for each in cluster.needs))
         if not cluster.candidates and len(needs) == 1:
             homes[cluster] = needs[0]
             continue
-        for region in sorted(needs, key=lambda each: each.position, reverse=True):
-            if _can_join(cluster, region) and order.add_needs(region, needs):
+        for group in sorted(needs, key=lambda each: each.position, reverse=True):
+            if _can_join(cluster, group) and order.add_needs(group, needs):
                 break
         else:
             tiles = _batch_of(cluster)
             is_tiled = threads != UNTILED and tiles is not None and not at_most(tiles, threads - 1)
-            region = Region(tiles=tiles if is_tiled else None, loop=cluster.loop)
-            order.append(region, needs)
-            regions.append(region)
-        region.clusters.append(cluster)
-        region.values.update(cluster.held)
-        homes[cluster] = region
-    return sorted(regions, key=lambda region: region.position)
+            group = TileGroup(tiles=tiles if is_tiled else None, loop=cluster.loop)
+            order.append(group, needs)
+            groups.append(group)
+        group.clusters.append(cluster)
+        group.values.update(cluster.held)
+        homes[cluster] = group
+    return sorted(groups, key=lambda group: group.position)
