@@ -1,15 +1,13 @@
-"""What the manual's examples take for granted: a small model, its data and its files."""
+"""What the manual's examples take for granted: the README's model and data, and an ONNX file."""
 
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-import numpy as np
 import onnx
 import torch
 from torch import nn
 
-import graphkiln
 from graphkiln.frontends.torch.lowerings import LOWERINGS
 
 ENCODER = """<ir_version: 10, opset_import: ["": 21]>
@@ -39,15 +37,8 @@ def made_up_names():
     onnx.save(onnx.parser.parse_model(ENCODER), "model.onnx")
     with mock.patch.dict(LOWERINGS):
         yield {
-            "torch": torch,
-            "graphkiln": graphkiln,
             "model": model,
             "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
-            "loss_fn": lambda x, labels: model(x, labels).loss,
             "loader": [{"x": x, "labels": y}] * 4,
-            "x": x,
-            "y": y,
             "example": x,
-            "ids": np.ones((2, 3), np.int64),
-            "mask": np.ones((2, 3), np.int64),
         }

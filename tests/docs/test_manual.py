@@ -15,8 +15,11 @@ from setting import made_up_names
 
 import graphkiln
 
-ROOT = Path(__file__).parents[2]
-PAGES = {each.name: each for each in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md")))
+}
 EXAMPLE = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n((?s:.*?))^```$", re.MULTILINE)
 
 
@@ -36,9 +39,32 @@ def test_a_pages_examples_run(name, tmp_path, monkeypatch):
 
 
 def test_the_api_page_has_every_public_name_with_its_signature():
-    rows = dict(re.findall(r"^\| `(\w+)(\(.*?\))?` \|", PAGES["api.md"].read_text(), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w+)(\(.*?\))?` \|", PAGES["docs/reference/api.md"].read_text(), re.MULTILINE))
     assert {name for name in rows if not name.isupper()} == set(graphkiln.__all__)
     for name, written in rows.items():
         if written:
             parameters = inspect.signature(getattr(graphkiln, name)).parameters.values()
-            assert written == str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+            plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+            assert written == str(inspect.Signature(plain))
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)$", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_has_its_target_and_every_page_has_a_link():
+    broken, linked = [], {ROOT / "README.md"}
+    for name, page in PAGES.items():
+        for link in re.findall(r"\]\((?!https?:)(.+?)\)", prose_of(page)):
+            path, _, anchor = link.partition("#")
+            target = (page.parent / path).resolve() if path else page
+            linked.add(target)
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{name}: {link}")
+    assert not broken
+    assert set(PAGES.values()) <= linked
