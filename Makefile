@@ -48,7 +48,7 @@ fuzz: .venv/dev.installed
 
 # For example: make conformance ARGS="--only 'fft.*' --dtypes float32"
 conformance: .venv/dev.installed
-	$(BIN)/python -m conformance $(or $(ARGS),--table docs/coverage.md)
+	$(BIN)/python -m conformance $(or $(ARGS),--table docs/reference/coverage.md)
 
 onnx-cases: .venv/dev.installed
 	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/frontends/onnx/test_node_cases.py

@@ -1,4 +1,4 @@
-"""Draws a saved run as an SVG chart: `python -m benchmarks.chart run.json > docs/speed.svg`."""
+"""Draws a saved run as an SVG chart: `python -m benchmarks.chart run.json > docs/benchmarks/speed.svg`."""
 
 import json
 import sys

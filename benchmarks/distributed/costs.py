@@ -1,4 +1,4 @@
-"""The cost model of docs/distributed.md, for a step whose optimizer is not sharded."""
+"""The cost model of docs/benchmarks/distributed.md, for a step whose optimizer is not sharded."""
 
 from typing import NamedTuple
 

@@ -53,7 +53,7 @@ def test_the_version_1_file_and_the_manual_have_every_op():
     assert used == {*opset.PRIMITIVES, *opset.OTHERS, "literal", "check", "read_size", "switch", "loop"} - {
         *opset.FIRST_OPSETS
     }
-    assert used <= set(re.findall(r"`(\w+)`", (HERE.parents[1] / "docs" / "kiln-format.md").read_text()))
+    assert used <= set(re.findall(r"`(\w+)`", (HERE.parents[1] / "docs/reference/kiln-format.md").read_text()))
 
 
 def test_every_truncation_and_flipped_bit_is_named(tmp_path):

@@ -25,7 +25,7 @@ from graphkiln.ir.dtypes import DType
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-# The bounds of docs/numerics.md, in units in the last place.
+# The bounds of docs/reference/numerics.md, in units in the last place.
 UNARY_BOUNDS = {
     "exp": 2.5,
     "expm1": 2.5,
@@ -162,7 +162,7 @@ def test_other_cpus_get_inline_code(dtype, cpu):
 
 
 def print_largest_errors():
-    """The measured columns of docs/numerics.md."""
+    """The measured columns of docs/benchmarks/accuracy.md."""
     for op in BOUNDS:
         errors = [
             largest_error(op, dtype, 20 * count, cpu=cpu)

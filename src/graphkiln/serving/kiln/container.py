@@ -1,4 +1,4 @@
-"""The bytes of a `.kiln` file: a header, the tensors, and a JSON manifest. See docs/kiln-format.md."""
+"""The bytes of a `.kiln` file: a header, the tensors, and a JSON manifest. See docs/reference/kiln-format.md."""
 
 import json
 import struct

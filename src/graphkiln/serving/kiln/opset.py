@@ -1,6 +1,6 @@
 """The op sets of the `.kiln` format, and how each of their ops maps to today's IR.
 
-The names, attributes and meanings here are frozen, as docs/kiln-format.md states them. When the IR or the library
+The names, attributes and meanings here are frozen by docs/reference/kiln-format.md. When the IR or the library
 changes, change the functions that build and describe. A new op or attribute needs a new op set.
 """
 
