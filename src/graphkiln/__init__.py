@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.compat import old_pickles as _old_pickles
+from graphkiln.compat import pickling as _pickling
 from graphkiln.integrations import accelerate as _accelerate
 
 if TYPE_CHECKING:
@@ -20,10 +22,10 @@ if TYPE_CHECKING:
     from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
     from graphkiln.serving.export import export
     from graphkiln.serving.session import Session
+    from graphkiln.training.api import train_step
     from graphkiln.training.distributed.embedding import SplitEmbedding
     from graphkiln.training.distributed.state import whole_state_dict
     from graphkiln.training.optimizers.lamb import Lamb
-    from graphkiln.training.step import train_step
 
 __version__ = "0.1.0"
 __all__ = [
@@ -70,19 +72,20 @@ _HOMES = {
     "export": "graphkiln.serving.export",
     "op_by_op": "graphkiln.frontends.torch.tracing.single_ops",
     "profile": "graphkiln.diagnostics.timeline",
-    "train_step": "graphkiln.training.step",
+    "train_step": "graphkiln.training.api",
     "watch": "graphkiln.diagnostics.debugging",
     "whole_state_dict": "graphkiln.training.distributed.state",
 }
 
 _accelerate.register()
+_old_pickles.register()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return _pickling.public(getattr(importlib.import_module(_HOMES[name]), name))
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

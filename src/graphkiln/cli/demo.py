@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 from graphkiln.diagnostics.explain import explain
-from graphkiln.training.step import train_step
+from graphkiln.training.api import train_step
 
 VOCABULARY, LENGTH, BATCH = 2048, 64, 16
 WIDTH, HEADS, LAYERS = 128, 4, 2

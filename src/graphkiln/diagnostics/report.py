@@ -4,9 +4,11 @@ import html
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from graphkiln.compat.pickling import VERSION_KEY, public, with_version, without_version
 from graphkiln.diagnostics.limits import machine_limits
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.ir.locations import line_of
@@ -42,6 +44,7 @@ class KernelProfile:
         return machine_limits(self.kernel.gpu).seconds_for(self.flops, self.bytes_moved) / self.seconds
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Report:
     """Kernels and memory are those of the latest call. Fallbacks and compilations cover all calls."""
@@ -75,9 +78,15 @@ class Report:
         rows = [{"kind": kind, **asdict(each)} for kind, group in remarks.items() for each in group]
         return page_text(self._programs, self.kernels, rows, self.compilations)
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict[str, Any]:
         """Programs hold addresses in this process."""
-        return {**vars(self), "_programs": []}
+        return with_version(asdict(replace(self, _programs=[])))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(without_version(state), _programs=[])
+        if VERSION_KEY in state:
+            records = {"kernels": Kernel, "fallbacks": Fallback, "graph_breaks": Fallback, "recompiles": Fallback}
+            vars(self).update({name: [kind(**row) for row in state[name]] for name, kind in records.items()})
 
     @property
     def profile(self) -> list[KernelProfile]:

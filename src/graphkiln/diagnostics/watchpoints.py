@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from graphkiln.compat.pickling import PublicError
 from graphkiln.diagnostics.probes import Probe, matches
 from graphkiln.diagnostics.taps import Point
 from graphkiln.ir.attributes import map_sizes, symbols_in
@@ -14,7 +15,7 @@ from graphkiln.ir.text import printable
 _OPERANDS_SHOWN = 6
 
 
-class WatchError(FloatingPointError):
+class WatchError(PublicError, FloatingPointError):
     """A watchpoint has stopped a program, before it changed any state."""
 
     name: str  # the op's

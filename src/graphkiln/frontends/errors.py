@@ -1,11 +1,13 @@
 """What a session raises."""
 
+from graphkiln.compat.pickling import PublicError
 
-class ModelError(ValueError):
+
+class ModelError(PublicError, ValueError):
     """A model is damaged, breaks its format's rules, is past a limit, or uses something that graphkiln lacks."""
 
 
-class InputError(ValueError):
+class InputError(PublicError, ValueError):
     """A call's inputs are not what the model takes."""
 
 

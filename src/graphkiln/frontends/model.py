@@ -1,13 +1,11 @@
 """A graph with its weights and its interface."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.interpreter import Array, HostHandler
-from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import Size
 
 _ONNX_NAMES = {DType.F32: "float", DType.F64: "double"}
@@ -68,15 +66,6 @@ class Model:
     @property
     def takes_seed(self) -> bool:
         return len(self.inputs) + len(self.weights) < len(self.graph.parameters)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        text, fallbacks = to_json((self.graph, self.conditions)), functools.partial(tuple, list(self.fallbacks()))
-        return _restored, (text, self.interface, self.weights, self.pinned, self.host, fallbacks, self.precision)
-
-
-def _restored(text: str, interface: Interface, weights: tuple[Array, ...], *rest: Any) -> Model:
-    graph, conditions = from_json(text)
-    return Model(graph, interface, weights, tuple(map(Condition._make, conditions)), *rest)
 
 
 def typical_size(axis: int) -> int:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from graphkiln.compat.pickling import PublicError
 from graphkiln.ir import Node
 from graphkiln.passes.lifetimes import typical_bytes
 
@@ -14,7 +15,7 @@ _RUNGS = (0, 0.25, 0.5, 0.7, 0.8, 0.87, 0.92, 0.96, 1)
 _REFINEMENTS = 3
 
 
-class BudgetError(ValueError):
+class BudgetError(PublicError, ValueError):
     def __init__(self, budget: int, smallest: int) -> None:
         super().__init__(budget, smallest)
         self.smallest_bytes = smallest

@@ -14,10 +14,9 @@ from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.serialization import to_json
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
-from graphkiln.serving.kiln.privacy import portable_model
 from graphkiln.serving.runner import address_of, allocate, layouts
 from graphkiln.serving.signature import fallback_for
-from graphkiln.serving.sources import Importable, portable
+from graphkiln.serving.sources import Importable
 
 
 def require_known(precision: object) -> None:
@@ -51,12 +50,6 @@ class AtPrecision:
             return self._narrowed(original if examples is None else fallback_for(original, examples))
         model = original.imported(examples)
         return model if isinstance(model, str) else self._narrowed(model)
-
-    def portable(self) -> Model | Importable:
-        """What a pickle holds. The original is needed only if it may be imported again."""
-        if isinstance(self.original, Model):
-            return portable_model(self._narrowed(self.original))
-        return AtPrecision(portable(self.original), self.precision)
 
     def _narrowed(self, model: Model) -> Model:
         make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln import __version__
+from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.compat.system import in_forked_child, unbind_thread
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.diagnostics.checking.comparison import precision_errors
@@ -30,11 +31,12 @@ from graphkiln.runtime.program import BoundProgram
 from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor
 from graphkiln.serving.kiln.privacy import portable_model
 from graphkiln.serving.kiln.writer import save_model
+from graphkiln.serving.pickling import source_of, state_of
 from graphkiln.serving.precision import AtPrecision, at_precision, require_known
 from graphkiln.serving.runner import Binding, Runner
 from graphkiln.serving.shortcut import Shortcut, no_shortcut, shortcuts
 from graphkiln.serving.signature import fallback_for, require_declared
-from graphkiln.serving.sources import Given, Importable, opened, portable
+from graphkiln.serving.sources import Given, Importable, opened
 
 _MOST_SPECIAL_RUNNERS = 8
 _MOST_REASONS = 64
@@ -46,6 +48,7 @@ class Metadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
+@public
 class Session(Inspectable):
     """A compiled model with fixed weights. It takes the place of ONNX Runtime's `InferenceSession`.
 
@@ -71,7 +74,7 @@ class Session(Inspectable):
         require_known(precision)
         try:
             with collector_paused():
-                self.__setstate__(at_precision(opened(model, sizes or {}), precision))
+                self._open(at_precision(opened(model, sizes or {}), precision))
         except ModelError as error:
             name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
             raise ModelError(f"Cannot open {name}: {error}.") from error.__cause__
@@ -79,13 +82,17 @@ class Session(Inspectable):
     @classmethod
     def of(cls, source: Model | Importable) -> "Session":
         session = cls.__new__(cls)
-        session.__setstate__(source)
+        session._open(source)
         return session
 
-    def __getstate__(self) -> Model | Importable:
-        return self._source.portable() if isinstance(self._source, AtPrecision) else portable(self._source)
+    def __getstate__(self) -> dict[str, Any]:
+        return with_version(state_of(self._source))
 
-    def __setstate__(self, source: Model | Importable) -> None:
+    def __setstate__(self, state: dict[str, Any] | Importable) -> None:
+        """The first release pickled an ONNX model as the object that it is."""
+        self._open(source_of(without_version(state)) if isinstance(state, dict) else state)
+
+    def _open(self, source: Model | Importable) -> None:
         self._source = source
         self._inputs, self._outputs, self._metadata = source.interface
         self._positions = {port.name: position for position, port in enumerate(self._outputs)}

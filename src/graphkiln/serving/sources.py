@@ -8,7 +8,6 @@ from typing import Protocol
 from graphkiln.frontends.model import Interface, Model
 from graphkiln.ir.interpreter import Array
 from graphkiln.serving.kiln.container import is_container
-from graphkiln.serving.kiln.privacy import portable_interface, portable_model
 from graphkiln.serving.kiln.reader import load_model
 
 Given = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -42,13 +41,3 @@ def opened(given: Given, sizes: Mapping[str, int]) -> Model | Importable:
     if sizes:
         raise ValueError("`sizes` is for ONNX models. Those of a .kiln file are as it was saved.")
     return load_model(file)
-
-
-def portable(model: Model | Importable) -> Model | Importable:
-    """The same model without its author's folders."""
-    if isinstance(model, Model):
-        return portable_model(model)
-    from graphkiln.frontends.onnx.model import OnnxModel
-
-    assert isinstance(model, OnnxModel)
-    return model._replace(source=model.source._replace(interface=portable_interface(model.interface)))

@@ -19,7 +19,6 @@ class ChangedDuringCall(RuntimeError):
 
 
 class Accumulation:
-    # Pickles of earlier releases lack these.
     batches: tuple[Batch, ...] = ()
     is_changed = False  # since the running call began
     _optimizer: torch.optim.Optimizer
@@ -31,10 +30,6 @@ class Accumulation:
         # The memory outlives an update, so that programs keep their addresses.
         self.sums: dict[torch.Tensor, torch.Tensor] = {}
         self.pending: dict[torch.Tensor, None] = {}  # the parameters whose sums count, as an ordered set
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.notice_rollback()
-        return {name: getattr(self, name) for name in ("period", "calls", "sums", "pending", "batches")}
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer

@@ -1,11 +1,7 @@
-"""`graphkiln.train_step`."""
+"""A training step: it runs as one compiled program where it can, and else in pieces."""
 
-import copy
 import functools
-import math
-import numbers
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,11 +14,10 @@ from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aot.second_derivatives import SecondDerivative
-from graphkiln.frontends.torch.aten.devices import Options, parse_options
+from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.backend import CompiledParts
-from graphkiln.ir.locations import captured, portable
-from graphkiln.runtime.collectives.transfers import name_of
+from graphkiln.ir.locations import portable
 from graphkiln.training import advice, checkpoints
 from graphkiln.training.accumulation import Accumulation, ChangedDuringCall, parameters_of
 from graphkiln.training.interrupts import SignalDeferral
@@ -34,64 +29,6 @@ from graphkiln.training.pieces import PiecewiseStep
 from graphkiln.training.whole import WholeStep
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def train_step(
-    loss_fn: Callable[..., Any],
-    optimizer: torch.optim.Optimizer,
-    *,
-    clip_grad_norm: float | None = None,
-    accumulate: int = 1,
-    process_group: "torch.distributed.ProcessGroup | None" = None,
-    shard_optimizer: bool = False,
-    memory_budget: int | None = None,
-    strict: bool = False,
-    options: Mapping[str, Any] | None = None,
-) -> "TrainStep":
-    """Compiles forward, backward and the optimizer's update into one program.
-
-    Calling the result equals `zero_grad(); loss.backward(); clip; optimizer.step(); zero_grad()`, and gives
-    what `loss_fn` returns, detached. A call that fails changes nothing. Gradients that wait for an update are
-    reached through the result's `flush`, `zero_grad`, `state_dict` and `load_state_dict`.
-
-    Args:
-        loss_fn: A module or function. It returns the loss, or a tuple, dict or model output whose first item
-            or `loss` field is the loss.
-        optimizer: Its settings and state are read at each call, so schedulers and checkpoints work.
-        clip_grad_norm: The largest joint 2-norm of the gradients, as in `clip_grad_norm_`.
-        accumulate: Averages the gradients of this many calls, and updates on the last of them.
-        process_group: Trains on all its ranks, as `DistributedDataParallel` does. They make and call the step together.
-        shard_optimizer: Gives each rank only its share of the optimizer's state, and of the update.
-        memory_budget: The most bytes for intermediate values. More is recomputed until the step fits.
-        strict: Raises `graphkiln.Unsupported` instead of warning and leaving a part of a call to PyTorch.
-        options: As for `torch.compile`, such as `{"target": "triton"}`.
-    """
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be a module or a function, not {loss_fn!r}")
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}")
-    if not _is_positive(accumulate, numbers.Integral):
-        raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
-    if clip_grad_norm is not None and not _is_positive(clip_grad_norm, numbers.Real):
-        raise ValueError(f"clip_grad_norm must be None or a number above 0, not {clip_grad_norm!r}")
-    if memory_budget is not None and not (_is_positive(memory_budget, numbers.Real) and math.isfinite(memory_budget)):
-        raise ValueError(f"memory_budget must be None or a number of bytes above 0, not {memory_budget!r}")
-    if shard_optimizer and process_group is None:
-        raise ValueError("shard_optimizer needs a process_group, such as torch.distributed.group.WORLD")
-    budget = None if memory_budget is None else int(memory_budget)
-    settings = parse_options({"strict": strict, **(options or {})})
-    caller = traceback.extract_stack(limit=2)[0]
-    source = captured(f"{caller.filename}:{caller.lineno}")
-    arguments = loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source
-    if process_group is None:
-        return TrainStep(*arguments)
-    from graphkiln.training.distributed.step import DistributedStep  # It extends this module.
-
-    return DistributedStep(name_of(process_group), bool(shard_optimizer), *arguments)
-
-
-def _is_positive(value: Any, kind: type) -> bool:
-    return not isinstance(value, bool) and isinstance(value, kind) and float(value) > 0  # type: ignore[arg-type]
 
 
 def _outside_dynamo(method: Method) -> Method:
@@ -128,15 +65,19 @@ class TrainStep(Inspectable):
         self._pieces_lack_derivatives = False
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._limit, self._memory_budget, self._options, portable(self._source)
-        return TrainStep, (
-            self._loss_fn,
-            self._optimizer,
-            self._accumulation,
-            *settings,
-            self._reach.expected_of_copy(),
-        )
+    def pickled_state(self) -> dict[str, Any]:
+        """The arguments of `train_step`, and the accumulated gradients."""
+        return {
+            "loss_fn": self._loss_fn,
+            "optimizer": self._optimizer,
+            "clip_grad_norm": self._limit,
+            "memory_budget": self._memory_budget,
+            "options": self._options._asdict(),
+            "process_group": None,
+            "source": portable(self._source),
+            "reached": self._reach.expected_of_copy(),
+            "state_dict": checkpoints.saved_state(self._accumulation, parameters_of(self._optimizer), True),
+        }
 
     @functools.cached_property
     def _pieces(self) -> PiecewiseStep:
@@ -294,7 +235,8 @@ class TrainStep(Inspectable):
             state, gradients = self._optimizer.state, {each: each.grad for each in self.trained_state()}
             tables = {each: (table, dict(table)) for each, table in state.items()}
             accumulation = self._accumulation
-            waiting = {name: copy.copy(value) for name, value in accumulation.__getstate__().items()}
+            accumulation.notice_rollback()
+            waiting = accumulation.calls, dict(accumulation.sums), dict(accumulation.pending), accumulation.batches
             try:
                 yield
             finally:
@@ -305,7 +247,7 @@ class TrainStep(Inspectable):
                     state[each] = table
                 for each, gradient in gradients.items():
                     each.grad = gradient
-                vars(accumulation).update(waiting)
+                accumulation.calls, accumulation.sums, accumulation.pending, accumulation.batches = waiting
                 accumulation.follow(self._optimizer)
                 self._whole.forget_addresses()
 

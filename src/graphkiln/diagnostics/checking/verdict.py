@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
+from graphkiln.compat.pickling import VERSION_KEY, public, with_version, without_version
 from graphkiln.diagnostics.checking.comparison import Coarsening, Difference, Results, compare, distances, has_fault
 from graphkiln.diagnostics.checking.faults import Culprit, recording_runs
 from graphkiln.ir.text import printable
@@ -17,6 +18,7 @@ _ROWS_SHOWN = 8
 SHARED_BY_RANKS = "check repeats a call as often as it needs, so it cannot take one that ranks make together."
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Verdict:
     """It is true if every difference is rounding."""
@@ -29,6 +31,15 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.culprit is None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return with_version(asdict(self) | {"culprit": self.culprit and self.culprit._asdict()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"precision_errors": {}} | without_version(state))
+        if VERSION_KEY in state:
+            differences, culprit = [Difference(**row) for row in state["differences"]], state["culprit"]
+            vars(self).update(differences=differences, culprit=culprit and Culprit(**culprit))
 
     def __repr__(self) -> str:
         rows = self.differences[:_ROWS_SHOWN]

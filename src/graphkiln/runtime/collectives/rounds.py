@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from graphkiln.compat.pickling import PublicError
 from graphkiln.runtime.collectives import transfers
 from graphkiln.runtime.collectives.transfers import Transfer
 from graphkiln.runtime.observers import on_pause
@@ -26,11 +27,11 @@ _FAILED, _COMMIT = "failed", "the end of the step"
 _rounds: dict[str, "Round"] = {}  # by group; a GPU's backward pass runs on another thread than its step
 
 
-class RankError(RuntimeError):
+class RankError(PublicError, RuntimeError):
     """Another rank has failed, or the ranks disagree. Nothing has changed on any of them, and the group still works."""
 
 
-class PeerLostError(RuntimeError):
+class PeerLostError(PublicError, RuntimeError):
     """A rank has died or timed out, and the group is of no more use. If `partial`, this rank's state is too."""
 
     def __init__(self, cause: str, partial: bool) -> None:

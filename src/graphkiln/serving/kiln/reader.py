@@ -23,7 +23,7 @@ from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import LOOP, READ_SIZE, SWITCH
-from graphkiln.ir.ops.effects import CHECK
+from graphkiln.ir.ops.effects import CHECK, HOST
 from graphkiln.ir.ops.views import axis_symbol
 from graphkiln.ir.symbolic import CALLS, Shape, Size, of_atom, symbol, symbols_of, terms_of
 from graphkiln.passes.weights.narrowing import PRECISIONS
@@ -46,6 +46,7 @@ _OWN_ATTRIBUTES = {
         "reverse": "flag", "defines": "symbols",
     },
 }  # fmt: skip
+_HOST_ATTRIBUTES = {"host": {"name": "text", "call": "text", "sizes": "sizes"}}
 
 
 def load_model(file: Path | bytes) -> Model:
@@ -53,24 +54,27 @@ def load_model(file: Path | bytes) -> Model:
         return described_model(*read_container(file))
 
 
-def described_model(manifest: Any, extents: list[Array]) -> Model:
+def described_model(manifest: Any, extents: list[Array], allows_host_ops: bool = False) -> Model:
+    """A host op can call any PyTorch operator, so only a pickle, which is trusted anyway, may hold one."""
     with _well_formed():
         if not 1 <= (opset := _typed(manifest["opset"], int)) <= OPSET:
             raise ModelError(f"the file uses op set {opset}, and this graphkiln reads 1 to {OPSET}. Upgrade graphkiln")
-        reader = _Reader(manifest["sizes"], extents)
+        reader = _Reader(manifest["sizes"], extents, allows_host_ops)
         usual = reader.model(manifest, range(_count(manifest["weights"], len(extents))))
         precision = manifest.get("precision") and _among(PRECISIONS, manifest["precision"])
     # Most files never meet the sizes that their fallbacks are for, and open sooner without them.
-    fallbacks = functools.cache(lambda: _fallbacks(manifest, extents, usual.weights))
+    fallbacks = functools.cache(lambda: _fallbacks(manifest, extents, usual.weights, allows_host_ops))
     return dataclasses.replace(usual, fallbacks=fallbacks, precision=precision)
 
 
-def _fallbacks(manifest: Any, extents: list[Array], shared: Sequence[Array]) -> tuple[Model, ...]:
+def _fallbacks(
+    manifest: Any, extents: list[Array], shared: Sequence[Array], allows_host_ops: bool
+) -> tuple[Model, ...]:
     """A weight that the usual graph has too is the same array, so it is saved and pickled once."""
 
     def fallback(given: Any) -> Model:
         numbers = _each(_count, given["weights"])
-        model = _Reader(given["sizes"], extents).model({**manifest, **given}, numbers)
+        model = _Reader(given["sizes"], extents, allows_host_ops).model({**manifest, **given}, numbers)
         pairs = zip(numbers, model.weights, strict=True)
         weights = (shared[n] if n < len(shared) and _same_type(shared[n], own) else own for n, own in pairs)
         return dataclasses.replace(model, weights=tuple(weights))
@@ -125,7 +129,8 @@ def _port(given: Any) -> Port:
 
 
 class _Reader:
-    def __init__(self, sizes: Any, extents: list[Array]) -> None:
+    def __init__(self, sizes: Any, extents: list[Array], allows_host_ops: bool) -> None:
+        self._own_attributes = _OWN_ATTRIBUTES | _HOST_ATTRIBUTES if allows_host_ops else _OWN_ATTRIBUTES
         self._extents, self._nodes, self._depth, self._arithmetic = extents, 0, 0, 0
         self._sizes: list[Size] = []
         self._depths: list[int] = []
@@ -240,8 +245,8 @@ class _Reader:
     def _node(
         self, name: str, operands: tuple[Node, ...], given: Any, results: tuple[Tensor, ...], effects: list[Node]
     ) -> list[Node]:
-        require(name in _ENTRIES or name in _OWN_ATTRIBUTES, f"op set {OPSET} has no op {name!r:.40}")
-        kinds = _ENTRIES[name].attributes if name in _ENTRIES else _OWN_ATTRIBUTES[name]
+        require(name in _ENTRIES or name in self._own_attributes, f"op set {OPSET} has no op {name!r:.40}")
+        kinds = _ENTRIES[name].attributes if name in _ENTRIES else self._own_attributes[name]
         require(_typed(given, dict).keys() == kinds.keys(), f"{name} takes the attributes {list(kinds)}")
         attributes = {key: self._kinds[kind](given[key]) for key, kind in kinds.items()}
         if name in _ENTRIES:
@@ -264,11 +269,13 @@ def _declared(node: Node, declared: Tensor) -> Node:
 def _control(
     name: str, operands: tuple[Node, ...], given: dict[str, Any], results: tuple[Tensor, ...], effects: list[Node]
 ) -> list[Node]:
-    defines: Shape = given["defines"]
+    defines: Shape = given.get("defines", ())
     lows = [atom.low for size in defines for atom in symbols_of(size)]
     if name == "read_size":
         effects.append(CHECK(operands[0] >= lows[0], error="ValueError", message="a size that data decides is too low"))
         node = READ_SIZE(effects[0], *operands, defines=defines)
+    elif name == "host":
+        node = HOST(effects[0], *operands, results=results, **given)
     elif name == "switch":
         node = SWITCH(effects[0], *operands, regions=given["branches"], results=results, defines=defines)
     else:

@@ -13,7 +13,7 @@ from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, run_node
 from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import LOOP, READ_SIZE, SWITCH, all_nodes
-from graphkiln.ir.ops.effects import CHECK, CHECKPOINT, UPDATE_STATE
+from graphkiln.ir.ops.effects import CHECK, CHECKPOINT, HOST, UPDATE_STATE
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.reductions import SEGMENT_REDUCE
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
@@ -28,12 +28,22 @@ from graphkiln.serving.kiln.reader import described_model
 def save_model(model: Model, path: Path, producer: str) -> None:
     if hosted := sorted({x.attrs.get("name", x.op.name) for x in all_nodes(model.graph) if x.op in HOSTED}):
         raise ModelError(f"The model cannot be saved, since these ops run through PyTorch: {', '.join(hosted)}.")
+    manifest, tensors, problem = describe_model(model)
+    if problem:
+        warnings.warn(f"{path} will refuse some sizes that the session takes: {problem}.", stacklevel=3)
+    with saving(path) as file:
+        write_container(file, manifest | {"producer": producer}, tensors)
+
+
+def describe_model(
+    model: Model, allows_host_ops: bool = False
+) -> tuple[dict[str, Any], list[Array], ModelError | None]:
+    """The manifest, the bytes of each tensor, and why the graphs for some unusual sizes are left out, if any are."""
     arrays = list(model.weights)
     writers = [_Writer(arrays)]
     manifest = {
         "opset": OPSET,
         **({"precision": model.precision} if model.precision else {}),
-        "producer": producer,
         "metadata": model.interface.metadata,
         "inputs": list(map(_port, model.interface.inputs)),
         "outputs": list(map(_port, model.interface.outputs)),
@@ -42,22 +52,21 @@ def save_model(model: Model, path: Path, producer: str) -> None:
     }
     tensors = list(map(_bytes_of, arrays))
     try:
-        described_model(manifest, tensors)  # Better now than on the machine that serves it.
+        described_model(manifest, tensors, allows_host_ops)  # Better now than on the machine that serves it.
     except ModelError as error:
         raise ModelError(f"The model cannot be saved, since it would not open again: {error}.") from error
-    fallbacks = []
+    fallbacks, problem = [], None
     try:
         for fallback in model.fallbacks():
             writers.append(writer := _Writer(arrays))
             described = {"weights": writer.extents(fallback.weights), **writer.model(fallback)}
             tensors += map(_bytes_of, arrays[len(tensors) :])
-            described_model(manifest | {"fallbacks": [described]}, tensors).fallbacks()
+            described_model(manifest | {"fallbacks": [described]}, tensors, allows_host_ops).fallbacks()
             fallbacks.append(described)
     except ModelError as error:
-        warnings.warn(f"{path} will refuse some sizes that the session takes: {error}.", stacklevel=3)
+        problem = error
     manifest["opset"] = max(writer.opset for writer in writers)  # The lowest that will do opens in most releases.
-    with saving(path) as file:
-        write_container(file, manifest | {"fallbacks": fallbacks} if fallbacks else manifest, tensors)
+    return manifest | {"fallbacks": fallbacks} if fallbacks else manifest, tensors, problem
 
 
 def _bytes_of(array: Array) -> Array:
@@ -185,6 +194,8 @@ class _Body:
             return "literal", (), {"extent": len(self._writer.tensors) - 1}
         if node.op is CHECK:
             return "check", node.inputs, picked("error message")
+        if node.op is HOST:
+            return "host", node.inputs[1:], picked("name call sizes")
         if node.op is READ_SIZE:
             return "read_size", node.inputs[1:], picked("defines")
         if node.op is SWITCH:

@@ -6,13 +6,15 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+from graphkiln.compat.old_pickles import allow_weights_only
+from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.frontends.torch.lowerings.collectives import group_of
 from graphkiln.frontends.torch.lowerings.registry import Context, lowers
 from graphkiln.ir import Node
 from graphkiln.ir.symbolic import Size
 from graphkiln.runtime.collectives import rounds
 from graphkiln.runtime.collectives.transfers import Transfer, group_named, name_of
-from graphkiln.training.distributed.divisions import by_rows, split_modules
+from graphkiln.training.distributed.divisions import Division, by_rows, split_modules
 
 FIRST_ROW = "first_row"
 _BAD_INDEX = "index out of range for a split table with {} rows, on this rank or another"
@@ -61,6 +63,7 @@ def _lower_check(context: Context, counts: Node, rows: int) -> Node:
     return counts
 
 
+@public
 class SplitEmbedding(torch.nn.Module):
     """An `nn.Embedding` whose rows are divided among the ranks of a process group, by default all of them.
 
@@ -96,8 +99,12 @@ class SplitEmbedding(torch.nn.Module):
         self.reset_parameters()
         split_modules.add(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return with_version(super().__getstate__() | {"division": tuple(self.division)})  # type: ignore[no-untyped-call]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(without_version(state))  # type: ignore[no-untyped-call]
+        self.division = Division(*state["division"])
         split_modules.add(self)
 
     @torch.no_grad()
@@ -152,3 +159,6 @@ class SplitEmbedding(torch.nn.Module):
             )
             return
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+allow_weights_only(SplitEmbedding)

@@ -36,9 +36,6 @@ class Replicas:
         self._adopted: dict[int, torch.Tensor] = {}
         self._buffers: dict[tuple[torch.nn.Module, str], None] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Replicas, (self.group, self._optimizer, self._settings)
-
     @contextmanager
     def round(self) -> Iterator[None]:
         """An error inside reaches all ranks. If all that any has met is an obstacle, they all raise one."""

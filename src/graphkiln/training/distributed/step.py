@@ -37,8 +37,8 @@ class DistributedStep(TrainStep):
             sharded_over[self._optimizer] = self._group
         keep_own_parts(self._optimizer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DistributedStep, (self._group, self._shards, *super().__reduce__()[1])
+    def pickled_state(self) -> dict[str, Any]:
+        return super().pickled_state() | {"process_group": self._group, "shard_optimizer": self._shards}
 
     @functools.cached_property
     def _replicas(self) -> Replicas:

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from graphkiln.compat.old_pickles import allow_weights_only
+from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.training.distributed.divisions import split_tables
 
 
+@public
 class Lamb(torch.optim.Optimizer):
     """Layer-wise adaptive moments, for training with large batches.
 
@@ -33,6 +36,12 @@ class Lamb(torch.optim.Optimizer):
             raise ValueError(f"betas must be two numbers from 0 up to but not including 1, not {betas}")
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return with_version(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(without_version(state))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -64,6 +73,9 @@ class Lamb(torch.optim.Optimizer):
         weight_norm, direction_norm = norms
         trust = torch.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
         parameter.sub_(direction * trust, alpha=float(group["lr"]))
+
+
+allow_weights_only(Lamb)
 
 
 def step_count_dtype(group: dict[str, Any]) -> torch.dtype:

@@ -1,7 +1,9 @@
 """What happens when part of a program cannot be compiled."""
 
+from graphkiln.compat.pickling import PublicError
 
-class Unsupported(RuntimeError):
+
+class Unsupported(PublicError, RuntimeError):
     """A function cannot be imported, or cannot run on these inputs. Nothing has changed, so eager can run it."""
 
 
