@@ -15,18 +15,18 @@ from unittest import mock
 import graphkiln
 from benchmarks import workloads
 from benchmarks.timing import median_seconds, seconds_of
+from graphkiln.backends.cpu.executor.program import BoundCpuProgram
 from graphkiln.diagnostics.limits import machine_limits
-from graphkiln.runtime.program import BoundProgram
 
 _TURNS = 200
 
 
 def _off(call: Callable[[], object]) -> str:
     """Short turns with the hooks and without them, so that drift hits both alike."""
-    runs, times = (BoundProgram.run, BoundProgram.execute), (list[float](), list[float]())
+    runs, times = (BoundCpuProgram.run, BoundCpuProgram.execute), (list[float](), list[float]())
     for turn in range(_TURNS):
         for side in (turn % 2, 1 - turn % 2):
-            with mock.patch.object(BoundProgram, "run", runs[side]):
+            with mock.patch.object(BoundCpuProgram, "run", runs[side]):
                 times[side].append(median_seconds(call, 0.02))
     hooked, bare = (statistics.median(each) * 1e6 for each in times)
     return f"{hooked:.1f} us, and {bare:.1f} us with the hooks taken out"

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from graphkiln.compat.loaded_torch import PROFILER_FLAG, PROFILER_MODULE
 from graphkiln.ir.interpreter import HostHandler
 
 
@@ -25,13 +26,12 @@ Observer = Callable[[Any, Execute, Sequence[int], HostHandler | None], Sequence[
 # Called whenever a run returns to Python before its end, which is always before it changes any state.
 on_pause: ContextVar[Callable[[], None] | None] = ContextVar("on_pause", default=None)
 
-_TORCH_PROFILER = "torch.autograd.profiler"
 _observers: list[Observer] = []
 _module = sys.modules.get
 
 
 def is_observed() -> bool:
-    return True if _observers else getattr(_module(_TORCH_PROFILER), "_is_profiler_enabled", False)
+    return True if _observers else getattr(_module(PROFILER_MODULE), PROFILER_FLAG, False)
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def run_observed(bound: Any, addresses: Sequence[int], host: HostHandler | None)
     execute: Execute = bound.execute
     for observer in dict.fromkeys(_observers):
         execute = functools.partial(observer, bound, execute)
-    profiler: Any = _module(_TORCH_PROFILER)
-    is_recorded = getattr(profiler, "_is_profiler_enabled", False)
+    profiler: Any = _module(PROFILER_MODULE)
+    is_recorded = getattr(profiler, PROFILER_FLAG, False)
     with profiler.record_function(bound.program.title) if is_recorded else nullcontext():
         execute(addresses, host)

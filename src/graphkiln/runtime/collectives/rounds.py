@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from graphkiln.compat import process_groups
 from graphkiln.compat.pickling import PublicError
 from graphkiln.runtime.collectives import transfers
 from graphkiln.runtime.collectives.transfers import Transfer
@@ -73,7 +74,7 @@ class Round:
 
     def __init__(self, name: str) -> None:
         self.name, self._group = name, transfers.group_named(name)
-        kind = dist.distributed_c10d._get_object_coll_device(self._group)
+        kind = process_groups.device_type_for_objects(self._group)
         self._device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         self.is_committed = False
         self._ending: Exception | None = None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from graphkiln.compat import process_groups
 from graphkiln.compat.system import unbind_thread
 
 Result = TypeVar("Result")
@@ -24,7 +25,7 @@ def name_of(group: Any) -> str:
 
 
 def group_named(name: str) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+    return process_groups.resolve(name)
 
 
 @functools.cache
@@ -59,7 +60,7 @@ def settle() -> None:
 
 def _all_gather(group: Any, source: torch.Tensor, target: torch.Tensor) -> None:
     if source.is_cuda:
-        group._allgather_base(target, source).wait()
+        process_groups.all_gather_into(group, target, source).wait()
         return
     # Gloo gathers into a buffer of its own, which must not cost the memory that sharding saves.
     rows, length = target.view(group.size(), len(source)), _GATHERED_BYTES // group.size()

@@ -10,6 +10,7 @@ from against_eager import assert_matches_eager, kilned, randn
 from torch import nn
 
 import graphkiln
+from graphkiln.backends.cpu.executor.program import CpuProgram
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.frontends.torch.backend import compiled_parts
 from graphkiln.frontends.torch.tracing import executable
@@ -37,8 +38,8 @@ def plan_for(threads, monkeypatch):
 @pytest.fixture
 def bindings(monkeypatch):
     """The bound programs, in the order in which they are made."""
-    made, bind = [], executable.Program.bind
-    monkeypatch.setattr(executable.Program, "bind", lambda *given: made.append(bind(*given)) or made[-1])
+    made, bind = [], CpuProgram.bind
+    monkeypatch.setattr(CpuProgram, "bind", lambda *given: made.append(bind(*given)) or made[-1])
     return made
 
 

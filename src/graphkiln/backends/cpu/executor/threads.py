@@ -17,6 +17,7 @@ from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Register, Varia
 from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin_then_yield, wait_until
 from graphkiln.backends.cpu.executor.loader import runtime_function
 from graphkiln.backends.cpu.executor.workspace import LINE_WORDS
+from graphkiln.compat.loaded_torch import NATIVE_MODULE
 from graphkiln.compat.system import in_forked_child, libc, loaded_library, unbound, was_forked
 from graphkiln.ir.dtypes import DType
 
@@ -153,7 +154,7 @@ class _OwnPool:
 def _openmp_team() -> int | None:
     """Looks among the libraries that PyTorch has loaded, so that it finds the same runtime."""
     try:
-        library = loaded_library(sys.modules["torch._C"].__file__)
+        library = loaded_library(sys.modules[NATIVE_MODULE].__file__)
         functions = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
         return None
@@ -179,5 +180,5 @@ def team_address(threads: int) -> int:
 
     In a forked child, libgomp would wait forever for its parent's threads.
     """
-    borrowed = not _is_forked and "torch._C" in sys.modules and _openmp_team()
+    borrowed = not _is_forked and NATIVE_MODULE in sys.modules and _openmp_team()
     return borrowed or _own_pool.team(threads)

@@ -19,6 +19,7 @@ import torch
 from graphkiln.backends.gpu.codegen.assembler import Launch, compiled, interpreted
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.executor import cuda
+from graphkiln.compat import cuda as torch_cuda
 from graphkiln.memory.streams import Task
 
 STREAMS = 4
@@ -232,7 +233,7 @@ class CudaExecutionContext(ExecutionContext):
     def timed(self, first: Action, actions: Sequence[Action]) -> list[float]:
         events = [cuda.Event(timed=True) for _ in range(len(actions) + 1)]
         # With the GPU held up while Python queues the work, no gap between launches is timed.
-        torch.cuda._sleep(_QUEUEING_CYCLES * len(actions))
+        torch_cuda.spin_on_current_stream(_QUEUEING_CYCLES * len(actions))
         for action, event in zip((first, *actions), events, strict=True):
             action.issue(self.caller_stream, False)
             event.record(self.caller_stream)
@@ -248,7 +249,7 @@ _idle: dict[tuple[int | None, int], list[ExecutionContext]] = {}
 
 def lease(index: int | None) -> ExecutionContext:
     """Work on one stream runs in order, so its context is free again as soon as that work is queued."""
-    stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
+    stream = 0 if index is None else torch_cuda.current_raw_stream(index)
     try:
         return _idle[index, stream].pop()
     except LookupError:

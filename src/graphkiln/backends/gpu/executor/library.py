@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat import cuda, dispatch, settings
 from graphkiln.ir import DType
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ def tensor_at(
     if 0 in shape:
         return empty.view(tuple(shape))
     nbytes = dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
-    return empty.set_(torch._C._construct_storage_from_data_pointer(address, device, nbytes), 0, shape, strides)
+    return empty.set_(cuda.storage_at(address, device, nbytes), 0, shape, strides)
 
 
 def _matmul(result: torch.Tensor, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> None:
@@ -53,10 +54,9 @@ def _as_images(tensors: Sequence[torch.Tensor], geometry: Sequence[Any]) -> tupl
 
 def _takes_cudnn_channels_last(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
     """PyTorch keys its cuDNN plans by the layout that it would pick itself, which in float64 is never channels-last."""
-    native: Any = torch._C
-    backend = native._select_conv_backend(x, weight, None, *options)
-    layout = native._conv_determine_backend_memory_format(x, weight, backend)
-    return bool(backend == native._ConvBackend.Cudnn and layout != torch.contiguous_format)
+    backend = cuda.convolution_backend(x, weight, None, *options)
+    layout = cuda.convolution_memory_format(x, weight, backend)
+    return bool(backend == cuda.CUDNN and layout != torch.contiguous_format)
 
 
 def _convolution(result: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *geometry: Any) -> None:
@@ -66,11 +66,7 @@ def _convolution(result: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *g
         result.copy_(aten.convolution(x, weight, None, *options))
         return
     is_deterministic = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    switches = (
-        torch.backends.cudnn.benchmark,
-        is_deterministic,
-        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
-    )
+    switches = torch.backends.cudnn.benchmark, is_deterministic, settings.float32_precision("cuda", "conv") == "tf32"
     aten.cudnn_convolution.out(x, weight, padding, strides, dilations, groups, *switches, out=result)
 
 
@@ -93,12 +89,12 @@ _ROUTINES: dict[str, Callable[..., None]] = {
 }
 
 
-def call_routine(name: str, tensors: Sequence[torch.Tensor], settings: Sequence[Any]) -> None:
+def call_routine(name: str, tensors: Sequence[torch.Tensor], options: Sequence[Any]) -> None:
     result, *operands = tensors
     if not result.numel():
         return
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), dispatch.autocast_disabled():
         if name != "bucket" and not all(each.numel() for each in operands) and len(operands) == 2:
             result.zero_()
         else:
-            _ROUTINES[name](result, *operands, *settings)
+            _ROUTINES[name](result, *operands, *options)
