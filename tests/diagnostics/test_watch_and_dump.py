@@ -1,4 +1,5 @@
 import copy
+import os
 import pickle
 
 import numpy as np
@@ -128,4 +129,4 @@ def test_a_saved_session_is_watched_past_its_shortcut(tmp_path):
     for _ in range(6):
         session(*(each.numpy() for each in inputs()))
     error = stopped(session, *(each.numpy() for each in inputs(shift=-9.0)))
-    assert (error.name, error.source) == ("log", line("log"))
+    assert (error.name, error.source) == ("log", os.path.basename(line("log")))  # A file keeps no folders.

@@ -74,6 +74,6 @@ def test_weights_lie_in_a_nameless_file_that_goes_with_the_session(tmp_path, mon
 
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch):
     path = write_model(tmp_path / "old" / "model.onnx", 0)
-    monkeypatch.setattr(shutil, "copyfileobj", lambda *_: path.write_bytes(b""))
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *_, **__: path.write_bytes(b""))
     with pytest.raises(OSError, match="written to while it was being read"):
         graphkiln.Session(path)

@@ -218,6 +218,6 @@ def run_mutants(first, stop):
 
 def test_no_mutant_kills_the_process():
     count = int(os.environ.get("GRAPHKILN_MUTANTS", 40))
-    script = f"import test_kiln_format; test_kiln_format.run_mutants(0, {count})"
+    script = f"import sys; sys.path += {sys.path}; import test_kiln_format; test_kiln_format.run_mutants(0, {count})"
     finished = subprocess.run([sys.executable, "-c", script], cwd=HERE, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout[-200:] + finished.stderr

@@ -20,6 +20,7 @@ from graphkiln.ir import DType
 from graphkiln.ir.symbolic import Symbol, of_atom
 from graphkiln.tile.program import Buffer, Load, Loop, Program, Reduction, Store
 
+llvm.set_option("graphkiln", "-x86-asm-syntax=intel")  # It names each width, but only if set before any compilation.
 HOST = host_cpu()
 RUNNABLE = {"host": HOST} | {name: HOST.limited_to(name) for name in INSTRUCTION_SETS if HOST.runs(name)}
 # Each width is stored from each wider one, from itself and from a narrower one.
@@ -99,7 +100,6 @@ def assembly_of_tails(cpu, source, target, lanes):
         head, body = function.module_text().split("define ")
         declarations |= dict.fromkeys(head.splitlines())
         bodies.append(f"define {body}")
-    llvm.set_option("graphkiln", "-x86-asm-syntax=intel")
     text = assembler._assemble("\n".join([*declarations, *bodies]), cpu, llvm.TargetMachine.emit_assembly)
     return re.findall(r"^tail(\d+):(.*?)^\.Lfunc_end", text, re.DOTALL | re.MULTILINE)
 

@@ -99,7 +99,8 @@ def test_upsampling_keeps_infinities_at_any_size():
     def inputs(n):
         return [torch.randn(1, 2, n).index_fill(2, torch.tensor(2), torch.inf).requires_grad_()]
 
-    assert len(assert_matches_eager(function, inputs, "compiled", sizes=[5, 8, 11], backward=True).executables) == 2
+    parts = assert_matches_eager(function, inputs, "compiled", sizes=[5, 8, 11], backward=True)
+    assert len(parts.executables) == 1 + 2  # a backward pass from each result
 
 
 def test_strides_and_shapes_are_eagers():

@@ -140,6 +140,7 @@ def test_a_cache_too_small_for_one_program_stays_within_its_limit(folder, monkey
 
 
 @pytest.mark.parametrize("gradients", [False, True])
+@torch._dynamo.config.patch(assume_static_by_default=True)  # On 2.11, `dynamic=True` in several threads leaves it off.
 def test_many_threads_make_the_first_calls_at_many_sizes_and_keep_their_errors(gradients):
     def look_up(table, rows):
         return (table[rows] * 2).softmax(1).cumsum(0)

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from graphkiln.ir import Graph, Kind, Node
+from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import CONTRACT
 from graphkiln.ir.ops.views import RESHAPE
@@ -66,7 +67,7 @@ class Subgraph(NamedTuple):
 
 
 def _keeps_elements(node: Node) -> bool:
-    return node.op.kind is Kind.MAP or node.op is RESHAPE
+    return (node.op.kind is Kind.MAP and node.op is not CHECK) or node.op is RESHAPE
 
 
 class SubgraphFinder:
