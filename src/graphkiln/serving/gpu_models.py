@@ -2,7 +2,6 @@
 
 import functools
 import random
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,10 +16,11 @@ from graphkiln.frontends.torch.aten.devices import Settings, current_settings, t
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, dtype_of
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
-from graphkiln.ir.symbolic import evaluate
+from graphkiln.runtime.calls import BoundCall, CallingConvention, run_unobserved, shape_at
 from graphkiln.runtime.program import BoundProgram
 
 _MOST_BINDINGS = 256
+_address_of = torch.Tensor.data_ptr
 
 
 def stand_in(tensor: torch.Tensor) -> Array:
@@ -29,7 +29,7 @@ def stand_in(tensor: torch.Tensor) -> Array:
 
 
 def on_callers_stream(device: str, function: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
-    """For another thread to call."""
+    """Wraps a function so that another thread runs it on this thread's CUDA stream."""
     stream = torch.cuda.current_stream(device)
 
     def call() -> list[Any]:
@@ -39,25 +39,33 @@ def on_callers_stream(device: str, function: Callable[[], list[Any]]) -> Callabl
     return call
 
 
-def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return list(map(torch.Tensor.data_ptr, tensors))
+def _draw_seed() -> torch.Tensor:
+    return torch.scalar_tensor(random.getrandbits(63), dtype=torch.int64, device="cpu")
 
 
-class _Loaded:
-    """The model on one device. Whatever depends only on its weights is computed here, once."""
+def _allocators(device: str, nodes: Sequence[Node], sizes: Mapping[str, int]) -> list[Callable[[], torch.Tensor]]:
+    empty = functools.partial(torch.empty, device=device)
+    return [functools.partial(empty, shape_at(node, sizes), dtype=TORCH_DTYPES[node.dtype]) for node in nodes]
+
+
+class GpuModel:
+    """A model's weights and program on one device. `graph` is the model's, with its bounds checks added."""
 
     def __init__(self, model: Model, graph: Graph, device: str, settings: Settings) -> None:
-        self._device, self._model, self._outputs, target = device, model, graph.outputs, target_for(device, settings)
+        self._device, target = device, target_for(device, settings)
         weights = list(map(self._on_device, model.weights))
 
-        def run_once(once: Graph) -> list[torch.Tensor]:
-            results = self._allocate(once.outputs, {})
-            compile_program(once, target, is_rewritten=True).bind({}).execute(_addresses([*weights, *results]))
-            return results
+        def on_tensors(outputs: Sequence[Node]) -> CallingConvention[torch.Tensor]:
+            allocators = functools.partial(_allocators, device, outputs)
+            return CallingConvention(_address_of, allocators, _draw_seed if model.takes_seed else None, model.host)
 
-        fixed = dict(zip(model.weight_nodes, model.weights, strict=True))
-        self._program, self._weights = fold_constants(graph, fixed, weights, target, run_once)
-        self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes, bind=self._program.bind: bind(dict(sizes)))
+        def run_once(once: Graph) -> list[torch.Tensor]:
+            bound = compile_program(once, target, is_rewritten=True).bind({})
+            return run_unobserved(bound, on_tensors(once.outputs), weights)
+
+        fixed, convention = dict(zip(model.weight_nodes, model.weights, strict=True)), on_tensors(graph.outputs)
+        program, self._weights = fold_constants(graph, fixed, weights, target, run_once)
+        self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes: BoundCall(program.bind(dict(sizes)), convention))
         if device != "cpu":
             torch.cuda.current_stream(device).synchronize()  # Later calls may come on any stream.
 
@@ -65,33 +73,12 @@ class _Loaded:
         tensor = value if isinstance(value, torch.Tensor) else to_tensor(value.copy())
         return tensor.to(self._device).resolve_neg().contiguous()
 
-    def _allocate(self, nodes: Sequence[Node], sizes: Mapping[str, int]) -> list[torch.Tensor]:
-        return [
-            torch.empty([evaluate(n, sizes) for n in each.shape], dtype=TORCH_DTYPES[each.dtype], device=self._device)
-            for each in nodes
-        ]
-
     def run(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[BoundProgram, list[torch.Tensor]]:
-        bound, tensors = self._bind(tuple(sizes.items())), list(map(self._on_device, inputs))
-        seed, outputs = array("q", [random.getrandbits(63)]), list[torch.Tensor]()
-        addresses = _addresses([*self._weights, *tensors]) + [seed.buffer_info()[0]] * self._model.takes_seed
-
-        def allocate(sizes: Mapping[str, int]) -> list[int]:
-            outputs.extend(self._allocate(self._outputs, sizes))
-            return _addresses(outputs)
-
-        if self._program.has_late_outputs:
-            bound.allocating(allocate).run(addresses, self._model.host)
-        else:
-            bound.run(addresses + allocate(sizes), self._model.host)
-        return bound, outputs
+        call, tensors = self._bind(tuple(sizes.items())), [*self._weights, *map(self._on_device, inputs)]
+        return call.bound, call.run(list(map(_address_of, tensors)))[0]
 
 
-class GpuModel:
-    """`graph` is the model's, with its bounds checked."""
-
-    def __init__(self, model: Model, graph: Graph) -> None:
-        self._loaded = functools.cache(functools.partial(_Loaded, model, graph))
-
-    def run(self, inputs: Sequence[Any], sizes: Mapping[str, int], device: str) -> tuple[BoundProgram, list[Any]]:
-        return self._loaded(device, current_settings()).run(inputs, sizes)
+def gpu_models(model: Model, graph: Graph) -> Callable[[str], GpuModel]:
+    """Gives the model for a device and PyTorch's present settings, and loads it on first use."""
+    load = functools.cache(functools.partial(GpuModel, model, graph))
+    return lambda device: load(device, current_settings())

@@ -14,7 +14,7 @@ from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.serialization import to_json
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
-from graphkiln.serving.runner import address_of, allocate, layouts
+from graphkiln.runtime.calls import on_arrays, run_unobserved
 from graphkiln.serving.signature import fallback_for
 from graphkiln.serving.sources import Importable
 
@@ -69,8 +69,9 @@ class AtPrecision:
                 keys[value] = recipe, *(id(arrays[source]) for source in sources)
         if missing := [value for value, key in keys.items() if key not in self._weights]:
             given = [np.require(arrays[weight], requirements=["C", "A"]) for weight in make.parameters]
-            results = allocate(layouts(missing, {}))
-            compile_program(Graph(make.parameters, missing)).bind({}).execute(list(map(address_of, given + results)))
+            results = run_unobserved(
+                compile_program(Graph(make.parameters, missing)).bind({}), on_arrays(missing), given
+            )
             kept = list(arrays.values())
             self._weights |= {keys[value]: (result, kept) for value, result in zip(missing, results, strict=True)}
         return tuple(self._weights[keys[value]][0] if value in keys else arrays[value] for value in make.outputs)

@@ -5,7 +5,6 @@ import functools
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -22,24 +21,24 @@ from graphkiln.diagnostics.checking.comparison import precision_errors
 from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.errors import InputError, ModelError
-from graphkiln.frontends.fallbacks import Fallback, HostOp
+from graphkiln.frontends.fallbacks import HostOp
 from graphkiln.frontends.model import Model, Port
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
+from graphkiln.runtime.calls import address_of
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor
 from graphkiln.serving.kiln.privacy import portable_model
 from graphkiln.serving.kiln.writer import save_model
 from graphkiln.serving.pickling import source_of, state_of
 from graphkiln.serving.precision import AtPrecision, at_precision, require_known
-from graphkiln.serving.runner import Binding, Runner
+from graphkiln.serving.runner import Binding
 from graphkiln.serving.shortcut import Shortcut, no_shortcut, shortcuts
-from graphkiln.serving.signature import fallback_for, require_declared
+from graphkiln.serving.signature import require_declared
 from graphkiln.serving.sources import Given, Importable, opened
+from graphkiln.serving.specializations import Specializations
 
-_MOST_SPECIAL_RUNNERS = 8
-_MOST_REASONS = 64
 _REPEATS_FOR_A_SHORTCUT = 4
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -97,9 +96,7 @@ class Session(Inspectable):
         self._inputs, self._outputs, self._metadata = source.interface
         self._positions = {port.name: position for position, port in enumerate(self._outputs)}
         self._general = source if isinstance(source, Model) else source.imported(None)
-        self._runners = [Runner(self._general)] if isinstance(self._general, Model) else []
-        self._compilations = len(self._runners)
-        self._recompiles: deque[Fallback] = deque(maxlen=_MOST_REASONS)
+        self._graphs = Specializations(source, self._general)
         self._latest: Binding | None = None
         self._reported: BoundProgram | None = None
         self._repeats = 0
@@ -109,7 +106,7 @@ class Session(Inspectable):
         _sessions.add(self)
 
     def _forget_threads(self) -> None:
-        self._compiling = threading.Lock()
+        self._graphs.lock = threading.Lock()
         self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
 
     @property
@@ -128,10 +125,10 @@ class Session(Inspectable):
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `shape`, a `type` such as "tensor(float)", and a `dtype`."""
-        return [each._replace(shape=each.shape and list(each.shape)) for each in self._inputs]
+        return [port._replace(shape=port.shape and list(port.shape)) for port in self._inputs]
 
     def get_outputs(self) -> list[Port]:
-        return [each._replace(shape=each.shape and list(each.shape)) for each in self._outputs]
+        return [port._replace(shape=port.shape and list(port.shape)) for port in self._outputs]
 
     def get_modelmeta(self) -> Metadata:
         return Metadata(dict(self._metadata))
@@ -158,7 +155,7 @@ class Session(Inspectable):
             given = in_order(self._inputs, (), input_feed)
             if device := gpu_of(given):
                 return self._submit_to_gpu(output_names and list(output_names), given, device)
-            arrays = [each.copy() for each in map(as_array, self._inputs, given)]
+            arrays = [array.copy() for array in map(as_array, self._inputs, given)]
         except InputError as error:
             return self._queue.submit(_raise, error)
         return self._queue.submit(
@@ -173,23 +170,21 @@ class Session(Inspectable):
     def _submit_to_gpu(self, names: Sequence[str] | None, given: Sequence[Any], device: str) -> "Future[list[Any]]":
         from graphkiln.serving.gpu_models import on_callers_stream
 
-        copies = [each.detach().clone() if is_tensor(each) else copy.deepcopy(each) for each in given]
+        copies = [value.detach().clone() if is_tensor(value) else copy.deepcopy(value) for value in given]
         return self._queue.submit(on_callers_stream(device, functools.partial(self._run, names, copies)))
 
     def _execute_on_gpu(self, given: Sequence[Any], device: str) -> list[Any]:
         from graphkiln.serving.gpu_models import stand_in
 
-        inputs = [
-            each if is_tensor(each) else as_array(port, each) for port, each in zip(self._inputs, given, strict=True)
-        ]
-        arrays = [each if isinstance(each, np.ndarray) else stand_in(each) for each in inputs]
+        inputs = [x if is_tensor(x) else as_array(port, x) for port, x in zip(self._inputs, given, strict=True)]
+        arrays = [value if isinstance(value, np.ndarray) else stand_in(value) for value in inputs]
         require_declared(self._inputs, arrays)
         # Only a model whose structure its inputs decide needs their values on the host.
-        binding = self._runners[0].binding_for(arrays) if isinstance(self._general, Model) else None
+        binding = self._graphs.runners[0].binding_for(arrays) if isinstance(self._general, Model) else None
         if not isinstance(binding, Binding):
-            binding = self._binding_for(list(map(as_array, self._inputs, given)))
-        runner = next(each for each in self._runners if each.model is binding.model)
-        self._reported, outputs = runner.on_gpu.run(inputs, binding.sizes, device)
+            binding = self._graphs.binding_for(list(map(as_array, self._inputs, given)))
+        runner = next(runner for runner in self._graphs.runners if runner.model is binding.model)
+        self._reported, outputs = runner.on_gpu(device).run(inputs, binding.sizes)
         return outputs
 
     def _named(self, names: Sequence[str] | None, outputs: list[Any]) -> list[Any]:
@@ -207,42 +202,13 @@ class Session(Inspectable):
 
     def _execute(self, arrays: list[Array]) -> list[Array]:
         require_declared(self._inputs, arrays)
-        if (binding := self._binding_for(arrays)) is not self._latest:
+        if (binding := self._graphs.binding_for(arrays)) is not self._latest:
             self._latest, self._repeats = binding, 0
             self._by_name = self._by_position = no_shortcut
         self._repeats, self._reported = self._repeats + 1, binding.bound
         if self._repeats == _REPEATS_FOR_A_SHORTCUT:
             self._by_name, self._by_position = shortcuts(binding)
-        return binding.run(arrays)
-
-    def _known_binding(self, arrays: Sequence[Array]) -> Binding | None:
-        return next((x for each in self._runners if isinstance(x := each.binding_for(arrays), Binding)), None)
-
-    def _binding_for(self, arrays: Sequence[Array]) -> Binding:
-        if binding := self._known_binding(arrays):
-            return binding
-        general = self._runners[:1] if isinstance(self._general, Model) else []
-        complaint = str(general[0].binding_for(arrays)) if general else None
-        with self._compiling, collector_paused():
-            if binding := self._known_binding(arrays):
-                return binding
-            try:
-                source = self._source
-                model = fallback_for(source, arrays) if isinstance(source, Model) else source.imported(arrays)
-                assert isinstance(model, Model)
-                runner = Runner(model)
-            except ModelError as error:
-                given = ", ".join(
-                    f"{port.name!r} of shape {list(x.shape)}" for port, x in zip(self._inputs, arrays, strict=True)
-                )
-                raise InputError(complaint or f"The model cannot run on the inputs {given}: {error}.") from error
-            if isinstance(found := runner.binding_for(arrays), str):
-                raise InputError(found)
-            self._runners = [*general, runner, *self._runners[len(general) :][: _MOST_SPECIAL_RUNNERS - 1]]
-            if self._compilations:
-                self._recompiles.append(Fallback("the model was compiled again", complaint or str(self._general)))
-            self._compilations += 1
-            return found
+        return binding.run(list(map(address_of, arrays)))[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, atomically."""
@@ -252,11 +218,12 @@ class Session(Inspectable):
 
     def report(self) -> Report:
         """For the latest call's sizes or, before any, for typical ones."""
-        typical = [each.program.bind(each.signature.typical_sizes) for each in self._runners[: not self._reported]]
-        nodes = (node for each in self._runners for node in all_nodes(each.model.graph) if node.op is HOST)
+        runners, recompiles = self._graphs.runners, list(self._graphs.recompiles)
+        typical = [runner.program.bind(runner.signature.typical_sizes) for runner in runners[: not self._reported]]
+        nodes = (node for runner in runners for node in all_nodes(runner.model.graph) if node.op is HOST)
         fallbacks = [HostOp(node.attrs["name"], node.source).fallback for node in nodes]
         bound = [self._reported] if self._reported else typical
-        return report_of(bound, fallbacks, self._compilations, recompiles=list(self._recompiles))
+        return report_of(bound, fallbacks, self._graphs.compilations, recompiles=recompiles)
 
     def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: Callable[..., Any] | None) -> Any:
         if eager is not None:

@@ -1,4 +1,7 @@
-"""The quick way through a session, for a small model that is called with the same shapes again and again."""
+"""A session's fast path for a small model that is called repeatedly with the same shapes.
+
+The inputs and outputs are copied through staging buffers, so that every address in the task table is fixed.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +11,8 @@ import numpy as np
 from graphkiln.backends.cpu.executor.staging import STATUS, StagedProgram
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime import observers
-from graphkiln.serving.runner import Binding, allocate, layouts
+from graphkiln.runtime.calls import array_allocators
+from graphkiln.serving.runner import Binding
 
 # Takes the inputs by name or by position. It gives None for any call that must go the usual way.
 Shortcut = Callable[[Any], list[Array] | None]
@@ -30,7 +34,10 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
         or binding.bound.workspace_bytes > _MOST_WORKSPACE_BYTES
     ):
         return no_shortcut, no_shortcut
-    inputs, outputs = (allocate(layouts(nodes, binding.sizes)) for nodes in (model.inputs, model.graph.outputs))
+    inputs, outputs = (
+        [allocate() for allocate in array_allocators(nodes, binding.sizes)]
+        for nodes in (model.inputs, model.graph.outputs)
+    )
     program = StagedProgram(frozen.program, binding.sizes, [*frozen.arrays, *inputs, *outputs])
     if not program.is_brief:
         return no_shortcut, no_shortcut
@@ -38,7 +45,7 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
     ndarray, copy, is_observed = np.ndarray, np.ndarray.copy, observers.is_observed
 
     def by(kind: Any, keys: Sequence[Any]) -> Shortcut:
-        count, places = len(keys), [(key, each.shape, each.dtype, each) for key, each in zip(keys, inputs, strict=True)]
+        count, places = len(keys), [(key, x.shape, x.dtype, x) for key, x in zip(keys, inputs, strict=True)]
 
         def shortcut(given: Any) -> list[Array] | None:
             if type(given) is not kind or len(given) != count or is_observed():
@@ -64,4 +71,4 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
 
         return shortcut
 
-    return by(dict, [each.name for each in model.interface.inputs]), by(tuple, range(len(inputs)))
+    return by(dict, [port.name for port in model.interface.inputs]), by(tuple, range(len(inputs)))

@@ -17,6 +17,7 @@ from graphkiln.ir.ops.regions import KERNEL
 from graphkiln.ir.serialization import from_json
 from graphkiln.ir.symbolic import evaluate, of_atom
 from graphkiln.ir.verifier import verify
+from graphkiln.runtime.calls import on_arrays, run_unobserved
 from graphkiln.runtime.program import BoundProgram
 
 
@@ -48,9 +49,7 @@ def made_up(parameter: Node, sizes: Mapping[str, int], generator: np.random.Gene
 
 def run_on_arrays(bound: BoundProgram, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     arrays = [np.require(each, requirements=["C", "A", "W"]) for each in arrays]
-    outputs = [np.empty(shape_of(each, bound.sizes), each.dtype.numpy) for each in graph.outputs]
-    bound.execute([each.ctypes.data for each in (*arrays, *outputs)])
-    return outputs
+    return run_unobserved(bound, on_arrays(graph.outputs), arrays)
 
 
 class LoneKernel:

@@ -1,5 +1,6 @@
 """Runs a compiled trace on PyTorch tensors. Work that depends only on sizes is done once for each set of them."""
 
+import functools
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -21,12 +22,12 @@ from graphkiln.ir.ops.collectives import VOTE
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.ir.symbolic import Expr, evaluate
+from graphkiln.runtime.calls import BindingCache, BoundCall, CallingConvention
 from graphkiln.runtime.program import BoundProgram, Program
 
 _MAX_BINDINGS = 256
 _OWN_CALLS = SECOND_HALF, VOTE  # These host ops are no fallbacks.
 _address_of = torch.Tensor.data_ptr
-_empty_strided = torch.empty_strided
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
 # Makes one result from the inputs and the graph's outputs.
 Maker = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
@@ -55,7 +56,7 @@ class _OverlapCheck:
             ranges = sorted((a, a + n) for a, n in zip(written, self._written_lengths, strict=True))
             if any(first[1] > second[0] for first, second in pairwise(ranges)):
                 raise Unsupported("two inputs that are changed in place overlap")
-            starts, ends = [each[0] for each in ranges], [each[1] for each in ranges]
+            starts, ends = [start for start, _ in ranges], [end for _, end in ranges]
             self._ranges = written, starts, ends
         for number, length in self._read:
             following = bisect_right(ends, addresses[number])
@@ -86,41 +87,37 @@ def _maker(result: Result, sizes: Mapping[str, int]) -> Maker:
 
 
 class Home(NamedTuple):
-    """Where a program runs, and in how much memory."""
+    """The device, the target and the memory budget that a trace is compiled for."""
 
     device: str
     wants_triton: bool
     memory_budget: int | None
 
 
-class _Outputs:
-    """How to allocate the graph's outputs at one set of sizes, and to make the results from them."""
-
-    def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
-        self.allocations = [
-            (*each.evaluated(sizes)[:2], TORCH_DTYPES[each.dtype], torch.device(each.device))
-            for each in executable.outputs
-        ]
-        results = executable.results
-        plain = [Result("tensor", number) for number in range(len(self.allocations))]
-        self.makers = None if results == plain else [_maker(each, sizes) for each in results]
-
-    def allocate(self) -> list[torch.Tensor]:
-        return [_empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype, device in self.allocations]
+def _allocators(outputs: Sequence[Layout], sizes: Mapping[str, int]) -> list[Callable[[], torch.Tensor]]:
+    return [
+        functools.partial(
+            torch.empty_strided,
+            *layout.evaluated(sizes)[:2],
+            dtype=TORCH_DTYPES[layout.dtype],
+            device=torch.device(layout.device),
+        )
+        for layout in outputs
+    ]
 
 
-class Binding:
+class Binding(BoundCall[torch.Tensor]):
     """An executable at one set of sizes."""
 
     def __init__(self, executable: "Executable", sizes: Mapping[str, int]) -> None:
-        self.bound: BoundProgram = executable.program().bind(sizes)
-        self.outputs = None if self.bound.program.has_late_outputs else _Outputs(executable, sizes)
-        lengths, written = [evaluate(each, sizes) for each in executable.input_bytes], executable.written_tensors
+        super().__init__(executable.program().bind(sizes), executable.convention)
+        self.makers = None if self.bound.program.has_late_outputs else executable.makers_at(sizes)
+        lengths, written = [evaluate(nbytes, sizes) for nbytes in executable.input_bytes], executable.written_tensors
         self.check_overlap = _OverlapCheck(lengths, written) if written else None
 
 
 class Executable:
-    """A finished trace. Calls may overlap.
+    """A trace that has been compiled, and can be called on tensors. Calls may overlap.
 
     A call reads only the sizes that the examples had as symbolic. The caller answers for the rest of the inputs'
     metadata being as it was traced, as Dynamo's guards do.
@@ -149,12 +146,15 @@ class Executable:
         self.fallbacks = tuple(HostOp(n.attrs["name"], n.source) for n in host_ops if n.attrs["name"] != "print")
         layouts = {position: layout for position, layout in enumerate(signature.layouts) if layout}
         self.tensors_of = picker(list(layouts))
-        self.input_bytes = [each.physical.nbytes for each in layouts.values()]
+        self.input_bytes = [layout.physical.nbytes for layout in layouts.values()]
         self.written_tensors = {number for number, position in enumerate(layouts) if position in self.written}
         self._written_of = picker(written)
-        self._needs_seed = needs_seed
+        seed = functools.partial(draw_seed, home.device) if needs_seed else None
+        self.convention = CallingConvention(
+            _address_of, functools.partial(_allocators, self.outputs), seed, run_host_op
+        )
         self._readers = [slot.read for slot in signature.slots]
-        self._bindings: dict[tuple[Any, ...], Binding | None] = {}
+        self._bindings = BindingCache[Binding | None](_MAX_BINDINGS)
 
     def program(self) -> Program | BudgetedProgram:
         """The program for PyTorch's present settings."""
@@ -176,10 +176,7 @@ class Executable:
             return self._bindings[key]
         except KeyError:
             sizes = self.signature.sizes_for(inputs)
-        if len(self._bindings) >= _MAX_BINDINGS:
-            self._bindings = {}
-        binding = self._bindings[key] = None if sizes is None else Binding(self, sizes)
-        return binding
+        return self._bindings.add(key, None if sizes is None else Binding(self, sizes))
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
         """Whether the guards hold. If they do not, trace another specialisation."""
@@ -196,27 +193,15 @@ class Executable:
         addresses = list(map(_address_of, self.tensors_of(inputs)))
         if binding.check_overlap:
             binding.check_overlap(addresses)
-        if self._needs_seed:
-            seed = draw_seed(self._home.device)
-            addresses.append(seed.data_ptr())
-        addresses += extra_addresses
         self.bound = binding.bound
-        if binding.outputs:
-            makers, outputs = binding.outputs.makers, binding.outputs.allocate()
-            binding.bound.run([*addresses, *map(_address_of, outputs)], run_host_op)
-        else:
-            makers, outputs = self._run_with_late_outputs(binding.bound, addresses)
+        outputs, late_sizes = binding.run(addresses, extra_addresses)
         if binding.check_overlap:
             torch.autograd.graph.increment_version(self._written_of(inputs))
+        makers = binding.makers if late_sizes is None else self.makers_at(late_sizes)
         return outputs if makers is None else [make(inputs, outputs) for make in makers]
 
-    def _run_with_late_outputs(self, bound: BoundProgram, addresses: list[int]) -> tuple[list[Maker] | None, list[Any]]:
-        made = []
-
-        def allocate(sizes: Mapping[str, int]) -> list[int]:
-            outputs = _Outputs(self, sizes)
-            made.append((outputs.makers, outputs.allocate()))
-            return list(map(_address_of, made[0][1]))
-
-        bound.allocating(allocate).run(addresses, run_host_op)
-        return made[0]
+    def makers_at(self, sizes: Mapping[str, int]) -> list[Maker] | None:
+        """None if the results are exactly the graph's outputs."""
+        if self.results == [Result("tensor", number) for number in range(len(self.outputs))]:
+            return None
+        return [_maker(result, sizes) for result in self.results]
