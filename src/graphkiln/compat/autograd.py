@@ -1,5 +1,8 @@
 """The private state of PyTorch's autograd engine, of forward-mode differentiation and of `torch.func`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 
@@ -26,3 +29,9 @@ with probe():
 
 def is_forward_mode_active() -> bool:
     return bool(require(forward_ad, "_current_level") >= 0)
+
+
+def transform_exit(name: str) -> Callable[[], Any]:
+    """The function that leaves a `torch.func` transform, given the name of the one that enters it."""
+    leave: Callable[[], Any] = require(require(torch._C, "_functorch"), name.replace("increment", "decrement"))
+    return leave

@@ -1,11 +1,24 @@
 """PyTorch's dispatcher: its modes and keys, and fake tensors, which have metadata and no data."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from graphkiln.compat.probes import probe
+from graphkiln.compat.probes import probe, require
 
 with probe():
     from torch.utils._python_dispatch import TorchDispatchMode
+
+    class BareDispatchMode(TorchDispatchMode):
+        """For use where Dynamo is off already. It saves the wrapper that turns Dynamo off at every op."""
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False
+
+
 with probe():
     from torch.utils._python_dispatch import _disable_current_modes as modes_disabled
 with probe():
@@ -17,8 +30,11 @@ with probe():
 with probe():
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 with probe():
-    from torch._C import DispatchKey
-with probe():
     dispatch_keys_preserved = torch._C._PreserveDispatchKeyGuard
 with probe():
     autocast_disabled = torch._C._DisableAutocast
+
+
+def wrap_fake_dispatch(mode: Any, replacement: Callable[..., Any]) -> None:
+    """From now on, this fake mode runs each op as `replacement(stock, op, types, args, kwargs)`."""
+    vars(mode)["dispatch"] = functools.partial(replacement, require(mode, "dispatch"))

@@ -1,10 +1,15 @@
 """The internals of Dynamo, the bytecode tracer behind `torch.compile`. Importing this module imports Dynamo."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
 
-from graphkiln.compat.patches import compile_lock
-from graphkiln.compat.probes import probe
+import torch
+from torch import fx
+
+from graphkiln.compat.patches import PatchPoint, Replacement, compile_lock, patch_point
+from graphkiln.compat.probes import probe, require, require_in_source
 
 with probe():
     from torch._dynamo.exc import TorchDynamoException
@@ -19,6 +24,124 @@ with probe():
     from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
 with probe():
     from torch._dynamo.source import ConstantSource
+with probe():
+    from torch._dynamo.exc import Unsupported as GraphBreak
+with probe():
+    from torch._dynamo.variables import UserDefinedObjectVariable
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+    from torch._dynamo.variables.misc import AutogradFunctionContextVariable
+with probe():
+    from torch._dynamo.guards import _get_closure_vars as guard_helpers
+with probe():
+    from torch._dynamo.source import NumpyTensorSource
+    from torch._dynamo.utils import (
+        numpy_attr_wrapper,
+        numpy_method_wrapper,
+        numpy_operator_wrapper,
+        numpy_to_tensor_wrapper,
+    )
+
+    NUMPY_WRAPPERS = numpy_to_tensor_wrapper, numpy_method_wrapper, numpy_operator_wrapper
+
+with probe():
+    from torch._dynamo.output_graph import SubgraphTracer
+
+    patch_proxy_creation = patch_point(SubgraphTracer, "create_proxy")
+with probe():
+    from torch._dynamo.side_effects import SideEffects
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables import TensorVariable
+
+    patch_instruction_step = patch_point(InstructionTranslatorBase, "step")
+    patch_attribute_store = patch_point(SideEffects, "store_attr", "item", "name")
+    patch_mutation = patch_point(SideEffects, "mutation")
+    patch_hook_registration = patch_point(TensorVariable, "_method_register_hook")
+with probe():
+    from torch._dynamo.variables import NumpyNdarrayVariable, builder
+
+    patch_fake_value = patch_point(builder, "get_fake_value", "node")
+    patch_array_type = patch_point(NumpyNdarrayVariable, "python_type")
+with probe():
+    from torch._dynamo.utils import proxy_args_kwargs
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+    from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
+
+    patch_function_apply = patch_point(AutogradFunctionVariable, "call_apply", "tx", "args", "kwargs")
+
+    def opaque_apply(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Puts a call of a custom autograd function in the graph, without tracing its methods."""
+        call = produce_trampoline_autograd_apply(variable.fn_cls)
+        return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", call, *proxy_args_kwargs(args, kwargs)))
+
+
+with probe():
+    from torch._dynamo import output_graph
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    _MARK = require_in_source(output_graph, "compile_subgraph_reason")
+
+    def translator_of(module: fx.GraphModule) -> Any:
+        """The translator of the frame being compiled if the graph is Dynamo's, or else False."""
+        return hasattr(module, _MARK) and require(InstructionTranslator, "current_tx")()
+
+
+with probe():
+    from torch._dynamo.exc import unimplemented
+
+    def break_graph(why: str, explanation: str) -> NoReturn:
+        unimplemented(gb_type=why, context="", explanation=explanation, hints=[])
+
+
+with probe():
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def restart_trace(why: str) -> NoReturn:
+        """Call it from a backend, to have the frame traced again."""
+        InstructionTranslator.current_tx().speculation_log.clear()  # The next trace takes other turns.
+        # Dynamo takes any other kind of restart for a failure of the backend.
+        raise TensorifyScalarRestartAnalysis(restart_reason=why)
+
+
+with probe():
+    from torch._dynamo.callback import CallbackTrigger, callback_handler
+
+    _frame_patches = ExitStack()  # Dynamo compiles one frame at a time.
+
+    def patch_until_compiled(point: PatchPoint, replacement: Replacement) -> None:
+        """Call it while Dynamo compiles a frame."""
+        if _remove_patches not in callback_handler.end_callbacks:
+            callback_handler.register_end_callback(_remove_patches)
+        _frame_patches.enter_context(point(replacement))
+
+    def _remove_patches(_: Any) -> None:
+        callback_handler.remove_end_callback(_remove_patches)
+        _frame_patches.close()
+
+    @functools.cache
+    def _start_callback(point: PatchPoint, replacement: Replacement) -> Callable[[Any], None]:
+        def start(arguments: Any) -> None:
+            if arguments.callback_trigger is CallbackTrigger.DYNAMO:
+                patch_until_compiled(point, replacement)
+
+        return start
+
+    def patch_every_frame(point: PatchPoint, replacement: Replacement) -> None:
+        """Puts a replacement in force whenever Dynamo compiles a frame, until Dynamo is reset."""
+        if (start := _start_callback(point, replacement)) not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(start)
+
+
+def recompile_reason() -> str | None:
+    """Why the current frame is being compiled again. Only reports need it, so they do without if it has moved."""
+    with suppress(AttributeError):
+        return torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
+    return None
+
+
+def past_graph_breaks() -> list[Any]:
+    """The reasons for all graph breaks so far. Only reports need them, too."""
+    return getattr(torch._dynamo.utils, "graph_break_reasons", [])
 
 
 def call_before_first_trace(backend: Callable[..., Any], function: Callable[[], None]) -> None:

@@ -1,8 +1,10 @@
 """PyTorch's operators: their classes, schemas, kernels and decompositions, and the higher-order ones."""
 
+from typing import Any
+
 import torch
 
-from graphkiln.compat.probes import getter, probe
+from graphkiln.compat.probes import TORCH_VERSION, getter, probe
 
 with probe():
     from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
@@ -21,15 +23,22 @@ with probe():
     from torch._decomp.decompositions import upsample_compute_output_size
 
 with probe():
-    from torch._higher_order_ops.cond import cond_op
-with probe():
-    from torch._higher_order_ops.effects import with_effects
-with probe():
-    from torch._higher_order_ops.map import map_impl
-with probe():
-    from torch._higher_order_ops.scan import scan_op
-with probe():
-    from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
+    target_name = torch.fx.Node._pretty_print_target
+functional_collectives = torch.ops._c10d_functional  # Some builds of PyTorch leave it empty.
+
+
+def _higher_order(name: str) -> Any:
+    """An op that PyTorch lacks is in no graph, so it gets a key that matches nothing. Unknown ones run eagerly."""
+    return getattr(torch.ops.higher_order, name, object())
+
+
+cond_op, scan_op, map_impl = map(_higher_order, ("cond", "scan", "map_impl"))
+while_loop_op, while_loop_stack_output_op = map(_higher_order, ("while_loop", "while_loop_stack_output"))
+with_effects, print_op = map(_higher_order, ("with_effects", "print"))
+
+# How the kernels differ between releases.
+GROUP_NORM_REFUSES_GAPS = TORCH_VERSION < "2.14"
+CLAMP_IGNORES_WIDE_BOUNDS = TORCH_VERSION >= "2.15"
 
 # Run-time assertions, which also tell PyTorch's symbolic shapes what it may assume.
 with probe():

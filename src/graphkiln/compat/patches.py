@@ -111,7 +111,7 @@ def patch_point(owner: Any, name: str, *parameters: str) -> PatchPoint:
     return functools.partial(patched, owner, name)
 
 
-def patched_kernel(op: Any, key: torch._C.DispatchKey, replacement: Replacement) -> AbstractContextManager[None]:
+def _kernel_patched(op: Any, key: Any, replacement: Replacement) -> AbstractContextManager[None]:
     """The same for an op's kernel in the Python dispatcher, which runs while PyTorch traces."""
 
     def use(kernel: Callable[..., Any]) -> None:
@@ -127,6 +127,17 @@ def patched_kernel(op: Any, key: torch._C.DispatchKey, replacement: Replacement)
         return patch, lambda: use(patch.stock)
 
     return _replaced((op, key), install, replacement)
+
+
+@contextmanager
+def decomposition_patched(op: Any, replacement: Replacement) -> Iterator[None]:
+    """Replaces the rule by which PyTorch takes a composite op apart while it traces, with autograd or without."""
+    keys = require(torch._C, "DispatchKey")
+    with (
+        _kernel_patched(op, keys.CompositeImplicitAutograd, replacement),
+        _kernel_patched(op, keys.Autograd, replacement),
+    ):
+        yield
 
 
 def configured(config: Any, settings: Mapping[str, Any]) -> AbstractContextManager[Any]:

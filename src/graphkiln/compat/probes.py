@@ -10,7 +10,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any
 
 import torch
@@ -92,6 +92,17 @@ def getter(example: Any, name: str) -> Callable[[Any], Any]:
     """A function that reads a private attribute from objects such as `example`. It runs no Python code."""
     require(example, name)
     return operator.attrgetter(name)
+
+
+def require_in_source(module: Any, name: str) -> str:
+    """Gives back the name of a nested function or an attribute, once the module's code is seen to have it."""
+    pending = [module.__loader__.get_code(module.__name__)]
+    while pending:
+        code = pending.pop()
+        if name == code.co_name or name in code.co_names:
+            return name
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    raise IncompatibleTorchError(f"{name_of(module, name)} is missing")
 
 
 def require_parameters(function: Callable[..., Any], *names: str) -> None:

@@ -8,8 +8,8 @@ from torch.nn.modules import module as all_modules
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from graphkiln.compat.hook_guards import GLOBAL_HOOKS
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.capture.hook_guards import GLOBAL_HOOKS
 from graphkiln.training.optimizers.rules import RULES
 
 _global_module_hooks = attrgetter(*GLOBAL_HOOKS)

@@ -3,19 +3,17 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.exc import TorchDynamoException
-from torch._functorch import config as aot_config
-from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
 
-from graphkiln.compat.patches import IncompatibleTorchError, configured
+from graphkiln.compat import aot_autograd, dynamo, hook_guards, operators, tensors
+from graphkiln.compat.dispatch import FakeTensor, autocast_disabled
+from graphkiln.compat.dynamo import compile_lock
+from graphkiln.compat.probes import IncompatibleTorchError
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aot import unused_outputs
 from graphkiln.frontends.torch.aot.output_strides import keep_output_strides
@@ -29,11 +27,9 @@ from graphkiln.frontends.torch.aten.naming import input_names
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
 from graphkiln.frontends.torch.capture.eviction import note_compiled
-from graphkiln.frontends.torch.capture.hook_guards import guard_module_hooks
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.capture.usage import CompiledParts, compiled_parts, note_use
-from graphkiln.frontends.torch.tracing.control_ops import PRINT
 from graphkiln.frontends.torch.tracing.eager_checks import require_accepted_writes, require_distinct_outputs
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
 from graphkiln.frontends.torch.tracing.executable import Binding
@@ -45,7 +41,7 @@ _MAX_SPECIALISATIONS = 16
 _RESPECIALISED = Fallback(
     "a graph was compiled again", "its inputs have sizes or strides that no trace of it holds for"
 )
-_STATEMENTS = PRINT, torch._check, torch.ops.aten._assert_scalar.default
+_STATEMENTS = operators.print_op, operators.check, torch.ops.aten._assert_scalar.default
 
 
 def compile_graph(
@@ -64,7 +60,7 @@ def compile_graph(
     return verdict.completed(_compile(gm, example_inputs, settings), gm, _forbidden)
 
 
-vars(compile_graph)["_dynamo_backend_init"] = prepare_first_traces
+dynamo.call_before_first_trace(compile_graph, prepare_first_traces)
 
 
 def _forbidden(eager_code: Fallback) -> Unsupported:
@@ -74,9 +70,9 @@ def _forbidden(eager_code: Fallback) -> Unsupported:
 
 def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
     parts = CompiledParts(graph_breaks=dynamo_events.graph_breaks(gm), recompiles=dynamo_events.recompiles(gm))
-    if translator := dynamo_events.translator_of(gm):
+    if translator := dynamo.translator_of(gm):
         note_compiled(translator.f_code, parts)
-    guard_module_hooks()
+    hook_guards.guard_module_hooks()
     prepared = prepare(gm)
     names = input_names(prepared)
 
@@ -87,13 +83,11 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
             parts.eager_reasons.append(str(error))
 
     def compile_forward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        if metadata := torch._guards.TracingContext.get().fw_metadata:
-            # No program overwrites a saved tensor, and leave to do so would forbid `retain_graph`.
-            metadata.bw_donated_idxs = []
-        return _boxed(_Specialisations(module, names, settings, parts, guarded_by_dynamo=True).run)
+        aot_autograd.donate_no_buffers()  # No program overwrites a saved tensor.
+        return aot_autograd.boxed(_Specialisations(module, names, settings, parts, guarded_by_dynamo=True).run)
 
     def compile_backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        return _boxed(unused_outputs.pruned_on_demand(module, compile_gradients))
+        return aot_autograd.boxed(unused_outputs.pruned_on_demand(module, compile_gradients))
 
     def compile_gradients(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
         dense, make_sparse = split_sparse_end(module)
@@ -119,25 +113,25 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
     # AOTAutograd copies into these after the program has run, so the program cannot check them for overlap.
     written_later = [
         position
-        for position, each in enumerate(examples_of(gm))
-        if isinstance(each, torch.Tensor) and each.requires_grad and not each.is_inference() and each._version
+        for position, x in enumerate(examples_of(gm))
+        if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_inference() and tensors.version_of(x)
     ]
     try:
         require_accepted_writes(prepared)
         require_distinct_outputs(prepared)
         keep_output_strides(prepared)
         # AOTAutograd drops a cast that its fake tensors call needless. Dynamo makes this mode for one graph's backend.
-        if mode := torch._guards.detect_fake_mode():
+        if mode := aot_autograd.detect_fake_mode():
             give_eager_dtypes(mode)
         unused_outputs.tie_custom_gradients(prepared)
-        with _backward_outside_autocast(), unused_outputs.absent_gradients_passed(partition) as split:
-            compiled = aot_autograd(
+        with aot_autograd.backward_outside_autocast(), aot_autograd.absent_gradients_passed(partition) as split:
+            compiled = aot_autograd.make_backend(
                 fw_compiler=compile_forward,
                 bw_compiler=compile_backward,
                 partition_fn=split,
                 keep_inference_input_mutations=True,
             )(prepared, example_inputs)
-    except (TorchDynamoException, IncompatibleTorchError):
+    except (dynamo.TorchDynamoException, IncompatibleTorchError):
         raise  # Some ask Dynamo to start again.
     except Exception as error:
         compiled = functools.partial(_refuse, str(as_unsupported(error)))
@@ -157,12 +151,6 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
                 has_run = True
 
     return _with_fallback(run_checked, gm, parts, fall_back)
-
-
-def _backward_outside_autocast() -> AbstractContextManager[Any]:
-    """By default, AOTAutograd takes it that the caller's autocast covers the backward pass too."""
-    is_chosen = aot_config.backward_pass_autocast != "same_as_forward"
-    return configured(aot_config, {} if is_chosen else {"backward_pass_autocast": "off"})
 
 
 def _refuse(reason: str, *_: Any) -> Any:
@@ -198,13 +186,6 @@ def _require_own_storage(inputs: Sequence[Any], position: int) -> None:
     storages = [x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor) and x.layout is torch.strided]
     if sum(each is inputs[position].untyped_storage() for each in storages) > 1:
         raise Unsupported("an input that is changed in place shares its storage with another input")
-
-
-def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Asks AOTAutograd for the inputs as one list."""
-    boxed = functools.partial(function)
-    vars(boxed)["_boxed_call"] = True
-    return boxed
 
 
 class _Specialisations:
@@ -260,7 +241,7 @@ class _Specialisations:
     def _compile(self, inputs: Sequence[Any]) -> Executable:
         function = functools.partial(run_graph, self._module)
         # AOTAutograd's graphs hold autocast's casts and their own derivatives already.
-        with torch.no_grad(), torch._C._DisableAutocast() if self._from_aot else nullcontext():
+        with torch.no_grad(), autocast_disabled() if self._from_aot else nullcontext():
             traced = trace(function, inputs, self._examples, key=graph_key(self._module), names=self._names)
         executable = traced.finish(target=self._options.target)
         if self._options.strict and executable.fallbacks:

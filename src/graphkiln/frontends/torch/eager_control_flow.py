@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.map import map_impl
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
 from torch.overrides import TorchFunctionMode
+
+from graphkiln.compat.operators import cond_op, map_impl, scan_op, while_loop_op
 
 Body = Callable[..., Any]
 
@@ -40,6 +38,8 @@ _PLAIN: dict[Any, Body] = {cond_op: _cond, while_loop_op: _while_loop, scan_op: 
 
 
 class PlainControl(TorchFunctionMode):
+    """A function mode in which `cond`, `while_loop`, `scan` and `map` are Python branches and loops."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _PLAIN:
             return function(*args, **kwargs or {})

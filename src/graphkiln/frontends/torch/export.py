@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import fx, nn
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export import dynamic_shapes as shapes
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
-from graphkiln.compat.patches import patched
+from graphkiln.compat import pytrees, symbolic_shapes
+from graphkiln.compat.dispatch import FakeTensorMode
+from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.model import Condition, Interface, Model, Port
 from graphkiln.frontends.size_constraints import Guard
@@ -72,7 +71,7 @@ class _Example(NamedTuple):
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+        return [leaf for leaf in pytrees.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
 
     @property
     def fixed_sizes(self) -> tuple[tuple[int | None, ...], ...]:
@@ -82,7 +81,7 @@ class _Example(NamedTuple):
     def with_shapes(self, new_shapes: Iterable[Sequence[int]]) -> "_Example":
         """On dense, separate tensors. Tracing reads no values."""
         remaining = iter(new_shapes)
-        args, kwargs = pytree.tree_map_only(
+        args, kwargs = pytrees.tree_map_only(
             torch.Tensor, lambda tensor: tensor.new_zeros(next(remaining)), (self.args, self.kwargs)
         )
         return _Example(args, kwargs, self.dims)
@@ -136,16 +135,14 @@ def _example(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
     example = example.with_shapes(tensor.shape for tensor in example.tensors)
     dynamic: dict[int, dict[int, Any]] = {}
 
-    def note(_: Any, tensor: Any, dims: Any) -> None:
+    def note(tensor: Any, dims: Any) -> None:
         if isinstance(tensor, torch.Tensor) and isinstance(dims, dict | tuple | list):
             axes = dims.items() if isinstance(dims, dict) else enumerate(dims)
             free = ((axis, dim) for axis, dim in axes if not isinstance(dim, int | None) and dim != shapes.Dim.STATIC)
             dynamic[id(tensor)] = dict(free)
 
     if dynamic_shapes:
-        named = shapes._combine_args(module, example.args, example.kwargs)
-        given = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-        shapes._tree_map_with_path(note, given, dynamic_shapes, tree_name="inputs")
+        symbolic_shapes.visit_dynamic_shapes(note, module, example.args, example.kwargs, dynamic_shapes)
     example = example._replace(dims=[dynamic.get(id(tensor), {}) for tensor in example.tensors])
     return example.with_shapes(
         [max(size, 2) if axis in dims else size for axis, size in enumerate(tensor.shape)]
@@ -186,11 +183,11 @@ def _program(
         truncations.append(number)
         return stock(number)
 
-    with patched(ShapeEnv, "produce_guards_verbose", _without_roundings):
+    with symbolic_shapes.patch_guard_production(_without_roundings):
         try:
             with (
                 specialization.watching_comparisons() as comparisons,
-                patched(torch.SymFloat, "__int__", truncate),
+                symbolic_shapes.patch_float_truncation(truncate),
             ):
                 outcome: ExportedProgram | Exception = export()
         except Exception as error:
@@ -392,8 +389,8 @@ def _outputs(program: ExportedProgram, imported: Imported) -> dict[str, Node]:
         return ops.size_value(result.value)
 
     outputs = {}
-    layout = pytree.tree_unflatten(range(len(imported.results)), program.call_spec.out_spec)
-    for path, number in pytree.tree_leaves_with_path(layout):
+    layout = pytrees.tree_unflatten(range(len(imported.results)), program.call_spec.out_spec)
+    for path, number in pytrees.tree_leaves_with_path(layout):
         keys = [re.sub(r"^\['?|'?\]$|^\.", "", str(each)) for each in path]
         name = "_".join(keys if keys and not keys[0].isdecimal() else ["output", *keys])
         if imported.results[number].value is not None:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
-from graphkiln.compat.patches import patched
+from graphkiln.compat import pytrees
+from graphkiln.compat.dispatch import FakeTensorMode
+from graphkiln.compat.symbolic_shapes import comparison_patch_points
 from graphkiln.frontends.torch.aten.fx_graphs import body_of, example_of, examples_of
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat
@@ -63,9 +63,9 @@ def watching_comparisons() -> Iterator[list[Comparison]]:
     relations = {"eq": sympy.Eq, "ne": sympy.Ne, "bool": sympy.Ne}
     relations |= {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
     with ExitStack() as patches:
-        for kind in _SYMBOLIC:
-            for name, relation in relations.items():
-                patches.enter_context(patched(kind, f"__{name}__", functools.partial(compare, relation)))
+        for name, relation in relations.items():
+            for patch in comparison_patch_points(name):
+                patches.enter_context(patch(functools.partial(compare, relation)))
         yield comparisons
 
 
@@ -104,7 +104,7 @@ class _ShapeChecker(fx.Interpreter):
 
 
 def _numbers(value: Any) -> Iterator[Any]:
-    yield len(leaves := pytree.tree_leaves(value))
+    yield len(leaves := pytrees.tree_leaves(value))
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor):
             yield from (leaf.ndim, *leaf.shape)
@@ -123,7 +123,7 @@ def keeps_shapes(module: fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
         return torch.empty_strided(shape, example.stride(), dtype=example.dtype, device=example.device)
 
     with tolerating_errors(), FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
-        checker.run(*pytree.tree_map_only(torch.Tensor, fixed, examples_of(module)), enable_io_processing=False)
+        checker.run(*pytrees.tree_map_only(torch.Tensor, fixed, examples_of(module)), enable_io_processing=False)
         return True
     return False
 

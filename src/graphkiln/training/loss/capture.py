@@ -15,13 +15,14 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame, exc, graph_break_hints
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from graphkiln.compat.dynamo_cache import release_backend
 from graphkiln.compat.patches import configured
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
-from graphkiln.frontends.torch.capture.eviction import release_backend, release_code
+from graphkiln.frontends.torch.capture.eviction import release_code
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.training.loss.coordinates import Coordinates, gradient_flags_traced
 from graphkiln.training.loss.fake_results import fake_results_corrected

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from graphkiln.compat import aot_autograd
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 
 aten = torch.ops.aten
@@ -21,7 +21,8 @@ def partition(
         targets.add(node.target)
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta.pop("recompute", None)  # Saving a draw is how a checkpoint gets the same numbers.
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    min_cut = aot_autograd.min_cut_rematerialization_partition
+    forward, backward = min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     if aten.convolution.default in targets and not any("as_strided" in str(each) for each in targets):
         _save_channels_last(forward, backward, num_fwd_outputs)
     return forward, backward

@@ -8,21 +8,23 @@ from types import FrameType
 
 import torch
 
+from graphkiln.compat import aot_autograd
+
 _FRAMES_SEARCHED = 12
 
 
 class SecondDerivative(RuntimeError):
-    pass
+    """A backward pass with `create_graph=True` has reached a graph that `torch.compile` compiled."""
 
 
 def refuse_create_graph() -> None:
     """Call it from a backward function."""
     frame: FrameType | None = sys._getframe(1)
-    creates_graph = torch.is_grad_enabled()
+    creates_graph, double_backward = torch.is_grad_enabled(), aot_autograd.DOUBLE_BACKWARD_NAME
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break
-        creates_graph |= frame.f_code.co_name == "_double_backward"  # It switches grad mode off again.
+        creates_graph |= frame.f_code.co_name == double_backward
         frame = frame.f_back
     if creates_graph:
         raise SecondDerivative(

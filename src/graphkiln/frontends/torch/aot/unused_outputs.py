@@ -6,53 +6,19 @@ or NaN where a zero meets an infinity. Here those gradients stay absent, and the
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._dynamo.convert_frame import compile_lock
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from graphkiln.compat.patches import IncompatibleTorchError, require
+from graphkiln.compat import symbolic_shapes
+from graphkiln.compat.dynamo import compile_lock
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, body_of, example_of, op_name
 
 aten = torch.ops.aten
 Backward = Callable[[list[Any]], Any]
-
-
-@contextmanager
-def absent_gradients_passed(partition: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """A graph that AOTAutograd compiles inside, with the partitioner given back, gets None for such a gradient."""
-    earlier, has_backward = set(torch.autograd.Function.__subclasses__()), False
-
-    def split(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_backward
-        has_backward = True
-        return partition(*args, **kwargs)
-
-    yield split
-    made = [
-        new for new in torch.autograd.Function.__subclasses__() if new not in earlier and "compiled_fw" in vars(new)
-    ]
-    if has_backward and not made:
-        raise IncompatibleTorchError("AOTAutograd makes no autograd function with a `compiled_fw`")
-    for function in made:
-        if not require(function, "maybe_subclass_metadata"):  # AOTAutograd cannot unwrap a subclass that is absent.
-            _keep_gradients_absent(function)
-
-
-def _keep_gradients_absent(function: Any) -> None:
-    stock = function.forward
-
-    def forward(context: Any, *inputs: Any) -> Any:
-        context.set_materialize_grads(False)
-        return stock(context, *inputs)
-
-    function.forward = staticmethod(forward)
 
 
 def _tied(*gradients: Any) -> list[Any]:
@@ -125,7 +91,7 @@ class _Pruner:
     def size(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt) or size.node.expr.is_Integer:
             return int(size)
-        return sympy_interp(PythonReferenceAnalysis, self._symbols, size.node.expr).node
+        return symbolic_shapes.interpret(size.node.expr, self._symbols).node
 
     def _operand(self, node: fx.Node) -> Any:
         if node in self.copies:

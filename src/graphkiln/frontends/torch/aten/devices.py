@@ -8,9 +8,8 @@ import torch
 
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.target import Target
+from graphkiln.compat import settings as torch_settings
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-
-_precision_of = torch._C._get_fp32_precision_getter
 
 
 class Options(NamedTuple):
@@ -36,8 +35,12 @@ class Settings(NamedTuple):
 
 
 def current_settings() -> Settings:
-    deterministic = torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
-    return Settings(_precision_of("cuda", "matmul"), _precision_of("cuda", "conv"), deterministic)
+    deterministic = torch_settings.deterministic_algorithms() or torch_settings.deterministic_cudnn()
+    return Settings(
+        torch_settings.float32_precision("cuda", "matmul"),
+        torch_settings.float32_precision("cuda", "conv"),
+        deterministic,
+    )
 
 
 def target_for(device: str, settings: Settings | None) -> Target:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import fx
 
+from graphkiln.compat import autograd
 from graphkiln.frontends.torch.aten.naming import source_of
 
 current_source: ContextVar[str | None] = ContextVar("current_source", default=None)
@@ -44,13 +44,13 @@ def _leave_transforms(values: dict[fx.Node, Any]) -> None:
     for node, value in values.items():
         name = op_name(node) if node.op == "call_function" else ""
         if name.endswith("_increment_nesting"):
-            exits.append(getattr(torch._C._functorch, name.replace("increment", "decrement")))
+            exits.append(autograd.transform_exit(name))
         elif name == "_enter_dual_level":
-            exits.append(functools.partial(torch._C._exit_dual_level, level=value))
+            exits.append(functools.partial(autograd.exit_dual_level, level=value))
         elif name.endswith(("_decrement_nesting", "_exit_dual_level")):
             exits.pop()
         elif name == "_saved_tensors_hooks_disable":
-            torch._C._autograd._saved_tensors_hooks_enable()
+            autograd.enable_saved_tensors_hooks()
     for leave in reversed(exits):
         leave()
 

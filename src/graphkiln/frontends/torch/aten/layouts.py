@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from graphkiln.compat.tensors import is_zero_tensor
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.ir import DType, Tensor
 from graphkiln.ir.ops.views import strides_of
@@ -32,7 +33,7 @@ def _is_nvidia(tensor: torch.Tensor) -> bool:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a real tensor's address and strides tell where its values are."""
     is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-    return not is_subclass and is_addressable(tensor) and not tensor._is_zerotensor()
+    return not is_subclass and is_addressable(tensor) and not is_zero_tensor(tensor)
 
 
 def require_supported(tensor: torch.Tensor) -> None:

@@ -1,14 +1,13 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN` as one op for each layer and direction, whose length stays symbolic."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
-from graphkiln.compat.patches import patched_kernel
+from graphkiln.compat import operators
+from graphkiln.compat.patches import decomposition_patched
 from graphkiln.frontends.torch.aten.custom_ops import define
 from graphkiln.ir.library.recurrent import CELLS
 
@@ -75,7 +74,8 @@ def run_network(
         x, parameters = x.to(dtype), [each.to(dtype) for each in parameters]
     elif any(each.dtype is not x.dtype for each in (*states, *parameters)):
         raise RuntimeError("a recurrent layer's input, states and weights must have one dtype")
-    torch._check(x.shape[1 if batch_first else 0] > 0, lambda: "Expected sequence length to be larger than 0 in RNN")
+    length = x.shape[1 if batch_first else 0]
+    operators.check(length > 0, lambda: "Expected sequence length to be larger than 0 in RNN")
     x, count = x.transpose(0, 1) if batch_first else x, len(parameters) // (layers * directions)
     last = []
     for layer in range(layers):
@@ -100,7 +100,7 @@ KINDS: dict[Callable[..., Any], str] = {getattr(torch, kind): kind for kind in C
 def lengths_kept_symbolic() -> Iterator[None]:
     """While Dynamo finds a result's shape, PyTorch's own rule would unroll the network and so fix its length."""
     with ExitStack() as patches:
-        for kind, key in itertools.product(CELLS, (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)):
+        for kind in CELLS:
             op = getattr(torch.ops.aten, kind).input
-            patches.enter_context(patched_kernel(op, key, lambda _, *args, kind=kind: run_network(kind, *args)))
+            patches.enter_context(decomposition_patched(op, lambda _, *args, kind=kind: run_network(kind, *args)))
         yield

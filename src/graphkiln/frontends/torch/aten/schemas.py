@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-Overload = Any  # torch._ops.OpOverload
+from graphkiln.compat.operators import HigherOrderOperator, overload_name, schema_of
+
+Overload = Any  # an `OpOverload`, or a higher-order op
 
 
 def overload_named(name: str) -> Overload:
@@ -15,7 +17,7 @@ def overload_named(name: str) -> Overload:
 
 
 def _arguments(op: Overload) -> list[Any]:
-    return [] if isinstance(op, torch._ops.HigherOrderOperator) else op._schema.arguments
+    return [] if isinstance(op, HigherOrderOperator) else schema_of(op).arguments
 
 
 def _is_written(argument: Any) -> bool:
@@ -45,7 +47,7 @@ def integer_names(op: Overload) -> frozenset[str]:
 @functools.cache
 def is_query(op: Overload) -> bool:
     """Whether the op only asks about metadata, or talks to the profiler."""
-    returns = [str(each.type) for each in op._schema.returns]
+    returns = [str(each.type) for each in schema_of(op).returns]
     gives_no_tensor = bool(returns) and not any("Tensor" in each for each in returns)
     return bool(op.namespace == "profiler" or (op.namespace in ("aten", "prim") and gives_no_tensor))
 
@@ -55,7 +57,7 @@ def functional_variant(op: Overload) -> Overload | None:
     """The op that returns what an in-place or `out=` op writes."""
 
     def inputs(each: Overload) -> list[tuple[str, bool]]:
-        return [(str(a.type), a.kwarg_only) for a in each._schema.arguments if not a.is_out]
+        return [(str(a.type), a.kwarg_only) for a in schema_of(each).arguments if not a.is_out]
 
     if op.namespace != "aten" or len(written_names(op)) != 1:
         return None
@@ -72,7 +74,8 @@ def view_behind_copy(op: Overload) -> Overload | None:
         return None
     if op is torch.ops.aten.view_copy.default:
         return torch.reshape
-    return getattr(getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_copy")), op._overloadname, None)
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_copy"))
+    return getattr(packet, overload_name(op), None)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
+from graphkiln.compat import operators
+from graphkiln.compat.tensors import suggest_memory_format
 from graphkiln.frontends.torch.aten.schemas import overload_named
 
 # By mode and number of spatial axes. Each has a namesake that ends in `_backward`.
@@ -70,7 +70,7 @@ def interpolate(
     kinds = (int, float) if size is None else (int, torch.SymInt)
     if antialias or (mode, rank) not in ATEN_NAMES or not all(isinstance(each, kinds) for each in numbers):
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    sizes = upsample_compute_output_size(input.shape, None, numbers) if size is None else numbers
+    sizes = operators.upsample_compute_output_size(input.shape, None, numbers) if size is None else numbers
     keeps_scales = size is None and not recompute_scale_factor and not align_corners
     scales = [float(each) if keeps_scales else 0.0 for each in numbers]
     axes = zip(input.shape[2:], sizes, scales, strict=True)

@@ -16,17 +16,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import fx
-from torch._dynamo import exc
-from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
+from graphkiln.compat import dynamo
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
 from graphkiln.frontends.torch.aten.naming import is_library
 from graphkiln.frontends.torch.capture.custom_functions import is_library_object
-from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
+from graphkiln.frontends.torch.capture.retrace import Retrace
 from graphkiln.frontends.torch.capture.state_watch import Reader, source_reader, watching
 
 _CONTAINERS = list, dict, set, deque
@@ -56,19 +51,19 @@ def _is_in_backward(tx: Any) -> bool:
 def _type_of(variable: Any) -> type:
     try:
         kind: type = variable.python_type()
-    except (NotImplementedError, exc.Unsupported):
+    except (NotImplementedError, dynamo.GraphBreak):
         return object
     return kind
 
 
 def _is_holder(variable: Any) -> bool:
-    is_object = isinstance(variable, UserDefinedObjectVariable) and not inspect.isroutine(variable.value)
-    is_context = isinstance(variable, AutogradFunctionContextVariable)
+    is_object = isinstance(variable, dynamo.UserDefinedObjectVariable) and not inspect.isroutine(variable.value)
+    is_context = isinstance(variable, dynamo.AutogradFunctionContextVariable)
     return (is_object and not is_context) or issubclass(_type_of(variable), _CONTAINERS)
 
 
 def _is_old(variable: Any) -> bool:
-    return isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+    return isinstance(variable.mutation_type, dynamo.AttributeMutationExisting | dynamo.ValueMutationExisting)
 
 
 def _identity(effects: Any, variable: Any) -> int:
@@ -103,10 +98,10 @@ class BackwardState:
         self._retrace, self._caller_runs_backward = retrace, caller_runs_backward
         self._accesses, self._refuses_all = _Accesses(None), False
         self._tx: Any = None  # of the function whose instruction is being traced
-        patch_until_compiled(InstructionTranslatorBase, "step", self._step)
-        patch_until_compiled(SideEffects, "store_attr", self._store_attr)
-        patch_until_compiled(SideEffects, "mutation", self._mutation)
-        patch_until_compiled(TensorVariable, "_method_register_hook", self._register_hook)
+        dynamo.patch_until_compiled(dynamo.patch_instruction_step, self._step)
+        dynamo.patch_until_compiled(dynamo.patch_attribute_store, self._store_attr)
+        dynamo.patch_until_compiled(dynamo.patch_mutation, self._mutation)
+        dynamo.patch_until_compiled(dynamo.patch_hook_registration, self._register_hook)
 
     def needs_another_trace(self, module: fx.GraphModule) -> bool:
         accesses, reason = self._accesses, cast(Any, module.compile_subgraph_reason)
@@ -186,7 +181,7 @@ class BackwardState:
         self, stock: Callable[..., None], effects: Any, item: Any, name: str, *args: Any, **kwargs: Any
     ) -> None:
         stock(effects, item, name, *args, **kwargs)
-        if not isinstance(item, AutogradFunctionContextVariable):
+        if not isinstance(item, dynamo.AutogradFunctionContextVariable):
             self._note_write(item, _identity(effects, item) if name == "cell_contents" else name)
 
     def _mutation(self, stock: Callable[..., None], effects: Any, variable: Any) -> None:
@@ -204,8 +199,7 @@ class BackwardState:
         is_used = bool(tensor.as_proxy().node.users)
         try:
             return stock(tensor, *args, **kwargs)
-        except exc.Unsupported as error:
-            error.skip_frame |= (
-                is_used  # A hook on a graph's result misses the gradient from its uses inside the graph.
-            )
+        except dynamo.GraphBreak as error:
+            # A hook on a graph's result misses the gradient from its uses inside the graph.
+            error.skip_frame |= is_used
             raise

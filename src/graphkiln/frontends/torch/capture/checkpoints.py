@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from graphkiln.compat.dispatch import TorchDispatchMode
+from graphkiln.compat.operators import HigherOrderOperator
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, body_of, example_of, examples_of, op_name, run_graph
 from graphkiln.frontends.torch.tracing.eager_checks import written_tensors
@@ -21,7 +22,7 @@ _NORMS: dict[Any, str] = {functional.batch_norm: "training", functional.instance
 
 
 def _is_checkpoint(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.HigherOrderOperator) and "checkpoint" in node.target.name()
+    return isinstance(node.target, HigherOrderOperator) and "checkpoint" in node.target.name()
 
 
 def _updates_statistics(node: fx.Node) -> bool:

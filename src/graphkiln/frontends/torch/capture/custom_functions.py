@@ -12,14 +12,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
-from torch._dynamo.utils import proxy_args_kwargs
-from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
-from torch.autograd import forward_ad
 
+from graphkiln.compat import autograd, dynamo
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
-from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
+from graphkiln.frontends.torch.capture.retrace import Retrace
 
 _METHODS = "forward", "setup_context", "backward", "vjp", "jvp", "vmap"
 _BACKEND_NAMES = "graphkiln", "compile_graph", "graphkiln_train_step"
@@ -34,7 +30,7 @@ def is_library_object(value: Any) -> bool:
 
 
 def _is_transforming() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return autograd.are_transforms_active() or autograd.is_forward_mode_active()
 
 
 def _subclasses(base: Any) -> Iterator[Any]:
@@ -66,11 +62,6 @@ def _is_self_contained(function: Any) -> bool:
     return all(inspect.ismodule(value) and value.__name__.partition(".")[0] in ("torch", "math") for value in values)
 
 
-def _opaque_call(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    call = produce_trampoline_autograd_apply(variable.fn_cls)
-    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", call, *proxy_args_kwargs(args, kwargs)))
-
-
 def _apply(
     retrace: Retrace, builds_graph: bool, stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
@@ -78,26 +69,20 @@ def _apply(
         return stock(variable, tx, args, kwargs)
     if not _is_self_contained(variable.fn_cls):
         retrace.refuse(f"{variable.fn_cls.__name__} uses outside names, under torch.func or a second derivative")
-    return _opaque_call(variable, tx, args, kwargs)
+    return dynamo.opaque_apply(variable, tx, args, kwargs)
 
 
 def _apply_in_first_trace(stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     is_ours = getattr(tx.output.compiler_fn, "__name__", None) in _BACKEND_NAMES
-    return (_opaque_call if is_ours and _is_transforming() else stock)(variable, tx, args, kwargs)
-
-
-def _start_first_trace(arguments: CallbackArgs) -> None:
-    if arguments.callback_trigger is CallbackTrigger.DYNAMO:
-        patch_until_compiled(AutogradFunctionVariable, "call_apply", _apply_in_first_trace)
+    return (dynamo.opaque_apply if is_ours and _is_transforming() else stock)(variable, tx, args, kwargs)
 
 
 def prepare_first_traces() -> None:
     """PyTorch 2.15 fails on a custom function under `vmap` before any backend is called. It calls this beforehand."""
-    if _start_first_trace not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(_start_first_trace)
+    dynamo.patch_every_frame(dynamo.patch_function_apply, _apply_in_first_trace)
 
 
 def keep_derivatives(retrace: Retrace, module: fx.GraphModule) -> None:
     gradients = [node for node in all_nodes(module) if node.target is torch.autograd.grad]
     builds_graph = any(node.kwargs.get("create_graph") or any(node.args[4:5]) for node in gradients)
-    patch_until_compiled(AutogradFunctionVariable, "call_apply", functools.partial(_apply, retrace, builds_graph))
+    dynamo.patch_until_compiled(dynamo.patch_function_apply, functools.partial(_apply, retrace, builds_graph))

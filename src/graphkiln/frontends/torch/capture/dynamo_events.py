@@ -6,9 +6,8 @@ import traceback
 from typing import Any
 
 from torch import fx
-from torch._dynamo import utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from graphkiln.compat import dynamo
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line, is_library
 from graphkiln.ir.locations import captured
@@ -18,13 +17,8 @@ def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
-def translator_of(module: fx.GraphModule) -> Any:
-    """That of the frame being compiled, if the graph is Dynamo's."""
-    return hasattr(module, "compile_subgraph_reason") and InstructionTranslator.current_tx()
-
-
 def _code(module: fx.GraphModule) -> Any:
-    return (translator := translator_of(module)) and translator.f_code
+    return (translator := dynamo.translator_of(module)) and translator.f_code
 
 
 def graph_breaks(module: fx.GraphModule) -> list[Fallback]:
@@ -34,7 +28,8 @@ def graph_breaks(module: fx.GraphModule) -> list[Fallback]:
     reasons: list[Any] = [module.compile_subgraph_reason]
     if resumed := re.fullmatch(r"torch_dynamo_resume_in_.*_at_(\d+)", code.co_name):
         place = code.co_filename, int(resumed[1])
-        earlier = [x for x in utils.graph_break_reasons if place in ((y.filename, y.lineno) for y in x.user_stack)]
+        past = dynamo.past_graph_breaks()
+        earlier = [reason for reason in past if place in ((at.filename, at.lineno) for at in reason.user_stack)]
         reasons[:0] = earlier[-1:]
     return [
         Fallback(
@@ -46,7 +41,7 @@ def graph_breaks(module: fx.GraphModule) -> list[Fallback]:
 
 
 def recompiles(module: fx.GraphModule) -> list[Fallback]:
-    if not (code := _code(module)) or not (reason := utils.get_metrics_context()._metrics.get("recompile_reason")):
+    if not (code := _code(module)) or not (reason := dynamo.recompile_reason()):
         return []
     guard, *comments = re.split(r"\s+# ", re.sub(r"^\d+/\d+\S*: ", "", _first_line(reason)))
     # Dynamo leaves off the start of a path, and has read the file in order to quote it.

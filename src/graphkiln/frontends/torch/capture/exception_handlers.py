@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from graphkiln.compat.operators import OpOverload, OpOverloadPacket
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
 from graphkiln.frontends.torch.tracing.eager_checks import written_tensors
@@ -37,7 +38,7 @@ def _is_integer(node: fx.Node) -> bool:
 
 def _may_fail(node: fx.Node) -> bool:
     name, operands = op_name(node), node.all_input_nodes
-    is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_op = isinstance(node.target, OpOverload | OpOverloadPacket)
     if is_op and not str(node.target).startswith("aten."):
         return True
     if name == "getitem":

@@ -12,15 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch._dynamo import utils
-from torch._dynamo.source import NumpyTensorSource
-from torch._dynamo.variables import NumpyNdarrayVariable, builder
 
+from graphkiln.compat import dynamo
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
-from graphkiln.frontends.torch.capture.retrace import Retrace, patch_until_compiled
+from graphkiln.frontends.torch.capture.retrace import Retrace
 from graphkiln.frontends.torch.tracing.fake_inputs import example_size
 
-_WRAPPERS = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
 _EQUAL_IN_TORCH = frozenset(
     """add sub subtract mul multiply truediv divide true_divide pow power neg negative pos abs absolute square sqrt exp
     expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh floor ceil maximum minimum clip
@@ -33,17 +30,17 @@ _CONVERSIONS = "tensor", "as_tensor", "asarray", "new_tensor"
 
 
 def _is_emulated(node: fx.Node) -> bool:
-    return isinstance(node.target, _WRAPPERS) or node.target is utils.numpy_attr_wrapper
+    return isinstance(node.target, dynamo.NUMPY_WRAPPERS) or node.target is dynamo.numpy_attr_wrapper
 
 
 def _is_numpy(node: fx.Node) -> bool:
     source = getattr(node.meta.get("grapharg"), "source", None)
-    is_array = _is_emulated(node) or isinstance(source, NumpyTensorSource)
+    is_array = _is_emulated(node) or isinstance(source, dynamo.NumpyTensorSource)
     return is_array and isinstance(example_of(node), torch.Tensor)
 
 
 def uses_numpy(module: fx.GraphModule, translator: Any) -> bool:
-    has_input = any(isinstance(source, NumpyTensorSource) for source in translator.output.input_source_to_var)
+    has_input = any(isinstance(source, dynamo.NumpyTensorSource) for source in translator.output.input_source_to_var)
     return has_input or any(map(_is_emulated, all_nodes(module)))
 
 
@@ -62,7 +59,7 @@ def _is_faithful(node: fx.Node, result: Any) -> bool:
     """NumPy's result types follow from its operands' types alone, so zeros show them."""
     target: Any = node.target
     name = target.__name__.removeprefix("wrapped_")
-    is_function = isinstance(target, utils.numpy_to_tensor_wrapper)
+    is_function = isinstance(target, dynamo.numpy_to_tensor_wrapper)
     if name == "item":
         return len(node.args) == 1
     if name not in _EQUAL_IN_TORCH or (is_function and "random" in target.f.__module__):
@@ -112,7 +109,7 @@ def _fake_value(retrace: Retrace, stock: Callable[..., Any], node: fx.Node, *arg
         return stock(call, *args, **kwargs)
 
     name = op_name(node)
-    if isinstance(node.target, _WRAPPERS):
+    if isinstance(node.target, dynamo.NUMPY_WRAPPERS):
         result = evaluate(node)
         if not _is_faithful(node, result):
             retrace.refuse(f"NumPy's {name.removeprefix('wrapped_')} may differ from PyTorch's emulation of it")
@@ -132,8 +129,8 @@ def _python_type(stock: Callable[[Any], type], variable: Any) -> type:
 
 
 def follow_numpy(retrace: Retrace) -> None:
-    patch_until_compiled(builder, "get_fake_value", functools.partial(_fake_value, retrace))
-    patch_until_compiled(NumpyNdarrayVariable, "python_type", _python_type)
+    dynamo.patch_until_compiled(dynamo.patch_fake_value, functools.partial(_fake_value, retrace))
+    dynamo.patch_until_compiled(dynamo.patch_array_type, _python_type)
 
 
 def with_numpy_scalars(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from graphkiln.compat.dispatch import FakeTensor
+from graphkiln.compat.operators import HigherOrderOperator
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.torch.aten import custom_ops, recurrent_ops
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.aten.layouts import is_addressable
@@ -84,7 +86,7 @@ def _tag_checkpoint(graph: fx.Graph, first: int, edges: Sequence[Any]) -> None:
 
 
 def _is_plain_call(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _PLAIN_CALLS
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() in _PLAIN_CALLS
 
 
 def _is_inlined_body(node: fx.Node) -> bool:
@@ -93,7 +95,7 @@ def _is_inlined_body(node: fx.Node) -> bool:
 
 def _plain_example(value: Any) -> torch.Tensor | None:
     example = example_of(value) if isinstance(value, fx.Node) else None
-    is_plain = type(example) is torch._subclasses.FakeTensor and is_addressable(example)
+    is_plain = type(example) is FakeTensor and is_addressable(example)
     return example if is_plain else None
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from graphkiln.compat.dynamo import translator_of
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.capture import custom_functions, numpy_calls
 from graphkiln.frontends.torch.capture.backward_state import BackwardState, may_read_state_late
 from graphkiln.frontends.torch.capture.checkpoints import unfaithful_checkpoints
-from graphkiln.frontends.torch.capture.dynamo_events import translator_of
 from graphkiln.frontends.torch.capture.exception_handlers import dead_calls, handled_calls, reporting_failures
 from graphkiln.frontends.torch.capture.retrace import Retrace, refusal_at
 

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo.guards import _get_closure_vars
 
+from graphkiln.compat import dynamo, tensors
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 
 Reader = Callable[[dict[str, Any]], Any]  # Gives a piece of state, from the frame's variables.
 
 
 def source_reader(source: Any) -> Reader:
-    code, helpers = compile(source.name, "<state>", "eval"), dict(_get_closure_vars())
+    code, helpers = compile(source.name, "<state>", "eval"), dict(dynamo.guard_helpers())
     return lambda scopes: eval(code, helpers, scopes)
 
 
 def _fingerprint(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return id(value), value._version
+        return id(value), tensors.version_of(value)
     if isinstance(value, np.ndarray):
         return value.tobytes()
     return repr(value) if isinstance(value, int | float | str | np.generic) else id(value)

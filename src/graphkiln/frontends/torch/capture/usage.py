@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from graphkiln.compat.dynamo_cache import WRAPPER_NAME, context_of
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.tracing.executable import Executable
 
@@ -26,8 +27,6 @@ class CompiledParts:
     code_id: int | None = None  # of the Python code that one graph came from
 
 
-# `torch.compile` returns a function of this name, whose closure holds its own Dynamo context as `self`.
-_WRAPPER_NAME = "compile_wrapper"
 _BACKEND = "graphkiln.frontends.torch.backend"
 _used: weakref.WeakKeyDictionary[Any, dict[CompiledParts, None]] = weakref.WeakKeyDictionary()
 
@@ -35,7 +34,7 @@ _used: weakref.WeakKeyDictionary[Any, dict[CompiledParts, None]] = weakref.WeakK
 def note_use(parts: CompiledParts) -> None:
     """Adds a graph's parts to the innermost compiled callable on the stack."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_code.co_name != _WRAPPER_NAME:
+    while frame and frame.f_code.co_name != WRAPPER_NAME:
         frame = frame.f_back
     if frame and (context := frame.f_locals.get("self")) is not None:
         _used.setdefault(context, {})[parts] = None
@@ -51,23 +50,14 @@ def running_call() -> object:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     if any(frame.f_code.co_name == "run_backward" and frame.f_globals["__name__"] == _BACKEND for frame in frames):
         return None
-    return next((frame for frame in reversed(frames) if frame.f_code.co_name == _WRAPPER_NAME), object())
-
-
-def _context_of(compiled: Any) -> Any:
-    for candidate in (getattr(compiled, "_compiled_call_impl", None), getattr(compiled, "forward", None), compiled):
-        function: Any = getattr(candidate, "__func__", candidate)
-        if hasattr(function, "__code__") and function.__code__.co_name == _WRAPPER_NAME:
-            cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
-            return cells["self"].cell_contents
-    if hasattr(compiled, "dynamo_ctx"):
-        return compiled.dynamo_ctx
-    raise TypeError(f"a {type(compiled).__name__} that torch.compile has not compiled has no compiled parts")
+    return next((frame for frame in reversed(frames) if frame.f_code.co_name == WRAPPER_NAME), object())
 
 
 def compiled_parts(compiled: Any) -> CompiledParts:
     """What a compiled function or module has run so far, forward and backward, in the order of first use."""
-    used = list(_used.get(_context_of(compiled), ()))
+    if (context := context_of(compiled)) is None:
+        raise TypeError(f"a {type(compiled).__name__} that torch.compile has not compiled has no compiled parts")
+    used = list(_used.get(context, ()))
     reasons = dict.fromkeys(reason for parts in used for reason in parts.eager_reasons)
     return CompiledParts(
         [each for parts in used for each in parts.executables],

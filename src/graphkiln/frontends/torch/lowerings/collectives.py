@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from graphkiln.compat.operators import functional_collectives
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Context, Lowering, node_of
 from graphkiln.ir import Node, ops
@@ -19,7 +19,7 @@ from graphkiln.runtime.collectives.transfers import group_named
 def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
         for name in names:
-            if op := getattr(torch.ops._c10d_functional, name, None):  # Some builds of PyTorch have none.
+            if op := getattr(functional_collectives, name, None):  # Some builds of PyTorch have none.
                 LOWERINGS[op.default] = function
         return function
 

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
-
+from graphkiln.compat.operators import cond_op, scan_op, while_loop_op, while_loop_stack_output_op
 from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Body, Context, Operand, as_node, fit, node_of
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import sampling

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims  # It defines `prims.fma`.
 
+from graphkiln.compat.inductor import FUSED_MULTIPLY_ADD
+from graphkiln.compat.operators import CLAMP_IGNORES_WIDE_BOUNDS
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, dtype_of
 from graphkiln.frontends.torch.lowerings.registry import (
     Context,
@@ -142,7 +143,7 @@ def _polygamma(context: Context, order: int, x: Node) -> Any:
     return (special.digamma, special.trigamma)[order](context.operand(x)) if order in (0, 1) else NotImplemented
 
 
-@lowers("prims.fma")
+@lowers(FUSED_MULTIPLY_ADD)
 def _multiply_add(context: Context, x: Operand, y: Operand, z: Operand) -> Node:
     return context.operand(x) * context.operand(y) + context.operand(z)
 
@@ -233,7 +234,7 @@ def _clamp(context: Context, x: Node, low: Operand | None, high: Operand | None 
 def _bound(context: Context, name: str, bound: Operand) -> Node:
     """Since PyTorch 2.15, an integer bound that the dtype cannot hold is ignored if it would change nothing."""
     dtype = context.dtype
-    if torch.__version__ < "2.15" or dtype.is_float or isinstance(bound, Node) or is_static(bound):
+    if not CLAMP_IGNORES_WIDE_BOUNDS or dtype.is_float or isinstance(bound, Node) or is_static(bound):
         return context.stored(bound, dtype)
     value = as_node(bound, DType.I64)
     value = ops.elementwise(name, value, dtype.lowest if name == "max" else dtype.highest)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from graphkiln.compat.operators import OpOverload, has_kernel, has_kernel_for_key, schema_of
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES
 from graphkiln.frontends.torch.aten.schemas import Overload, overload_named, written_names
 from graphkiln.ir import Builder, DType, Node, Tensor, ops
@@ -51,20 +52,19 @@ def overloads_named(names: str) -> list[Overload]:
     found = []
     for name in names.split():
         target = overload_named(name if name.startswith(("prims.", "graphkiln.")) else f"aten.{name}")
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             found.append(target)
             continue
         for overload in (getattr(target, each) for each in target.overloads()):
-            is_out = any(each.is_out for each in overload._schema.arguments) and written_names(overload)
-            if not is_out and torch._C._dispatch_has_kernel(overload.name()) and not is_composite(overload):
+            is_out = any(each.is_out for each in schema_of(overload).arguments) and written_names(overload)
+            if not is_out and has_kernel(overload.name()) and not is_composite(overload):
                 found.append(overload)
     return found
 
 
 def is_composite(op: Overload) -> bool:
     """Whether PyTorch itself runs the op on the CPU by calling other ops."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
+    return has_kernel_for_key(op.name(), "CompositeImplicitAutograd") and not has_kernel_for_key(op.name(), "CPU")
 
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:

@@ -5,18 +5,20 @@ from typing import Any, Protocol
 
 import torch
 from torch import fx
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.effects import with_effects
-from torch._higher_order_ops.map import map_impl
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
-from torch.utils._pytree import tree_leaves
 
+from graphkiln.compat.operators import (
+    cond_op,
+    map_impl,
+    print_op,
+    scan_op,
+    while_loop_op,
+    while_loop_stack_output_op,
+    with_effects,
+)
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import run_graph
 from graphkiln.frontends.torch.tracing.recorded_ops import Recording, Snapshot
-
-PRINT = getattr(torch.ops.higher_order, "print", None)
 
 
 class Recorder(Protocol):
@@ -28,7 +30,7 @@ class Recorder(Protocol):
 
 
 def record_control(recorder: Recorder, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if op is PRINT:
+    if op is print_op:
         return recorder.add(op, args, None, kwargs)
     if op not in _RECORDERS:
         raise Unsupported(f"the higher-order op {op.name()} is not supported")
@@ -125,4 +127,4 @@ _RECORDERS: dict[Any, Callable[..., Any]] = {
     map_impl: _map,
     with_effects: _with_effects,
 }
-CONTROL_OPS = frozenset({*_RECORDERS, PRINT} - {None})
+CONTROL_OPS = frozenset({*_RECORDERS, print_op})

@@ -7,11 +7,12 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._prims_common import suggest_memory_format
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.nn import functional
 
+from graphkiln.compat.dispatch import FakeTensor
+from graphkiln.compat.operators import schema_of
+from graphkiln.compat.tensors import suggest_memory_format
 from graphkiln.frontends.torch.aten import upsampling
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.tracing import masks
@@ -104,7 +105,7 @@ def _max_unpool(x: torch.Tensor, positions: torch.Tensor, sizes: Any) -> Any:
 
 def _unique_slices(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Eager makes the axis outermost in memory."""
-    named = dict(zip((each.name for each in op._schema.arguments[1:]), args, strict=False)) | kwargs
+    named = dict(zip((each.name for each in schema_of(op).arguments[1:]), args, strict=False)) | kwargs
     if not (dim := named.get("dim")):
         return NotImplemented
     values, *rest = op(x.movedim(dim, 0), **named | {"dim": 0})

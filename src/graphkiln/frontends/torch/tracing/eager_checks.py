@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, sym_eq
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphkiln.compat.dispatch import TorchDispatchMode
+from graphkiln.compat.operators import GROUP_NORM_REFUSES_GAPS
+from graphkiln.compat.tensors import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import example_of, op_name
 from graphkiln.frontends.torch.aten.layouts import Layout
@@ -57,7 +58,7 @@ def require_accepted(op: Overload, args: Any, kwargs: Any) -> None:
         others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (x, source)]
         if len(others[0]) != len(others[1]) or not guard_or_true(sym_eq(*others)):
             raise Unsupported(f"{op} is given a source of another shape")
-    needs_no_gaps = op is aten.native_group_norm.default and torch.__version__ < "2.14"
+    needs_no_gaps = op is aten.native_group_norm.default and GROUP_NORM_REFUSES_GAPS
     if needs_no_gaps and not args[0].is_contiguous(memory_format=suggest_memory_format(args[0])):
         raise Unsupported(f"{op} is given a tensor with gaps")
 

@@ -6,15 +6,20 @@ where data decides a shape, as in PyTorch 2.11's `unique`. There the real kernel
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import no_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from graphkiln.compat.patches import require
+from graphkiln.compat.dispatch import (
+    FakeTensorMode,
+    autocast_disabled,
+    modes_disabled,
+    no_python_dispatcher,
+    wrap_fake_dispatch,
+)
+from graphkiln.compat.operators import OpOverload, schema_of
+from graphkiln.compat.pytrees import tree_flatten, tree_unflatten
 from graphkiln.frontends.torch.aten.schemas import Overload, by_name, leaves, map_leaves
 
 
@@ -25,9 +30,8 @@ class _Operand(NamedTuple):
 
 def give_eager_dtypes(mode: FakeTensorMode) -> None:
     """Changes this mode for good, so it must belong to one trace."""
-    dispatch = require(mode, "dispatch")
 
-    def corrected(op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def corrected(dispatch: Callable[..., Any], op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = dispatch(op, types, args, kwargs)
         if not _is_doubtful(op, args, kwargs or {}, result):
             return result
@@ -40,15 +44,15 @@ def give_eager_dtypes(mode: FakeTensorMode) -> None:
         with mode:
             return tree_unflatten(list(map(_with_dtype, fakes, dtypes)), structure)
 
-    vars(mode)["dispatch"] = corrected
+    wrap_fake_dispatch(mode, corrected)
 
 
 @functools.cache
 def _can_be_asked(op: Overload) -> bool:
     """Whether it makes new tensors, and can run without drawing from the user's generator."""
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
         return False
-    schema = op._schema
+    schema = schema_of(op)
     makes_tensors = bool(schema.returns) and all("Tensor" in str(x.type) and not x.alias_info for x in schema.returns)
     return makes_tensors and (torch.Tag.nondeterministic_seeded not in op.tags or bool(_without_draws(op)))
 
@@ -56,7 +60,7 @@ def _can_be_asked(op: Overload) -> bool:
 def _without_draws(op: Overload) -> dict[str, Any]:
     """The arguments that keep a random op away from the user's generator."""
     choices = {"generator": torch.Generator(), "dropout_p": 0.0}
-    return {argument.name: choices[argument.name] for argument in op._schema.arguments if argument.name in choices}
+    return {argument.name: choices[argument.name] for argument in schema_of(op).arguments if argument.name in choices}
 
 
 def _is_doubtful(op: Overload, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
@@ -98,7 +102,7 @@ def _made(kind: type, value: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _real_dtypes(op: Overload, arguments: tuple[tuple[str, Any], ...], default: torch.dtype) -> list[Any]:
     """Empty if the kernel refuses such operands. The answer can depend on the `default` dtype."""
-    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast(), warnings.catch_warnings():
+    with modes_disabled(), no_python_dispatcher(), autocast_disabled(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         named = {name: _made(*frozen) for name, frozen in arguments} | _without_draws(op)
         try:

@@ -7,10 +7,11 @@ tensors that are laid out like the operands.
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map
 
+from graphkiln.compat.dispatch import modes_disabled
+from graphkiln.compat.operators import schema_of
+from graphkiln.compat.pytrees import tree_map
+from graphkiln.compat.tensors import suggest_memory_format
 from graphkiln.frontends.torch.aten.schemas import Overload, leaves, map_leaves
 from graphkiln.frontends.torch.lowerings.registry import overloads_named
 from graphkiln.frontends.torch.tracing.fake_inputs import example_size
@@ -28,7 +29,7 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     result = op(*args, **kwargs)
     if op is torch.ops.aten.native_group_norm.default and args[0].is_cpu:  # PyTorch 2.14 forgets channels-last.
         return torch.empty_like(result[0], memory_format=suggest_memory_format(args[0])), *result[1:]
-    is_map = torch.Tag.pointwise in getattr(op, "tags", ()) and not op._schema.is_mutable
+    is_map = torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable
     if op not in _GUESSED and not is_map:
         return result
     tensors = [each for each in leaves(args) if isinstance(each, torch.Tensor)]
@@ -37,7 +38,7 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     if not all(each.is_cpu for each in tensors) or all(axis_order(each) == list(range(each.ndim)) for each in tensors):
         return result
     small = map_leaves(lambda each: _Miniature(each) if isinstance(each, torch.Tensor) else each, args)
-    with _disable_current_modes():
+    with modes_disabled():
         real = op(*map_leaves(_made, small), **kwargs)
     return tree_map(_laid_out_as, result, real)
 

@@ -5,11 +5,10 @@ from typing import Any, TypeGuard
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 
+from graphkiln.compat.dispatch import FakeTensorMode, modes_disabled
+from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain, require_supported
@@ -119,7 +118,7 @@ class FakeInputs:
         if not self._specialised or self._inputs[position].dtype != torch.float64:
             return None
         slot = Slot(position, "item")
-        with _disable_current_modes():
+        with modes_disabled():
             self._watched[slot] = slot.read(self._inputs)
             return self._inputs[position].item()
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphkiln.compat.dispatch import autocast_disabled
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES
 from graphkiln.frontends.torch.aten.schemas import Overload, leaves, map_leaves, overload_named
@@ -90,7 +91,7 @@ def run_host_op(call: str, operands: Sequence[Array], sizes: Sequence[int], resu
         run_call(call, list(map(_as_tensor, operands)), sizes, list(map(_as_tensor, results)))
         return
     # The trace holds autocast's casts already.
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), autocast_disabled():
         op, values = vars(_first_half).pop("results") if call == SECOND_HALF else _results_of(call, operands, sizes)
         for result, value in zip(map(_as_tensor, results), values, strict=True):
             if value is None:  # A backward op leaves out the gradients that nobody asked for.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from graphkiln.compat.operators import print_op
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of
 from graphkiln.frontends.torch.aten.schemas import (
@@ -22,7 +23,6 @@ from graphkiln.frontends.torch.lowerings.indexing import checked_index
 from graphkiln.frontends.torch.lowerings.registry import Body, Context, Live, fit, node_of
 from graphkiln.frontends.torch.lowerings.views import picked, resolved_start, slice_length
 from graphkiln.frontends.torch.tracing.aliases import Alias
-from graphkiln.frontends.torch.tracing.control_ops import PRINT
 from graphkiln.frontends.torch.tracing.control_state import BodyState
 from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
 from graphkiln.frontends.torch.tracing.host import SECOND_HALF, Given, describe_call
@@ -293,7 +293,7 @@ class _Importer:
             position: (position not in late and self._layout(each).memory_order) or tuple(range(len(each.shape)))
             for position, each in made.items()
         }
-        name, effects = "print" if call.op is PRINT else str(call.op), self._context.effects
+        name, effects = "print" if call.op is print_op else str(call.op), self._context.effects
         text = describe_call(name, map_leaves(given, call.args), map_leaves(given, call.kwargs), kept, late)
         if late:
             self._learn_shapes([call.results[position] for position in late], name, text, operands, sizes)

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from graphkiln.compat import operators
+
 aten = torch.ops.aten
+_MISMATCH = "a mask's shape differs from that of the indexed tensor"
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:
@@ -18,7 +21,7 @@ def _as_integers(x: torch.Tensor, indices: Sequence[Any]) -> list[Any]:
     for index in indices:
         if _is_mask(index):
             for size, indexed in zip(index.shape, x.shape[len(integers) :], strict=False):
-                torch._check_index(size == indexed, lambda: "a mask's shape differs from that of the indexed tensor")
+                operators.check_index(size == indexed, lambda: _MISMATCH)
         integers += index.nonzero().unbind(1) if _is_mask(index) else [index]
     return integers
 

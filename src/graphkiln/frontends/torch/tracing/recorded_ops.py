@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat import tensors
 from graphkiln.frontends.torch.aten.schemas import Overload, leaves
 
 
@@ -22,7 +23,7 @@ class Snapshot:
     @property
     def storage(self) -> int:
         """Equal for views of one tensor."""
-        return int(self.fake.untyped_storage()._cdata)
+        return int(tensors.storage_id(self.fake.untyped_storage()))
 
 
 @dataclass(frozen=True, slots=True)

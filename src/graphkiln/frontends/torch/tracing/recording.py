@@ -5,11 +5,16 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from graphkiln.compat import autograd, operators, tensors
+from graphkiln.compat.dispatch import (
+    BareDispatchMode,
+    FakeTensor,
+    dispatch_keys_preserved,
+    enable_python_dispatcher,
+    modes_disabled,
+)
+from graphkiln.compat.operators import HigherOrderOperator, decomposition_table
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import current_source
 from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES, require_supported
@@ -55,7 +60,7 @@ def _modes_kept() -> Iterator[None]:
     torch.autocast_decrement_nesting()
     one_thread = torch.autograd.set_multithreading_enabled(False)  # A GPU's backward pass has a thread of its own.
     try:
-        with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()), one_thread:
+        with dispatch_keys_preserved(), torch.set_grad_enabled(torch.is_grad_enabled()), one_thread:
             yield
     finally:
         for device_type, dtype in dtypes.items():
@@ -72,7 +77,7 @@ def _is_narrower(part: Any, whole: Any) -> bool:
     return are_floats and torch.promote_types(part.dtype, whole.dtype) is not part.dtype
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(BareDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, fakes: FakeInputs) -> None:
@@ -83,12 +88,8 @@ class _Recorder(TorchDispatchMode):
         self._fakes = fakes
         self._input_positions = {id(each): position for position, each in enumerate(fakes.values)}
         self._snapshots: dict[int, Snapshot] = {}
-        self._forward_sources: dict[int, str] = {}  # by autograd's sequence number
+        self._forward_sources: dict[int | None, str] = {}  # by autograd's sequence number
         self._decomposing: set[Overload] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Callers have turned Dynamo off already, and its wrapper costs time at every op.
 
     def snapshots(self, value: Any) -> Any:
         return map_leaves(self._snapshot, value)
@@ -145,20 +146,19 @@ class _Recorder(TorchDispatchMode):
 
     def _source(self) -> str | None:
         if source := current_source.get():
-            self._forward_sources.setdefault(torch._C._autograd._get_sequence_nr() - 1, source)
+            self._forward_sources.setdefault(autograd.next_sequence_number() - 1, source)
             return source
-        node = torch._C._current_autograd_node()
-        forward = self._forward_sources.get(node._sequence_nr()) if node else None
+        forward = self._forward_sources.get(autograd.running_sequence_number())
         return forward and forward + BACKWARD * bool(name_of(forward))
 
     def __torch_dispatch__(self, op: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(op, torch._ops.HigherOrderOperator):
+        if isinstance(op, HigherOrderOperator):
             return record_control(self, op, args, kwargs)
         if self._is_foreign(op, args, kwargs):
             return op(*args, **kwargs)
         if op is aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
-            return torch._check(args[0])  # Later ops may need to know it.
+            return operators.check(args[0])  # Later ops may need to know it.
         require_accepted(op, args, kwargs)
         if op in corrections.OPS:
             with self:
@@ -199,7 +199,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _literal(self, real: torch.Tensor) -> Any:
-        with _disable_current_modes():
+        with modes_disabled():
             data = real.detach().clone()
         result = aten.lift_fresh_copy.default(real)
         self.calls.append(RecordedOp(aten.lift_fresh_copy.default, [data], {}, self.new_snapshots(result), None))
@@ -207,7 +207,7 @@ class _Recorder(TorchDispatchMode):
 
     def _constant_item(self, fake: torch.Tensor) -> Any:
         position = self._input_positions.get(id(fake))
-        if position is None or fake._version:  # An input that was written holds another number now.
+        if position is None or tensors.version_of(fake):  # An input that was written holds another number now.
             return None
         return self._fakes.constant_item(position)
 

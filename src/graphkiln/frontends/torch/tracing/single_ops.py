@@ -6,8 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphkiln.compat.dispatch import TorchDispatchMode
+from graphkiln.compat.operators import schema_of
 from graphkiln.frontends.torch.aten.schemas import Overload, is_query, leaves, map_leaves
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.tracing.trace import Executable, Unsupported, trace
@@ -26,7 +27,7 @@ def _compile(op: Overload, args: Any, kwargs: Any, call: str) -> Executable:
         arguments, options = map_leaves(lambda x: next(given) if isinstance(x, torch.Tensor) else x, [args, kwargs])
         return list(leaves(op(*arguments, **options)))
 
-    if len(op._schema.returns) > 1 and any("List" in str(each.type) for each in op._schema.returns):
+    if len(schema_of(op).returns) > 1 and any("List" in str(each.type) for each in schema_of(op).returns):
         raise Unsupported("it gives a list among other results")
     tensors = [each.data for each in _tensors([args, kwargs])]
     key = call if op.namespace in ("aten", "graphkiln") else None
@@ -58,7 +59,7 @@ def run_alone(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     inputs = [each.data for each in tensors]  # Autograd counts the versions itself.
     originals = {id(alias): tensor for alias, tensor in zip(inputs, tensors, strict=True)}
     results = [originals.get(id(each), each) for each in program(inputs)]
-    returns = op._schema.returns
+    returns = schema_of(op).returns
     return tuple(results) if len(returns) > 1 else results if returns and "List" in str(returns[0].type) else results[0]
 
 

@@ -11,9 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
-from torch._dynamo.convert_frame import compile_lock
-
+from graphkiln.compat.autograd import are_transforms_active
+from graphkiln.compat.dynamo import compile_lock
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported, as_unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
@@ -54,7 +53,7 @@ def trace(
     `key` names the function in the cache, as `graph_key` does. Without one, nothing is cached.
     `names` are the inputs', for diagnostics.
     """
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         raise Unsupported("a torch.func transform is active")
     key = key and repr((key, names))
     return Trace(trace_cache.cached(key, inputs, examples, lambda: _import(function, inputs, examples, names)), writes)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from graphkiln.compat import autograd, dispatch, operators, settings
+from graphkiln.compat.operators import OperatorBase, OpOverload, OpOverloadPacket
+from graphkiln.compat.probes import TORCH_VERSION, IncompatibleTorchError
 from graphkiln.compiler.extensions import is_from
 from graphkiln.frontends.torch.aten.fx_graphs import body_of
 from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES
@@ -45,11 +46,11 @@ def _is_built_in(node: fx.Node) -> bool:
         return node.op != "call_method" or _is_stock(getattr(torch.Tensor, target, None))
     if target in CONTROL_OPS:
         return True
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(target, OpOverload | OpOverloadPacket):
         return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES
     if inspect.isfunction(target) and getattr(inspect.getmodule(target), target.__name__, None) is not target:
         return False  # A closure's name does not tell what it does.
-    return not isinstance(target, torch._ops.OperatorBase) and _is_stock(target)
+    return not isinstance(target, OperatorBase) and _is_stock(target)
 
 
 def _is_stock(code: Any) -> bool:
@@ -58,14 +59,14 @@ def _is_stock(code: Any) -> bool:
 
 def _is_extended() -> bool:
     """Whether a user's code may run in a trace of PyTorch's own ops."""
-    table: list[tuple[Any, Any]] = list(decomposition_table.items())
+    table: list[tuple[Any, Any]] = list(operators.decomposition_table.items())
     decompositions = (code for op, code in table if op.namespace in _BUILT_IN_NAMESPACES)
-    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
-    kernels = (name.split("/") for name in list(torch.library._impls))
+    modes = *dispatch.function_modes(), *dispatch.dispatch_modes()
+    kernels = (name.split("/") for name in list(operators.python_registrations))
     return (
         not all(map(_is_stock, {*LOWERINGS.values(), *VIEWS.values(), *decompositions, *map(type, modes)}))
         or any(namespace == "aten" and _TRACED_KEYS.match(key) for namespace, _, key in kernels)
-        or bool(torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(False))
+        or bool(torch.is_grad_enabled() and autograd.saved_tensors_hooks(False))
     )
 
 
@@ -85,7 +86,7 @@ def graph_key(module: fx.GraphModule, *also: object) -> str | None:
         if body := body_of(node):
             return graph_key(body)
         arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: {"node": numbers[each]})
-        return node.op, node._pretty_print_target(node.target), arguments, source_of(node)
+        return node.op, operators.target_name(node.target), arguments, source_of(node)
 
     return hashlib.sha256(repr(([describe(node) for node in nodes], also)).encode()).hexdigest()
 
@@ -93,7 +94,7 @@ def graph_key(module: fx.GraphModule, *also: object) -> str | None:
 def _global_state() -> object:
     attention = torch.backends.cuda  # These flags steer the CPU's attention too.
     return (
-        torch.__version__,
+        TORCH_VERSION,
         torch.version.git_version,
         torch.get_default_dtype(),
         torch.get_default_device(),
@@ -106,11 +107,11 @@ def _global_state() -> object:
         torch.cuda.is_initialized() and (torch.cuda.current_device(), torch.cuda.get_device_capability()),
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
-        torch._C._get_deterministic_fill_uninitialized_memory(),
+        settings.fills_uninitialized_memory(),
         torch.backends.mkldnn.enabled,
-        torch._C._get_nnpack_enabled(),
+        settings.is_nnpack_enabled(),
         torch.backends.opt_einsum.enabled and torch.backends.opt_einsum.strategy,
-        torch._C._get_sdp_priority_order(),
+        settings.attention_priority_order(),
         torch.backends.cpu.get_cpu_capability(),
         attention.flash_sdp_enabled(),
         attention.math_sdp_enabled(),
@@ -118,6 +119,14 @@ def _global_state() -> object:
         attention.cudnn_sdp_enabled(),
         attention.fp16_bf16_reduction_math_sdp_allowed(),
     )
+
+
+def _cacheable_state() -> object:
+    """None if a trace may depend on something that its key cannot hold."""
+    try:
+        return None if _is_extended() else _global_state()
+    except IncompatibleTorchError:
+        return None
 
 
 def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
@@ -142,9 +151,9 @@ def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
 
 def cached(key: str | None, inputs: Sequence[Any], examples: Sequence[Any], make: Callable[[], Imported]) -> Imported:
     """The first stored specialisation whose guards hold, or else a new one."""
-    if key is None or _is_extended():
+    if key is None or not (state := _cacheable_state()):
         return make()
-    circumstances = repr((_global_state(), _input_metadata(inputs, examples)))
+    circumstances = repr((state, _input_metadata(inputs, examples)))
     number = 0
     while stored := _stored(name := cache.cache_key(key, circumstances, str(number))):
         if stored.signature.sizes_for(inputs) is not None:

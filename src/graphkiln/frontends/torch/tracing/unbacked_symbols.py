@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
+from graphkiln.compat.symbolic_shapes import original_expression
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.tracing.expressions import Translator
 from graphkiln.frontends.torch.tracing.recorded_ops import Snapshot
@@ -48,7 +49,7 @@ class UnbackedSymbols:
         return all(each in self._translator.items for each in free_unbacked_symbols(expression))
 
     def waits_for_data(self, tensor: Snapshot) -> bool:
-        return any(type(size) is not int and not self.is_known(size.node._expr) for size in tensor.shape)
+        return any(type(size) is not int and not self.is_known(original_expression(size)) for size in tensor.shape)
 
     def size(self, number: Any) -> Size:
         return number if type(number) is int else self._size(number.node.expr)
@@ -79,7 +80,7 @@ class UnbackedSymbols:
 
     def define(self, number: Any, value: Node) -> None:
         """Gives a Python number that an op returns its value."""
-        expression = number.node._expr
+        expression = original_expression(number)
         symbols = free_unbacked_symbols(expression)
         if isinstance(number, torch.SymBool) and len(symbols) == 1:
             expression, value = next(iter(symbols)), ops.cast(value, DType.I64)  # PyTorch writes it as `u == 1`.
@@ -88,7 +89,7 @@ class UnbackedSymbols:
 
     def define_shape(self, tensor: Snapshot, shape: Shape) -> None:
         for number, size in zip(tensor.shape, shape, strict=True):
-            if type(number) is not int and (name := number.node._expr).is_Symbol and not self.is_known(name):
+            if type(number) is not int and (name := original_expression(number)).is_Symbol and not self.is_known(name):
                 self._translator.sizes[name] = size
                 self._define(name, ops.size_value(size))
 

@@ -1,0 +1,45 @@
+"""The internals of PyTorch's symbolic sizes, and of `torch.export`'s description of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from graphkiln.compat.patches import PatchPoint, patch_point
+from graphkiln.compat.probes import probe, require
+
+with probe():
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    def interpret(expression: Any, values: dict[Any, Any]) -> Any:
+        """Evaluates a SymPy expression with Python's operators, so the values may be FX proxies."""
+        return sympy_interp(PythonReferenceAnalysis, values, expression)
+
+
+with probe():
+    from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+
+    def visit_dynamic_shapes(
+        visit: Callable[[Any, Any], None], module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+    ) -> None:
+        """Calls `visit` with each input and its part of `torch.export`'s `dynamic_shapes`."""
+        named = _combine_args(module, args, kwargs)
+        inputs = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+        _tree_map_with_path(lambda _, leaf, dims: visit(leaf, dims), inputs, dynamic_shapes, tree_name="inputs")
+
+
+with probe():
+    patch_guard_production = patch_point(ShapeEnv, "produce_guards_verbose", "guards")
+patch_float_truncation = patch_point(torch.SymFloat, "__int__")
+
+
+def comparison_patch_points(name: str) -> list[PatchPoint]:
+    """For an operator of symbolic ints and floats, such as "lt"."""
+    return [patch_point(kind, f"__{name}__") for kind in (torch.SymInt, torch.SymFloat)]
+
+
+def original_expression(number: Any) -> Any:
+    """A symbolic number's expression as it was made, before any symbol was replaced by an equal one."""
+    return require(number.node, "_expr")
