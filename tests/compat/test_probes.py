@@ -102,7 +102,7 @@ def test_renamed_attributes_and_functions_are_errors():
 
 
 WITHOUT_SOME_NAMES = """
-import pytest, torch, torch._dynamo
+import pytest, torch, torch._export.non_strict_utils
 del torch._C._get_sdp_priority_order, torch.export.dynamic_shapes._tree_map_with_path
 import graphkiln
 x = torch.arange(4.0)

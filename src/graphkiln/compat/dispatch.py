@@ -24,7 +24,7 @@ with probe():
 with probe():
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 with probe():
-    function_modes = torch.overrides._get_current_function_mode_stack
+    from torch.overrides import _get_current_function_mode_stack as function_modes
 with probe():
     from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 with probe():

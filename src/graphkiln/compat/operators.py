@@ -42,6 +42,6 @@ CLAMP_IGNORES_WIDE_BOUNDS = TORCH_VERSION >= "2.15"
 
 # Run-time assertions, which also tell PyTorch's symbolic shapes what it may assume.
 with probe():
-    check = torch._check
+    from torch import _check as check
 with probe():
-    check_index = torch._check_index
+    from torch import _check_index as check_index
