@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.workloads import Workload
-from graphkiln.training.distributed.whole import SMALLEST_SPARSE_BYTES
+from graphkiln.training.distributed.whole_graph import SMALLEST_SPARSE_BYTES
 
 
 class Link(NamedTuple):

@@ -16,9 +16,9 @@ from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 from twins import Twins, batch
 
 from graphkiln.compat.patches import IncompatibleTorchError, configured, patched
+from graphkiln.compat.training_dynamo import SETATTR
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
-from graphkiln.training.loss import coordinates
-from graphkiln.training.whole import WholeStep
+from graphkiln.training.steps.whole_graph import WholeStep
 
 
 def doubled(stock, *args):
@@ -31,7 +31,7 @@ def in_another_thread(function, *args):
 
 
 def state_of_pytorch():
-    owners = TensorVariable, TorchInGraphFunctionVariable, coordinates._SETATTR[0]
+    owners = TensorVariable, TorchInGraphFunctionVariable, SETATTR[0]
     methods = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
     return methods, dict(torch.ops.aten.lstm.input.py_kernels), config.allow_rnn, config.recompile_limit
 
@@ -129,7 +129,7 @@ def test_a_step_names_what_pytorch_lacks_and_changes_nothing(removed, monkeypatc
     twins = Twins(strict=False)
     with monkeypatch.context() as changes:
         if removed == "method":
-            changes.delattr(*coordinates._SETATTR)
+            changes.delattr(*SETATTR)
         else:
             changes.delitem(torch.ops.aten.lstm.input.py_kernels, torch._C.DispatchKey.Autograd)
         before = state_of_pytorch()

@@ -13,10 +13,10 @@ from graphkiln.compat.pickling import VERSION_KEY, public, with_version, without
 from graphkiln.frontends.torch.aten.devices import parse_options
 from graphkiln.ir.locations import captured
 from graphkiln.runtime.collectives.transfers import name_of
-from graphkiln.training.accumulation import Accumulation, parameters_of
-from graphkiln.training.checkpoints import load_state
-from graphkiln.training.distributed.step import DistributedStep
-from graphkiln.training.step import TrainStep
+from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.steps.accumulation import Accumulation
+from graphkiln.training.steps.checkpoints import load_state
+from graphkiln.training.steps.step import TrainStep
 
 
 @public
@@ -68,10 +68,20 @@ def train_step(
     settings = parse_options({"strict": strict, **(options or {})})
     caller = traceback.extract_stack(limit=2)[0]
     source = captured(f"{caller.filename}:{caller.lineno}")
-    arguments = loss_fn, optimizer, Accumulation(int(accumulate)), clip_grad_norm, budget, settings, source
-    if process_group is None:
-        return TrainStep(*arguments)
-    return DistributedStep(name_of(process_group), bool(shard_optimizer), *arguments)
+    group = None if process_group is None else name_of(process_group)
+    accumulation = Accumulation(int(accumulate))
+    return _new_step(group, shard_optimizer, loss_fn, optimizer, accumulation, clip_grad_norm, budget, settings, source)
+
+
+def _new_step(group: str | None, shards: bool, *arguments: Any) -> TrainStep:
+    if group is None:
+        step = TrainStep(*arguments)
+    else:
+        from graphkiln.training.distributed.step import DistributedStep  # Most steps need none of that package.
+
+        step = DistributedStep(group, bool(shards), *arguments)
+    copyreg.pickle(type(step), _pickled)
+    return step
 
 
 def _is_positive(value: Any, kind: type) -> bool:
@@ -90,10 +100,4 @@ def _unpickled(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> Train
     load_state(accumulation, parameters_of(optimizer), state["state_dict"], None)
     settings = state["clip_grad_norm"], state["memory_budget"], parse_options(state["options"]), state["source"]
     arguments = state["loss_fn"], optimizer, accumulation, *settings, state["reached"]
-    if state["process_group"] is None:
-        return TrainStep(*arguments)
-    return DistributedStep(state["process_group"], state["shard_optimizer"], *arguments)
-
-
-copyreg.pickle(TrainStep, _pickled)
-copyreg.pickle(DistributedStep, _pickled)
+    return _new_step(state["process_group"], state.get("shard_optimizer", False), *arguments)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from graphkiln.compat.old_pickles import allow_weights_only
+from graphkiln.compat.operators import check
 from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.frontends.torch.lowerings.collectives import group_of
 from graphkiln.frontends.torch.lowerings.registry import Context, lowers
@@ -14,7 +15,7 @@ from graphkiln.ir import Node
 from graphkiln.ir.symbolic import Size
 from graphkiln.runtime.collectives import rounds
 from graphkiln.runtime.collectives.transfers import Transfer, group_named, name_of
-from graphkiln.training.distributed.divisions import Division, by_rows, split_modules
+from graphkiln.training.optimizers.sharding import Division, by_rows, split_modules
 
 FIRST_ROW = "first_row"
 _BAD_INDEX = "index out of range for a split table with {} rows, on this rank or another"
@@ -123,7 +124,7 @@ class SplitEmbedding(torch.nn.Module):
         wanted, places = torch.unique(ids.long(), return_inverse=True)
         counts = self._counts(wanted)
         asked_count = counts[1].sum().item()
-        torch._check(asked_count >= 0)
+        check(asked_count >= 0)
         asked = _exchange_rows(wanted[:, None], counts, asked_count, self.group)[:, 0]
         rows = functional.embedding(asked - self.first_row, self.weight, self._own_padding)
         return functional.embedding(places, _exchange_rows(rows, counts.flip(0), wanted.shape[0], self.group))

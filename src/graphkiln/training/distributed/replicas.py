@@ -6,17 +6,23 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
-from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
 
+from graphkiln.compat.tensors import foreach_copy
+from graphkiln.compat.training import (
+    buffers_of,
+    flatten_tensors,
+    non_persistent_buffers_of,
+    tensor_buckets,
+    unflatten_tensors,
+)
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.reachability import reachable_modules
 from graphkiln.runtime.collectives import rounds
 from graphkiln.runtime.collectives.rounds import RankError, Refusal, Round, Traffic
 from graphkiln.runtime.collectives.transfers import Transfer, group_named
-from graphkiln.training.accumulation import parameters_of
-from graphkiln.training.distributed.divisions import split_tables
-from graphkiln.training.obstacles import Obstacle, SuspectedMistake
-from graphkiln.training.weights import describe
+from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
+from graphkiln.training.optimizers.parameters import describe, parameters_of
+from graphkiln.training.optimizers.sharding import split_tables
 
 _CHUNK_BYTES = 32 << 20
 
@@ -75,7 +81,7 @@ class Replicas:
         buffers = [(module, name) for module in modules for name in _saved_buffers(module)]
         for model in reversed(models):  # Outer modules come first, and know the longest names.
             named |= {id(each): (name, each) for name, each in model.named_parameters()}
-        named |= {id(x := module._buffers[name]): (f"the buffer {name}", x) for module, name in buffers}  # type: ignore[misc]
+        named |= {id(x := buffers_of(module)[name]): (f"the buffer {name}", x) for module, name in buffers}
         new = [(name, each) for key, (name, each) in named.items() if key not in self._adopted]
         for name, each in new:
             if torch.nn.parameter.is_lazy(each):
@@ -101,7 +107,7 @@ class Replicas:
                     )
 
     def share_buffers(self) -> None:
-        buffers = (module._buffers.get(name) for module, name in self._buffers)
+        buffers = (buffers_of(module).get(name) for module, name in self._buffers)
         self._in_chunks("broadcast_from", 0, [each for each in buffers if each is not None])
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -109,17 +115,17 @@ class Replicas:
 
     @torch.no_grad()
     def _in_chunks(self, kind: str, detail: Any, tensors: Iterable[torch.Tensor]) -> None:
-        for chunk in _take_tensors(tensors, _CHUNK_BYTES):
-            flat = _flatten_dense_tensors(chunk)
+        for chunk in tensor_buckets(tensors, _CHUNK_BYTES):
+            flat = flatten_tensors(chunk)
             rounds.start(Transfer(kind, self.group, flat, flat, detail))()
             if kind == "all_reduce" or self.rank:
-                torch._foreach_copy_(chunk, _unflatten_dense_tensors(flat, chunk))
+                foreach_copy(chunk, unflatten_tensors(flat, chunk))
 
 
 def _saved_buffers(module: torch.nn.Module) -> list[str]:
     """The others are constants or caches, whose size may follow a rank's own sequence length."""
-    present = (name for name, each in module._buffers.items() if each is not None)
-    return [name for name in present if name not in module._non_persistent_buffers_set]
+    present = (name for name, each in buffers_of(module).items() if each is not None)
+    return [name for name in present if name not in non_persistent_buffers_of(module)]
 
 
 def _described(tensor: torch.Tensor, table: Any) -> str:

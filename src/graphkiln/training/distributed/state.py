@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from graphkiln.training.accumulation import parameters_of
-from graphkiln.training.distributed.divisions import Division, in_shards, split_tables
 from graphkiln.training.distributed.embedding import FIRST_ROW
-from graphkiln.training.step import TrainStep
+from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.optimizers.sharding import Division, in_shards, split_tables
+from graphkiln.training.steps.step import TrainStep
 
 OWNER = "graphkiln_part"  # In a parameter group, so that one rank's `state_dict` cannot pass for another's.
 sharded_over: weakref.WeakKeyDictionary[torch.optim.Optimizer, str] = weakref.WeakKeyDictionary()

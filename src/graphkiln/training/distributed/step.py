@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from graphkiln.runtime.collectives.rounds import Traffic
-from graphkiln.training.accumulation import parameters_of
-from graphkiln.training.checkpoints import PART
-from graphkiln.training.distributed.divisions import split_tables
-from graphkiln.training.distributed.pieces import DistributedPiecewiseStep
+from graphkiln.training.distributed.piecewise import DistributedPiecewiseStep
 from graphkiln.training.distributed.replicas import Replicas
 from graphkiln.training.distributed.state import keep_own_parts, sharded_over
-from graphkiln.training.distributed.whole import DistributedWholeStep
+from graphkiln.training.distributed.whole_graph import DistributedWholeStep
+from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.rules import RULES
-from graphkiln.training.pieces import PiecewiseStep
-from graphkiln.training.step import TrainStep
-from graphkiln.training.whole import WholeStep
+from graphkiln.training.optimizers.sharding import split_tables
+from graphkiln.training.steps.checkpoints import PART
+from graphkiln.training.steps.piecewise import PiecewiseStep
+from graphkiln.training.steps.step import TrainStep
+from graphkiln.training.steps.whole_graph import WholeStep
 
 
 class DistributedStep(TrainStep):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import traceback
 import types
 import weakref
@@ -11,12 +10,22 @@ from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo import config, eval_frame, exc, graph_break_hints
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from graphkiln.compat.dynamo_cache import release_backend
-from graphkiln.compat.patches import configured
+from graphkiln.compat.dynamo import (
+    FailOnRecompileLimitHit,
+    TorchDynamoException,
+    TorchRuntimeError,
+    call_before_first_trace,
+    current_translator,
+)
+from graphkiln.compat.training_dynamo import (
+    USER_ERROR_HINT,
+    complete_guards,
+    current_stance,
+    set_eval_frame,
+    whole_step_settings,
+)
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
@@ -24,19 +33,17 @@ from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
 from graphkiln.frontends.torch.capture.eviction import release_code
 from graphkiln.frontends.torch.capture.review import review
-from graphkiln.training.loss.coordinates import Coordinates, gradient_flags_traced
-from graphkiln.training.loss.fake_results import fake_results_corrected
+from graphkiln.training.loss.fake_tensors import fake_results_corrected
 from graphkiln.training.loss.graph import LossGraph, mark_loss
+from graphkiln.training.loss.input_gradients import InputGradients, gradient_flags_traced
+from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
 from graphkiln.training.loss.results import loss_of
-from graphkiln.training.obstacles import Obstacle, SuspectedMistake
 
 Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
 # A graph break may lie on a rare branch, so capture is tried again whenever the calls have grown this many times.
 RETRY_FACTOR = 32
 _RUN_ONLY = False  # As Dynamo's callback: use compiled code whose guards hold, and compile nothing.
 _copies = itertools.count()
-# PyTorch 2.11 tries to write `ignore_logging_functions` into its own metrics, and prints a traceback when it cannot.
-logging.getLogger("torch._dynamo.metrics_context").addFilter(lambda each: "_lru_cache_wrap" not in str(each.exc_info))
 
 
 class _NotCaptured(Exception):
@@ -59,26 +66,6 @@ def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def guarded_settings() -> dict[str, Any]:
-    """Without these, Dynamo misses a module hook that is added, or a parameter that is cast or frozen."""
-    return {"skip_nnmodule_hook_guards": False, "skip_tensor_guards_with_matching_dict_tags": False}
-
-
-def _whole_step_settings() -> dict[str, Any]:
-    # `print` stays a graph break: told to reorder it, Dynamo drops the calls in every function that it inlines.
-    loggers = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
-    return {
-        **guarded_settings(),
-        "trace_autograd_ops": True,
-        "allow_rnn": True,
-        "allow_unspec_int_on_nn_module": True,  # Or a module that counts its calls would compile at each.
-        "record_runtime_overhead": False,
-        "ignore_logging_functions": config.ignore_logging_functions | loggers,
-        # Varying sizes alone can take five compilations.
-        "recompile_limit": 2 * config.recompile_limit,
-    }
-
-
 class Capture:
     """Calls `loss_fn` with `run` in place of its graph, or raises `Unsupported` before any of it has run."""
 
@@ -97,7 +84,7 @@ class Capture:
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Looking for compiled code directly saves torch.compile's wrapper and the settings, which cost more
         # than the guards of a small model.
-        if eval_frame._stance.stance != "force_eager":
+        if current_stance().stance != "force_eager":
             outer = set_eval_frame(_RUN_ONLY)
             try:
                 return self._function(self._loss_fn, args, kwargs)
@@ -108,7 +95,7 @@ class Capture:
         return self._compile_and_call(args, kwargs)
 
     def _compile_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        stance = eval_frame._stance
+        stance = current_stance()
         if stance.stance not in ("default", "fail_on_recompile") or stance.backend is not None:
             raise Obstacle(f"the compiler's stance is {stance.backend or stance.stance}", needs_eager=True)
         self._misses += 1
@@ -116,7 +103,8 @@ class Capture:
             raise Obstacle(*self._latest_break)
         try:
             with (
-                configured(config, _whole_step_settings()),
+                complete_guards(),
+                whole_step_settings(),
                 lengths_kept_symbolic(),
                 gradient_flags_traced(),
                 fake_results_corrected(),
@@ -128,13 +116,13 @@ class Capture:
             if not hasattr(error, "real_stack"):  # Dynamo adds that to its own failures.
                 raise
             raise Obstacle(f"Dynamo failed: {error}".partition("\n")[0], needs_eager=True) from error
-        except exc.FailOnRecompileLimitHit:
+        except FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
-        except exc.TorchDynamoException as error:
+        except TorchDynamoException as error:
             frames = [each for each in getattr(error, "real_stack", None) or () if each.filename != __file__]
             source = innermost_user_line("".join(traceback.format_list(frames)))
             why = str(error).strip().partition("\n")[0]
-            if isinstance(error, exc.TorchRuntimeError) or graph_break_hints.USER_ERROR[0] in str(error):
+            if isinstance(error, TorchRuntimeError) or USER_ERROR_HINT in str(error):
                 raise SuspectedMistake(why, source) from error
             self._latest_break = f"graph break: {why}", source
         # Many models set something up in their first call, so the second is tried too.
@@ -154,22 +142,22 @@ def _backend(
         graph = LossGraph(module)
         graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.
-        effects = InstructionTranslator.current_tx().output.side_effects
+        effects = current_translator().output.side_effects
         if effects.tensor_hooks:
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
             graph.refusal = "the loss function calls backward or sets a gradient"
-        coordinates = Coordinates(graph, first_inputs, optimizer)
+        input_gradients = InputGradients(graph, first_inputs, optimizer)
 
         def run_step(*inputs: Any) -> Sequence[Any]:
             run = runner()
             assert run, "only its own step calls this code"
-            return coordinates.run(run, inputs) if coordinates.candidates else run(graph, inputs)
+            return input_gradients.run(run, inputs) if input_gradients.candidates else run(graph, inputs)
 
         # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
         return verdict.completed(run_step, module, lambda handler: SuspectedMistake(handler.why, handler.source))
 
-    vars(graphkiln_train_step)["_dynamo_backend_init"] = prepare_first_traces
+    call_before_first_trace(graphkiln_train_step, prepare_first_traces)
     return graphkiln_train_step
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from graphkiln.compat.dispatch import autocast_disabled
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.aten.naming import input_names
@@ -50,18 +51,18 @@ class LossGraph:
         self._output_count = len(outputs)
         self._backwards: list[Backward] = []
         self.differentiated = [i for i, each in enumerate(self._examples) if getattr(each, "requires_grad", False)]
-        self._coordinates: tuple[int, ...] = ()
+        self._untrained: tuple[int, ...] = ()
         self.refusal: str | None = None
         if any(map(_is_new_leaf, outputs)):
             self.refusal = "the loss function keeps or returns a tensor that it has told to require a gradient"
         self.recompiles: list[Fallback] = []  # why Dynamo captured it, if it is not the first
         self.trained_inputs = picker([])  # Those that get a gradient, known after the first trace.
 
-    def giving_gradients(self, coordinates: tuple[int, ...]) -> "LossGraph":
+    def giving_gradients(self, positions: tuple[int, ...]) -> "LossGraph":
         """A copy in which the gradients of these inputs are further outputs, and update nothing."""
         variant = copy.copy(self)
-        variant._coordinates, variant._backwards = coordinates, []
-        variant._output_count += len(coordinates)
+        variant._untrained, variant._backwards = positions, []
+        variant._output_count += len(positions)
         return variant
 
     def backward_for(self, inputs: Sequence[Any], divisor: int) -> Backward:
@@ -80,20 +81,20 @@ class LossGraph:
         return self._backwards[-1]
 
     def _trace(self, inputs: Sequence[Any], divisor: int) -> Backward:
-        positions = [each for each in self.differentiated if each not in self._coordinates]
+        positions = [each for each in self.differentiated if each not in self._untrained]
 
         def with_gradients(*values: Any) -> list[Any]:
             *outputs, loss = run_graph(self._module, *values)
             loss = loss / divisor if divisor > 1 else loss
-            wanted = [values[i] for i in (*self._coordinates, *positions)]
-            with torch._C._DisableAutocast():  # The caller's covers the forward pass alone.
+            wanted = [values[i] for i in (*self._untrained, *positions)]
+            with autocast_disabled():  # The caller's covers the forward pass alone.
                 return [*outputs, *torch.autograd.grad(loss, wanted, allow_unused=True)]
 
         # The optimizer's state has fixed sizes, so whatever may be a parameter needs them too.
         examples = list(self._examples)
         for position in positions:
             examples[position] = inputs[position]
-        key = graph_key(self._module, "train_step", divisor, self._coordinates)
+        key = graph_key(self._module, "train_step", divisor, self._untrained)
         traced = trace(with_gradients, inputs, examples, key=key, names=input_names(self._module))
         numbered = enumerate(positions, self._output_count)
         gradients = {position: number for number, position in numbered if traced.results[number] is not None}

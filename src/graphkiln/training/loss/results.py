@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from graphkiln.compat.pytrees import tree_is_leaf, tree_leaves, tree_map_only
 
 
 def loss_of(result: Any) -> torch.Tensor:
@@ -36,11 +37,11 @@ def loss_of(result: Any) -> torch.Tensor:
 def detached(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
         return result.detach() if result.requires_grad else result
-    if pytree.tree_is_leaf(result):
+    if tree_is_leaf(result):
         for name, value in getattr(result, "__dict__", {}).items():  # A dataclass, say.
             if isinstance(value, torch.Tensor):
                 vars(result)[name] = detached(value)
         return result
-    if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in pytree.tree_leaves(result)):
-        return pytree.tree_map_only(torch.Tensor, detached, result)
+    if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in tree_leaves(result)):
+        return tree_map_only(torch.Tensor, detached, result)
     return result

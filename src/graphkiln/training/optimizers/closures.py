@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from graphkiln.training.accumulation import parameters_of
+from graphkiln.compat.pytrees import tree_map_only
+from graphkiln.training.optimizers.parameters import parameters_of
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool | None:
@@ -26,7 +26,7 @@ def may_ask_for_closure(error: Exception) -> bool:
 
 def copied(tree: Any) -> Any:
     """A tensor that needs a gradient stays itself, or its gradient would go to the copy."""
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor if tensor.requires_grad else tensor.clone(), tree)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor if tensor.requires_grad else tensor.clone(), tree)
 
 
 class StartingPoint:

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from graphkiln.compat.old_pickles import allow_weights_only
 from graphkiln.compat.pickling import public, with_version, without_version
-from graphkiln.training.distributed.divisions import split_tables
+from graphkiln.training.optimizers.sharding import split_tables
 
 
 @public

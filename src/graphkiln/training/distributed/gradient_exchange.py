@@ -10,10 +10,10 @@ from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import SEGMENT_REDUCE
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import Size, symbol
-from graphkiln.training import update
-from graphkiln.training.distributed.divisions import Division
 from graphkiln.training.loss.graph import Backward
 from graphkiln.training.optimizers.rules import Rule, Update
+from graphkiln.training.optimizers.sharding import Division
+from graphkiln.training.steps import update
 
 # The most rows that any rank has in a sparse gradient. It follows the graph's own inputs.
 _CAPACITY = symbol("rows_sent", 0, 1024)
@@ -64,7 +64,7 @@ def _in_parts(x: Node, shard: Division) -> Node:
     return ops.reshape(_padded(ops.reshape(x, [x.numel]), shard.ranks * shard.part[0]), (shard.ranks, *shard.part))
 
 
-class ExchangingBuilder(update.Builder):
+class ExchangeEmitter(update.UpdateEmitter):
     def __init__(self, backward: Backward, recipe: update.Recipe, rule: Rule) -> None:
         super().__init__(backward, recipe, rule)
         assert isinstance(recipe.exchange, Exchange)

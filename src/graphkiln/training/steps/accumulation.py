@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphkiln.training.optimizers.parameters import is_like
+
 
 class Batch(NamedTuple):
     """One call, for an optimizer that evaluates the loss again."""
@@ -79,13 +81,3 @@ class Accumulation:
         if parameter not in self.pending and not (known is not None and is_like(known, parameter)):
             self.sums[parameter] = torch.zeros_like(parameter)
         return self.sums[parameter]
-
-
-def is_like(value: object, model: torch.Tensor) -> bool:
-    if not isinstance(value, torch.Tensor):
-        return False
-    return all(getattr(value, name) == getattr(model, name) for name in ("shape", "dtype", "layout", "device"))
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

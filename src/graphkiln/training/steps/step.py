@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from graphkiln.compat.training import HAS_STEPPED
 from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
@@ -18,15 +19,17 @@ from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.backend import CompiledParts
 from graphkiln.ir.locations import portable
-from graphkiln.training import advice, checkpoints
-from graphkiln.training.accumulation import Accumulation, ChangedDuringCall, parameters_of
-from graphkiln.training.interrupts import SignalDeferral
 from graphkiln.training.loss.capture import Capture
-from graphkiln.training.loss.reach import Reach
+from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
 from graphkiln.training.loss.results import detached
-from graphkiln.training.obstacles import Obstacle, SuspectedMistake, refuse_foreign_code
-from graphkiln.training.pieces import PiecewiseStep
-from graphkiln.training.whole import WholeStep
+from graphkiln.training.loss.trained_parameters import Reach
+from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.steps import advice, checkpoints
+from graphkiln.training.steps.accumulation import Accumulation, ChangedDuringCall
+from graphkiln.training.steps.hooks import refuse_foreign_code
+from graphkiln.training.steps.piecewise import PiecewiseStep
+from graphkiln.training.steps.signals import SignalDeferral
+from graphkiln.training.steps.whole_graph import WholeStep
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -129,7 +132,7 @@ class TrainStep(Inspectable):
         if self._whole.unreviewed:
             self._whole.review(result)
         if not self._accumulation.calls:
-            self._optimizer.__dict__["_opt_called"] = True  # Schedulers warn without it.
+            self._optimizer.__dict__[HAS_STEPPED] = True
         return result
 
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -252,7 +255,7 @@ class TrainStep(Inspectable):
                 self._whole.forget_addresses()
 
     def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: object) -> Any:
-        from graphkiln.training.checking import check_step  # Most steps are never checked.
+        from graphkiln.training.steps.checking import check_step  # Most steps are never checked.
 
         return check_step(self, args, kwargs, eager)
 

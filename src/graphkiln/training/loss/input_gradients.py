@@ -11,18 +11,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable, builtin
 
-from graphkiln.compat.patches import patched, require
-from graphkiln.training.loss.graph import LossGraph
-
-# PyTorch 2.13 moved this method.
-_SETATTR: tuple[type, str] = (
-    (builtin.SetAttrBuiltinVariable, "_call_setattr")
-    if hasattr(builtin, "SetAttrBuiltinVariable")
-    else (builtin.BuiltinVariable, "call_setattr")
+from graphkiln.compat.dynamo import ConstantVariable, InstructionTranslatorBase, TensorVariable
+from graphkiln.compat.training_dynamo import (
+    mark_requires_grad,
+    patch_setattr,
+    patch_tensor_method,
+    patch_torch_function,
 )
+from graphkiln.training.loss.graph import LossGraph
 
 
 def require_gradient(tensor: torch.Tensor) -> None:
@@ -43,8 +40,7 @@ def _start_requiring(tx: InstructionTranslatorBase, variable: Any) -> bool:
         return False
     tx.output.create_proxy("call_function", require_gradient, (variable.as_proxy(),), {})
     example.requires_grad_()
-    require(variable, "requires_grad")
-    variable.requires_grad = True
+    mark_requires_grad(variable)
     return True
 
 
@@ -67,11 +63,7 @@ def _keyword(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwarg
 
 @contextmanager
 def gradient_flags_traced() -> Iterator[None]:
-    with (
-        patched(TensorVariable, "call_method", _method),
-        patched(*_SETATTR, _assignment),
-        patched(TorchInGraphFunctionVariable, "call_function", _keyword),
-    ):
+    with patch_tensor_method(_method), patch_setattr(_assignment), patch_torch_function(_keyword):
         yield
 
 
@@ -80,7 +72,7 @@ def _parameter_ids(optimizer: torch.optim.Optimizer | None) -> set[int]:
     return {id(each) for group in optimizer.param_groups for each in group["params"]}
 
 
-class Coordinates:
+class InputGradients:
     """The inputs of one graph that the optimizer does not hold. Their gradients go to `grad`, as after `backward`."""
 
     def __init__(self, graph: LossGraph, inputs: Sequence[Any], optimizer: weakref.ref[torch.optim.Optimizer]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphkiln.frontends.torch.reachability import reachable, reachable_modules
-from graphkiln.training.accumulation import parameters_of
+from graphkiln.training.optimizers.parameters import parameters_of
 
 
 class Reach:

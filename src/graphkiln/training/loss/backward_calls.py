@@ -8,14 +8,12 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo import trace_rules
 
-from graphkiln.compat.patches import patched
+from graphkiln.compat.training_dynamo import patch_autograd_engine, patch_first_loss_scaling, patch_loss_scaling
 from graphkiln.frontends.torch.reachability import reachable, reachable_modules
 from graphkiln.ir.locations import captured
 
 _OWN_PACKAGES = "torch", "graphkiln"
-trace_rules.add(patched.__module__)  # These patches stand in the way of code that Dynamo is compiling.
 
 
 class NeedsEager(BaseException):
@@ -35,10 +33,10 @@ class LossWatch:
 
     def run(self, function: Callable[[], Any], is_compiled: bool) -> Any:
         with (
-            patched(torch.autograd, "_engine_run_backward", self._run_engine),
-            patched(torch.amp.GradScaler, "scale", self._refuse_scaling),
+            patch_autograd_engine(self._run_engine),
+            patch_loss_scaling(self._refuse_scaling),
             # It shows the first use of a `scale` that was bound earlier, or that a subclass has replaced.
-            patched(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", self._refuse_scaling),
+            patch_first_loss_scaling(self._refuse_scaling),
         ):
             try:  # A signal's handler that raises may keep a patch from being removed.
                 self._is_active, self._is_compiled = True, is_compiled

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat.training import gradient_hooks_of
 from graphkiln.frontends.torch.aten.layouts import is_plain
-from graphkiln.training.obstacles import Obstacle
+from graphkiln.training.loss.obstacles import Obstacle
+from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.rules import RULES
 
 _address_of = torch.Tensor.data_ptr
 _gradient_of = attrgetter("grad")
-_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _flatten = chain.from_iterable
 
 
@@ -35,7 +36,7 @@ class Snapshot:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.rule = RULES[type(optimizer)]
         self._optimizer, self._groups = optimizer, list(optimizer.param_groups)
-        self._parameters = [each for group in self._groups for each in group["params"]]
+        self._parameters = parameters_of(optimizer)
         self.group_numbers = {id(each): n for n, group in enumerate(self._groups) for each in group["params"]}
         if len(self.group_numbers) < len(self._parameters):
             raise Obstacle("the optimizer lists a parameter twice")
@@ -62,7 +63,7 @@ class Snapshot:
         )
 
     def has_gradient_hooks(self) -> bool:
-        return any(_flatten(map(_hooks_of, self._parameters))) or any(self._accumulator_hooks)
+        return any(_flatten(map(gradient_hooks_of, self._parameters))) or any(self._accumulator_hooks)
 
     def watch_accumulator(self, parameter: torch.Tensor) -> None:
         """An autograd node does not list its hooks, but the handle of a new one leads to them."""

@@ -43,7 +43,7 @@ class StepProgram(NamedTuple):
     roles: list[Role]  # of the executable's extra parameters
 
 
-class Builder:
+class UpdateEmitter:
     def __init__(self, backward: Backward, recipe: Recipe, rule: Rule) -> None:
         self._backward, self._recipe, self._rule = backward, recipe, rule
         self._trace = Trace(backward.imported, backward.gradients if recipe.forms else ())

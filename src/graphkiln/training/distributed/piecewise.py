@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat.tensors import sparse_indices
 from graphkiln.runtime.collectives import rounds
-from graphkiln.training.accumulation import parameters_of
-from graphkiln.training.distributed.divisions import split_tables
 from graphkiln.training.distributed.replicas import Replicas, Trained
 from graphkiln.training.distributed.state import gathered_state, keep_own_parts
-from graphkiln.training.pieces import PiecewiseStep
+from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.optimizers.sharding import split_tables
+from graphkiln.training.steps.piecewise import PiecewiseStep
 
 
 class DistributedPiecewiseStep(PiecewiseStep):
@@ -46,7 +47,7 @@ class DistributedPiecewiseStep(PiecewiseStep):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if id(parameter) not in self._tables:
                 if is_sparse:  # Not every backend adds sparse tensors.
-                    touched[parameter] = gradient.to_sparse(1)._indices()[0].bincount(minlength=len(parameter))
+                    touched[parameter] = sparse_indices(gradient.to_sparse(1))[0].bincount(minlength=len(parameter))
                 dense.append(gradient := gradient.to_dense().div_(self._replicas.ranks))
             parameter.grad = gradient
         self._replicas.add_up([*dense, *touched.values()])

@@ -6,17 +6,19 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._dynamo import exc
 
+from graphkiln.compat.dispatch import autocast_disabled
+from graphkiln.compat.dynamo import TorchDynamoException
 from graphkiln.frontends.torch.reachability import reachable_modules
-from graphkiln.training.accumulation import Accumulation, Batch, parameters_of
-from graphkiln.training.buffers import buffers_restored_on_failure
-from graphkiln.training.interrupts import SignalDeferral
-from graphkiln.training.loss.compiled import CompiledLoss
-from graphkiln.training.loss.reach import Reach
+from graphkiln.training.loss.backward_calls import LossWatch, NeedsEager, mentions_backward
+from graphkiln.training.loss.piecewise import CompiledLoss
 from graphkiln.training.loss.results import loss_of
-from graphkiln.training.loss.watching import LossWatch, NeedsEager, mentions_backward
+from graphkiln.training.loss.trained_parameters import Reach
 from graphkiln.training.optimizers.closures import StartingPoint, copied, may_ask_for_closure, needs_closure
+from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.steps.accumulation import Accumulation, Batch
+from graphkiln.training.steps.buffers import buffers_restored_on_failure
+from graphkiln.training.steps.signals import SignalDeferral
 
 
 class PiecewiseStep:
@@ -51,7 +53,7 @@ class PiecewiseStep:
             return step(is_compiled=True)
         except NeedsEager:
             pass
-        except exc.TorchDynamoException:
+        except TorchDynamoException:
             dynamo_fails = True  # Or it wraps a mistake in the user's code, which eager raises as it is.
         restore_generators()
         result = step(is_compiled=False)
@@ -103,7 +105,7 @@ class PiecewiseStep:
         def differentiate() -> Any:
             result = self.compiled_loss(args, kwargs) if is_compiled else self._loss_fn(*args, **kwargs)
             loss, period = loss_of(result), self._accumulation.period
-            with torch._C._DisableAutocast():  # The caller's covers the forward pass alone.
+            with autocast_disabled():  # The caller's covers the forward pass alone.
                 (loss / period if period > 1 else loss).backward()
             return result
 
@@ -175,7 +177,7 @@ class PiecewiseStep:
         self._deferral.begin()
 
     def _step_optimizer(self, **closure: Any) -> None:
-        with nullcontext() if closure else torch._C._DisableAutocast():
+        with nullcontext() if closure else autocast_disabled():
             self._optimizer.step(**closure)
 
     def raise_users_error(self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Exception) -> None:

@@ -11,15 +11,15 @@ from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.ops.control import late_symbols
 from graphkiln.ir.ops.views import view_chain
 from graphkiln.ir.symbolic import Size, evaluate, hint_of
-from graphkiln.training.accumulation import parameters_of
-from graphkiln.training.distributed import exchange
-from graphkiln.training.distributed.divisions import split_tables
+from graphkiln.training.distributed import gradient_exchange
 from graphkiln.training.distributed.replicas import Replicas, Trained
 from graphkiln.training.distributed.state import keep_own_parts
 from graphkiln.training.loss.graph import Backward, LossGraph
-from graphkiln.training.optimizers.snapshot import Snapshot
-from graphkiln.training.weights import Weight
-from graphkiln.training.whole import Launch, WholeStep, require_owned
+from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.optimizers.sharding import split_tables
+from graphkiln.training.steps.snapshot import Snapshot
+from graphkiln.training.steps.weights import Weight
+from graphkiln.training.steps.whole_graph import Launch, WholeStep, require_owned
 
 SMALLEST_SPARSE_BYTES = 1 << 20  # Sending a smaller table whole costs less than one more collective.
 _ROWS_ROUNDED_TO = 64  # Fewer distinct capacities need fewer task tables.
@@ -31,13 +31,13 @@ def _rows_by_readiness(backward: Backward) -> dict[int, Size | None]:
     gradients = {position: graph.outputs[results[number].value] for position, number in backward.gradients.items()}
     late, found = late_symbols(graph), dict[int, Size | None]()
     for position, node in sorted(gradients.items(), key=lambda each: view_chain(each[1])[-1].serial):
-        rows = exchange.rows_behind(node) if hint_of(node.tensor.nbytes) >= SMALLEST_SPARSE_BYTES else None
+        rows = gradient_exchange.rows_behind(node) if hint_of(node.tensor.nbytes) >= SMALLEST_SPARSE_BYTES else None
         found[position] = rows[0].shape[0] if rows and late.isdisjoint(symbols_in(rows[0].type)) else None
     return found
 
 
 class DistributedWholeStep(WholeStep):
-    builder = exchange.ExchangingBuilder
+    emitter = gradient_exchange.ExchangeEmitter
 
     def __init__(self, replicas: Replicas, *settings: Any) -> None:
         super().__init__(*settings)
@@ -60,7 +60,7 @@ class DistributedWholeStep(WholeStep):
         return found
 
     def _backward_for(self, graph: LossGraph, inputs: Sequence[Any]) -> Backward:
-        return exchange.with_capacity(self._backward)
+        return gradient_exchange.with_capacity(self._backward)
 
     def _agree(self, backward: Backward, inputs: Sequence[Any]) -> int:
         """Gives the rows that each rank sends of a sparse gradient."""
@@ -98,5 +98,5 @@ class DistributedWholeStep(WholeStep):
         for number, is_sparse in self._agreed if self._accumulation.is_due else ():
             is_split = (key := id(self._parameters[number])) in self._tables
             shard = None if is_split else self._divisions.get(key)
-            routes.append(exchange.Route(indices[key], is_sparse, is_split, shard))
-        return exchange.Exchange(self._replicas.group, self._replicas.ranks, tuple(routes))
+            routes.append(gradient_exchange.Route(indices[key], is_sparse, is_split, shard))
+        return gradient_exchange.Exchange(self._replicas.group, self._replicas.ranks, tuple(routes))

@@ -7,10 +7,10 @@ from itertools import pairwise
 import torch
 
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain
-from graphkiln.training.accumulation import is_like
-from graphkiln.training.obstacles import Obstacle
+from graphkiln.training.loss.obstacles import Obstacle
+from graphkiln.training.optimizers.parameters import describe, is_like
 from graphkiln.training.optimizers.rules import STEP_COUNT, Form, Rule, initial_state
-from graphkiln.training.update import Target
+from graphkiln.training.steps.update import Target
 
 
 @dataclass
@@ -38,10 +38,6 @@ class Weight:
     def target(self) -> Target:
         layouts = tuple((name, _dense_layout(each)) for name, each in self.memory.items())
         return Target(self.position, self.group, layouts)
-
-
-def describe(tensor: torch.Tensor) -> str:
-    return f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {list(tensor.shape)}"
 
 
 def _layout(tensor: torch.Tensor) -> Layout:

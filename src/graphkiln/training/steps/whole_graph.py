@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from graphkiln.compat.pytrees import tree_leaves
+from graphkiln.compat.tensors import increment_versions, storage_address
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.capture import exception_handlers
 from graphkiln.frontends.torch.tracing.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing.trace import Executable
 from graphkiln.ir.locations import place_of
-from graphkiln.training import update
-from graphkiln.training.accumulation import Accumulation, is_like
-from graphkiln.training.interrupts import SignalDeferral
 from graphkiln.training.loss.graph import Backward, LossGraph
-from graphkiln.training.loss.reach import Reach
-from graphkiln.training.obstacles import Obstacle
-from graphkiln.training.optimizers.snapshot import Snapshot
-from graphkiln.training.weights import Weight, describe, refuse_shared_memory
+from graphkiln.training.loss.obstacles import Obstacle
+from graphkiln.training.loss.trained_parameters import Reach
+from graphkiln.training.optimizers.parameters import describe, is_like
+from graphkiln.training.steps import update
+from graphkiln.training.steps.accumulation import Accumulation
+from graphkiln.training.steps.signals import SignalDeferral
+from graphkiln.training.steps.snapshot import Snapshot
+from graphkiln.training.steps.weights import Weight, refuse_shared_memory
 
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
-_increment_versions = torch._C._increment_version
 _FALSE, _TRUE = array("d", [0]), array("d", [1])
 
 
@@ -47,7 +47,7 @@ class Launch:
 
 
 class WholeStep:
-    builder = update.Builder
+    emitter = update.UpdateEmitter
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class WholeStep:
         _refuse_gradient_hooks(snapshot)
         snapshot.refresh_numbers()
         launch, binding = self._launch_for(graph, inputs, snapshot)
-        if not launch.storages.isdisjoint(map(_storage_of, launch.other_inputs(inputs))):
+        if not launch.storages.isdisjoint(map(storage_address, launch.other_inputs(inputs))):
             raise Obstacle("the loss function reads optimizer state, or a weight that only earlier calls trained")
         if not (has_gradients := snapshot.has_gradients()) and launch.needs_bookkeeping is False:
             return self._execute(launch, binding, inputs)
@@ -125,11 +125,11 @@ class WholeStep:
     def _execute(self, launch: Launch, binding: Binding, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             outputs = launch.executable.run(binding, inputs, launch.addresses)
-            _increment_versions(launch.tensors)
+            increment_versions(launch.tensors)
         except (IndexError, RuntimeError, FloatingPointError):  # A check has failed, and nothing has changed.
             raise
         except BaseException:  # A signal's handler may raise just after native code has changed everything.
-            _increment_versions([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
+            increment_versions([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
             raise
         self.latest = launch.executable
         return outputs
@@ -170,7 +170,7 @@ class WholeStep:
             weights,
             [self._address_for(role, weights, snapshot) for role in program.roles],
             tensors,
-            set(map(_storage_of, tensors)),
+            set(map(storage_address, tensors)),
             picker([i for i, layout in layouts if layout and i not in backward.gradients]),
             needs_bookkeeping=True if self._accumulation.period > 1 or _is_repeated_on_failure() else None,
         )
@@ -211,7 +211,7 @@ class WholeStep:
             raise Obstacle("the optimizer holds tensors on a GPU that the loss function does not use")
         if (key := (backward.name, recipe)) not in self._programs:
             earlier = [other for name, other in self._programs if name == backward.name]
-            self._programs[key] = self.builder(backward, recipe, snapshot.rule).finish()
+            self._programs[key] = self.emitter(backward, recipe, snapshot.rule).finish()
             self.recompiles += [Fallback("the step was compiled again", _change(x, recipe)) for x in earlier[-1:]]
         program = self._programs[key]
         if self._options.strict and (fallbacks := program.executable.fallbacks):

@@ -14,14 +14,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame, utils
-from torch._dynamo.resume_execution import ContinueExecutionCache
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from graphkiln.compat.patches import configured
+from graphkiln.compat import training_dynamo
+from graphkiln.compat.dynamo import current_translator
 from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
 from graphkiln.frontends.torch.capture.eviction import release_code
-from graphkiln.training.loss.capture import fresh_copy, guarded_settings
+from graphkiln.training.loss.capture import fresh_copy
 
 Codes = dict[int, CodeType]  # by id, since equal code objects have separate caches
 _running: ContextVar[Codes] = ContextVar("running")
@@ -44,7 +42,7 @@ class CompiledLoss:
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         outer = _running.set(self._codes)
         try:
-            with configured(config, guarded_settings()):
+            with training_dynamo.complete_guards():
                 return self._compiled(self._loss_fn, args, kwargs)
         finally:
             _running.reset(outer)
@@ -54,9 +52,7 @@ class CompiledLoss:
 
 
 def _compile_piece(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    code = InstructionTranslator.current_tx().f_code
-    if resumed := ContinueExecutionCache.generated_code_metadata.get(code):
-        code = resumed.code
+    code = training_dynamo.original_code(current_translator().f_code)
     compiled = compile_graph(module, inputs, **settings)
 
     def run_piece(*inputs: Any) -> Any:
@@ -74,7 +70,7 @@ def _abandon(owner: int) -> None:
 def _release_abandoned() -> None:
     """The garbage collector may call it at any time, and Dynamo must not lose a cache that it is working on."""
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    if not any(frame.f_code.co_name == "compile_wrapper" or frame.f_globals is vars(convert_frame) for frame in frames):
+    if not any(map(training_dynamo.is_dynamos, frames)):
         while _abandoned:
             key, code = _abandoned.popitem()
             if not any(key in codes for codes in list(_in_use.values())):
@@ -83,21 +79,12 @@ def _release_abandoned() -> None:
 
 def _release(code: CodeType) -> None:
     """Leaves alone a function that the user has compiled too."""
-    family = _with_continuations(code)
-    entries = [entry for member in family for entry in eval_frame._debug_get_cache_entry_list(member)]
+    family = training_dynamo.with_continuations(code)
+    entries = [entry for member in family for entry in training_dynamo.cache_entries(member)]
     if all(getattr(entry.backend, "compiler_fn", None) is _compile_piece for entry in entries):
         rewritten = [entry.code for entry in entries]
         for member in family:
             release_code(member)
-            utils.guard_failures.pop(member, None)
-            ContinueExecutionCache.cache._remove_id(id(member))
-        # Its graph lies among the user's globals until the rewritten code goes, which Dynamo's tracebacks prevent.
+            training_dynamo.forget_continuations(member)
         for member in rewritten:
-            if member in utils.CleanupManager.instance:
-                utils.CleanupManager.instance._remove_id(id(member))
-
-
-def _with_continuations(code: CodeType) -> list[CodeType]:
-    """Dynamo makes a function for what follows each graph break."""
-    continuations = ContinueExecutionCache.cache.get(code, {}).values()
-    return [code, *(member for continuation in continuations for member in _with_continuations(continuation))]
+            training_dynamo.remove_added_globals(member)

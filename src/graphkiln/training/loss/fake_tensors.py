@@ -4,18 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
 
-from graphkiln.compat.patches import patched
+from graphkiln.compat.dynamo import TensorVariable
+from graphkiln.compat.operators import check
+from graphkiln.compat.training_dynamo import patch_new_graph, patch_torch_function
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
 
 
-def _new_graph(stock: Callable[..., None], graph: OutputGraph, *args: Any, **kwargs: Any) -> None:
+def _new_graph(stock: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
     """The loss function may read a result's dtype."""
     stock(graph, *args, **kwargs)
     give_eager_dtypes(graph.fake_mode)
@@ -30,11 +29,11 @@ def _call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: 
         if len(examples) == 2 and examples[0].ndim > 1 and examples[1].ndim > 0:
             rows, labels = (example.shape[0] for example in examples)
             if free_unbacked_symbols([rows, labels]):
-                torch._check(rows == labels)
+                check(rows == labels)
     return stock(function, tx, args, kwargs)
 
 
 @contextmanager
 def fake_results_corrected() -> Iterator[None]:
-    with patched(OutputGraph, "__init__", _new_graph), patched(TorchInGraphFunctionVariable, "call_function", _call):
+    with patch_new_graph(_new_graph), patch_torch_function(_call):
         yield

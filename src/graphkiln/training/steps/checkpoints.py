@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from graphkiln.training.accumulation import Accumulation, Batch
 from graphkiln.training.optimizers.closures import copied
-from graphkiln.training.weights import describe
+from graphkiln.training.optimizers.parameters import describe
+from graphkiln.training.steps.accumulation import Accumulation, Batch
 
 PART = "part"  # says whose gradients they are, if they are one rank's
 _KINDS = {"accumulate": int, "calls": int, "parameters": int, "gradients": Mapping, "batches": Sequence}

@@ -1,0 +1,106 @@
+"""The parts of Dynamo that `train_step` needs: its frame evaluation, its settings, its caches and places to patch."""
+
+import functools
+import logging
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from graphkiln.compat.patches import configured, patch_point, patched
+from graphkiln.compat.probes import probe, require
+
+# PyTorch 2.11 tries to write `ignore_logging_functions` into its own metrics, and prints a traceback when it cannot.
+logging.getLogger("torch._dynamo.metrics_context").addFilter(lambda entry: "_lru_cache_wrap" not in str(entry.exc_info))
+
+with probe():
+    from torch._C._dynamo.eval_frame import set_eval_frame
+    from torch._dynamo import eval_frame
+
+    require(eval_frame, "_stance")
+    # What `torch.compiler.set_stance` has set. Steady calls read it, so it is no Python function.
+    current_stance = functools.partial(getattr, eval_frame, "_stance")
+with probe():
+    from torch._dynamo import graph_break_hints
+
+    USER_ERROR_HINT = graph_break_hints.USER_ERROR[0]
+with probe():
+    from torch._dynamo import config
+
+    def complete_guards() -> AbstractContextManager[Any]:
+        """Without these settings, Dynamo misses a module hook that is added, or a parameter that is cast or frozen."""
+        settings = {"skip_nnmodule_hook_guards": False, "skip_tensor_guards_with_matching_dict_tags": False}
+        return configured(config, settings)
+
+    def whole_step_settings() -> AbstractContextManager[Any]:
+        # `print` stays a graph break: told to reorder it, Dynamo drops the calls in every function that it inlines.
+        loggers = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+        settings = {
+            "trace_autograd_ops": True,
+            "allow_rnn": True,
+            "allow_unspec_int_on_nn_module": True,  # Or a module that counts its calls would compile at each.
+            "record_runtime_overhead": False,
+            "ignore_logging_functions": config.ignore_logging_functions | loggers,
+            "recompile_limit": 2 * config.recompile_limit,  # Varying sizes alone can take five compilations.
+        }
+        return configured(config, settings)
+
+
+with probe():
+    from torch._dynamo.output_graph import OutputGraph
+
+    patch_new_graph = patch_point(OutputGraph, "__init__")
+with probe():
+    from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, builtin
+
+    # PyTorch 2.13 moved this method.
+    SETATTR: tuple[type, str] = (
+        (builtin.SetAttrBuiltinVariable, "_call_setattr")
+        if hasattr(builtin, "SetAttrBuiltinVariable")
+        else (builtin.BuiltinVariable, "call_setattr")
+    )
+    patch_setattr = patch_point(*SETATTR)
+    patch_tensor_method = patch_point(TensorVariable, "call_method")
+    patch_torch_function = patch_point(TorchInGraphFunctionVariable, "call_function")
+
+    def mark_requires_grad(variable: TensorVariable) -> None:
+        require(variable, "requires_grad")
+        variable.requires_grad = True
+
+
+with probe():
+    from torch._dynamo import trace_rules
+
+    trace_rules.add(patched.__module__)  # These patches stand in the way of code that Dynamo is compiling.
+    patch_autograd_engine = patch_point(torch.autograd, "_engine_run_backward")
+    patch_loss_scaling = patch_point(torch.amp.GradScaler, "scale")
+    patch_first_loss_scaling = patch_point(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker")
+with probe():
+    from torch._dynamo import convert_frame, utils
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list as cache_entries
+    from torch._dynamo.resume_execution import ContinueExecutionCache
+
+    def is_dynamos(frame: FrameType) -> bool:
+        """Whether the frame compiles code, or runs a function under `torch.compile`."""
+        return frame.f_code.co_name == "compile_wrapper" or frame.f_globals is vars(convert_frame)
+
+    def with_continuations(code: CodeType) -> list[CodeType]:
+        """Dynamo makes a function for what follows each graph break."""
+        continuations = ContinueExecutionCache.cache.get(code, {}).values()
+        return [code, *(member for continuation in continuations for member in with_continuations(continuation))]
+
+    def original_code(code: CodeType) -> CodeType:
+        """The user's function, of which `code` may be a continuation."""
+        resumed = ContinueExecutionCache.generated_code_metadata.get(code)
+        original: CodeType = resumed.code if resumed else code
+        return original
+
+    def forget_continuations(code: CodeType) -> None:
+        utils.guard_failures.pop(code, None)
+        ContinueExecutionCache.cache._remove_id(id(code))
+
+    def remove_added_globals(rewritten: CodeType) -> None:
+        """A graph lies among the user's globals until the rewritten code goes, which Dynamo's tracebacks prevent."""
+        if rewritten in utils.CleanupManager.instance:
+            utils.CleanupManager.instance._remove_id(id(rewritten))
