@@ -1,1 +1,1 @@
-"""Training on several ranks: what a process group adds to a step, and tables that are split over ranks."""
+"""Data-parallel training, with ZeRO-style sharding of optimizer state and row-sharded embedding tables."""

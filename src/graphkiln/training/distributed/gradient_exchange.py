@@ -1,4 +1,4 @@
-"""Adds the exchange of gradients, and of sharded weights, to a step's program."""
+"""Adds collectives to a step's program: all-reduce of gradients, or with sharding, reduce-scatter and all-gather."""
 
 import functools
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _CAPACITY = symbol("rows_sent", 0, 1024)
 
 
 class Route(NamedTuple):
-    """How one weight's gradient travels."""
+    """Which collective one weight's gradient takes: dense or as sparse rows, whole or sharded."""
 
     target: int  # among the recipe's
     as_rows: bool
@@ -29,6 +29,8 @@ class Route(NamedTuple):
 
 
 class Exchange(NamedTuple):
+    """The process group and the route of each gradient, which are part of a program's cache key."""
+
     group: str
     ranks: int
     routes: tuple[Route, ...]  # in the order that all ranks have agreed on
@@ -65,12 +67,14 @@ def _in_parts(x: Node, shard: Division) -> Node:
 
 
 class ExchangeEmitter(update.UpdateEmitter):
+    """Averages gradients over the ranks. State is written only after all ranks report success."""
+
     def __init__(self, backward: Backward, recipe: update.Recipe, rule: Rule) -> None:
         super().__init__(backward, recipe, rule)
         assert isinstance(recipe.exchange, Exchange)
         name, self._ranks, routes = recipe.exchange
         self._group = ops.Group(self._trace.effects, name, self._ranks, purpose="update")
-        self._routes = {each.target: each for each in routes}
+        self._routes = {route.target: route for route in routes}
         self._new_shards: dict[int, Node] = {}
 
     def _gradients(self) -> dict[int, Node]:

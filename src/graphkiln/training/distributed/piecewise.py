@@ -1,4 +1,4 @@
-"""Exchanges gradients for a step that runs in pieces."""
+"""The all-reduce of gradients for a step that has fallen back to graph breaks."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ class DistributedPiecewiseStep(PiecewiseStep):
 
     def _exchange(self, parameters: list[Any]) -> None:
         self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
-        own = [Trained(n, each.grad.is_sparse) for n, each in enumerate(parameters) if each.grad is not None]
+        own = [Trained(n, weight.grad.is_sparse) for n, weight in enumerate(parameters) if weight.grad is not None]
         dense, touched = [], {}
         for number, is_sparse in self._replicas.agree(own)[0]:
             parameter = parameters[number]
@@ -56,8 +56,8 @@ class DistributedPiecewiseStep(PiecewiseStep):
             parameter.grad = torch.sparse_coo_tensor(rows, total[rows[0]], total.shape, check_invariants=False)
 
     def _clip(self, trained: list[Any], limit: float) -> None:
-        own = [each.grad for each in trained if id(each) in self._tables]
-        norms = [torch.nn.utils.get_total_norm([each.grad for each in trained if id(each) not in self._tables])]
+        own = [weight.grad for weight in trained if id(weight) in self._tables]
+        norms = [torch.nn.utils.get_total_norm([weight.grad for weight in trained if id(weight) not in self._tables])]
         if own:
             squares = torch.nn.utils.get_total_norm(own).double().square().flatten()
             self._replicas.add_up([squares])
@@ -66,9 +66,13 @@ class DistributedPiecewiseStep(PiecewiseStep):
 
     def _step_optimizer(self, **closure: Any) -> None:
         """PyTorch's optimizer needs sharded state whole, for as long as its step takes."""
-        for each in parameters_of(self._optimizer):
-            if each.grad is not None and (shard := self._divisions.get(id(each))) and id(each) not in self._tables:
-                state = self._optimizer.state.get(each, {})
-                state.update({key: torch.empty_like(each).copy_(x) for key, x in gathered_state(state, shard)})
+        for weight in parameters_of(self._optimizer):
+            if (
+                weight.grad is not None
+                and (shard := self._divisions.get(id(weight)))
+                and id(weight) not in self._tables
+            ):
+                state = self._optimizer.state.get(weight, {})
+                state.update({key: torch.empty_like(weight).copy_(x) for key, x in gathered_state(state, shard)})
         super()._step_optimizer(**closure)
         keep_own_parts(self._optimizer)

@@ -35,6 +35,8 @@ class Trained(NamedTuple):
 
 
 class Replicas:
+    """One rank's side of data parallelism: it broadcasts weights and buffers, and shares errors with the others."""
+
     def __init__(self, group: str, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
         self.group, self._optimizer, self._settings = group, optimizer, settings
         self.rank, self.ranks = group_named(group).rank(), group_named(group).size()
@@ -69,28 +71,28 @@ class Replicas:
         proposals, most_rows = rounds.round_on(self.group).compare("the start of a step", trained, rows)
         if len(proposals) == 1:
             return tuple(trained), most_rows
-        dense = {number for each in proposals for number, is_sparse in each if not is_sparse}
-        numbers = dict.fromkeys(number for each in proposals for number, _ in each)
+        dense = {number for proposal in proposals for number, is_sparse in proposal if not is_sparse}
+        numbers = dict.fromkeys(number for proposal in proposals for number, _ in proposal)
         return tuple(Trained(number, number not in dense) for number in numbers), most_rows
 
     def adopt(self, *roots: Any) -> None:
         """Gives rank 0's values to what is new in the modules that the optimizer trains, if all ranks have it."""
-        named = {id(each): ("a parameter of the optimizer", each) for each in parameters_of(self._optimizer)}
-        models = [each for each in reachable_modules(*roots) if any(id(x) in named for x in each.parameters())]
-        modules, tables = dict.fromkeys(each for model in models for each in model.modules()), split_tables()
+        named = {id(weight): ("a parameter of the optimizer", weight) for weight in parameters_of(self._optimizer)}
+        models = [model for model in reachable_modules(*roots) if any(id(x) in named for x in model.parameters())]
+        modules, tables = dict.fromkeys(module for model in models for module in model.modules()), split_tables()
         buffers = [(module, name) for module in modules for name in _saved_buffers(module)]
         for model in reversed(models):  # Outer modules come first, and know the longest names.
-            named |= {id(each): (name, each) for name, each in model.named_parameters()}
+            named |= {id(weight): (name, weight) for name, weight in model.named_parameters()}
         named |= {id(x := buffers_of(module)[name]): (f"the buffer {name}", x) for module, name in buffers}
-        new = [(name, each) for key, (name, each) in named.items() if key not in self._adopted]
-        for name, each in new:
-            if torch.nn.parameter.is_lazy(each):
+        new = [(name, tensor) for key, (name, tensor) in named.items() if key not in self._adopted]
+        for name, tensor in new:
+            if torch.nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} has no shape yet. Call the model once before train_step.")
-            if (table := tables.get(id(each))) and table.group != self.group:
+            if (table := tables.get(id(tensor))) and table.group != self.group:
                 raise ValueError(f"{name} is split over another process group than the step's.")
-        self._require_equal([(name, _described(each, tables.get(id(each)))) for name, each in new])
-        self._in_chunks("broadcast_from", 0, [each for _, each in new if id(each) not in tables])
-        self._adopted |= {id(each): each for _, each in new}
+        self._require_equal([(name, _described(tensor, tables.get(id(tensor)))) for name, tensor in new])
+        self._in_chunks("broadcast_from", 0, [tensor for _, tensor in new if id(tensor) not in tables])
+        self._adopted |= {id(tensor): tensor for _, tensor in new}
         self._buffers |= dict.fromkeys(buffers)
 
     def _require_equal(self, tensors: list[tuple[str, str]]) -> None:
@@ -108,7 +110,7 @@ class Replicas:
 
     def share_buffers(self) -> None:
         buffers = (buffers_of(module).get(name) for module, name in self._buffers)
-        self._in_chunks("broadcast_from", 0, [each for each in buffers if each is not None])
+        self._in_chunks("broadcast_from", 0, [buffer for buffer in buffers if buffer is not None])
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
         self._in_chunks("all_reduce", "sum", tensors)
@@ -124,7 +126,7 @@ class Replicas:
 
 def _saved_buffers(module: torch.nn.Module) -> list[str]:
     """The others are constants or caches, whose size may follow a rank's own sequence length."""
-    present = (name for name, each in buffers_of(module).items() if each is not None)
+    present = (name for name, buffer in buffers_of(module).items() if buffer is not None)
     return [name for name in present if name not in non_persistent_buffers_of(module)]
 
 

@@ -30,7 +30,7 @@ def keep_own_parts(optimizer: torch.optim.Optimizer) -> dict[int, Division]:
     """Cuts whatever state is whole, as it is after loading a checkpoint. Gives the divisions."""
     divisions = state_divisions(optimizer)
     for group in optimizer.param_groups:
-        divided = {each: divisions[id(each)] for each in group["params"] if id(each) in divisions}
+        divided = {weight: divisions[id(weight)] for weight in group["params"] if id(weight) in divisions}
         how = "sharded" if optimizer in sharded_over else "split"
         own = next((f"the {how} state of rank {x.rank} of {x.ranks}" for x in divided.values()), "the whole state")
         if (loaded := group.get(OWNER, own)) != own:
@@ -64,7 +64,7 @@ def whole_state_dict(owner: torch.nn.Module | torch.optim.Optimizer | TrainStep)
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(owner), strict=True):
         if (division := divisions.get(id(parameter))) and (state := saved["state"].get(number)):
-            saved["state"][number] = state | {key: each.cpu() for key, each in gathered_state(state, division)}
+            saved["state"][number] = state | {key: value.cpu() for key, value in gathered_state(state, division)}
     for group in saved["param_groups"]:
         group.pop(OWNER, None)
     return saved

@@ -30,7 +30,7 @@ class DistributedStep(TrainStep):
         self._reach.has_trained = True  # Other ranks may train what this one's first batch does not reach.
         with self._replicas.round():
             if shards and not isinstance(self._optimizer, tuple(RULES)):
-                known = ", ".join(each.__name__ for each in RULES)
+                known = ", ".join(kind.__name__ for kind in RULES)
                 raise ValueError(f"shard_optimizer needs one of {known}, not {type(self._optimizer).__name__}")
             self._replicas.adopt(self._loss_fn)
         if shards:

@@ -30,13 +30,15 @@ def _rows_by_readiness(backward: Backward) -> dict[int, Size | None]:
     graph, results = backward.imported.graph, backward.imported.results
     gradients = {position: graph.outputs[results[number].value] for position, number in backward.gradients.items()}
     late, found = late_symbols(graph), dict[int, Size | None]()
-    for position, node in sorted(gradients.items(), key=lambda each: view_chain(each[1])[-1].serial):
+    for position, node in sorted(gradients.items(), key=lambda pair: view_chain(pair[1])[-1].serial):
         rows = gradient_exchange.rows_behind(node) if hint_of(node.tensor.nbytes) >= SMALLEST_SPARSE_BYTES else None
         found[position] = rows[0].shape[0] if rows and late.isdisjoint(symbols_in(rows[0].type)) else None
     return found
 
 
 class DistributedWholeStep(WholeStep):
+    """Before each update, the ranks agree on which gradients exist and which are sparse."""
+
     emitter = gradient_exchange.ExchangeEmitter
 
     def __init__(self, replicas: Replicas, *settings: Any) -> None:
@@ -48,12 +50,12 @@ class DistributedWholeStep(WholeStep):
     def _new_snapshot(self) -> Snapshot:
         self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
         self._parameters = parameters_of(self._optimizer)
-        self._numbers = {id(each): number for number, each in enumerate(self._parameters)}
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
         return super()._new_snapshot()
 
     def _launch_for(self, graph: LossGraph, inputs: Sequence[Any], snapshot: Snapshot) -> tuple[Launch, Binding]:
         backward = self._backward = super()._backward_for(graph, inputs)
-        require_owned([inputs[each] for each in backward.gradients], snapshot)
+        require_owned([inputs[position] for position in backward.gradients], snapshot)
         capacity = self._agree(backward, inputs) if self._accumulation.is_due else 0
         found = super()._launch_for(graph, (*inputs, capacity), snapshot)
         self._deferral.begin(until_pause=True)
@@ -71,21 +73,21 @@ class DistributedWholeStep(WholeStep):
             rows = dict.fromkeys([*rows, *filter(self._numbers.__contains__, map(id, self._accumulation.pending))])
         counts = {key: count for key, count in rows.items() if count is not None and key not in self._tables}
         sizes = backward.imported.signature.sizes_for(inputs) if symbols_in(tuple(counts.values())) else None
-        most = max((evaluate(each, sizes or {}) for each in counts.values()), default=0)
+        most = max((evaluate(count, sizes or {}) for count in counts.values()), default=0)
         trained, most = self._replicas.agree([Trained(self._numbers[key], key in counts) for key in rows], most)
         capacity = max(most + -most % _ROWS_ROUNDED_TO, _ROWS_ROUNDED_TO)
         sent = capacity * self._replicas.ranks
         self._agreed = tuple(
-            each._replace(is_sparse=False) if each.is_sparse and sent > len(self._parameters[each.number]) else each
-            for each in trained
+            entry._replace(is_sparse=False) if entry.is_sparse and sent > len(self._parameters[entry.number]) else entry
+            for entry in trained
         )
-        return capacity if any(each.is_sparse for each in self._agreed) else 0
+        return capacity if any(entry.is_sparse for entry in self._agreed) else 0
 
     def _key(self, graph: LossGraph, inputs: Sequence[Any]) -> Hashable:
         return super()._key(graph, inputs), self._accumulation.is_due and self._agreed
 
     def _also_trained(self) -> Iterable[torch.Tensor]:
-        return (self._parameters[each.number] for each in self._agreed)
+        return (self._parameters[entry.number] for entry in self._agreed)
 
     def _state_model(self, parameter: torch.Tensor) -> torch.Tensor:
         division = self._divisions.get(id(parameter))

@@ -1,1 +1,1 @@
-"""How a step captures its loss function."""
+"""Captures the user's loss function with Dynamo, and traces its backward pass."""

@@ -1,4 +1,4 @@
-"""Watches a loss function that PyTorch runs for calls that are the step's own job: `backward` and loss scaling."""
+"""Detects a loss function that calls `backward` or scales the loss, which are the step's own job."""
 
 import inspect
 import sys

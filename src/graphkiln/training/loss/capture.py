@@ -1,4 +1,4 @@
-"""Hands the loss function's graph to a runner through Dynamo, whose guards keep the graph right."""
+"""Captures the loss function as one graph with Dynamo, whose guards decide when to capture it again."""
 
 import functools
 import itertools
@@ -119,7 +119,7 @@ class Capture:
         except FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
         except TorchDynamoException as error:
-            frames = [each for each in getattr(error, "real_stack", None) or () if each.filename != __file__]
+            frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
             source = innermost_user_line("".join(traceback.format_list(frames)))
             why = str(error).strip().partition("\n")[0]
             if isinstance(error, TorchRuntimeError) or USER_ERROR_HINT in str(error):

@@ -1,4 +1,4 @@
-"""Corrects what Dynamo finds out about results while it traces a whole step."""
+"""Corrects the dtypes and sizes that Dynamo infers with fake tensors while it traces a whole step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -40,6 +40,8 @@ def _is_new_leaf(node: fx.Node) -> bool:
 
 
 class LossGraph:
+    """The FX graph of a loss function, and its joint forward and backward traces for the inputs seen so far."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         (marker,) = module.graph.find_nodes(op="call_function", target=mark_loss)
         output = module.graph.output_node()
@@ -50,7 +52,9 @@ class LossGraph:
         self._module, self._examples = prepare(module, marks_checkpoints=True), examples_of(module)
         self._output_count = len(outputs)
         self._backwards: list[Backward] = []
-        self.differentiated = [i for i, each in enumerate(self._examples) if getattr(each, "requires_grad", False)]
+        self.differentiated = [
+            i for i, example in enumerate(self._examples) if getattr(example, "requires_grad", False)
+        ]
         self._untrained: tuple[int, ...] = ()
         self.refusal: str | None = None
         if any(map(_is_new_leaf, outputs)):
@@ -69,19 +73,19 @@ class LossGraph:
         """Traces the gradients of the loss over `divisor`, unless an earlier trace holds for these inputs."""
         if self.refusal:
             raise Unsupported(self.refusal)
-        for each in self._backwards:
-            if each.imported.signature.sizes_for(inputs) is not None:
-                return each
+        for known in self._backwards:
+            if known.imported.signature.sizes_for(inputs) is not None:
+                return known
         try:
             self._backwards.append(self._trace(inputs, divisor))
         except Unsupported as error:
             self.refusal = str(error)
             raise
-        self.trained_inputs = picker(sorted({i for each in self._backwards for i in each.gradients}))
+        self.trained_inputs = picker(sorted({i for backward in self._backwards for i in backward.gradients}))
         return self._backwards[-1]
 
     def _trace(self, inputs: Sequence[Any], divisor: int) -> Backward:
-        positions = [each for each in self.differentiated if each not in self._untrained]
+        positions = [position for position in self.differentiated if position not in self._untrained]
 
         def with_gradients(*values: Any) -> list[Any]:
             *outputs, loss = run_graph(self._module, *values)

@@ -69,7 +69,7 @@ def gradient_flags_traced() -> Iterator[None]:
 
 def _parameter_ids(optimizer: torch.optim.Optimizer | None) -> set[int]:
     assert optimizer, "only its own step calls this code"
-    return {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 class InputGradients:
@@ -88,7 +88,7 @@ class InputGradients:
         count = len(results) - len(positions)
         for position in self.candidates:
             inputs[position].requires_grad_()
-        if pairs := [(inputs[i], each) for i, each in zip(positions, results[count:], strict=True) if each is not None]:
+        if pairs := [(inputs[i], grad) for i, grad in zip(positions, results[count:], strict=True) if grad is not None]:
             tensors, gradients = zip(*pairs, strict=True)
             torch.autograd.backward(tensors, gradients)
         return results[:count]

@@ -4,7 +4,7 @@ from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 
 
 class Obstacle(Unsupported):
-    """With `needs_eager`, not even pieces of the step can be compiled."""
+    """The step must fall back. With `needs_eager`, not even pieces of the loss function can be compiled."""
 
     def __init__(self, why: str, source: str | None = None, needs_eager: bool = False) -> None:
         super().__init__(why)

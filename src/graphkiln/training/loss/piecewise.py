@@ -32,6 +32,8 @@ def _call(loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 
 
 class CompiledLoss:
+    """Calls the loss function with graph breaks allowed, and records the code objects that it has run."""
+
     def __init__(self, loss_fn: Callable[..., Any], target: str | None) -> None:
         _release_abandoned()
         self._loss_fn, function = loss_fn, fresh_copy(_call)

@@ -1,4 +1,4 @@
-"""What a loss function returns."""
+"""Finds the loss in what a loss function returns, and detaches the result."""
 
 from collections.abc import Mapping
 from typing import Any

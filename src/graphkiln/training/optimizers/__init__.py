@@ -1,1 +1,1 @@
-"""How a step reads an optimizer, and follows its update."""
+"""The optimizers whose updates compile, `Lamb`, closures, and the sharding of optimizer state."""

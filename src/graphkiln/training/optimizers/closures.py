@@ -30,7 +30,7 @@ def copied(tree: Any) -> Any:
 
 
 class StartingPoint:
-    """An optimizer's weights, gradients and state, just before its `step`."""
+    """A copy of an optimizer's weights, gradients and state before its `step`, to roll a failed one back."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer

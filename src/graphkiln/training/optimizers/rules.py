@@ -17,7 +17,7 @@ STEP_COUNT = "step"
 
 
 class Form(NamedTuple):
-    """The settings of a group that change the program, where the others are only numbers in it."""
+    """The settings of a parameter group that change the compiled update. The others are run-time scalars."""
 
     state: tuple[str | None, ...]  # keys of `optimizer.state`, as the update takes them; None where unused
     decays: bool

@@ -1,4 +1,4 @@
-"""Tensors of which each rank holds only a part: split tables, and the state of a sharded optimizer."""
+"""Sharded tensors, of which each rank holds a part: split tables, and optimizer state as in ZeRO."""
 
 import math
 import weakref
@@ -40,7 +40,7 @@ class Division(NamedTuple):
         own = functional.pad(part.detach().flatten(), (0, max(lengths) - part.numel()))
         parts = own.new_empty(self.ranks, len(own))
         rounds.start(Transfer("all_gather", self.group, own, parts.view(-1)))()
-        return torch.cat([each[:length] for each, length in zip(parts, lengths, strict=True)]).view(self.whole)
+        return torch.cat([gathered[:length] for gathered, length in zip(parts, lengths, strict=True)]).view(self.whole)
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over all ranks."""
@@ -52,9 +52,9 @@ class Division(NamedTuple):
 def by_rows(group: str, rows: int, width: int) -> Division:
     """Row `i` lies on rank `i * ranks // rows`."""
     rank, ranks = group_named(group).rank(), group_named(group).size()
-    starts = [-(-each * rows // ranks) for each in range(ranks + 1)]
+    starts = [-(-other * rows // ranks) for other in range(ranks + 1)]
     part = starts[rank + 1] - starts[rank], width
-    return Division(group, rank, tuple(each * width for each in starts), (rows, width), part)
+    return Division(group, rank, tuple(start * width for start in starts), (rows, width), part)
 
 
 def in_shards(group: str, weight: torch.Tensor) -> Division | None:
@@ -62,9 +62,9 @@ def in_shards(group: str, weight: torch.Tensor) -> Division | None:
     rank, ranks, count = group_named(group).rank(), group_named(group).size(), weight.numel()
     if count < _FEWEST_SHARDED or ranks == 1:
         return None
-    unit = weight.shape[1] if weight.ndim == 2 and len(weight) >= _FEWEST_ROWS_EACH * ranks else 1
-    length = -(-count // (unit * ranks)) * unit
-    edges = tuple(min(each * length, count) for each in range(ranks + 1))
+    granule = weight.shape[1] if weight.ndim == 2 and len(weight) >= _FEWEST_ROWS_EACH * ranks else 1
+    length = -(-count // (granule * ranks)) * granule
+    edges = tuple(min(other * length, count) for other in range(ranks + 1))
     return Division(group, rank, edges, tuple(weight.shape), (length,))
 
 

@@ -1,4 +1,4 @@
-"""Gradients that wait for an update."""
+"""Gradient accumulation: the sums and the count of the calls since the last update."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from graphkiln.training.optimizers.parameters import is_like
 
 
 class Batch(NamedTuple):
-    """One call, for an optimizer that evaluates the loss again."""
+    """The arguments and the loss of one call, kept for an optimizer that evaluates the loss again."""
 
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -17,10 +17,12 @@ class Batch(NamedTuple):
 
 
 class ChangedDuringCall(RuntimeError):
-    pass
+    """A signal handler has changed the step's state during a call."""
 
 
 class Accumulation:
+    """Sums gradients over `period` calls. Rolling the optimizer back discards them."""
+
     batches: tuple[Batch, ...] = ()
     is_changed = False  # since the running call began
     _optimizer: torch.optim.Optimizer

@@ -20,7 +20,7 @@ def refuse_foreign_code(optimizer: torch.optim.Optimizer) -> None:
     if torch.is_anomaly_enabled():
         raise Obstacle("autograd's anomaly detection is on", needs_eager=True)
     if type(optimizer) not in RULES:
-        known = ", ".join(each.__name__ for each in RULES)
+        known = ", ".join(kind.__name__ for kind in RULES)
         raise Obstacle(f"the optimizer {type(optimizer).__name__} is not exactly one of {known}")
     if any(step_hooks_of(optimizer)) or any(GLOBAL_STEP_HOOKS):
         raise Obstacle("the optimizer has a step hook")

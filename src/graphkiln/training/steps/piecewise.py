@@ -1,4 +1,4 @@
-"""Runs a step as an eager loop would, with as much of the loss function compiled as Dynamo can capture."""
+"""The fallback: an eager training loop, with the loss function compiled in pieces between its graph breaks."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +22,8 @@ from graphkiln.training.steps.signals import SignalDeferral
 
 
 class PiecewiseStep:
+    """Uses PyTorch's autograd, clipping and `optimizer.step`. A call that fails still changes nothing."""
+
     def __init__(
         self,
         loss_fn: Callable[..., Any],

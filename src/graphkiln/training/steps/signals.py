@@ -1,4 +1,4 @@
-"""Makes Python's signal handlers wait until a change of state is complete."""
+"""Defers Python's signal handlers, so that an update and its bookkeeping are atomic."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, which costs microseconds.
 import ctypes

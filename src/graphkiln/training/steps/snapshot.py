@@ -33,11 +33,13 @@ def _has_address(value: Any) -> bool:
 
 
 class Snapshot:
+    """Guards the addresses that programs hold, and keeps the hyperparameters in an array that they read."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.rule = RULES[type(optimizer)]
         self._optimizer, self._groups = optimizer, list(optimizer.param_groups)
         self._parameters = parameters_of(optimizer)
-        self.group_numbers = {id(each): n for n, group in enumerate(self._groups) for each in group["params"]}
+        self.group_numbers = {id(weight): n for n, group in enumerate(self._groups) for weight in group["params"]}
         if len(self.group_numbers) < len(self._parameters):
             raise Obstacle("the optimizer lists a parameter twice")
         if any(group.get("differentiable") or group.get("capturable") for group in self._groups):
@@ -47,7 +49,7 @@ class Snapshot:
         self._tensors = list(dict.fromkeys(filter(_has_address, self._members)))
         self._addresses = list(map(_address_of, self._tensors))
         # While these live, no other tensor can take their place at the same address.
-        self._storages = [each.untyped_storage() for each in self._tensors]
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]
         self._accumulators: dict[torch.Tensor, Any] = {}
         self._accumulator_hooks: list[Any] = []
         self._no_gradients = [None] * len(self._parameters)

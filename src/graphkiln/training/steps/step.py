@@ -1,4 +1,4 @@
-"""A training step: it runs as one compiled program where it can, and else in pieces."""
+"""The step object. It runs as one compiled program where it can, and otherwise falls back to graph breaks."""
 
 import functools
 import threading
@@ -227,16 +227,19 @@ class TrainStep(Inspectable):
         """What the step keeps for each of the optimizer's parameters."""
         state, waiting = self._optimizer.state, self._accumulation
         return {
-            each: {**state.get(each, {}), **({"sum": waiting.sums[each]} if each in waiting.pending else {})}
-            for each in parameters_of(self._optimizer)
+            parameter: {
+                **state.get(parameter, {}),
+                **({"sum": waiting.sums[parameter]} if parameter in waiting.pending else {}),
+            }
+            for parameter in parameters_of(self._optimizer)
         }
 
     @contextmanager
     def state_kept(self) -> Iterator[None]:
         """Afterwards the same tensors hold the state again. Their values are for the caller to restore."""
         with self._lock:
-            state, gradients = self._optimizer.state, {each: each.grad for each in self.trained_state()}
-            tables = {each: (table, dict(table)) for each, table in state.items()}
+            state, gradients = self._optimizer.state, {parameter: parameter.grad for parameter in self.trained_state()}
+            tables = {parameter: (table, dict(table)) for parameter, table in state.items()}
             accumulation = self._accumulation
             accumulation.notice_rollback()
             waiting = accumulation.calls, dict(accumulation.sums), dict(accumulation.pending), accumulation.batches
@@ -244,12 +247,12 @@ class TrainStep(Inspectable):
                 yield
             finally:
                 state.clear()
-                for each, (table, items) in tables.items():
+                for parameter, (table, items) in tables.items():
                     table.clear()
                     table.update(items)
-                    state[each] = table
-                for each, gradient in gradients.items():
-                    each.grad = gradient
+                    state[parameter] = table
+                for parameter, gradient in gradients.items():
+                    parameter.grad = gradient
                 accumulation.calls, accumulation.sums, accumulation.pending, accumulation.batches = waiting
                 accumulation.follow(self._optimizer)
                 self._whole.forget_addresses()
@@ -268,7 +271,7 @@ class TrainStep(Inspectable):
             fallbacks=[*self._obstacles, *eager_graphs(pieces)],
             graph_breaks=pieces.graph_breaks,
             recompiles=[
-                *(replace(each, source=each.source or self._source) for each in whole.recompiles),
+                *(replace(reason, source=reason.source or self._source) for reason in whole.recompiles),
                 *pieces.recompiles,
             ],
         )

@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """All that decides a program, beside the trace."""
+    """The cache key of a step's program, beside its trace."""
 
     targets: tuple[Target, ...]
     forms: tuple[Form, ...] | None  # None on a call that only accumulates
@@ -44,6 +44,8 @@ class StepProgram(NamedTuple):
 
 
 class UpdateEmitter:
+    """Emits the IR for accumulation, clipping and the update after a backward pass, and compiles the whole."""
+
     def __init__(self, backward: Backward, recipe: Recipe, rule: Rule) -> None:
         self._backward, self._recipe, self._rule = backward, recipe, rule
         self._trace = Trace(backward.imported, backward.gradients if recipe.forms else ())

@@ -15,6 +15,8 @@ from graphkiln.training.steps.update import Target
 
 @dataclass
 class Weight:
+    """A trained parameter, with its optimizer state and its accumulated gradient."""
+
     parameter: torch.Tensor
     position: int | None
     group: int
@@ -36,7 +38,7 @@ class Weight:
 
     @property
     def target(self) -> Target:
-        layouts = tuple((name, _dense_layout(each)) for name, each in self.memory.items())
+        layouts = tuple((name, _dense_layout(tensor)) for name, tensor in self.memory.items())
         return Target(self.position, self.group, layouts)
 
 
@@ -52,7 +54,7 @@ def _dense_layout(tensor: torch.Tensor) -> Layout:
 
 def refuse_shared_memory(weights: Sequence[Weight]) -> None:
     tensors = {id(weight.parameter): weight.parameter for weight in weights}
-    others = [each for weight in weights for each in weight.memory.values() if each is not weight.parameter]
+    others = [tensor for weight in weights for tensor in weight.memory.values() if tensor is not weight.parameter]
     spans = sorted(_spans([*tensors.values(), *others]))
     repeats = any(n > 1 and s == 0 for x in tensors.values() for n, s in zip(x.shape, x.stride(), strict=True))
     if repeats or any(end > start for (_, end), (start, _) in pairwise(spans)):
@@ -60,7 +62,7 @@ def refuse_shared_memory(weights: Sequence[Weight]) -> None:
 
 
 def _spans(tensors: Iterable[torch.Tensor]) -> Iterable[tuple[int, int]]:
-    for each in tensors:
-        if count := each.numel() if each.is_contiguous() else _layout(each).span:
+    for tensor in tensors:
+        if count := tensor.numel() if tensor.is_contiguous() else _layout(tensor).span:
             assert isinstance(count, int)
-            yield each.data_ptr(), each.data_ptr() + count * each.element_size()
+            yield tensor.data_ptr(), tensor.data_ptr() + count * tensor.element_size()

@@ -1,4 +1,4 @@
-"""Runs a step as one program. What depends only on the optimizer's structure is worked out once."""
+"""Runs a step as one compiled program. Addresses and programs are cached while the optimizer's structure holds."""
 
 import traceback
 from array import array
@@ -35,7 +35,7 @@ def _address(numbers: "array[float]", index: int = 0) -> int:
 
 @dataclass(slots=True)
 class Launch:
-    """A program, and the memory that it takes beside the graph's inputs."""
+    """A compiled step, with the addresses of the optimizer state and the other memory that it updates."""
 
     executable: Executable
     weights: list[Weight]
@@ -47,6 +47,8 @@ class Launch:
 
 
 class WholeStep:
+    """Finds or compiles the program for a captured loss graph and the optimizer's state, and runs it."""
+
     emitter = update.UpdateEmitter
 
     def __init__(
@@ -72,7 +74,7 @@ class WholeStep:
 
     @property
     def executables(self) -> list[Executable]:
-        return [each.executable for each in self._programs.values()]
+        return [program.executable for program in self._programs.values()]
 
     def forget_addresses(self) -> None:
         self._launches = {}
@@ -129,7 +131,7 @@ class WholeStep:
         except (IndexError, RuntimeError, FloatingPointError):  # A check has failed, and nothing has changed.
             raise
         except BaseException:  # A signal's handler may raise just after native code has changed everything.
-            increment_versions([*launch.tensors, *(inputs[each] for each in launch.executable.written)])
+            increment_versions([*launch.tensors, *(inputs[position] for position in launch.executable.written)])
             raise
         self.latest = launch.executable
         return outputs
@@ -163,7 +165,7 @@ class WholeStep:
             snapshot.watch_accumulator(weight.parameter)
         _refuse_gradient_hooks(snapshot)
         program = self._program_for(backward, weights, snapshot)
-        tensors = [each for weight in weights for each in weight.memory.values()]
+        tensors = [tensor for weight in weights for tensor in weight.memory.values()]
         layouts = enumerate(backward.imported.signature.layouts)
         return Launch(
             program.executable,
@@ -177,12 +179,16 @@ class WholeStep:
 
     def _gather_weights(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> list[Weight]:
         accumulation, groups = self._accumulation, snapshot.group_numbers
-        positions: dict[torch.Tensor, int | None] = {inputs[each]: each for each in backward.gradients}
+        positions: dict[torch.Tensor, int | None] = {inputs[position]: position for position in backward.gradients}
         require_owned(list(positions), snapshot)
         self._reach.check(positions)
         if accumulation.is_due:
-            positions |= {each: None for each in self._also_trained() if each not in positions and id(each) in groups}
-        weights = [Weight(each, position, groups[id(each)]) for each, position in positions.items()]
+            positions |= {
+                parameter: None
+                for parameter in self._also_trained()
+                if parameter not in positions and id(parameter) in groups
+            }
+        weights = [Weight(parameter, position, groups[id(parameter)]) for parameter, position in positions.items()]
         for weight in weights:
             if weight.position is None:
                 weight.memory[update.WEIGHT] = weight.parameter
@@ -207,7 +213,10 @@ class WholeStep:
             exchange=self._exchange_for(weights),
         )
         refuse_shared_memory(weights)
-        if {layout.device for each in recipe.targets for _, layout in each.memory} - {"cpu", backward.imported.device}:
+        if {layout.device for target in recipe.targets for _, layout in target.memory} - {
+            "cpu",
+            backward.imported.device,
+        }:
             raise Obstacle("the optimizer holds tensors on a GPU that the loss function does not use")
         if (key := (backward.name, recipe)) not in self._programs:
             earlier = [other for name, other in self._programs if name == backward.name]
@@ -252,6 +261,6 @@ def _refuse_gradient_hooks(snapshot: Snapshot) -> None:
 
 
 def require_owned(trained: Sequence[torch.Tensor], snapshot: Snapshot) -> None:
-    for each in trained:
-        if id(each) not in snapshot.group_numbers:
-            raise Obstacle(f"{describe(each)} needs a gradient, but is not one of the optimizer's parameters")
+    for tensor in trained:
+        if id(tensor) not in snapshot.group_numbers:
+            raise Obstacle(f"{describe(tensor)} needs a gradient, but is not one of the optimizer's parameters")
