@@ -48,7 +48,7 @@ def source_of(state: dict[str, Any]) -> Model | Importable:
         return at_precision(_onnx_model(state), state["precision"])
     if state["format"] == "kiln":
         return _with_host(described_model(state["manifest"], state["tensors"], allows_host_ops=True))
-    usual, *fallbacks = (_ir_model(*graph, state["precision"]) for graph in state["graphs"])
+    usual, *fallbacks = (_ir_model(state["precision"], *graph) for graph in state["graphs"])
     return _with_host(dataclasses.replace(usual, fallbacks=functools.partial(tuple, fallbacks)))
 
 
@@ -62,7 +62,7 @@ def _with_host(model: Model) -> Model:
     return dataclasses.replace(model, **changes)
 
 
-def _ir_model(text: str, interface: Any, weights: Any, precision: str | None) -> Model:
+def _ir_model(precision: str | None, text: str, interface: Any, weights: Any) -> Model:
     graph, conditions = from_json(text)
     return Model(graph, _interface(*interface), weights, tuple(map(Condition._make, conditions)), precision=precision)
 
