@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from graphkiln.compat.dynamo_cache import release_backend
 from graphkiln.compat.dynamo import (
     FailOnRecompileLimitHit,
     TorchDynamoException,
@@ -19,6 +18,7 @@ from graphkiln.compat.dynamo import (
     call_before_first_trace,
     current_translator,
 )
+from graphkiln.compat.dynamo_cache import release_backend
 from graphkiln.compat.training_dynamo import (
     USER_ERROR_HINT,
     complete_guards,
