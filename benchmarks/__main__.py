@@ -47,11 +47,11 @@ def parse_options() -> argparse.Namespace:
 def run_job(job: str, suite: str, name: str, engine: str, folder: Path, seconds: float = 0, autocast: str = "") -> Any:
     """Every cache and temporary file of the job goes under `folder`."""
     folders = {variable: folder / variable.lower() for variable in CACHE_VARIABLES}
-    for each in folders.values():
-        each.mkdir(parents=True, exist_ok=True)
+    for path in folders.values():
+        path.mkdir(parents=True, exist_ok=True)
     finished = subprocess.run(
         [sys.executable, "-m", "benchmarks.worker", job, suite, name, engine, str(seconds), autocast],
-        env={"HF_HOME": HF_HOME} | os.environ | {variable: str(each) for variable, each in folders.items()},
+        env={"HF_HOME": HF_HOME} | os.environ | {variable: str(path) for variable, path in folders.items()},
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,
@@ -95,7 +95,9 @@ def main() -> int:
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             flops = run_job("flops", options.suite, name, "eager", Path(scratch))
-        for engine in (each for each in options.engines if supports(each, options.suite, name, bool(options.autocast))):
+        for engine in (
+            engine for engine in options.engines if supports(engine, options.suite, name, bool(options.autocast))
+        ):
             try:
                 rows.append(run_engine(options, name, engine, flops / peak))
             except JobFailed as failure:

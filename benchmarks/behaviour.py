@@ -42,7 +42,7 @@ def accuracy() -> None:
             runner = engines.load(engine, name, suites.build("training", name, dropout=False))
             losses = [runner.step() for _ in range(20)]
             groups = losses, map(torch.from_numpy, runner.weights()), [x for x in runner.state() if x.ndim]
-            figures.append([torch.cat([each.flatten() for each in group]) for group in groups])
+            figures.append([torch.cat([tensor.flatten() for tensor in group]) for group in groups])
         errors = (relative_error(ours.numpy(), eager.numpy()) for ours, eager in zip(*figures, strict=True))
         print("  {}: losses {:.0e}, weights {:.0e}, optimizer state {:.0e}".format(name, *errors), flush=True)
 
@@ -100,15 +100,15 @@ def sharing() -> None:
         tenants: list[Any] = [
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(2)
         ]
-        for each in tenants:
-            each.stdout.readline()
+        for tenant in tenants:
+            tenant.stdout.readline()
         slowest = []
         for group in (tenants[:1], tenants):
-            for each in group:
-                print("go", file=each.stdin, flush=True)
-            slowest.append(max(float(each.stdout.readline()) for each in group))
-        for each in tenants:
-            each.communicate("stop\n")
+            for tenant in group:
+                print("go", file=tenant.stdin, flush=True)
+            slowest.append(max(float(tenant.stdout.readline()) for tenant in group))
+        for stopping in tenants:
+            stopping.communicate("stop\n")
         print(f"  {engine}: {slowest[0] * 1e3:.0f} ms alone, {slowest[1] / slowest[0]:.2f}x as long together")
 
 
@@ -116,7 +116,7 @@ def neighbours() -> None:
     """`recurrent` steps between eager products, and the CPU time of an idle second."""
     workload, matrix = suites.build("training", "recurrent"), torch.randn(400, 400)
     parts = _warm(_step(workload), *workload.inputs), partial(torch.mm, matrix, matrix)
-    apart, mixed = sum(median_seconds(each, 1) for each in parts), median_seconds(lambda: [f() for f in parts], 2)
+    apart, mixed = sum(median_seconds(part, 1) for part in parts), median_seconds(lambda: [f() for f in parts], 2)
     start = time.process_time()
     time.sleep(1)
     print(f"  {apart * 1e3:.2f} ms apart, {mixed * 1e3:.2f} ms mixed; idle: {time.process_time() - start:.3f} s of CPU")
@@ -140,7 +140,9 @@ def budgets() -> None:
     run("checkpoint on each layer", checkpointed=True)
 
 
-CHECKS = {each.__name__: each for each in (accuracy, varying_batches, many_steps, depth, sharing, neighbours, budgets)}
+CHECKS = {
+    check.__name__: check for check in (accuracy, varying_batches, many_steps, depth, sharing, neighbours, budgets)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CHECKS:

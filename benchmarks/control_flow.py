@@ -25,7 +25,7 @@ Batch = tuple[Tensor, ...]
 def _medians(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The runs take turns, so that a slow moment of the machine falls on all."""
     times = [{name: seconds_of(run) for name, run in runs.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in times) for name in runs}
+    return {name: statistics.median(round_times[name] for round_times in times) for name in runs}
 
 
 def _batch(size: int, length: int) -> Batch:
@@ -37,7 +37,7 @@ def _epoch() -> list[Batch]:
     rng = random.Random(0)
     lengths = [rng.randint(start, start + 40) for start in range(16, 256, 40)]
     rng.shuffle(lengths)
-    return [_batch(8, each) for each in lengths[:-1]] + [_batch(5, lengths[-1])]
+    return [_batch(8, length) for length in lengths[:-1]] + [_batch(5, lengths[-1])]
 
 
 def _bert_step(engine: str = "graphkiln") -> Callable[..., Any]:
@@ -52,7 +52,7 @@ def _bert_step(engine: str = "graphkiln") -> Callable[..., Any]:
 
 def _through(step: Callable[..., object], batches: list[Batch]) -> Callable[[], object]:
     def run() -> object:
-        return [step(*each) for each in batches]
+        return [step(*batch) for batch in batches]
 
     run()
     return run
@@ -105,7 +105,7 @@ def small_loop() -> None:
     import jax
 
     def loop(trips: Tensor, x: Tensor, *large: Tensor) -> Any:
-        start = torch.zeros_like(trips), x + sum(each.sum() for each in large)
+        start = torch.zeros_like(trips), x + sum(tensor.sum() for tensor in large)
         return torch.while_loop(lambda i, y: i < trips, lambda i, y: (i + 1, y * 0.999 + 0.5), start)[1]
 
     @jax.jit
@@ -148,8 +148,8 @@ def recurrent() -> None:
             (torch.randn(length, batch, width), torch.randint(10, (length, batch))),
         )
         twin = copy.deepcopy(model)
-        for each in inputs:
-            torch._dynamo.mark_dynamic(each, 0)
+        for tensor in inputs:
+            torch._dynamo.mark_dynamic(tensor, 0)
         runs = {
             "ours": partial(graphkiln.train_step(model, workloads.ADAMW(model.parameters()), strict=True), *inputs),
             "eager": partial(eager_step, partial(twin, *inputs), workloads.ADAMW(twin.parameters(), fused=True)),
@@ -169,20 +169,20 @@ def generate(backends: tuple[str, ...] = ("eager", "inductor", "graphkiln"), tok
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    prompts = [tokenizer(each, return_tensors="pt") for each in PROMPTS]
+    prompts = [tokenizer(prompt, return_tensors="pt") for prompt in PROMPTS]
     settings = {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
     runs, models = {}, {}
     for name in backends:
         model: Any = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
         if name != "eager":
             model.compile(backend=name)
-        runs[name] = lambda model=model: [model.generate(**each, **settings).tolist() for each in prompts]
+        runs[name] = lambda model=model: [model.generate(**prompt, **settings).tolist() for prompt in prompts]
         models[name] = model
     expected = runs["eager"]()
     for name, run in runs.items():
         assert run() == expected, f"{name} gives other tokens"
     with torch.compiler.set_stance("fail_on_recompile"):
-        rates = {name: tokens * len(prompts) / each for name, each in _medians(runs, 3).items()}
+        rates = {name: tokens * len(prompts) / seconds for name, seconds in _medians(runs, 3).items()}
     report = graphkiln.explain(models["graphkiln"])
     print("  tokens a second:", ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()))
     print(f"  {rates.pop('graphkiln') / max(rates.values()):.2f}x the better peer", end=", ")
@@ -190,8 +190,8 @@ def generate(backends: tuple[str, ...] = ("eager", "inductor", "graphkiln"), tok
 
 
 CHECKS: dict[str, Callable[[], None]] = {
-    each.__name__: each
-    for each in (static_shapes, varying_lengths, new_shapes, many_shapes, small_loop, recurrent, generate)
+    check.__name__: check
+    for check in (static_shapes, varying_lengths, new_shapes, many_shapes, small_loop, recurrent, generate)
 }
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def _off(call: Callable[[], object]) -> str:
         for side in (turn % 2, 1 - turn % 2):
             with mock.patch.object(BoundCpuProgram, "run", runs[side]):
                 times[side].append(median_seconds(call, 0.02))
-    hooked, bare = (statistics.median(each) * 1e6 for each in times)
+    hooked, bare = (statistics.median(samples) * 1e6 for samples in times)
     return f"{hooked:.1f} us, and {bare:.1f} us with the hooks taken out"
 
 
@@ -57,5 +57,5 @@ def measure(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or ("mlp", "bert-mini", "bert-base"):
-        measure(each)
+    for workload_name in sys.argv[1:] or ("mlp", "bert-mini", "bert-base"):
+        measure(workload_name)

@@ -58,7 +58,9 @@ def load(engine: str, name: str, workload: Workload, autocast: torch.dtype | Non
     return Runner(
         step,
         weights=partial(weights_of, model),
-        state=lambda: [x for each in model.parameters() for x in optimizer.state[each].values()] if optimizer else [],
+        state=lambda: (
+            [x for parameter in model.parameters() for x in optimizer.state[parameter].values()] if optimizer else []
+        ),
     )
 
 

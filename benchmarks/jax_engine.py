@@ -78,8 +78,8 @@ def jax_runner(name: str, workload: Workload) -> Runner:
 
         return (jax.tree.map(moved, weights, first, second), first, second, count), loss
 
-    initial = {key: jnp.array(each.detach().numpy()) for key, each in workload.model.named_parameters()}
-    inputs = [jnp.array(each.numpy()) for each in workload.inputs]
+    initial = {key: jnp.array(parameter.detach().numpy()) for key, parameter in workload.model.named_parameters()}
+    inputs = [jnp.array(tensor.numpy()) for tensor in workload.inputs]
     state: State | None = None
 
     def step() -> Any:

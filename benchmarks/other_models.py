@@ -105,7 +105,7 @@ class MixerBlock(nn.Module):
 
 def autoencoder() -> Workload:
     widths = [617, 350, 90, 23, 90, 350]
-    layers = [each for a, b in itertools.pairwise(widths) for each in (nn.Linear(a, b), nn.BatchNorm1d(b), nn.ELU())]
+    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.BatchNorm1d(b), nn.ELU())]
     return _reconstruction(nn.Sequential(*layers, nn.Linear(350, 617), nn.Sigmoid()), torch.rand(100, 617))
 
 

@@ -25,6 +25,6 @@ def build(suite: str, name: str, dropout: bool = True, scale: int = 1) -> Worklo
     for module in () if dropout else workload.model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        rates = [name for name, each in vars(module).items() if name.endswith("dropout") and isinstance(each, float)]
+        rates = [name for name, value in vars(module).items() if name.endswith("dropout") and isinstance(value, float)]
         vars(module).update(dict.fromkeys(rates, 0.0))  # Some layers keep only the rate.
     return workload

@@ -26,7 +26,7 @@ class Row:
 
 def speedup(row: Row, rows: Sequence[Row]) -> float | None:
     """How many times faster than the best peer on the same workload, if any ran."""
-    peers = [each.step_seconds for each in rows if each.workload == row.workload and each.engine in PEERS]
+    peers = [peer.step_seconds for peer in rows if peer.workload == row.workload and peer.engine in PEERS]
     return min(peers) / row.step_seconds if peers else None
 
 

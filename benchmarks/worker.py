@@ -67,7 +67,7 @@ def measure(suite: str, name: str, engine: str, seconds: float, autocast: torch.
     return {
         "step_seconds": step,
         "compile_seconds": first - FIRST_STEPS * step,
-        "memory_bytes": resident_bytes(peak=True) - size_before - sum(each.nbytes for each in runner.state()),
+        "memory_bytes": resident_bytes(peak=True) - size_before - sum(array.nbytes for array in runner.state()),
     }
 
 

@@ -31,7 +31,7 @@ def main():
     parser.add_argument("--resume", action="store_true", help="run only what has no verdict yet, or a bad one")
     parser.add_argument("--table", type=Path, help="write the coverage page here")
     options = parser.parse_args()
-    names = [name for name in ENTRIES if any(fnmatch.fnmatchcase(name, each) for each in options.only)]
+    names = [name for name in ENTRIES if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.only)]
     if not names:
         parser.error(f"no op or module matches {options.only}")
 
@@ -50,13 +50,13 @@ def main():
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)  # Fake tensors log each error that they raise.
     groups = [(name, dtype, count(dtype)) for dtype in options.dtypes for name in names if supports(name, dtype)]
-    groups = [each for each in groups if random.Random(f"{each[:2]} {options.seed}").randrange(options.one_in) == 0]
+    groups = [group for group in groups if random.Random(f"{group[:2]} {options.seed}").randrange(options.one_in) == 0]
     sweep(groups, options.seed, options.symbolic, options.results, options.jobs)
     verdicts = read_verdicts(options.results)
     print(*(f"{n} {status}" for status, n in Counter(x.status for x in verdicts.values()).most_common()), sep=", ")
     if options.table:
         options.table.write_text(page(verdicts, options.samples, options.seed))
-    return any(each.status in FAULTS for each in verdicts.values())
+    return any(verdict.status in FAULTS for verdict in verdicts.values())
 
 
 sys.exit(main())

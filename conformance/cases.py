@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 DTYPES = "float32", "float64", "bfloat16", "float16", "int64", "bool"
 ERRORS = "errors"  # stands in place of a dtype, for the inputs that eager refuses
-OPS = {each.full_name: each for each in common_methods_invocations.op_db if not each.name.startswith("jiterator")}
-MODULES = {each.name: each for each in common_modules.module_db}
+OPS = {entry.full_name: entry for entry in common_methods_invocations.op_db if not entry.name.startswith("jiterator")}
+MODULES = {entry.name: entry for entry in common_modules.module_db}
 ENTRIES = OPS | MODULES
 
 # The database seeds the generator inside each random op, which would break the graph.
@@ -112,8 +112,8 @@ def _op_samples(entry, dtype):
     samples = entry.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point)
     is_unstable = entry.name in ("topk", "sort", "argsort", "msort")
     if is_unstable and dtype is torch.bool:
-        return [each for each in samples if each.kwargs.get("stable") or entry.name == "msort"]
-    return [_without_ties(each) if is_unstable and not each.kwargs.get("stable") else each for each in samples]
+        return [sample for sample in samples if sample.kwargs.get("stable") or entry.name == "msort"]
+    return [_without_ties(sample) if is_unstable and not sample.kwargs.get("stable") else sample for sample in samples]
 
 
 def _without_ties(sample):
@@ -132,12 +132,12 @@ def _with_extremes(entry, dtype):
     if dtype.is_floating_point:
         limits = torch.finfo(dtype)
         sizes = 0.0, limits.tiny / 4, limits.tiny, 1e-4, 0.1, 0.5, 1, 2, 2.5, 9, 30, 100, 1e4, limits.max, math.inf
-        numbers = [math.nan, *sizes, *(-each for each in sizes)]
+        numbers = [math.nan, *sizes, *(-size for size in sizes)]
     else:
         numbers = [False, True] if dtype is torch.bool else [1, -1, 2, -3, 7, 63, 64, 2**31, 2**63 - 1, 1 - 2**63]
     x = torch.tensor(numbers, dtype=dtype)
     if isinstance(entry, BinaryUfuncInfo):
-        x, y = (each.contiguous() for each in torch.meshgrid(x, x, indexing="ij"))
+        x, y = (grid.contiguous() for grid in torch.meshgrid(x, x, indexing="ij"))
         return SampleInput(x, args=(y,), kwargs=entry.sample_kwargs("cpu", dtype, x)[0])
     return SampleInput(x, kwargs=entry.sample_kwargs("cpu", dtype, x)[0])
 
@@ -145,9 +145,9 @@ def _with_extremes(entry, dtype):
 def _module_samples(entry, dtype):
     """Each makes its module on demand."""
     for training in (True, False) if entry.train_and_eval_differ else (True,):
-        for each in entry.module_inputs_func(entry, device="cpu", dtype=dtype, requires_grad=True, training=training):
-            if each.forward_input is not None:
-                yield functools.partial(_module_arguments, entry, each, dtype, training)
+        for sample in entry.module_inputs_func(entry, device="cpu", dtype=dtype, requires_grad=True, training=training):
+            if sample.forward_input is not None:
+                yield functools.partial(_module_arguments, entry, sample, dtype, training)
 
 
 def _module_arguments(entry, sample, dtype, training):
@@ -159,13 +159,13 @@ def _module_arguments(entry, sample, dtype, training):
 
 
 def _op_errors(entry):
-    for number, each in enumerate(entry.error_inputs("cpu")):
-        yield _case(entry, number, each.sample_input, Way("refused"))
+    for number, sample in enumerate(entry.error_inputs("cpu")):
+        yield _case(entry, number, sample.sample_input, Way("refused"))
 
 
 def _module_errors(entry):
     given = {"device": "cpu", "dtype": torch.float32, "requires_grad": False, "training": True}
-    for number, each in enumerate(entry.module_error_inputs_func(entry, **given)):
-        if each.error_on is common_modules.ModuleErrorEnum.FORWARD_ERROR:
-            sample = functools.partial(_module_arguments, entry, each.module_error_input, torch.float32, True)
+    for number, example in enumerate(entry.module_error_inputs_func(entry, **given)):
+        if example.error_on is common_modules.ModuleErrorEnum.FORWARD_ERROR:
+            sample = functools.partial(_module_arguments, entry, example.module_error_input, torch.float32, True)
             yield _case(entry, number, sample, Way("refused"))

@@ -73,7 +73,7 @@ def _judge(case, symbolic):
         raise Mismatch(f"gave a result, not {_summary(refusal)}")
     compare(actual, expected, case, case.has_values and not is_random, functools.partial(_reference, case))
     parts = whole if case.way.one_program else compiled_parts(compiled)
-    fallbacks = {each.name for executable in parts.executables for each in executable.fallbacks}
+    fallbacks = {fallback.name for executable in parts.executables for fallback in executable.fallbacks}
     reasons = [*sorted(fallbacks), *parts.eager_reasons]
     return Verdict(FALLBACK, "; ".join(reasons)) if reasons else Verdict(COMPILED)
 
@@ -85,9 +85,9 @@ def _summary(error):
 def _tensors(arguments):
     """Those of a module too."""
     found = []
-    for each in tree_leaves(arguments):
-        found += [*each.parameters(), *each.buffers()] if isinstance(each, torch.nn.Module) else [each]
-    return [each for each in found if torch.is_tensor(each)]
+    for leaf in tree_leaves(arguments):
+        found += [*leaf.parameters(), *leaf.buffers()] if isinstance(leaf, torch.nn.Module) else [leaf]
+    return [leaf for leaf in found if torch.is_tensor(leaf)]
 
 
 def _fresh(case):

@@ -24,7 +24,7 @@ def read_verdicts(path):
 
 def forget_faults(path):
     verdicts = read_verdicts(path)
-    path.write_text("".join(_line(key, each) for key, each in verdicts.items() if each.status not in FAULTS))
+    path.write_text("".join(_line(key, verdict) for key, verdict in verdicts.items() if verdict.status not in FAULTS))
 
 
 def _line(key, verdict, seconds=0.0):

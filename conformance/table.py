@@ -69,17 +69,17 @@ def _names(names):
             (x for x in ("nn.functional", "nn", "fft", "linalg", "special") if name.startswith(f"{x}.")), "torch"
         )
         groups[space].append(name.removeprefix(f"{space}."))
-    items = (f"- **{space}**: " + ", ".join(f"`{each}`" for each in group) for space, group in sorted(groups.items()))
-    return "\n".join(textwrap.fill(each, 120, subsequent_indent="  ", break_on_hyphens=False) for each in items)
+    items = (f"- **{space}**: " + ", ".join(f"`{name}`" for name in group) for space, group in sorted(groups.items()))
+    return "\n".join(textwrap.fill(item, 120, subsequent_indent="  ", break_on_hyphens=False) for item in items)
 
 
 def _row(kind, dtype, entries):
     cases = sum(entries.values(), Counter())
-    captured = [each for each in entries.values() if _CAPTURED & set(each)]
-    whole = sum(_CAPTURED & set(each) == {COMPILED} for each in captured)
+    captured = [counts for counts in entries.values() if _CAPTURED & set(counts)]
+    whole = sum(_CAPTURED & set(counts) == {COMPILED} for counts in captured)
     shares = (len(captured), f"{whole} ({whole / len(captured):.1%})") if captured and dtype != "errors" else ("", "")
-    counts = [cases[each] for each in (COMPILED, FALLBACK, REFUSED, NOT_CAPTURED)]
-    return kind, dtype, len(entries), *shares, *counts, sum(cases[each] for each in FAULTS)
+    counts = [cases[status] for status in (COMPILED, FALLBACK, REFUSED, NOT_CAPTURED)]
+    return kind, dtype, len(entries), *shares, *counts, sum(cases[status] for status in FAULTS)
 
 
 def page(verdicts, samples, seed):
@@ -107,11 +107,11 @@ def page(verdicts, samples, seed):
         machine=f"an {platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         version=torch.__version__.partition("+")[0],
         table="\n".join(f"| {' | '.join(map(str, row))} |" for row in (titles, ["---"] * len(titles), *rows)),
-        skipped=sum(each.status == SKIPPED for each in verdicts.values()),
+        skipped=sum(verdict.status == SKIPPED for verdict in verdicts.values()),
         samples=samples,
         multiple=ERROR_MULTIPLE,
-        fallbacks=_names(name for name, each in in_float32.items() if each[FALLBACK]),
+        fallbacks=_names(name for name, counts in in_float32.items() if counts[FALLBACK]),
         uncaptured=_names(
-            name for name, each in in_float32.items() if each[NOT_CAPTURED] and not _CAPTURED & set(each)
+            name for name, counts in in_float32.items() if counts[NOT_CAPTURED] and not _CAPTURED & set(counts)
         ),
     )

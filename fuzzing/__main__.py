@@ -32,7 +32,7 @@ def main():
             child.threads, start = 2 if seed % 8 == 7 else 1, time.perf_counter()
             program = child.generate(seed)
             route, verdict = program.route, child.check(program)
-            counts.update([f"{route}: {each}" for each in (verdict.outcome, *verdict.notes)])
+            counts.update([f"{route}: {outcome}" for outcome in (verdict.outcome, *verdict.notes)])
             if options.verbose:
                 print(f"{seed} {time.perf_counter() - start:.2f} s, {route}", *verdict, sep=", ", flush=True)
             if verdict.is_failure:

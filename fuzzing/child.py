@@ -47,7 +47,7 @@ class Child:
 
     def shrunk_script(self, program, verdict):
         stand_ins = self._call(inputs_for_values, program)
-        small = shrink(program, lambda each: self.check(each).outcome == verdict.outcome, stand_ins)
+        small = shrink(program, lambda smaller: self.check(smaller).outcome == verdict.outcome, stand_ins)
         return f"# {verdict.outcome}: {self.check(small).detail}\n{small.script()}"
 
     def end(self):

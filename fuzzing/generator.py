@@ -24,8 +24,8 @@ class Value:
 
     def __init__(self, name, tensors):
         self.name, self.tensor, self.dtype, self.rank = name, tensors[0], tensors[0].dtype, tensors[0].ndim
-        self.shape = tuple(map(size_of, zip(*(each.shape for each in tensors), strict=True)))
-        self.is_empty = not all(each.numel() for each in tensors)  # Eager then checks no dtype.
+        self.shape = tuple(map(size_of, zip(*(tensor.shape for tensor in tensors), strict=True)))
+        self.is_empty = not all(tensor.numel() for tensor in tensors)  # Eager then checks no dtype.
         self.is_writable = all(map(_has_distinct_cells, tensors))
 
     def __str__(self):
@@ -75,7 +75,7 @@ class Generator(random.Random):
         used = _read_by(statements)
         outputs = [x.result for x in statements if x.result and (x.result not in used or self.chance(0.08))]
         route = "compiled" if self._has["compiled"] else "traced"
-        inputs = map(_tamed, self._inputs) if any(each.is_empty for each in self._values) else self._inputs
+        inputs = map(_tamed, self._inputs) if any(value.is_empty for value in self._values) else self._inputs
         program = Program(tuple(inputs), tuple(statements), tuple(outputs), route, self._has["symbolic"]).pruned()
         return program if self._has_gradients(program) else _without_gradients(program)
 
@@ -107,7 +107,7 @@ class Generator(random.Random):
         return tuple(shape)
 
     def _count(self, shape):
-        return max(torch.Size(size_in(each, call) for each in shape).numel() for call in self._calls)
+        return max(torch.Size(size_in(size, call) for size in shape).numel() for call in self._calls)
 
     def require_small(self, shape):
         if self._count(shape) > self._most_elements:
@@ -157,7 +157,7 @@ class Generator(random.Random):
 
     def pick(self, suits=lambda x: True):
         """An existing value, most often a recent one."""
-        found = [each for each in self._values if suits(each)]
+        found = [value for value in self._values if suits(value)]
         return found[-1 - min(int(self.expovariate(0.7)), len(found) - 1)] if found else None
 
     def shaped(self, shape, dtype=None):
@@ -219,7 +219,7 @@ class Generator(random.Random):
             for _ in range(self.randint(1, 3)):
                 lines += self._statement(self._control_flow if self._depth < 2 and self.chance(0.12) else None)
             first = next(iter(parameters))
-            made = [each for each in self._values if each.name in {x.result for x in lines}]
+            made = [value for value in self._values if value.name in {x.result for x in lines}]
             used = _read_by(lines)
             terms = [vocabulary.converted(x, like.dtype) + ("" if x.shape == like.shape else ".sum()")
                      for x in made if x.name not in used]  # fmt: skip
@@ -227,18 +227,18 @@ class Generator(random.Random):
             self._depth -= 1
             self._values = outer
         result = f"({' + '.join([first, *terms])}).to({like.dtype}).clone(memory_format=torch.contiguous_format)"
-        return "".join(textwrap.indent(each.text, "    ") + "\n" for each in lines), result
+        return "".join(textwrap.indent(line.text, "    ") + "\n" for line in lines), result
 
     def _control_flow(self, x):
         label, carry, row = f"f{next(self._numbers)}", f"v{next(self._numbers)}", f"v{next(self._numbers)}"
-        outer, start = {each.name for each in self._values}, f"{x}.clone(memory_format=torch.contiguous_format)"
+        outer, start = {value.name for value in self._values}, f"{x}.clone(memory_format=torch.contiguous_format)"
         kind = self.choice(["cond", "cond", "while_loop", "scan"])
         if kind == "while_loop" and self._has["gradients"]:
             kind = "cond"  # PyTorch's derivative of a loop is wrong at zero trips.
         sequence = self.pick(lambda y: y.rank and self._count(y.shape[:1]) < 40) if kind == "scan" else None
         parameters = {carry: start} | ({row: f"{sequence}[0]"} if kind == "scan" else {})
         bodies = [self._body(parameters, x) for _ in range(1 + (kind == "cond"))]
-        outer |= {each.name for each in self._inputs}
+        outer |= {spec.name for spec in self._inputs}
         fixed = "".join(f"{name}, " for name in names_in(" ".join(map(" ".join, bodies))) if name in outer)
         (lines, result), count = bodies[0], self.new((), torch.int64, "index", 2 if kind == "cond" else 4)
         if kind == "cond":

@@ -92,7 +92,7 @@ def make_inputs(specs, call, made=None):
         if isinstance(spec, Number):
             made[spec.name] = spec.values[call], None
             continue
-        shape = [size_in(each, call) for each in spec.shape]
+        shape = [size_in(size, call) for size in spec.shape]
         strides, offset, length = _placement(spec, shape)
         if spec.window_of in made:
             buffer, offset = made[spec.window_of][1], offset * (call % 2)

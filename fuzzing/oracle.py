@@ -57,7 +57,9 @@ class _Traced:
         self.parts = CompiledParts()
 
     def __call__(self, *inputs):
-        suitable = (each for each in self.parts.executables if each.signature.sizes_for(inputs) is not None)
+        suitable = (
+            executable for executable in self.parts.executables if executable.signature.sizes_for(inputs) is not None
+        )
         if not (executable := next(suitable, None)):
             examples = self._examples(inputs) if self._program.symbolic else [None] * len(inputs)
             executable = trace(self._function, inputs, examples).finish()
@@ -148,7 +150,7 @@ def check(program):
     parts = subject.parts if program.route == "traced" else compiled_parts(compiled)
     if parts.eager_reasons or not parts.executables:
         return Verdict("ran eagerly", "; ".join(parts.eager_reasons) or "Dynamo gave no graph")
-    host_ops = sorted({each.name for executable in parts.executables for each in executable.fallbacks})
+    host_ops = sorted({fallback.name for executable in parts.executables for fallback in executable.fallbacks})
     return Verdict("with host ops" if host_ops else "compiled", " ".join(host_ops), tuple(notes))
 
 

@@ -17,7 +17,7 @@ class _WithZeroGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(context, result, *operands):
-        context.zeros = [torch.zeros_like(each) for each in operands]
+        context.zeros = [torch.zeros_like(operand) for operand in operands]
         return result.clone()
 
     @staticmethod
@@ -27,19 +27,19 @@ class _WithZeroGradients(torch.autograd.Function):
 
 def _python_cond(predicate, if_true, if_false, operands):
     results = (if_true if predicate else if_false)(*operands)
-    return tuple(_WithZeroGradients.apply(each, *filter(torch.is_tensor, operands)) for each in results)
+    return tuple(_WithZeroGradients.apply(result, *filter(torch.is_tensor, operands)) for result in results)
 
 
 def _python_while_loop(condition, body, carries, fixed):
     while condition(*carries, *fixed):
         carries = body(*carries, *fixed)
-    return tuple(each.clone() for each in carries)
+    return tuple(carry.clone() for carry in carries)
 
 
 def _python_scan(body, carries, sequences, fixed):
     (carry,), rows = carries, []
-    for each in sequences[0]:
-        carry, row = body(carry, each, *fixed)
+    for element in sequences[0]:
+        carry, row = body(carry, element, *fixed)
         rows.append(row)
     return carry, torch.stack(rows)
 
@@ -69,7 +69,7 @@ class Program(NamedTuple):
 
     @property
     def source(self):
-        lines = [*(each.text for each in self.statements), f"return [{', '.join(self.outputs)}]"]
+        lines = [*(statement.text for statement in self.statements), f"return [{', '.join(self.outputs)}]"]
         return (
             f"def program({', '.join(x.name for x in self.inputs)}):\n{textwrap.indent(chr(10).join(lines), '    ')}\n"
         )
@@ -81,8 +81,8 @@ class Program(NamedTuple):
 
     def pruned(self):
         """Without the inputs that nothing uses."""
-        used = {*self.outputs, *names_in(" ".join(each.text for each in self.statements))}
-        return self._replace(inputs=tuple(each for each in self.inputs if each.name in used))
+        used = {*self.outputs, *names_in(" ".join(statement.text for statement in self.statements))}
+        return self._replace(inputs=tuple(spec for spec in self.inputs if spec.name in used))
 
     def script(self):
         """A Python file that checks this program again. Run it from the repository's root."""
@@ -93,7 +93,7 @@ class Program(NamedTuple):
             given += [f"{name}={x!r}" for name, x in spec._asdict().items() if x != defaults.get(name, x)]
             return f"    {type(spec).__name__}({', '.join(given)}),\n"
 
-        body = "\n".join(each.text for each in self.statements)
+        body = "\n".join(statement.text for statement in self.statements)
         return (
             "from fuzzing.replay import *\n\n"
             f"inputs = [\n{''.join(map(described, self.inputs))}]\n"

@@ -76,7 +76,7 @@ class Noise(TorchDispatchMode):
         if remainders is not None and results.is_floating_point():
             results.data.copy_(torch.where(results.isnan(), remainders, results))
         for x in (made := _floats(results)):
-            terms = longest / min(each.numel() for each in made)  # A normalisation also gives its statistics.
+            terms = longest / min(tensor.numel() for tensor in made)  # A normalisation also gives its statistics.
             moved = x if name in _CHOICES else self._moved(x, floor, terms)
             x.data.copy_(self._with_either_zero(moved))
         return results

@@ -24,7 +24,7 @@ def shrink(program, fails, stand_ins, attempts=60):
 
 def inputs_for_values(program):
     """For each value, an input of the same type that can take its place."""
-    names = [each.result for each in program.statements if each.result]
+    names = [statement.result for statement in program.statements if statement.result]
     function, runs = program._replace(outputs=tuple(names)).function(EAGER), []
     for call in range(CALLS):
         try:
@@ -77,10 +77,10 @@ def _resized(spec, old, new):
 def _only_needed(program):
     """Without the values that nothing reads. Dynamo would drop them, and their errors with them."""
     needed, kept = set(program.outputs), []
-    for each in reversed(program.statements):
-        if each.result is None or each.result in needed:
-            kept.append(each)
-            needed.update(names_in(each.text))
+    for statement in reversed(program.statements):
+        if statement.result is None or statement.result in needed:
+            kept.append(statement)
+            needed.update(names_in(statement.text))
     return program._replace(statements=tuple(kept[::-1]))
 
 
@@ -90,7 +90,7 @@ def _without(program, position, stand_ins):
     rest = program.statements[:position] + program.statements[position + 1 :]
     outputs = tuple(x for x in program.outputs if x != result)
     operands = tuple(x.result for x in rest if x.result in names_in(text) and x.result not in outputs)
-    if not any(result in names_in(each.text) for each in rest):
+    if not any(result in names_in(statement.text) for statement in rest):
         yield _only_needed(program._replace(statements=rest, outputs=outputs + operands))
     elif result in stand_ins:
         yield _only_needed(

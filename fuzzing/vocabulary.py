@@ -64,7 +64,7 @@ def subscript(g, x):
 
 
 def replaced(shape, dim, size):
-    return tuple(size if n == dim % len(shape) else each for n, each in enumerate(shape))
+    return tuple(size if n == dim % len(shape) else extent for n, extent in enumerate(shape))
 
 
 def apart(x, y):

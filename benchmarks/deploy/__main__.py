@@ -62,11 +62,13 @@ def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, f
             engine: worker.submit(engines.load, engine, name, folder, options.precision)
             for engine, worker in workers.items()
         }
-        errors = {engine: each.result() for engine, each in loading.items() if engine in OURS or not each.exception()}
+        errors = {
+            engine: future.result() for engine, future in loading.items() if engine in OURS or not future.exception()
+        }
         allowed = Tolerances().results
         if options.precision or "int8" in name:
             allowed += QUANTISED_EXCESS * max(errors.get(peer, 0) for peer in PEERS)
-        if not all(errors.get(each, 0) <= allowed for each in OURS):
+        if not all(errors.get(engine, 0) <= allowed for engine in OURS):
             sys.exit(f"{name}: the results differ: {errors}")
         rounds: dict[str, list[float]] = {engine: [] for engine in errors}
         for _ in range(ROUNDS):
@@ -74,11 +76,11 @@ def compare(options: argparse.Namespace, name: str, folder: Path) -> dict[str, f
                 time.sleep(0.05)  # The last engine's threads may still spin.
                 times.append(workers[engine].submit(engines.seconds_per_call, options.seconds / ROUNDS).result())
     medians = {engine: statistics.median(times) for engine, times in rounds.items()}
-    best = min((medians[each] for each in PEERS if each in medians), default=None)
-    gains = {each: best / medians[each] for each in OURS if best and each in medians}
-    cells = (f"{medians[each] * 1e3:.4g}" if each in medians else "fails" for each in options.engines)
-    remarks = [*(f"{each:.2f}x" for each in gains.values()), *(f"{each:.2g}" for each in errors.values())]
-    print(f"{name:20}{''.join(f'{each:>18}' for each in cells)}  {' '.join(remarks)}", flush=True)
+    best = min((medians[engine] for engine in PEERS if engine in medians), default=None)
+    gains = {engine: best / medians[engine] for engine in OURS if best and engine in medians}
+    cells = (f"{medians[engine] * 1e3:.4g}" if engine in medians else "fails" for engine in options.engines)
+    remarks = [*(f"{gain:.2f}x" for gain in gains.values()), *(f"{error:.2g}" for error in errors.values())]
+    print(f"{name:20}{''.join(f'{cell:>18}' for cell in cells)}  {' '.join(remarks)}", flush=True)
     return gains
 
 
@@ -107,7 +109,7 @@ def main() -> None:
             "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"),
         }
         if options.suite != "opening":
-            print(f"{'ms':20}{''.join(f'{each:>18}' for each in options.engines)}  speed-ups, then errors")
+            print(f"{'ms':20}{''.join(f'{engine:>18}' for engine in options.engines)}  speed-ups, then errors")
         for name in options.workloads or SUITES[options.suite]:
             (folder := root / options.suite.replace("opening", "yardstick") / name).mkdir(parents=True, exist_ok=True)
             if not options.reuse:
@@ -124,7 +126,7 @@ def main() -> None:
             else:
                 gains.append(compare(options, name, folder))
     for engine in gains[0] if gains else ():
-        ratios = [each[engine] for each in gains]
+        ratios = [row[engine] for row in gains]
         print(f"{engine}: geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
 
 

@@ -64,7 +64,7 @@ def _runner(engine: str, name: str, folder: Path, inputs: list[Any], precision: 
         compiled = torch.compile(workload.model)
         return lambda: [compiled(*workload.inputs)]
     session = _session(engine, folder, precision)()
-    feed = {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)}
+    feed = {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}
     return functools.partial(session.run, None, feed)
 
 
@@ -88,5 +88,5 @@ def seconds_to_open(engine: str, folder: Path, cache: str) -> float:
     call, opener = np.load(folder / "call.npz"), _session(engine, folder)
     start = time.perf_counter()
     session = opener()
-    session.run(None, feed := {each.name: call[f"arr_{n}"] for n, each in enumerate(session.get_inputs())})
+    session.run(None, feed := {port.name: call[f"arr_{n}"] for n, port in enumerate(session.get_inputs())})
     return time.perf_counter() - start - median_seconds(lambda: session.run(None, feed), 0)

@@ -42,7 +42,7 @@ def _inputs(case: PretrainedCase) -> list[Any]:
     tokenizer.enable_padding(length=case.length)
     texts = [" ".join(np.roll(_SENTENCES * 8, row)[: 32 if row == 0 else 1 + row * 5 % 9]) for row in range(case.batch)]
     rows = tokenizer.encode_batch(texts)
-    return [np.array([getattr(each, field) for each in rows]) for field in ("ids", "attention_mask", "type_ids")]
+    return [np.array([getattr(row, field) for row in rows]) for field in ("ids", "attention_mask", "type_ids")]
 
 
 def write_files(name: str, folder: Path) -> None:
@@ -51,5 +51,5 @@ def write_files(name: str, folder: Path) -> None:
     (folder / "model.onnx").unlink(missing_ok=True)
     (folder / "model.onnx").symlink_to(hf_hub_download(case.repository, case.file))
     session = onnxruntime.InferenceSession(hf_hub_download(case.repository, case.file.replace("_quantized", "")))
-    feed = {each.name: array for each, array in zip(session.get_inputs(), _inputs(case), strict=True)}
+    feed = {port.name: array for port, array in zip(session.get_inputs(), _inputs(case), strict=True)}
     np.savez(folder / "call.npz", *feed.values(), expected=session.run(None, feed)[0])

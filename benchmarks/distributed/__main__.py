@@ -15,7 +15,7 @@ PROJECTED_RANKS = 2, 8, 16, 32, 64
 
 
 def print_times(timings: dict[str, Timing]) -> None:
-    best = min((timings[each].seconds for each in PEERS if each in timings), default=None)
+    best = min((timings[peer].seconds for peer in PEERS if peer in timings), default=None)
     print(f"{'engine':20}{'step ms':>9}{'vs best peer':>14}{'collectives':>13}{'MB':>7}{'their ms':>10}{'hidden':>8}")
     for engine, (step, traffic, _) in timings.items():
         line = f"{engine:20}{step * 1e3:9.1f}{f'{best / step:.2f}x' if best else '':>14}"
@@ -32,13 +32,13 @@ def print_costs(ours: Timing, without_exchange: Timing, ranks: int) -> None:
     predicted = alone + sum(added_seconds(model, link, ranks, collectives))
     print(f"cost model: {predicted * 1e3:.1f} ms, against {ours.seconds * 1e3:.1f} ms measured")
     print("\nA PROJECTION, not a measurement: ms a step, with all of the exchange hidden and with none")
-    print(f"{'ranks':20}" + "".join(f"{each:>14}" for each in PROJECTED_RANKS))
+    print(f"{'ranks':20}" + "".join(f"{count:>14}" for count in PROJECTED_RANKS))
     for name, network in NETWORKS.items():
-        costs = (added_seconds(model, Link(*network, link[2]), each, collectives) for each in PROJECTED_RANKS)
+        costs = (added_seconds(model, Link(*network, link[2]), count, collectives) for count in PROJECTED_RANKS)
         spans = (
             f"{1e3 * max(alone + stores, sends):.0f} to {1e3 * (alone + stores + sends):.0f}" for stores, sends in costs
         )
-        print(f"{name:20}" + "".join(f"{each:>14}" for each in spans))
+        print(f"{name:20}" + "".join(f"{span:>14}" for span in spans))
 
 
 def main() -> None:
@@ -57,10 +57,10 @@ def main() -> None:
     ranks, name, engines = options.ranks, options.workload, options.engines
     print(f"{name} on {ranks} ranks of one thread each\n")
     if "check" in options.jobs:
-        launch(ranks, jobs.check, name, [each for each in engines if each not in (ALONE, *PEERS)])
+        launch(ranks, jobs.check, name, [engine for engine in engines if engine not in (ALONE, *PEERS)])
         print("The losses and weights are those of DistributedDataParallel.\n")
     if "time" in options.jobs:
-        print_times(timings := {each: launch(ranks, jobs.time, name, each, options.steps) for each in engines})
+        print_times(timings := {engine: launch(ranks, jobs.time, name, engine, options.steps) for engine in engines})
         if OURS in engines and ALONE in engines:
             print_costs(timings[OURS], timings[ALONE], ranks)
     if "memory" in options.jobs:

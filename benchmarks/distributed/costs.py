@@ -37,15 +37,15 @@ class Model(NamedTuple):
                 module.register_forward_hook(note)
         with torch.no_grad():
             workload.model(*workload.inputs)
-        total = sum(each.nbytes for each in workload.model.parameters())
-        return Model(total - sum(each.rows * each.row_bytes for each in tables), tables)
+        total = sum(parameter.nbytes for parameter in workload.model.parameters())
+        return Model(total - sum(table.rows * table.row_bytes for table in tables), tables)
 
 
 def added_seconds(model: Model, link: Link, ranks: int, collectives: int) -> tuple[float, float]:
     """What a step spends on storing gradients and reading them back, and on exchanging them."""
-    sparse = [each for each in model.tables if ranks * each.lookups <= each.rows]
-    dense = model.other_bytes + sum(each.rows * each.row_bytes for each in model.tables if each not in sparse)
-    rows = sum(each.lookups * (each.row_bytes + 8) for each in sparse)
+    sparse = [table for table in model.tables if ranks * table.lookups <= table.rows]
+    dense = model.other_bytes + sum(table.rows * table.row_bytes for table in model.tables if table not in sparse)
+    rows = sum(table.lookups * (table.row_bytes + 8) for table in sparse)
     sent = 2 * (ranks - 1) / ranks * dense + (ranks - 1) * rows
     messages = (2 * ranks - 1) * collectives + 2
     return 2 * (dense + ranks * rows) / link.memory_bandwidth, messages * link.latency + sent / link.bandwidth

@@ -57,7 +57,7 @@ def launch(ranks: int, job: Callable[..., Any], *arguments: Any) -> Any:
 def _build(name: str, dropout: bool = True) -> Any:
     """Each rank has a batch of the workload's usual size."""
     workload = suites.build("training", name, dropout, scale=dist.get_world_size())
-    workload.inputs = tuple(each.chunk(dist.get_world_size())[dist.get_rank()].clone() for each in workload.inputs)
+    workload.inputs = tuple(tensor.chunk(dist.get_world_size())[dist.get_rank()].clone() for tensor in workload.inputs)
     return workload
 
 
@@ -95,7 +95,7 @@ def _link() -> Link:
     ranks, small, large = dist.get_world_size(), torch.zeros(1), torch.zeros(_PROBE_BYTES // 4)
     memory = torch.zeros(2, 4 * _PROBE_BYTES)
     probes = partial(dist.all_reduce, small), partial(dist.all_reduce, large), partial(memory[0].copy_, memory[1])
-    short, long, copy = (statistics.median(_slowest_ranks(each, 15)) for each in probes)
+    short, long, copy = (statistics.median(_slowest_ranks(probe, 15)) for probe in probes)
     return Link(short / (2 * ranks - 2), (2 - 2 / ranks) * _PROBE_BYTES / (long - short), memory.nbytes / copy)
 
 
@@ -136,6 +136,6 @@ def memory(name: str, engine: str) -> dict[str, int]:
     Path("/proc/self/clear_refs").write_text("5")
     _slowest_ranks(runner.step, FIRST_STEPS)
     peak = resident_bytes(peak=True) - size_before
-    state = sum(each.nbytes for entries in runner.optimizer.state.values() for each in entries.values())
+    state = sum(tensor.nbytes for entries in runner.optimizer.state.values() for tensor in entries.values())
     arena = 0 if engine in WRAPPED else graphkiln.explain(runner.step.func).workspace_bytes
     return {"resident": peak, "state": state, "workspace": arena}

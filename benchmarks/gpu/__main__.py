@@ -34,9 +34,9 @@ class Workers:
         self._environment = {**caches, **os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
     def _signal_others(self, own: int, number: int) -> None:
-        for each in self._running - {own}:
+        for worker in self._running - {own}:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(each, number)
+                os.killpg(worker, number)
 
     def run(self, case: Case) -> Results:
         results, command = {}, [sys.executable, "-m", self._module, *map(str, case), *self._engines]
@@ -69,22 +69,22 @@ class Workers:
 
 def _ratios(results: Results) -> tuple[float, float] | None:
     """Speed over the fastest peer, and memory over the leanest."""
-    peers = [results[each] for each in PEERS if each in results]
+    peers = [results[peer] for peer in PEERS if peer in results]
     if OURS not in results or not peers:
         return None
-    seconds, nbytes = (min(each[figure] for each in peers) for figure in ("seconds", "bytes"))
+    seconds, nbytes = (min(peer[figure] for peer in peers) for figure in ("seconds", "bytes"))
     return seconds / results[OURS]["seconds"], results[OURS]["bytes"] / nbytes
 
 
 def print_table(found: dict[Case, Results], engines: list[str]) -> None:
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}: ms a step (MB)")
-    print(f"{'workload':11}{'batch':>6} {'precision':10}", *(f"{each:>18}" for each in engines), "  speed  memory")
+    print(f"{'workload':11}{'batch':>6} {'precision':10}", *(f"{engine:>18}" for engine in engines), "  speed  memory")
     for case, results in found.items():
         cells = [
             f"{x['seconds'] * 1e3:.3f} ({x['bytes'] / 1e6:.0f})" if (x := results.get(e)) else "failed" for e in engines
         ]
         ratios = "{:6.2f}x{:8.2f}".format(*pair) if (pair := _ratios(results)) else ""
-        print(f"{case.name:11}{case.scale:5}x {case.precision:10}", *(f"{each:>18}" for each in cells), ratios)
+        print(f"{case.name:11}{case.scale:5}x {case.precision:10}", *(f"{cell:>18}" for cell in cells), ratios)
     if pairs := list(filter(None, map(_ratios, found.values()))):
         speeds, memories = zip(*pairs, strict=True)
         speed, memory = map(statistics.geometric_mean, (speeds, memories))

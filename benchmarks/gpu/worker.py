@@ -30,7 +30,7 @@ class Trainer:
     def __init__(self, case: Case, engine: str, dropout: bool = True) -> None:
         workload = suites.build("training", case.name, dropout, case.scale)
         assert workload.optimizer
-        self.model, self._inputs = workload.model.cuda(), [each.cuda() for each in workload.inputs]
+        self.model, self._inputs = workload.model.cuda(), [tensor.cuda() for tensor in workload.inputs]
         self.optimizer = workload.optimizer(self.model.parameters(), fused=True)
         self._autocast = torch.autocast("cuda", torch.bfloat16) if case.precision == "bfloat16" else None
         self._engine = engine
@@ -66,8 +66,8 @@ def check(case: Case) -> None:
 
 def _idle_in_graph_pools() -> int:
     """CUDA graphs hold this, though no tensor does."""
-    pooled = (each for each in torch.cuda.memory_snapshot() if tuple(each["segment_pool_id"]) != (0, 0))
-    return sum(each["total_size"] - each["allocated_size"] for each in pooled)
+    pooled = (segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0))
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
 
 
 def _seconds_a_step(trainer: Trainer, steps: int) -> float:
@@ -89,7 +89,7 @@ def measure(case: Case, engine: str) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     _seconds_a_step(trainer, 1)
     peak = max(torch.cuda.max_memory_allocated(), resting + idle)
-    state = sum(x.nbytes for each in trainer.optimizer.state.values() for x in each.values() if x.is_cuda)
+    state = sum(x.nbytes for entries in trainer.optimizer.state.values() for x in entries.values() if x.is_cuda)
     print(READY, flush=True)
     input()
     steps = max(int(_WINDOW_SECONDS / _seconds_a_step(trainer, 2)), 2)

@@ -92,8 +92,8 @@ def _parts(node: Node) -> list[Node]:
 
 def own_symbols(body: Graph) -> dict[str, Symbol]:
     """Those that a kernel takes as arguments, by name."""
-    found = symbols_in(tuple(each for node in body.nodes for each in node.attrs.values()))
-    return {each.name: each for each in sorted(found, key=str) if not is_axis_symbol(each)}
+    found = symbols_in(tuple(attribute for node in body.nodes for attribute in node.attrs.values()))
+    return {variable.name: variable for variable in sorted(found, key=str) if not is_axis_symbol(variable)}
 
 
 class Bodies:
@@ -108,7 +108,7 @@ class Bodies:
 
         def visit(node: Node) -> None:
             if node in inside:
-                operands = tuple(numbers[each] for each in data_inputs(node))
+                operands = tuple(numbers[operand] for operand in data_inputs(node))
                 if node.op is RECOMPUTE:
                     numbers[node] = operands[0]
                     return
@@ -123,11 +123,11 @@ class Bodies:
         pending = list(reversed(outputs))
         while pending:
             node = pending[-1]
-            missing = [each for each in data_inputs(node) if each not in numbers] if node in inside else []
+            missing = [operand for operand in data_inputs(node) if operand not in numbers] if node in inside else []
             pending += reversed(missing)
             if not missing and pending.pop() not in numbers:
                 visit(node)
-        results = tuple(numbers[each] for each in outputs)
+        results = tuple(numbers[output] for output in outputs)
         key = (
             results,
             *((op, ins, repr(attrs) if op is CONSTANT else None, *attrs.items()) for op, ins, attrs in steps),
@@ -138,5 +138,5 @@ class Bodies:
                 for op, operands, attrs in steps:
                     nodes.append(op(*(nodes[number] for number in operands), **attrs))
                 ends = [part for number in results for part in _parts(nodes[number])]
-            self._known[key] = Graph([each for each in nodes if each.op is PARAMETER], ends)
+            self._known[key] = Graph([node for node in nodes if node.op is PARAMETER], ends)
         return Instance(self._known[key], arguments, tuple(symbols.bindings))

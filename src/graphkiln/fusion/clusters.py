@@ -170,19 +170,21 @@ class _Clustering:
     def _merge_producers(self, candidate: Candidate) -> None:
         """A candidate joins only one cluster, so its producers merge first, where the later one is a plain map."""
         streamed = [self._homes[v] for v, accesses in candidate.reads.items() if v in self._homes and accesses == {1}]
-        if len(producers := sorted(dict.fromkeys(streamed), key=lambda each: each.position)) < 2:
+        if len(producers := sorted(dict.fromkeys(streamed), key=lambda cluster: cluster.position)) < 2:
             return
         *_, early, late = producers
         is_plain = all(
-            each.root.op.kind in (Kind.MAP, Kind.VIEW) and each.root.op is not CHECK for each in late.candidates
+            member.root.op.kind in (Kind.MAP, Kind.VIEW) and member.root.op is not CHECK for member in late.candidates
         )
         if not is_plain or early.size + late.size > _LARGEST_CLUSTER or self._is_too_early(late.candidates[0], early):
             return
-        fits = all(self._scale_in(early, each) == 1 and self._is_local(each, early, 1) for each in late.candidates)
+        fits = all(
+            self._scale_in(early, member) == 1 and self._is_local(member, early, 1) for member in late.candidates
+        )
         if fits and self._order.add_needs(early, late.needs):
-            for each in late.candidates:
-                early.add(each, 1)
-                self._homes[each.root] = early
+            for moved in late.candidates:
+                early.add(moved, 1)
+                self._homes[moved.root] = early
             late.candidates, late.needs, late.held = [], {early: None}, {}
 
     def _old_value_readers(self, candidate: Candidate) -> list[tuple[Candidate, set[Access]]]:
@@ -194,7 +196,7 @@ class _Clustering:
         index = self._loops.get(candidate.root)
         reads = [*candidate.reads, *(self._loop_reads[index] if index else ())]
         producers = (value.inputs[0] if value.op is ITEM else value for value in reads)
-        needs = [self._homes[each] for each in producers if each in self._homes]
+        needs = [self._homes[producer] for producer in producers if producer in self._homes]
         if candidate.root.op is HOST:
             needs += self._fallible if is_call(candidate.root, VOTE) else self._last_host
         if candidate.root.op is ASSIGN:
@@ -219,18 +221,20 @@ class _Clustering:
             if value in self._homes and None not in accesses:
                 producers.append(self._homes[value])
             if accesses == {1} and value.numel != 1 and len(readers) <= _MOST_READERS:
-                streaming = (each.root for each in readers if each.reads[value] == {1})
+                streaming = (reader.root for reader in readers if reader.reads[value] == {1})
                 siblings += [self._homes[root] for root in streaming if root in self._homes]
             elif (
                 is_large(value) and len(readers) <= 4 * _MOST_SLICES and candidate.root.op.kind in (Kind.MAP, Kind.VIEW)
             ):
-                slicing = (self._homes[each.root] for each in readers if each.root in self._homes)
+                slicing = (self._homes[reader.root] for reader in readers if reader.root in self._homes)
                 siblings += [
-                    each
-                    for each in slicing
-                    if not (each.contraction or each.stitched) and len(each.candidates) < _MOST_SLICES
+                    cluster
+                    for cluster in slicing
+                    if not (cluster.contraction or cluster.stitched) and len(cluster.candidates) < _MOST_SLICES
                 ]
-        by_lateness = (sorted(found, key=lambda each: each.position, reverse=True) for found in (producers, siblings))
+        by_lateness = (
+            sorted(found, key=lambda cluster: cluster.position, reverse=True) for found in (producers, siblings)
+        )
         return [cluster for found in by_lateness for cluster in found if not self._is_too_early(candidate, cluster)]
 
     def _is_too_early(self, candidate: Candidate, cluster: Cluster) -> bool:

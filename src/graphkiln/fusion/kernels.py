@@ -31,7 +31,7 @@ def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> 
     for number, group in enumerate(schedule(form_tile_groups(clusters, threads))):
         for cluster in group.clusters:
             fused.add(cluster, (number, group.tiles) if len(group.clusters) > 1 else None)
-    return Graph(graph.parameters, [fused.value(each) for each in graph.outputs], fused.effects)
+    return Graph(graph.parameters, [fused.value(output) for output in graph.outputs], fused.effects)
 
 
 def _sources(nodes: set[Node]) -> tuple[str, ...]:
@@ -51,7 +51,7 @@ class _KernelGraph:
         self._bodies = Bodies()
         self._values = {node: node for node in graph.parameters}
         self._finished: dict[Ordered, Node] = {}
-        self._stored = {without_reshapes(each) for each in graph.outputs}
+        self._stored = {without_reshapes(output) for output in graph.outputs}
         self._stored.update(*(cluster.reads.difference(cluster.held) for cluster in clusters))
         self._check_ranks = {node: rank for rank, node in enumerate(n for n in graph.nodes if n.op is CHECK)}
 
@@ -61,7 +61,7 @@ class _KernelGraph:
                 self._values[node] = LOAD(node.inputs[0], self._start)
             else:
                 assert node.op in (RESHAPE, ITEM, JOIN, CHUNKS) or not node.inputs, f"no kernel computes {node}"
-                self._values[node] = node.with_inputs([self.value(each) for each in node.inputs])
+                self._values[node] = node.with_inputs([self.value(operand) for operand in node.inputs])
         return self._values[node]
 
     def add(self, cluster: Cluster, group: tuple[int, Size | None] | None) -> None:
@@ -76,10 +76,10 @@ class _KernelGraph:
             self._finished[cluster] = self._add_kernel(cluster, token, group)
 
     def _token_before(self, cluster: Ordered) -> Node:
-        for each in cluster.needs:
-            if each not in self._finished:  # It has no kernel of its own.
-                self._finished[each] = self._token_before(each)
-        return ops.update_state(*(self._finished[each] for each in cluster.needs))
+        for need in cluster.needs:
+            if need not in self._finished:  # It has no kernel of its own.
+                self._finished[need] = self._token_before(need)
+        return ops.update_state(*(self._finished[need] for need in cluster.needs))
 
     def _add_kernel(self, cluster: Cluster, token: Node, group: tuple[int, Size | None] | None) -> Node:
         roots = [candidate.root for candidate in cluster.candidates]

@@ -46,10 +46,10 @@ def with_own_buffers(graph: Graph) -> Graph:
         outputs.append(computed(value, taken=without_reshapes(value) in sources))
         sources.add(without_reshapes(value))
     # Assigns come last, after every copy that reads an old value.
-    values = {each: computed(each.inputs[1]) for each in graph.effects if each.op is ASSIGN}
+    values = {effect: computed(effect.inputs[1]) for effect in graph.effects if effect.op is ASSIGN}
     effects = [
-        each.with_inputs([each.inputs[0], values[each], each.inputs[2]]) if each in values else each
-        for each in graph.effects
+        effect.with_inputs([effect.inputs[0], values[effect], effect.inputs[2]]) if effect in values else effect
+        for effect in graph.effects
     ]
     return Graph(graph.parameters, outputs, effects)
 
@@ -71,7 +71,7 @@ def free_to_clone(graph: Graph) -> set[Node]:
         if not isinstance(node.type, Tensor):
             continue
         if (node.op.kind is Kind.MAP and node.op is not COPY) or node.op.source_index:
-            parts = [costs.get(each, 0 if each.numel == 1 else _DEAREST_CLONE + 1) for each in node.inputs]
+            parts = [costs.get(operand, 0 if operand.numel == 1 else _DEAREST_CLONE + 1) for operand in node.inputs]
             if (cost := node.op.cost + sum(parts)) <= _DEAREST_CLONE:
                 costs[node] = cost
                 free.add(node)
@@ -97,19 +97,19 @@ def _context_below(node: Node, operand: Node, context: object) -> object:
 
 def accumulates(node: Node) -> bool:
     """Each contraction adds to a running sum as it goes, so that the terms are never all in memory."""
-    return node.op is ADD and any(without_reshapes(each).op.kind is Kind.CONTRACT for each in node.inputs)
+    return node.op is ADD and any(without_reshapes(operand).op.kind is Kind.CONTRACT for operand in node.inputs)
 
 
 def choose_roots(graph: Graph, preferred: Collection[Node], free: Collection[Node]) -> set[Node]:
     """Those in `free` are cloned into each user, unless they are `preferred` as roots."""
-    roots = {without_reshapes(each) for each in graph.outputs}
+    roots = {without_reshapes(output) for output in graph.outputs}
     contexts: dict[Node, object] = {}
     for node in reversed(graph.nodes):
         if node.op in (JOIN, CHUNKS):
             roots.update(node.inputs)
         elif node.op in (ASSIGN, HOST):
             operands = map(without_reshapes, data_inputs(node))
-            roots.update([node], (each for each in operands if not is_in_memory(each)))
+            roots.update([node], (operand for operand in operands if not is_in_memory(operand)))
         elif node.op is CHECK or is_whole(node) or ((node in contexts or node in roots) and not is_in_memory(node)):
             repeated = contexts.get(node) == _MANY and node not in free
             if repeated or node in preferred or accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
@@ -126,7 +126,7 @@ def _cut_large_trees(graph: Graph, roots: set[Node], needed: dict[Node, object])
     trees: dict[Node, frozenset[Node]] = {}
     for node in graph.nodes:
         if node in needed and node not in roots and not is_in_memory(node):
-            tree = frozenset([node]).union(*(trees.get(each, ()) for each in data_inputs(node)))
+            tree = frozenset([node]).union(*(trees.get(operand, ()) for operand in data_inputs(node)))
             if len(tree) > _LARGEST_TREE and node.op is not RESHAPE:
                 roots.add(node)
             else:

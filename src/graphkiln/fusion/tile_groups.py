@@ -83,7 +83,7 @@ def _can_join(cluster: Cluster, group: TileGroup) -> bool:
         or not divides(group.tiles, cluster.extent // cluster.width)
     ):
         return False
-    if any(not _writes_slices(each) and not cluster.reads.isdisjoint(each.held) for each in group.clusters):
+    if any(not _writes_slices(member) and not cluster.reads.isdisjoint(member.held) for member in group.clusters):
         return False
     reads = [
         candidate.reads[value]
@@ -103,11 +103,11 @@ def form_tile_groups(clusters: list[Cluster], threads: int) -> list[TileGroup]:
     groups: list[TileGroup] = []
     homes: dict[Ordered, TileGroup] = {}
     for cluster in clusters:
-        needs = list(dict.fromkeys(homes[each] for each in cluster.needs))
+        needs = list(dict.fromkeys(homes[need] for need in cluster.needs))
         if not cluster.candidates and len(needs) == 1:
             homes[cluster] = needs[0]
             continue
-        for group in sorted(needs, key=lambda each: each.position, reverse=True):
+        for group in sorted(needs, key=lambda group: group.position, reverse=True):
             if _can_join(cluster, group) and order.add_needs(group, needs):
                 break
         else:

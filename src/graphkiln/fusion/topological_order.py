@@ -26,17 +26,17 @@ class Order:
 
     def add_needs(self, member: Ordered, needs: Iterable[Ordered]) -> bool:
         """Moves the new needs, and theirs, ahead of `member`. Refuses if one of them needs `member`."""
-        direct = [each for each in needs if each is not member]
-        late = {each for each in direct if each.position > member.position}
+        direct = [need for need in needs if need is not member]
+        late = {need for need in direct if need.position > member.position}
         pending = list(late)
         while pending:
-            for each in pending.pop().needs:
-                if each is member or len(late) > _SEARCH_LIMIT:
+            for ancestor in pending.pop().needs:
+                if ancestor is member or len(late) > _SEARCH_LIMIT:
                     return False
-                if each.position > member.position and each not in late:
-                    late.add(each)
-                    pending.append(each)
-        for each in sorted(late, key=lambda each: each.position):
-            each.position = (*member.position[:-1], next(self._counter), math.inf)
+                if ancestor.position > member.position and each not in late:
+                    late.add(ancestor)
+                    pending.append(ancestor)
+        for moved in sorted(late, key=lambda moved: moved.position):
+            moved.position = (*member.position[:-1], next(self._counter), math.inf)
         member.needs.update(dict.fromkeys(direct))
         return True

@@ -10,7 +10,7 @@ from graphkiln.ir.types import Ref, Tensor
 def map_sizes(value: Any, function: Callable[[Expr], Size]) -> Any:
     """A copy of an attribute or type, with `function` applied to each symbolic size. Regions are left alone."""
     if isinstance(value, tuple):
-        return tuple(each if isinstance(each, int) else map_sizes(each, function) for each in value)
+        return tuple(element if isinstance(element, int) else map_sizes(element, function) for element in value)
     if isinstance(value, Expr):
         return function(value)
     if isinstance(value, Tensor):

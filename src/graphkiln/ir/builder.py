@@ -31,7 +31,7 @@ class _Traced(NamedTuple):
         """The region with parameters for a longer list of outer values."""
         graph, own = self.graph, len(self.graph.parameters) - len(self.captured)
         known = dict(zip(self.captured, graph.parameters[own:], strict=True))
-        others = (known.get(each) or ops.parameter("unused", each.type) for each in captured)
+        others = (known.get(outer) or ops.parameter("unused", outer.type) for outer in captured)
         return Graph([*graph.parameters[:own], *others], graph.outputs, graph.effects)
 
 
@@ -144,7 +144,7 @@ class Builder(Effects):
 
         With no sequences, `trips` says how often. In reverse, rows are both taken and stacked from the end.
         """
-        require(all(each.rank for each in sequences), "a sequence needs an axis to walk along")
+        require(all(sequence.rank for sequence in sequences), "a sequence needs an axis to walk along")
         require(bool(sequences) or trips is not None, "a scan needs a sequence or a number of trips")
         trips = sequences[0].shape[0] if trips is None else maximum(trips, 0)
         return self._loop(body, carries, sequences, trips, reverse=reverse)
@@ -173,7 +173,7 @@ class Builder(Effects):
         self._touched = touched
         if not rows:
             return self.while_loop(condition, lambda *values: body(*values)[0], *carries), []
-        empty = (ops.constant(0, each.dtype, (0, *each.shape)) for each in rows)
+        empty = (ops.constant(0, row.dtype, (0, *row.shape)) for row in rows)
         _, *results = self.while_loop(lambda flag, *_: flag, chunk, _flag(condition(*carries)), *carries, *empty)
         return results[:count], results[count:]
 
@@ -188,7 +188,7 @@ class Builder(Effects):
         types = types_of(arguments)
         known = self._functions.get((function, types))
         if not known:
-            is_new = all(each.body != function for each in self._callers)
+            is_new = all(caller.body != function for caller in self._callers)
             require(is_new, "a recursive call must keep the types of its arguments")
             known = self._define(function, types)
         operands = [*arguments, *map(self.load, known.refs)]
@@ -197,8 +197,8 @@ class Builder(Effects):
             values = self._add(CALL, operands + captured, name=known.name, regions=(graph,), depth_limit=depth_limit)
         else:
             require(results is not None, "a recursive call must name its `results`")
-            for each in self._callers[self._callers.index(known) + 1 :]:
-                each.is_closed = False
+            for inner in self._callers[self._callers.index(known) + 1 :]:
+                inner.is_closed = False
             given = (*(results or ()), *types_of(operands[len(arguments) :]))
             values = self._add(RECURSE, operands, is_ordered=True, name=known.name, results=given)
         return self._stored(known.refs, values)
@@ -231,10 +231,10 @@ class Builder(Effects):
             return list(map(traced, branches))
 
         refs, regions = self._with_state(build)
-        captured = list(dict.fromkeys(node for each in regions for node in each.captured))
-        graphs = tuple(each.taking(captured) for each in regions)
+        captured = list(dict.fromkeys(node for region in regions for node in region.captured))
+        graphs = tuple(region.taking(captured) for region in regions)
         inner = set().union(*map(_sizes_defined_in, graphs))
-        results, defines = self._common_types([types_of(each.outputs) for each in graphs], inner, "the branches")
+        results, defines = self._common_types([types_of(graph.outputs) for graph in graphs], inner, "the branches")
         given = [index, *operands, *map(self.load, refs), *captured]
         return self._stored(refs, self._add(SWITCH, given, regions=graphs, results=results, defines=defines))
 
@@ -247,7 +247,7 @@ class Builder(Effects):
         conditional: bool = False,
         reverse: bool = False,
     ) -> tuple[list[Node], list[Node]]:
-        count, rows = len(carries), tuple(row_of(each.tensor) for each in sequences)
+        count, rows = len(carries), tuple(row_of(sequence.tensor) for sequence in sequences)
         seen, types, defines = [types_of(carries)], types_of(carries), tuple[Size, ...]()
 
         def build(refs: list[Node]) -> _Traced:
@@ -289,7 +289,7 @@ class Builder(Effects):
         self, alternatives: Sequence[Sequence[Tensor]], inner: set[Symbol], what: str
     ) -> tuple[tuple[Tensor, ...], tuple[Size, ...]]:
         """Types that cover all alternatives, and their new symbols. Axes that vary together share one."""
-        kinds = {tuple((each.dtype, len(each.shape)) for each in types) for types in alternatives}
+        kinds = {tuple((tensor.dtype, len(tensor.shape)) for tensor in types) for types in alternatives}
         require(len(kinds) == 1, f"{what} differ in count, dtype or rank: {' and '.join(map(str, alternatives))}")
         new: dict[tuple[Size, ...], Size] = {}
 
@@ -301,7 +301,7 @@ class Builder(Effects):
             return new[sizes]
 
         columns = zip(*alternatives, strict=True)
-        types = tuple(Tensor(each[0].dtype, tuple(map(common, *(x.shape for x in each)))) for each in columns)
+        types = tuple(Tensor(column[0].dtype, tuple(map(common, *(x.shape for x in column)))) for column in columns)
         return types, tuple(new.values())
 
     def _with_state(self, build: Callable[[list[Node]], Any]) -> tuple[list[Node], Any]:
@@ -328,14 +328,14 @@ class Builder(Effects):
         """The values of `refs` are parameters too, from position `state_at` on or else after the others."""
         outer = self._start, self._host_chain, self._chains, self._unordered, self._state
         super().__init__()
-        arguments = [ops.parameter(f"x{number}", each) for number, each in enumerate(types)]
-        state = [ops.parameter("state", _zeros(each).type) for each in refs]
+        arguments = [ops.parameter(f"x{number}", tensor) for number, tensor in enumerate(types)]
+        state = [ops.parameter("state", _zeros(ref).type) for ref in refs]
         self._state = dict(zip(refs, state, strict=True))
         at = len(arguments) if state_at is None else state_at
         try:
             outputs = body(*arguments)
-            require(all(isinstance(each, Node) for each in outputs), "a body gives a sequence of nodes")
-            effects = [each for each in self.tokens() if each is not self._start]
+            require(all(isinstance(output, Node) for output in outputs), "a body gives a sequence of nodes")
+            effects = [token for token in self.tokens() if token is not self._start]
             return _closed([*arguments[:at], *state, *arguments[at:]], outputs, effects, self._start.serial)
         finally:
             self._start, self._host_chain, self._chains, self._unordered, self._state = outer
@@ -371,8 +371,8 @@ def _equal_up_to_names(
     types: Sequence[Tensor], defines: Sequence[Size], others: Sequence[Tensor], other_defines: Sequence[Size]
 ) -> bool:
     names = dict(zip(other_defines, defines, strict=False))
-    renamed = [tuple(names.get(size, size) for size in each.shape) for each in others]
-    return len(defines) == len(other_defines) and renamed == [each.shape for each in types]
+    renamed = [tuple(names.get(size, size) for size in tensor.shape) for tensor in others]
+    return len(defines) == len(other_defines) and renamed == [tensor.shape for tensor in types]
 
 
 def _closed(parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node], first: int) -> _Traced:
@@ -381,7 +381,7 @@ def _closed(parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequen
     pending = list(found)
     for node in pending:
         if node.serial >= first:
-            fresh = [each for each in dict.fromkeys(node.inputs) if each not in found]
+            fresh = [operand for operand in dict.fromkeys(node.inputs) if operand not in found]
             found.update(dict.fromkeys(fresh))
             pending += fresh
     new = {node: node for node in parameters}
@@ -392,6 +392,6 @@ def _closed(parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequen
             new[node] = ops.parameter("outer", node.type)
             captured.append(node)
         else:
-            new[node] = node.with_inputs([new[each] for each in node.inputs])
-    ends = ([new[each] for each in nodes] for nodes in ([*parameters, *captured], outputs, effects))
+            new[node] = node.with_inputs([new[operand] for operand in node.inputs])
+    ends = ([new[node] for node in nodes] for nodes in ([*parameters, *captured], outputs, effects))
     return _Traced(Graph(*ends), captured)

@@ -54,10 +54,10 @@ class Op:
 
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
         try:
-            result = self.infer(*[each.type for each in inputs], **attrs)
+            result = self.infer(*[operand.type for operand in inputs], **attrs)
         except GraphError as error:
             where = f" at {source}" if (source := _source.get()) else ""
-            raise GraphError(f"{self.name}{tuple(each.type for each in inputs)}{where}: {error}") from None
+            raise GraphError(f"{self.name}{tuple(operand.type for operand in inputs)}{where}: {error}") from None
         return Node(self, inputs, attrs, result, _source.get())
 
     def __repr__(self) -> str:
@@ -168,10 +168,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def elementwise(name: str, *operands: Node | Scalar) -> Node:
     """Applies a map op, broadcasting as NumPy does. Numbers take the last tensor's dtype; nothing is promoted."""
-    tensors = [each for each in operands if isinstance(each, Node)]
-    shape = broadcast_shapes(*(each.shape for each in tensors))
-    nodes = (each if isinstance(each, Node) else constant(each, tensors[-1].dtype) for each in operands)
-    return OPS[name](*(broadcast(each, shape) if each.rank else each for each in nodes))
+    tensors = [operand for operand in operands if isinstance(operand, Node)]
+    shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
+    nodes = (operand if isinstance(operand, Node) else constant(operand, tensors[-1].dtype) for operand in operands)
+    return OPS[name](*(broadcast(operand, shape) if operand.rank else operand for operand in nodes))
 
 
 class Graph:
@@ -207,7 +207,7 @@ class Graph:
         try:
             for node in self.nodes:
                 if node not in new:
-                    inputs = [new[each] for each in node.inputs]
+                    inputs = [new[operand] for operand in node.inputs]
                     _source.set(node.source)
                     new[node] = rule(node, inputs) or node.with_inputs(inputs)
         finally:
@@ -219,5 +219,5 @@ class Graph:
         new = dict(zip(self.parameters, arguments, strict=True))
         for node in self.nodes:
             if node not in new:
-                new[node] = node.with_inputs([new[each] for each in node.inputs])
+                new[node] = node.with_inputs([new[operand] for operand in node.inputs])
         return [new[node] for node in self.outputs]

@@ -63,7 +63,7 @@ class _Scope(NamedTuple):
     run: RunNode
 
     def define(self, node: Node, patterns: Sequence[Tensor], values: Sequence[Array]) -> None:
-        found = defined_sizes(patterns, [each.shape for each in values], node.attrs["defines"])
+        found = defined_sizes(patterns, [value.shape for value in values], node.attrs["defines"])
         self.sizes.update({str(name): size for name, size in found.items()})
 
 
@@ -78,16 +78,16 @@ def _run_region(graph: Graph, arguments: Sequence[Any], scope: _Scope) -> _Run:
     for node in graph.nodes:
         if node in loops:
             continue
-        inputs = [None if each in loops else values[each] for each in node.inputs]
+        inputs = [None if operand in loops else values[operand] for operand in node.inputs]
         if node.op is CHUNKS and node not in values:
             values |= _run_chunks(graph, loops, loop_of(node), values, scope)
         elif node.op in CONTROL:
             values[node] = (None, *(yield from _run_control(node, inputs[1:], scope)))
         elif node not in values:
             values[node] = scope.run(node, inputs, scope.sizes, scope.host)
-        for each in node.inputs:
-            if users[each][-1] is node and each not in kept:
-                values.pop(each, None)
+        for used in node.inputs:
+            if users[used][-1] is node and each not in kept:
+                values.pop(used, None)
     return [values[node] for node in graph.outputs]
 
 
@@ -143,7 +143,7 @@ def _run_loop(node: Node, operands: list[Any], scope: _Scope) -> _Run:
     for trip in itertools.count() if trips is None else range(trips)[:: -1 if attrs["reverse"] else 1]:
         if attrs["conditional"] and not carries[0]:
             break
-        given = [*carries, *(each[trip, ...] for each in operands[count:walked]), *operands[walked:]]
+        given = [*carries, *(sequence[trip, ...] for sequence in operands[count:walked]), *operands[walked:]]
         results = yield _run_region(body, given, scope)
         carries = results[:count]
         scope.define(node, patterns, carries)
@@ -162,10 +162,12 @@ def run_node(
     """`inside` runs the nodes of its body."""
 
     def resolve(size: Expr) -> Size:
-        return substitute(size, {each: sizes[each.name] for each in size.symbols if each.name in sizes})
+        return substitute(size, {symbol: sizes[symbol.name] for symbol in size.symbols if symbol.name in sizes})
 
     if body := node.attrs.get("body"):
-        inner = {each.name: evaluate(size, sizes) for each, size in bound_symbols(node.attrs.get("sizes", ())).items()}
+        inner = {
+            symbol.name: evaluate(size, sizes) for symbol, size in bound_symbols(node.attrs.get("sizes", ())).items()
+        }
         return tuple(interpret(body, inputs if node.op is COMPOSITE else inputs[1:], {**sizes, **inner}, host, inside))
     attrs = {name: map_sizes(value, resolve) for name, value in node.attrs.items()}
     if node.op.reference:
@@ -179,8 +181,8 @@ def run_node(
         raise CHECK_ERRORS[attrs["error"]](attrs["message"])
     elif node.op is HOST:
         assert host, "the graph has host ops, but no handler was given"
-        results = [np.empty(each.shape, each.dtype.numpy) for each in attrs["results"]]
-        host(attrs["call"], [each.copy() for each in inputs[1:]], attrs["sizes"], results)
+        results = [np.empty(result.shape, result.dtype.numpy) for result in attrs["results"]]
+        host(attrs["call"], [operand.copy() for operand in inputs[1:]], attrs["sizes"], results)
         return (None, *results)
     elif node.op in COLLECTIVES:
         assert host, "the graph has collectives, but no handler was given"
@@ -190,8 +192,11 @@ def run_node(
 
 def _run_collective(node: Node, operands: list[Array], sizes: Mapping[str, int], host: HostHandler) -> Array:
     """As a bucket of its own, awaited at once."""
-    flat, shape = [each.flatten() for each in operands], [evaluate(each, sizes) for each in result_type(node).shape]
+    flat, shape = (
+        [operand.flatten() for operand in operands],
+        [evaluate(size, sizes) for size in result_type(node).shape],
+    )
     results = [] if node.op in IN_PLACE else [np.empty(math.prod(shape), flat[0].dtype)]
-    host(start_call(node, 0), flat, [evaluate(each, sizes) for each in start_sizes([node])], results)
+    host(start_call(node, 0), flat, [evaluate(size, sizes) for size in start_sizes([node])], results)
     host(wait_call(0), (), (), ())
     return (results or flat)[0].reshape(shape)

@@ -46,7 +46,7 @@ class _Encoder:
             return value
         match value:
             case tuple() | list():
-                return [each if type(each) is int else self.value(each) for each in value]
+                return [element if type(element) is int else self.value(element) for element in value]
             case float():
                 return {"float": repr(value)}
             case DType():
@@ -60,7 +60,7 @@ class _Encoder:
             case Blob():
                 return {"blob": base64.b64encode(value.data).decode()}
             case dict():
-                return {"dict": {name: self.value(each) for name, each in value.items()}}
+                return {"dict": {name: self.value(entry) for name, entry in value.items()}}
             case Expr():
                 if value not in self._numbers:
                     self.sizes.append([[factor, *map(self._atom, atoms)] for atoms, factor in value.terms])
@@ -83,13 +83,13 @@ class _Encoder:
         nodes = [
             [
                 node.op.name,
-                [numbers[each] for each in node.inputs],
-                {name: self.value(each) for name, each in node.attrs.items()},
+                [numbers[operand] for operand in node.inputs],
+                {name: self.value(attribute) for name, attribute in node.attrs.items()},
                 self.sources.setdefault(node.source, len(self.sources)) if self._keeps_sources else 0,
             ]
             for node in graph.nodes
         ]
-        ends = {name: [numbers[each] for each in getattr(graph, name)] for name in _ENDS}
+        ends = {name: [numbers[node] for node in getattr(graph, name)] for name in _ENDS}
         return {"nodes": nodes, **ends}
 
 
@@ -109,13 +109,13 @@ class _Decoder:
         nodes: list[Node] = []
         for op, inputs, attrs, source in graph["nodes"]:
             with located(self._sources[source]):
-                decoded = {name: self.value(each) for name, each in attrs.items()}
+                decoded = {name: self.value(attribute) for name, attribute in attrs.items()}
                 nodes.append(OPS[op](*(nodes[number] for number in inputs), **decoded))
         self._graphs.append(Graph(*([nodes[number] for number in graph[name]] for name in _ENDS)))
 
     def value(self, value: Any) -> Any:
         if isinstance(value, list):
-            return tuple([each if type(each) is int else self.value(each) for each in value])
+            return tuple([element if type(element) is int else self.value(element) for element in value])
         if not isinstance(value, dict):
             return value
         ((tag, content),) = value.items()
@@ -133,7 +133,7 @@ class _Decoder:
             case "blob":
                 return Blob(base64.b64decode(content))
             case "dict":
-                return {name: self.value(each) for name, each in content.items()}
+                return {name: self.value(entry) for name, entry in content.items()}
             case "size":
                 return self._sizes[content]
             case "graph":

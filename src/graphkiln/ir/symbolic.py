@@ -109,7 +109,7 @@ class Expr:
         def term(monomial: Monomial, factor: int) -> str:
             return "*".join([str(factor)] * (factor != 1 or not monomial) + [atom.text for atom in monomial])
 
-        return " + ".join(term(*each) for each in self.terms).replace("+ -", "- ")
+        return " + ".join(term(*parts) for parts in self.terms).replace("+ -", "- ")
 
 
 Size = int | Expr
@@ -271,7 +271,7 @@ def _shared_factors(size: Size, divisor: Size) -> list[Size]:
         _collect([(tuple(a for a in dict.fromkeys(lead) if a in monomial), math.gcd(factor, lead_factor))])
         for monomial, factor in terms_of(size)
     }
-    return sorted(shared - {1, divisor}, key=lambda each: (-hint_of(each), repr(each)))
+    return sorted(shared - {1, divisor}, key=lambda size: (-hint_of(size), repr(size)))
 
 
 @lru_cache(maxsize=2048)
@@ -297,7 +297,7 @@ Bounds = tuple[Size | None, Size | None]
 
 
 def _has_index(size: Size) -> bool:
-    return any(each.limit is not None for each in symbols_of(size))
+    return any(variable.limit is not None for variable in symbols_of(size))
 
 
 def _atom_bounds(atom: Atom) -> Bounds:
@@ -345,9 +345,11 @@ def _atom_is_nonnegative(atom: Atom) -> bool:
 def _is_nonnegative(size: Size) -> bool:
     if not isinstance(size, Expr):
         return size >= 0
-    if any(each.low < 0 for each in size.symbols):
+    if any(variable.low < 0 for variable in size.symbols):
         return False
-    shifted = substitute(size, {each: symbol(each.name) + each.low for each in size.symbols if each.low})
+    shifted = substitute(
+        size, {variable: symbol(variable.name) + variable.low for variable in size.symbols if variable.low}
+    )
     return all(factor >= 0 and all(map(_atom_is_nonnegative, monomial)) for monomial, factor in terms_of(shifted))
 
 

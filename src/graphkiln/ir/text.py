@@ -6,7 +6,11 @@ from graphkiln.ir.ops.control import regions_of
 
 def printable(text: str) -> str:
     """A name in a model must not steer the terminal, or start a line of its own."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    )
 
 
 def to_text(graph: Graph, sources: bool = True, name: str = "main") -> str:
@@ -15,20 +19,22 @@ def to_text(graph: Graph, sources: bool = True, name: str = "main") -> str:
     lines = []
     for current in graphs:
         names = {node: f"%{number}" for number, node in enumerate(current.nodes)}
-        lines.append(f"graph {region_names[current]}({', '.join(names[each] for each in current.parameters)}):")
+        lines.append(
+            f"graph {region_names[current]}({', '.join(names[parameter] for parameter in current.parameters)}):"
+        )
         for node in current.nodes:
-            arguments = [names[each] for each in node.inputs]
+            arguments = [names[operand] for operand in node.inputs]
             for key, value in node.attrs.items():
                 if key in ("body", "regions"):
                     for region in regions_of(node):
                         if region not in region_names:
                             region_names[region] = f"region{len(graphs)}"
                             graphs.append(region)
-                    arguments.append(f"{key}={'|'.join(region_names[each] for each in regions_of(node))}")
+                    arguments.append(f"{key}={'|'.join(region_names[region] for region in regions_of(node))}")
                 elif key not in ("shape", "dtype", "type", "settings"):
                     arguments.append(f"{key}={value!r}")
             comment = f"  # {printable(node.source)}" if sources and node.source else ""
             lines.append(f"  {names[node]}: {node.type} = {node.op.name}({', '.join(arguments)}){comment}")
-        after = f" after {', '.join(names[each] for each in current.effects)}" if current.effects else ""
-        lines.append(f"  return {', '.join(names[each] for each in current.outputs)}{after}")
+        after = f" after {', '.join(names[effect] for effect in current.effects)}" if current.effects else ""
+        lines.append(f"  return {', '.join(names[output] for output in current.outputs)}{after}")
     return "\n".join(lines)

@@ -23,7 +23,7 @@ def _verify_sizes(graph: Graph, unknown: set[Symbol], verified: set[Graph]) -> N
     verified.add(graph)
     for node in graph.nodes:
         unknown = unknown - symbols_in(node.attrs["defines"]) if "defines" in node.attrs else unknown
-        early = sorted(each.name for each in symbols_in((node.type, *node.attrs.values())) & unknown)
+        early = sorted(symbol.name for symbol in symbols_in((node.type, *node.attrs.values())) & unknown)
         require(not early, f"{node} from {node.source or 'no source line'}: {', '.join(early)} has no value here")
         for region in regions_of(node) if node.op in CONTROL else ():
             if region not in verified:
@@ -41,13 +41,13 @@ def _verify_region(graph: Graph, verified: set[Graph], callers: Mapping[str, Gra
     defined: set[Node] = set()
     parameters = set(graph.parameters)
     require(len(parameters) == len(graph.parameters), "a parameter is listed twice")
-    require(all(each.type == TOKEN for each in graph.effects), "an effect is not a token")
+    require(all(effect.type == TOKEN for effect in graph.effects), "an effect is not a token")
     last_write: dict[Node, Node] = {}
     for node in graph.nodes:
         try:
             require(defined.issuperset(node.inputs), "an operand comes after its user")
             require((node.op is PARAMETER) == (node in parameters), "parameters and the parameter list differ")
-            inferred = node.op.infer(*(each.type for each in node.inputs), **node.attrs)
+            inferred = node.op.infer(*(operand.type for operand in node.inputs), **node.attrs)
             require(inferred == node.type, f"its operands give {inferred}")
             _verify_state(node, last_write)
             if node.op is RECURSE and node.attrs["name"] in callers:  # A function's body is also verified alone.
@@ -64,7 +64,7 @@ def _verify_region(graph: Graph, verified: set[Graph], callers: Mapping[str, Gra
 
 def _verify_state(node: Node, last_write: dict[Node, Node]) -> None:
     if node.op not in (LOAD, ASSIGN):
-        require(not any(isinstance(each.type, Ref) for each in node.inputs), "only load and assign take a ref")
+        require(not any(isinstance(operand.type, Ref) for operand in node.inputs), "only load and assign take a ref")
         return
     ref, token = node.inputs[0], node.inputs[-1]
     if ref in last_write:
@@ -80,6 +80,6 @@ def _follows(token: Node, write: Node) -> bool:
         if node is write:
             return True
         if node.op is UPDATE_STATE and node.serial > write.serial:
-            pending += [each for each in node.inputs if each not in seen]
+            pending += [operand for operand in node.inputs if operand not in seen]
             seen.update(node.inputs)
     return False

@@ -62,7 +62,7 @@ def aligned(nbytes: Size) -> Size:
 def _results(node: Node) -> list[tuple[int, Tensor | None]]:
     """A kernel's check has no tensor; a host op's token is no result at all."""
     assert isinstance(node.type, tuple)
-    results = [(position, each if isinstance(each, Tensor) else None) for position, each in enumerate(node.type)]
+    results = [(position, result if isinstance(result, Tensor) else None) for position, result in enumerate(node.type)]
     return results[1:] if node.op is HOST else results
 
 
@@ -88,12 +88,17 @@ def _phases(graph: Graph) -> list[Step]:
     phase, has_large, previous = 0, False, None
     for node in graph.nodes:
         if node.op is UPDATE_STATE:
-            ready[node] = max((ready[each] for each in node.inputs), default=0)
+            ready[node] = max((ready[operand] for operand in node.inputs), default=0)
         elif node.op in (KERNEL, HOST):
-            moved = [*(each.tensor for each in node.inputs[1:]), *(tensor for _, tensor in _results(node) if tensor)]
+            moved = [
+                *(operand.tensor for operand in node.inputs[1:]),
+                *(tensor for _, tensor in _results(node) if tensor),
+            ]
             is_large = any(hint_of(tensor.nbytes) > _SMALL_BYTES for tensor in moved)
             continues_group = previous and tile_group_of(node) and tile_group_of(node) == tile_group_of(previous)
-            is_alone = any(each and (each.op is HOST or tile_group_of(each)) for each in (node, previous))
+            is_alone = any(
+                neighbour and (neighbour.op is HOST or tile_group_of(neighbour)) for neighbour in (node, previous)
+            )
             is_alone |= bool(previous and _loop_of(previous) != _loop_of(node))
             if not continues_group and (is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)):
                 phase, has_large = phase + 1, False
@@ -220,13 +225,16 @@ class _Assignment:
                 continue  # It is one part of a joined buffer.
             if without_reshapes(operands[number]).op is ITEM:
                 result = _result_behind(operands[number])
-                maker, others = self._steps[result[0]], [each for each in self._readers[result] if each is not step]
+                maker, others = (
+                    self._steps[result[0]],
+                    [reader for reader in self._readers[result] if reader is not step],
+                )
                 if _loop_of(maker.node) != _loop_of(step.node):
                     continue  # The next chunk reads it again.
                 # Only a tile group's own slices are ordered within one phase.
                 if all(
-                    each.node.serial < step.node.serial if space == "tile" else each.phase < step.phase
-                    for each in others
+                    reader.node.serial < step.node.serial if space == "tile" else reader.phase < step.phase
+                    for reader in others
                 ):
                     return home
         return None

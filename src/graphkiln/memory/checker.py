@@ -90,7 +90,7 @@ def _overlap_under_constraints(
         return all(ancestors[buffers[other].first] >> user & 1 for user in users)
 
     covering: list[int] = []
-    for index in sorted((n for n, each in enumerate(buffers) if each.size), key=offsets.__getitem__):
+    for index in sorted((n for n, buffer in enumerate(buffers) if buffer.size), key=offsets.__getitem__):
         covering = [other for other in covering if offsets[other] + buffers[other].size > offsets[index]]
         for other in covering:
             if not (other in aliases[index] or ends_before(other, index) or ends_before(index, other)):

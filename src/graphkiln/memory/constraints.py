@@ -94,8 +94,8 @@ def _join(count: int, links: list[_Link]) -> tuple[list[Integers], Integers]:
 
 def _rivals(buffers: Sequence[Buffer], constraints: Constraints, alias_sets: list[Integers]) -> _Rivals:
     """For a buffer, those with which it must share no byte."""
-    sizes, firsts, lasts = np.array([(each.size, each.first, each.last) for each in buffers]).T.copy()
-    users = [(each.first, each.last, *constraints.other_users.get(n, ())) for n, each in enumerate(buffers)]
+    sizes, firsts, lasts = np.array([(buffer.size, buffer.first, buffer.last) for buffer in buffers]).T.copy()
+    users = [(buffer.first, buffer.last, *constraints.other_users.get(n, ())) for n, buffer in enumerate(buffers)]
     if constraints.other_users and not constraints.tasks:
         raise ValueError("The constraints name other users, but no tasks.")
     order = StreamOrder(constraints.tasks, users) if constraints.tasks else None

@@ -69,7 +69,7 @@ def _restarts(problem: Problem) -> Iterator[tuple[Integers, bool, int]]:
     generator = np.random.default_rng(0)
     for lap in count():
         sizes, spans = (
-            each * (generator.uniform(1, 2, len(each)) if lap else 1.0) for each in (problem.sizes, lengths)
+            column * (generator.uniform(1, 2, len(column)) if lap else 1.0) for column in (problem.sizes, lengths)
         )
         areas = sizes * spans
         # The last key decides first.

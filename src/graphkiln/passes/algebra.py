@@ -36,17 +36,19 @@ def _smallest_source(operand: Node) -> Node:
 
 @RULES.on(Kind.MAP)
 def compute_before_broadcast(node: Node) -> Node | None:
-    if node.op is RANDOM or not any(each.op in (CONSTANT, BROADCAST) and each.shape for each in node.inputs):
+    if node.op is RANDOM or not any(operand.op in (CONSTANT, BROADCAST) and operand.shape for operand in node.inputs):
         return None
-    operands = [_smallest_source(each) for each in node.inputs]
-    shape = ops.broadcast_shapes(*(each.shape for each in operands))
+    operands = [_smallest_source(operand) for operand in node.inputs]
+    shape = ops.broadcast_shapes(*(operand.shape for operand in operands))
     if node.op is CHECK:
         # A symbolic size may be zero, and then nothing is checked.
         known = isinstance(node.inputs[0].numel, int)
         return CHECK(*operands, **node.attrs) if known else None
     if shape == node.shape and all(new.rank == old.rank for new, old in zip(operands, node.inputs, strict=True)):
         return None
-    smaller = node.op(*(ops.broadcast(each, shape) if each.rank else each for each in operands), **node.attrs)
+    smaller = node.op(
+        *(ops.broadcast(operand, shape) if operand.rank else operand for operand in operands), **node.attrs
+    )
     return ops.broadcast(smaller, node.shape)
 
 
@@ -63,7 +65,7 @@ def neutral_operand(node: Node) -> Node | None:
 
 @RULES.on(MUL, AND)
 def integer_times_zero(node: Node) -> Node | None:
-    if not node.dtype.is_float and any(_is(each, 0) for each in node.inputs):
+    if not node.dtype.is_float and any(_is(operand, 0) for operand in node.inputs):
         return ops.constant(0, node.dtype, node.shape)
     return None
 

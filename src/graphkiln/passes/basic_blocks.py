@@ -30,11 +30,11 @@ def with_carries_as_refs(body: Graph, carried: Sequence[int]) -> Graph:
     effects, parameters = ops.Effects(), list(body.parameters)
     for number in carried:
         parameters[number] = ops.parameter("carry", Ref(parameters[number].tensor))
-    arguments = [effects.load(each) if isinstance(each.type, Ref) else each for each in parameters]
+    arguments = [effects.load(parameter) if isinstance(parameter.type, Ref) else parameter for parameter in parameters]
     ends = Graph(body.parameters, [*body.outputs, *body.effects]).inlined(arguments)
     for number in carried:
         effects.assign(parameters[number], ends[number])
-    outputs = [each for number, each in enumerate(ends[: len(body.outputs)]) if number not in carried]
+    outputs = [end for number, end in enumerate(ends[: len(body.outputs)]) if number not in carried]
     return Graph(parameters, outputs, [*ends[len(body.outputs) :], *effects.tokens()])
 
 
@@ -79,7 +79,7 @@ class Blocks:
         passed = 0
         for node in graph.nodes:
             sizes = symbols_in((node.type, *node.attrs.values())) if defined else ()
-            after = [*(defined.get(each, 0) for each in sizes), *map(positions.__getitem__, node.inputs)]
+            after = [*(defined.get(size, 0) for size in sizes), *map(positions.__getitem__, node.inputs)]
             is_part = node.op is ITEM and not _is_given(node)
             positions[node] = passed if node.op in CONTROL else max(after if is_part else [passed, *after])
             passed += node.op in CONTROL
@@ -132,7 +132,7 @@ class Blocks:
         for node in pending:
             if not self.is_stored_before(number, node):
                 refs = node.inputs[:1] if node.op in (LOAD, ASSIGN) else ()
-                fresh = [each for each in dict.fromkeys((*refs, *_operands(node))) if each not in inside]
+                fresh = [operand for operand in dict.fromkeys((*refs, *_operands(node))) if operand not in inside]
                 inside.update(dict.fromkeys(fresh))
                 pending += fresh
         start = ops.update_state()
@@ -146,14 +146,16 @@ class Blocks:
             elif node.op is RECOMPUTE:
                 new[node] = ops.recompute(value := new[node.inputs[0]], new.get(node.inputs[1], value))
             elif node.op is not ASSIGN:
-                new[node] = node.with_inputs([new.get(each, start) for each in node.inputs])
+                new[node] = node.with_inputs([new.get(operand, start) for operand in node.inputs])
                 if node.op in (CHECK, *HOSTED):
                     fallible.append(new[node] if node.op is CHECK else ops.item(new[node], 0))
         commit = ops.update_state(*fallible)
         assigns = [
-            each.with_inputs([*(new[x] for x in each.inputs[:2]), commit]) for each in effects if each.op is ASSIGN
+            effect.with_inputs([*(new[x] for x in effect.inputs[:2]), commit])
+            for effect in effects
+            if effect.op is ASSIGN
         ]
-        graph = Graph([new[each] for each in reads], [new[each] for each in (*wanted, *keeps)], [commit, *assigns])
+        graph = Graph([new[value] for value in reads], [new[value] for value in (*wanted, *keeps)], [commit, *assigns])
         return Block(graph, reads, keeps)
 
 
@@ -163,5 +165,5 @@ def _frees_memory(node: Node) -> bool:
             value = value.inputs[0]
         return value
 
-    computed = {each for each in map(behind_views, data_inputs(node)) if each.inputs}
+    computed = {value for value in map(behind_views, data_inputs(node)) if value.inputs}
     return sum(map(typical_bytes, computed)) > typical_bytes(node)

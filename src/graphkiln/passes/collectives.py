@@ -68,13 +68,13 @@ def _with_buckets(graph: Graph) -> list[Node | _Bucket]:
     purpose = None
 
     def close_all() -> None:
-        order.extend([*filling.values(), *(each for each in put_off if each.op not in COLLECTIVES)])
+        order.extend([*filling.values(), *(waiting for waiting in put_off if waiting.op not in COLLECTIVES)])
         filling.clear()
         put_off.clear()
 
     for node in graph.nodes:
         operands = node.inputs[1:] if node.op in COLLECTIVES else node.inputs
-        must_wait = any(each in put_off for each in operands)
+        must_wait = any(operand in put_off for operand in operands)
         if node.op is HOST or (node.op in COLLECTIVES and (must_wait or node.attrs["purpose"] != purpose)):
             close_all()  # A host op may communicate too, so it keeps its place.
         if node.op in COLLECTIVES:
@@ -97,34 +97,34 @@ def _earliest_actions(order: list[Node | _Bucket]) -> dict[int, list[Node | _Buc
     actions: dict[int, list[Node | _Bucket]] = defaultdict(list)
     ready: dict[Node, int] = {}
     host = started = 0
-    for position, each in enumerate(order):
-        if isinstance(each, _Bucket):
-            times = [max(ready[operand] for operand in member.inputs[1:]) for member in each.members]
+    for position, entry in enumerate(order):
+        if isinstance(entry, _Bucket):
+            times = [max(ready[operand] for operand in member.inputs[1:]) for member in entry.members]
             started = max(started, host, *times)
-            for member, time in zip(each.members, times, strict=True):
+            for member, time in zip(entry.members, times, strict=True):
                 actions[max(time, host) if time else started].append(member)
-            actions[started].append(each)
-        elif each.op.kind in _LIGHT and not _is_result(each):
-            ready[each] = max((ready[operand] for operand in each.inputs), default=0)
+            actions[started].append(entry)
+        elif entry.op.kind in _LIGHT and not _is_result(entry):
+            ready[entry] = max((ready[operand] for operand in entry.inputs), default=0)
         else:
-            ready[each] = position
-            host = position if each.op is HOST else host
+            ready[entry] = position
+            host = position if entry.op is HOST else host
     return actions
 
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
         order = _with_buckets(graph)
-        self._positions = {each: position for position, each in enumerate(order)}
-        self._buckets = {member: each for each in order if isinstance(each, _Bucket) for member in each.members}
+        self._positions = {entry: position for position, entry in enumerate(order)}
+        self._buckets = {member: entry for entry in order if isinstance(entry, _Bucket) for member in entry.members}
         self._new = {node: node for node in graph.parameters}
         self._stored: dict[Node, list[Node]] = {}
         self._under_way: list[_Bucket] = []
         self._started, self._chain = 0, ops.update_state()
         actions = _earliest_actions(order)
-        for position, each in enumerate(order):
-            if isinstance(each, Node) and not _is_result(each):
-                self._value(each)
+        for position, step in enumerate(order):
+            if isinstance(step, Node) and not _is_result(step):
+                self._value(step)
             for action in actions.get(position, ()):
                 if isinstance(action, _Bucket):
                     self._start(action)
@@ -147,7 +147,7 @@ class _Lowering:
         return self._new[wanted]
 
     def _copy(self, node: Node) -> Node:
-        inputs = [self._new[each] for each in node.inputs]
+        inputs = [self._new[operand] for operand in node.inputs]
         if node.op is not HOST:
             return node.with_inputs(inputs)
         self._wait_for_all()
@@ -163,12 +163,12 @@ class _Lowering:
     def _start(self, bucket: _Bucket) -> None:
         members, first = bucket.members, bucket.members[0]
         if first.op not in IN_PLACE:
-            for earlier in [each for each in self._under_way if len(each.buffers) > 1][: 1 - _MOST_UNDER_WAY]:
+            for earlier in [pending for pending in self._under_way if len(pending.buffers) > 1][: 1 - _MOST_UNDER_WAY]:
                 self._wait(earlier)
         # Those that fill whole cache lines go first, and so stay aligned.
-        members.sort(key=lambda each: not divides(_LINE_BYTES, each.inputs[1].tensor.nbytes))
+        members.sort(key=lambda member: not divides(_LINE_BYTES, member.inputs[1].tensor.nbytes))
         operands = [JOIN(*parts) for parts in zip(*map(self._stored.__getitem__, members), strict=True)]
-        result = Tensor(operands[0].dtype, (sum(result_type(each).numel for each in members),))
+        result = Tensor(operands[0].dtype, (sum(result_type(member).numel for member in members),))
         results = [] if first.op in IN_PLACE else [result]
         bucket.ticket, self._started = self._started, self._started + 1
         with located(first.source):
@@ -197,7 +197,7 @@ class _Lowering:
             return self._chain
         # A gathered bucket holds all of one rank's members, then all of the next one's.
         copies = member.attrs["ranks"] if member.op is ALL_GATHER else 1
-        lengths = [result_type(each).numel // copies for each in bucket.members]
+        lengths = [result_type(member).numel // copies for member in bucket.members]
         number = bucket.members.index(member)
         rows = ops.reshape(whole, (copies, sum(lengths)))
         return ops.reshape(ops.narrow(rows, 1, sum(lengths[:number]), lengths[number]), part.shape)

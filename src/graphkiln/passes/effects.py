@@ -40,5 +40,5 @@ def commit_effects(graph: Graph) -> Graph:
     return Graph(
         graph.parameters,
         forwarded.outputs,
-        [commit, *assigns, *(each for each in forwarded.effects if each.op is CHECKPOINT)],
+        [commit, *assigns, *(effect for effect in forwarded.effects if effect.op is CHECKPOINT)],
     )

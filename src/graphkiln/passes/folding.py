@@ -47,8 +47,8 @@ def view_of_constant(node: Node) -> Node | None:
     data = node.inputs[:1] if node.op is GATHER else node.inputs
     if (
         node.op not in (REPAIR, NIBBLES, DEQUANTIZE)
-        and all(each.op is CONSTANT for each in data)
-        and len({repr(constant_of(each)) for each in data}) == 1
+        and all(operand.op is CONSTANT for operand in data)
+        and len({repr(constant_of(operand)) for operand in data}) == 1
     ):
         return ops.constant(data[0].attrs["value"], node.dtype, node.shape)
     return None
@@ -60,14 +60,18 @@ def _is_small(node: Node) -> bool:
 
 @RULES.on(*COMPUTED_KINDS)
 def fold_constants(node: Node) -> Node | None:
-    if not node.inputs or not node.op.reference or any(each.op not in (CONSTANT, LITERAL) for each in node.inputs):
+    if (
+        not node.inputs
+        or not node.op.reference
+        or any(operand.op not in (CONSTANT, LITERAL) for operand in node.inputs)
+    ):
         return None
     if node.op is RANDOM or not all(map(_is_small, (node, *node.inputs))):
         return None
     if any(getattr(size, "symbols", None) for name in ("index", "starts") for size in node.attrs.get(name, ())):
         return None
     with np.errstate(all="ignore"):
-        return ops.literal(run_node(node, [run_node(each, [], {}) for each in node.inputs], {}))
+        return ops.literal(run_node(node, [run_node(operand, [], {}) for operand in node.inputs], {}))
 
 
 @RULES.on(LITERAL)
@@ -83,11 +87,11 @@ def uniform_literal(node: Node) -> Node | None:
 @RULES.on(GATHER)
 def constant_index_to_attribute(node: Node) -> Node | None:
     x, *indices = node.inputs
-    if any(each.op is not CONSTANT for each in indices):
+    if any(index.op is not CONSTANT for index in indices):
         return None
 
     def index_map(*at: Size) -> list[Size]:
-        fixed = (each.attrs["value"] for each in indices)
+        fixed = (index.attrs["value"] for index in indices)
         return [
             maximum(0, minimum(next(fixed), size - 1)) if axis is None else at[axis]
             for axis, size in zip(node.attrs["axes"], x.shape, strict=True)

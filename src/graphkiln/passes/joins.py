@@ -51,7 +51,7 @@ def merge_sums(graph: Graph) -> Graph:
             or any(hint_of(x.tensor.nbytes) > _LARGEST_TERM_BYTES for x in term.inputs)
         ):
             return None
-        return term.op, tuple(term.attrs.items()), tuple(each.type for each in term.inputs)
+        return term.op, tuple(term.attrs.items()), tuple(operand.type for operand in term.inputs)
 
     def regrouped(total: Node) -> Node | None:
         groups: dict[object, list[Node]] = {}
@@ -93,6 +93,8 @@ def join_long_concatenations(graph: Graph) -> Graph:
             whole = ops.reshape(JOIN(*map(COPY, inputs)), (len(inputs), *inputs[0].shape))
             return ops.reshape(ops.transpose(whole, [*range(1, axis + 1), 0, *range(axis + 1, whole.rank)]), node.shape)
         whole = JOIN(*(COPY(ops.transpose(part, order)) for part in inputs))
-        return ops.transpose(ops.reshape(whole, [node.shape[each] for each in order]), ops.inverse_order(order))
+        return ops.transpose(
+            ops.reshape(whole, [node.shape[source_axis] for source_axis in order]), ops.inverse_order(order)
+        )
 
     return graph.rewritten(join) if any(node.op is CONCAT for node in graph.nodes) else graph

@@ -38,7 +38,7 @@ def _is_member(node: Node) -> bool:
 
 
 def _linked_inputs(node: Node) -> list[Node]:
-    return [] if node.op is CONTRACT else [each for each in node.inputs if each.rank]
+    return [] if node.op is CONTRACT else [operand for operand in node.inputs if operand.rank]
 
 
 def _reordered(node: Node, inputs: list[Node], order: Order) -> Node:
@@ -49,7 +49,7 @@ def _reordered(node: Node, inputs: list[Node], order: Order) -> Node:
 
     if node.op is CONTRACT:
         return CONTRACT(*inputs, **{**node.attrs, "result": "".join(permuted(node.attrs["result"]))})
-    operands = [ops.transpose(each, order) if each.rank else each for each in inputs]
+    operands = [ops.transpose(operand, order) if operand.rank else operand for operand in inputs]
     if node.op is REMAP:
         back = ops.inverse_order(order)
         return ops.remap(
@@ -57,7 +57,7 @@ def _reordered(node: Node, inputs: list[Node], order: Order) -> Node:
         )
     if node.op is CONCAT:
         return ops.concat(operands, order.index(node.attrs["axis"]))
-    attrs = {name: permuted(each) for name, each in node.attrs.items()} if node.op is PLACE else node.attrs
+    attrs = {name: permuted(per_axis) for name, per_axis in node.attrs.items()} if node.op is PLACE else node.attrs
     return node.op(*operands, **attrs)
 
 

@@ -17,7 +17,7 @@ _LONG_SEQUENCE = 1024
 def data_inputs(node: Node) -> tuple[Node, ...]:
     if node.op is RECOMPUTE:
         return node.inputs[:1]
-    return tuple(each for each in node.inputs if isinstance(each.type, Tensor))
+    return tuple(operand for operand in node.inputs if isinstance(operand.type, Tensor))
 
 
 def typical_bytes(node: Node) -> int:
@@ -51,7 +51,7 @@ class Clock:
 
     def __init__(self, graph: Graph) -> None:
         self.times: dict[Node, int] = {}
-        losses = {each for each in graph.outputs if not each.rank}
+        losses = {output for output in graph.outputs if not output.rank}
         now, step = 0, 1
         for node in graph.nodes:
             self.times[node] = now

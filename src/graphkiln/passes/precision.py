@@ -30,7 +30,7 @@ def widen_half_precision(graph: Graph) -> Graph:
             or not any(map(_is_half, inputs))
         ):
             return None
-        wide = node.op(*(ops.cast(each, each.dtype.widened) for each in inputs), **node.attrs)
+        wide = node.op(*(ops.cast(operand, operand.dtype.widened) for operand in inputs), **node.attrs)
         if node.op.kind is Kind.REDUCE:
             unrounded_sums[node] = wide
         return ops.cast(wide, node.dtype)

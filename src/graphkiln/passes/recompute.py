@@ -24,7 +24,7 @@ def _is_scores(node: Node) -> bool:
     """A shallow batched product that is larger than its operands, as in attention. Rebuilt, it stays in scratch."""
     if node.op is not CONTRACT or not (roles := roles_of(node)).batch:
         return False
-    is_larger = all(hint_of(each.numel) < hint_of(node.numel) for each in node.inputs)
+    is_larger = all(hint_of(operand.numel) < hint_of(node.numel) for operand in node.inputs)
     return is_larger and hint_of(roles.extent(roles.summed)) <= _DEEPEST_SCORES
 
 
@@ -32,19 +32,21 @@ def _instructions(node: Node) -> float:
     if node.op is CONTRACT:
         roles = roles_of(node)
         return hint_of(node.numel * roles.extent(roles.summed))
-    return node.op.cost * max(hint_of(each.numel) for each in (node, *data_inputs(node)))
+    return node.op.cost * max(hint_of(value.numel) for value in (node, *data_inputs(node)))
 
 
 class Recomputation:
     """Always rebuilds what is nearly free, and the insides of checkpoints. `drop` lists further values to rebuild."""
 
     def __init__(self, graph: Graph) -> None:
-        marks = [each for each in graph.effects if each.op is CHECKPOINT]
-        self._graph = Graph(graph.parameters, graph.outputs, [each for each in graph.effects if each not in marks])
+        marks = [effect for effect in graph.effects if effect.op is CHECKPOINT]
+        self._graph = Graph(
+            graph.parameters, graph.outputs, [effect for effect in graph.effects if effect not in marks]
+        )
         self._clock, self._outputs = Clock(self._graph), set(graph.outputs)
         self._size = long_sizes(graph)
-        edges = {view_chain(each.inputs[0])[-1] for each in marks}
-        ends = {view_chain(each.inputs[0])[-1] for each in marks if each.attrs["is_output"]}
+        edges = {view_chain(mark.inputs[0])[-1] for mark in marks}
+        ends = {view_chain(mark.inputs[0])[-1] for mark in marks if mark.attrs["is_output"]}
         self._checkpointed = self._sources_of(ends, edges) - edges
         self._cheap = self._nearly_free() - edges
         self._kept = {
@@ -73,11 +75,16 @@ class Recomputation:
         found = set(values)
         pending = list(found)
         while pending:
-            for each in data_inputs(pending.pop()):
-                is_at_hand = each in kept or each in self._outputs or _is_given(each) or not is_large(each, self._size)
-                if not is_at_hand and each not in found:
-                    found.add(each)
-                    pending.append(each)
+            for operand in data_inputs(pending.pop()):
+                is_at_hand = (
+                    operand in kept
+                    or operand in self._outputs
+                    or _is_given(operand)
+                    or not is_large(operand, self._size)
+                )
+                if not is_at_hand and operand not in found:
+                    found.add(operand)
+                    pending.append(operand)
         return found
 
     def _nearly_free(self) -> set[Node]:
@@ -100,11 +107,11 @@ class Recomputation:
                 (node.op.kind is Kind.MAP or _is_scores(node)) and is_large(node, self._size)
             )
             if is_cheap_kind and node not in self._outputs and all(map(is_at_hand, node.inputs)):
-                recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in node.inputs))
-                is_short = len(recipe) <= _LONGEST_RECIPE and sum(each.op is CONTRACT for each in recipe) <= 1
-                if is_short and sum(each.op.cost for each in recipe) <= _DEAREST:
+                recipe = frozenset([node]).union(*(recipes.get(operand, ()) for operand in node.inputs))
+                is_short = len(recipe) <= _LONGEST_RECIPE and sum(step.op is CONTRACT for step in recipe) <= 1
+                if is_short and sum(step.op.cost for step in recipe) <= _DEAREST:
                     recipes[node] = recipe
-        computed = {node for node, recipe in recipes.items() if any(not each.op.source_index for each in recipe)}
+        computed = {node for node, recipe in recipes.items() if any(not step.op.source_index for step in recipe)}
         shared = [n for n in computed if len({times[user] // LONG_GAP for user in graph.users[n]}) > _MOST_VISITS]
         return computed.difference(*(recipes[node] for node in shared))
 
@@ -128,12 +135,14 @@ class Recomputation:
             while pending:
                 node = pending[-1]
                 rebuilds = node in rebuildable and is_stale(node, now)
-                if rebuilds and (waiting := [each for each in node.inputs if used[each] != now]):
+                if rebuilds and (waiting := [operand for operand in node.inputs if used[operand] != now]):
                     pending += waiting
                     continue
                 with located(node.source):
                     if rebuilds:
-                        latest[node] = node.with_inputs([latest.get(each) or new[each] for each in node.inputs])
+                        latest[node] = node.with_inputs(
+                            [latest.get(operand) or new[operand] for operand in node.inputs]
+                        )
                     elif is_stale(node, now) and is_large(node, self._size):
                         latest[node] = ops.recompute(new[node], new[node])
                 used[pending.pop()] = now
@@ -147,4 +156,6 @@ class Recomputation:
                 if not asks and node in rebuildable:
                     used[node] = times[view_chain(node)[-1]]
                 new[node] = node.with_inputs(inputs)
-        return Graph(graph.parameters, [new[each] for each in graph.outputs], [new[each] for each in graph.effects])
+        return Graph(
+            graph.parameters, [new[output] for output in graph.outputs], [new[effect] for effect in graph.effects]
+        )

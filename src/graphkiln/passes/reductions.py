@@ -61,7 +61,7 @@ class Cuts:
         if rows * columns > 1 << 16 or depth < 4 * side:
             return []
         # Even where blocks are enough, a thread is spared the rows that another thread has just written.
-        return [each for each in (8, 4, 2) if depth >= 4096 or (batch == 1 and depth >= each * max(240, 4 * side))]
+        return [parts for parts in (8, 4, 2) if depth >= 4096 or (batch == 1 and depth >= parts * max(240, 4 * side))]
 
 
 _FOR_CPU = Cuts()
@@ -185,11 +185,11 @@ def thin_contraction_to_reduction(node: Node) -> Node | None:
 def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     """A small result from a long sum, such as a convolution's weight gradient, has too few blocks for all threads."""
     roles = roles_of(node)
-    choices = cuts.depth_parts(*(hint_of(roles.extent(each)) for each in roles[:4]))
+    choices = cuts.depth_parts(*(hint_of(roles.extent(letters)) for letters in roles[:4]))
     if "+" in roles.sizes or not choices or panels_of(node):
         return None
-    letter = next(each for each in roles.summed if roles.sizes[each] != 1)
-    if not (parts := next((each for each in choices if divides(each, roles.sizes[letter])), 0)):
+    letter = next(summed for summed in roles.summed if roles.sizes[summed] != 1)
+    if not (parts := next((count for count in choices if divides(count, roles.sizes[letter])), 0)):
         return None
     operands, attrs = [], {**node.attrs, "result": "+" + node.attrs["result"]}
     for x, side in zip(node.inputs, ("left", "right"), strict=True):

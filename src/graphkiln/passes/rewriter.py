@@ -47,7 +47,7 @@ def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
         if node in settled:
             return node
         if not settled.issuperset(node.inputs):
-            node = node.with_inputs([settle(each) for each in node.inputs])
+            node = node.with_inputs([settle(operand) for operand in node.inputs])
         identity = node if node.op.effects else _identity(node)
         if identity not in known:
             known[identity] = apply_rules(node)

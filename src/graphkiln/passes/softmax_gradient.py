@@ -11,7 +11,7 @@ def _reduced_axis(node: Node, name: str) -> int | None:
     """For a composite of this name that works along one axis, that axis."""
     if not is_composite(node, name):
         return None
-    axis: int = next(each.attrs["axes"][0] for each in node.attrs["body"].nodes if each.op is REDUCE)
+    axis: int = next(inner.attrs["axes"][0] for inner in node.attrs["body"].nodes if inner.op is REDUCE)
     return axis
 
 

@@ -87,7 +87,7 @@ def slice_of_one_part(node: Node) -> Node | None:
     if whole.op is not CONCAT:
         return None
     axis, index = whole.attrs["axis"], node.attrs["index"]
-    bounded = {axis_symbol(each): at for each, at in enumerate(_bounded_index(node.shape))}
+    bounded = {axis_symbol(number): at for number, at in enumerate(_bounded_index(node.shape))}
     start = 0 * whole.shape[axis]
     for part in whole.inputs:
         within = substitute(index[axis], bounded) - start
@@ -138,7 +138,7 @@ def contract_with_one_matrix(node: Node) -> Node | None:
 
 @RULES.on(CONTRACT)
 def contract_through_transposes(node: Node) -> Node | None:
-    if all(each.op is not TRANSPOSE for each in node.inputs):
+    if all(operand.op is not TRANSPOSE for operand in node.inputs):
         return None
     operands, attrs = list(node.inputs), dict(node.attrs)
     for position, side in enumerate(("left", "right")):

@@ -107,7 +107,7 @@ class Elements:
             and isinstance(whole := self.at(node.inputs[0], index, mask), Index)
         ):
             return Index(whole.positions[0], node.dtype) if whole.dtype is DType.I64 else whole.cast(node.dtype)
-        operands = [self.at(each, index, mask) if each.rank else self.at(each, ()) for each in node.inputs]
+        operands = [self.at(operand, index, mask) if operand.rank else self.at(operand, ()) for operand in node.inputs]
         return operands[0] if node.op is COPY else Apply(node.op.name, operands, node.dtype)
 
     def _random(self, node: Node, index: Shape, mask: Mask) -> Value:

@@ -28,8 +28,8 @@ def safe_overwrites(program: Program) -> list[tuple[int, int]]:
         if isinstance(statement, Intrinsic):
             for buffer, _ in statement.addresses:
                 reads.setdefault(buffer, set()).add(None)
-    written = {each.buffer for each in statements if isinstance(each, Store)}
-    tiled = [each for each in statements if isinstance(each, Loop) and each.over.tiled]
+    written = {statement.buffer for statement in statements if isinstance(statement, Store)}
+    tiled = [statement for statement in statements if isinstance(statement, Loop) and statement.over.tiled]
     return [
         (store.buffer.argument, buffer.argument)
         for store in (tiled[-1].body if tiled else ())

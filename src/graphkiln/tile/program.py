@@ -51,12 +51,14 @@ def bounded(position: Size, limit: Size) -> Size:
 
 
 def _spelled_out(position: Size) -> Size:
-    return substitute(position, {each: each.definition for each in symbols_of(position) if isinstance(each, Bounded)})
+    return substitute(
+        position, {symbol: symbol.definition for symbol in symbols_of(position) if isinstance(symbol, Bounded)}
+    )
 
 
 def free_indices(*positions: Size) -> frozenset[Symbol]:
     free: set[Symbol] = set()
-    for symbol in (each for position in positions for each in symbols_of(_spelled_out(position))):
+    for symbol in (symbol for position in positions for symbol in symbols_of(_spelled_out(position))):
         if isinstance(symbol, Indirect) and symbol.value:
             free |= symbol.value.free
         elif symbol.limit is not None:
@@ -76,11 +78,13 @@ class Value:
 
     def __init__(self, dtype: DType, operands: Iterable[Value] = (), positions: Iterable[Size] = ()) -> None:
         self.dtype, self.positions = dtype, tuple(map(_spelled_out, positions))
-        indirect = {each for position in self.positions for each in symbols_of(position) if isinstance(each, Indirect)}
+        indirect = {
+            symbol for position in self.positions for symbol in symbols_of(position) if isinstance(symbol, Indirect)
+        }
         self.operands = tuple(operands)
         # Everything that has to be computed first.
-        self.needs = (*self.operands, *(each.value for each in sorted(indirect, key=str) if each.value))
-        self.free = free_indices(*self.positions).union(*(each.free for each in self.operands))
+        self.needs = (*self.operands, *(symbol.value for symbol in sorted(indirect, key=str) if symbol.value))
+        self.free = free_indices(*self.positions).union(*(operand.free for operand in self.operands))
 
     def _with(self, op: str, other: Value | Scalar, dtype: DType | None = None) -> Value:
         return Apply(op, [self, other if isinstance(other, Value) else Constant(other, self.dtype)], dtype)
@@ -274,7 +278,7 @@ def values_used(statements: Iterable[Statement]) -> list[Value]:
         elif isinstance(statement, Check | When):
             values.append(statement.condition)
         elif isinstance(statement, Loop):
-            values += [each.operands[0] for each in statement.reductions]
+            values += [reduction.operands[0] for reduction in statement.reductions]
     return values
 
 
@@ -287,7 +291,7 @@ def values_below(
     for value in pending:
         if not stop(value):
             needs = value.needs[::2] if isinstance(value, Rarely) and not rare else value.needs
-            fresh = [each for each in dict.fromkeys(needs) if each not in found]
+            fresh = [need for need in dict.fromkeys(needs) if need not in found]
             found.update(dict.fromkeys(fresh))
             pending += fresh
     return pending

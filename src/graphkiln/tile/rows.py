@@ -48,8 +48,8 @@ def _natural_width(body: Graph, extent: Size) -> Size:
     trial = Elements(body, Program())
     position = trial.program.range(extent)
     values = values_below(values_used(trial.write(number, position.index) for number in range(len(body.outputs))))
-    divisors = divisors_of(position.symbol, (each for value in values for each in value.positions))
-    widths = (each for each in divisors if divides(each, extent) and hint_of(each) >= _SHORTEST_ROW)
+    divisors = divisors_of(position.symbol, (position for value in values for position in value.positions))
+    widths = (divisor for divisor in divisors if divides(divisor, extent) and hint_of(divisor) >= _SHORTEST_ROW)
     return min(widths, key=hint_of, default=extent)
 
 
@@ -89,7 +89,7 @@ def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
 def passes_along(columns: Range, along: list[Statement], after: list[Statement]) -> list[Loop]:
     """One pass for each round of reductions that depend on the round before. `after` holds the rows' own results."""
     everything = values_below(values_used(along + after))
-    reductions = [each for each in everything if isinstance(each, Reduction) and each.over == columns]
+    reductions = [value for value in everything if isinstance(value, Reduction) and value.over == columns]
     rounds: dict[Value, int] = {}
 
     def round_of(value: Value) -> int:
@@ -120,8 +120,8 @@ def _keep_costly_values(program: Program, loops: list[Loop], columns: Range) -> 
             home = first_computed.setdefault(value, loop)
             if home is loop or value in kept:
                 continue
-            stores = [each for each in home.body if isinstance(each, Store) and each.value is value]
-            if not stores and sum(each.cost for each in along_row([value], kept)) > _CHEAPER_THAN_SCRATCH:
+            stores = [statement for statement in home.body if isinstance(statement, Store) and statement.value is value]
+            if not stores and sum(needed.cost for needed in along_row([value], kept)) > _CHEAPER_THAN_SCRATCH:
                 stores = [Store(program.scratch(value.dtype, columns.stop), columns.index, value)]
                 home.body += stores
             if stores:

@@ -42,8 +42,8 @@ def suitable_hints(slack: Size, smallest: int = 2) -> dict[Symbol, int]:
     hints = {atom.name: atom.hint for atom in symbols}
     groups = [[atom for atom in symbols if atom.hint >= least] for least in sorted(hints.values())[::-1]]
     for chosen in (*groups, *([atom] for atom in symbols)):
-        trials = np.arange(max(smallest, *(each.low for each in chosen)), _SEARCHED_HINTS, dtype=float)
-        allowed = trials[evaluate(slack, hints | {each.name: trials for each in chosen}) >= 0]
+        trials = np.arange(max(smallest, *(symbol.low for symbol in chosen)), _SEARCHED_HINTS, dtype=float)
+        allowed = trials[evaluate(slack, hints | {symbol.name: trials for symbol in chosen}) >= 0]
         if allowed.size:
             # A least size is seldom typical, and later layers would ask for more.
             wanted = 4 * allowed[0] if allowed[0] > chosen[0].hint else chosen[0].hint
@@ -118,7 +118,7 @@ class Assumptions:
         self.require(-maximum(left - right, right - left), problem)
 
     def _learn(self, atom: Symbol, value: Size) -> None:
-        self.learned = {each: substitute(size, {atom: value}) for each, size in self.learned.items()}
+        self.learned = {symbol: substitute(size, {atom: value}) for symbol, size in self.learned.items()}
         if atom in self._symbols:
             self.learned[atom] = value
 

@@ -90,8 +90,8 @@ class Context:
 
     def sizes(self, x: Given, what: str, signed: bool = False) -> list[Size]:
         """Elements as symbolic sizes. The program reads those that data decides."""
-        sizes = [self.size(each, signed) for each in self.elements(x, what)]
-        return sizes if signed else [self.at_least(0, each, f"{what} cannot be negative") for each in sizes]
+        sizes = [self.size(element, signed) for element in self.elements(x, what)]
+        return sizes if signed else [self.at_least(0, size, f"{what} cannot be negative") for size in sizes]
 
     def at_least(self, low: int, size: Size, problem: str) -> Size:
         """A size from data is planned for before its check has run, so it is kept from being negative."""
@@ -109,7 +109,7 @@ class Context:
                 return self.read_size(value)
             limit = ops.size_value(reach)
             value = ops.elementwise("min", ops.elementwise("max", value, -limit), limit)
-            above, below = (ops.elementwise("max", each, 0) for each in (value, -value))
+            above, below = (ops.elementwise("max", side, 0) for side in (value, -value))
             return self.read_size(above) - self.read_size(below, hint=0)
 
         unsigned = element, False, _FAR
@@ -163,16 +163,16 @@ class Context:
         return tuple(self._common(list(dict.fromkeys(column))) for column in columns)[::-1]
 
     def _common(self, sizes: list[Size]) -> Size:
-        if len(sizes := [each for each in sizes if each != 1]) < 2:
+        if len(sizes := [size for size in sizes if size != 1]) < 2:
             return sizes[0] if sizes else 1
         sizes.sort(key=lambda size: (hint_of(size) == 1, isinstance(size, Expr), length_of(size)))
         if isinstance(sizes[0], int) or self.assumptions.may_guess(*sizes):
             return sizes[0]
-        members = frozenset().union(*(self._members.get(each, {each}) for each in sizes))
+        members = frozenset().union(*(self._members.get(size, {size}) for size in sizes))
         largest: Size = 0
         least: Size = 1
-        for each in sorted(members, key=repr):
-            largest, least = maximum(largest, each), minimum(least, each)
+        for member in sorted(members, key=repr):
+            largest, least = maximum(largest, member), minimum(least, member)
         self._members[largest * least] = members
         return largest * least
 
@@ -190,7 +190,7 @@ class Context:
                 kept.append(1 if hint_of(old) == 1 != hint_of(new) else new)
                 self.require_equal(old, kept[-1], problem)
             else:
-                self.require(-product(maximum(old - each, each - old) for each in (1, new)), problem)
+                self.require(-product(maximum(old - choice, choice - old) for choice in (1, new)), problem)
                 kept.append(new)
                 stretched.add(axis)
         if tuple(kept) != x.shape:
@@ -200,8 +200,8 @@ class Context:
 
     def broadcast(self, *operands: Node) -> list[Node]:
         """Operands for an elementwise op. A scalar stays one."""
-        shape = self.broadcast_shapes(*(each.shape for each in operands))
-        return [self.broadcast_to(each, shape) if each.rank else each for each in operands]
+        shape = self.broadcast_shapes(*(operand.shape for operand in operands))
+        return [self.broadcast_to(operand, shape) if operand.rank else operand for operand in operands]
 
 
 def element_of(element: Unknown) -> Node:

@@ -76,7 +76,7 @@ class Folder:
                 continue
             if not _is_foldable(node):
                 self._values[node] = self._weights.get(node) if is_small(node) else None
-            elif missing := [each for each in node.inputs if each not in self._values]:
+            elif missing := [operand for operand in node.inputs if operand not in self._values]:
                 pending += [node, *missing]
             else:
                 with np.errstate(all="ignore"):
@@ -87,18 +87,18 @@ class Folder:
         if (value := self._values[node]) is not None:
             return value.astype(object)
         shape: Any = node.shape
-        return np.array([Unknown(node, each) for each in range(math.prod(shape))], object).reshape(shape)
+        return np.array([Unknown(node, position) for position in range(math.prod(shape))], object).reshape(shape)
 
     def _folded(self, node: Node) -> Array | None:
-        operands = [self._values[each] for each in node.inputs]
-        if node.op is not SIZE and all(each is not None and each.dtype != object for each in operands):
+        operands = [self._values[operand] for operand in node.inputs]
+        if node.op is not SIZE and all(operand is not None and operand.dtype != object for operand in operands):
             return np.asarray(run_node(node, operands, {}))
-        if node.op.kind is not Kind.VIEW and operands and all(each is None for each in operands):
+        if node.op.kind is not Kind.VIEW and operands and all(operand is None for operand in operands):
             return None
         if (elements := self._symbolic(node, operands)) is None:
             return None
-        kept = [Unknown(node, at) if each is None else each for at, each in enumerate(elements)]
-        is_numeric = not any(isinstance(each, Expr | Unknown) for each in kept)
+        kept = [Unknown(node, at) if element is None else element for at, element in enumerate(elements)]
+        is_numeric = not any(isinstance(element, Expr | Unknown) for element in kept)
         shape: Any = node.shape
         return np.array(kept, node.dtype.numpy if is_numeric else object).reshape(shape)
 
@@ -107,33 +107,33 @@ class Folder:
             return [node.attrs["size"]]
         objects = list(map(self._objects, node.inputs))
         if node.op is GATHER:
-            if any(each is None or each.dtype == object for each in operands[1:]):
+            if any(operand is None or operand.dtype == object for operand in operands[1:]):
                 return None
             objects[1:] = operands[1:]  # type: ignore[assignment]
         if node.op.kind is Kind.VIEW:
             assert node.op.reference
             return list(np.asarray(node.op.reference(*objects, **node.attrs), object).ravel())
         if node.op.kind is Kind.MAP:
-            return [self._mapped(node, *each) for each in np.broadcast(*objects)]
+            return [self._mapped(node, *elements) for elements in np.broadcast(*objects)]
         if node.op is REDUCE and node.numel == 1 and node.dtype is DType.I64:
             total, *others = objects[0].ravel()
-            for each in others:
-                total = self._on_sizes(node.attrs["combiner"], total, each)
+            for other in others:
+                total = self._on_sizes(node.attrs["combiner"], total, other)
             return [total]
         return None
 
     def _mapped(self, node: Node, *operands: Any) -> Any:
         if node.op is SELECT:
             return None if isinstance(operands[0], Unknown) else operands[1 if operands[0] else 2]
-        if not any(isinstance(each, Expr | Unknown) for each in operands):
-            arrays = [np.array(x, each.dtype.numpy) for x, each in zip(operands, node.inputs, strict=True)]
+        if not any(isinstance(operand, Expr | Unknown) for operand in operands):
+            arrays = [np.array(x, operand.dtype.numpy) for x, operand in zip(operands, node.inputs, strict=True)]
             return run_node(node, arrays, {}).item()
         if node.op is CAST:
             return self._cast(operands[0], node.dtype)
         if node.inputs[0].dtype.is_float:
             if node.op.name in ("div", "rem") or any(isinstance(x, float) and not x.is_integer() for x in operands):
                 return None
-            operands = tuple(int(each) if isinstance(each, float) else each for each in operands)
+            operands = tuple(int(operand) if isinstance(operand, float) else operand for operand in operands)
         result = self._on_sizes(node.op.name, *operands)
         return self._cast(result, node.dtype) if isinstance(result, Expr) else result
 
@@ -146,7 +146,7 @@ class Folder:
         return size if dtype is DType.I64 or is_exact else None
 
     def _on_sizes(self, name: str, *sizes: Any) -> Any:
-        if not all(isinstance(each, int | Expr) for each in sizes):
+        if not all(isinstance(size, int | Expr) for size in sizes):
             return None
         if sum(map(length_of, sizes)) > LONGEST_SIZE or math.prod(len(terms_of(x)) for x in sizes) > LONGEST_SIZE:
             return None

@@ -114,7 +114,7 @@ def _settled(
             if any(examples[position].size > LARGEST_FOLDED for position in inputs):
                 raise ModelError(f"{reason}, which depends on a large input") from None
             pinned |= {position: examples[position].copy() for position in inputs}
-            shapes = _substituted(shapes, {each: each.hint for each in free})
+            shapes = _substituted(shapes, {symbol: symbol.hint for symbol in free})
             continue
         is_final = first is not None or not assumptions.learned
         first = first or _Settled(model, shapes, list(assumptions.guesses))
@@ -167,20 +167,20 @@ def _input_shapes(source: Source, examples: Sequence[Array] | None, trusts_names
 
 def _weights_of(source: Source) -> list[Array]:
     """Every tensor but small indices and the commonest scalars, which are built into the code."""
-    blocks, arrays = [source.main, *(each.body for each in source.functions.values())], list[Array]()
+    blocks, arrays = [source.main, *(function.body for function in source.functions.values())], list[Array]()
     uses: Counter[bytes] = Counter()
     for block in blocks:
         tensors = dict(block.initializers)
         for operation in block.operations:
-            blocks += [each for each in operation.attributes.values() if isinstance(each, Block)]
+            blocks += [attribute for attribute in operation.attributes.values() if isinstance(attribute, Block)]
             if operation.kind == "Constant" and isinstance(value := operation.attributes.get("value"), np.ndarray):
                 tensors.update(dict.fromkeys(operation.outputs, value))
         tensors = {name: x for name, x in tensors.items() if x.size > LARGEST_FOLDED * (x.dtype == np.int64)}
         scalars = {name: x.tobytes() for name, x in tensors.items() if x.size == 1}
-        uses.update(scalars[name] for each in block.operations for name in each.inputs if name in scalars)
+        uses.update(scalars[name] for operation in block.operations for name in operation.inputs if name in scalars)
         arrays += tensors.values()
     common = dict(uses.most_common(_BUILT_IN_SCALARS))
-    return [each for each in arrays if each.size > 1 or each.tobytes() not in common]
+    return [array for array in arrays if array.size > 1 or array.tobytes() not in common]
 
 
 class _Frame(NamedTuple):
@@ -228,11 +228,11 @@ class _Importer:
     def causes_of(self, value: Node) -> tuple[list[int], set[Symbol]]:
         """The inputs and the free sizes that would make a value known."""
         upstream = set(Graph([], [value]).nodes)
-        used = symbols_in(tuple(each for node in upstream for each in node.attrs.values()))
-        if not used <= (free := symbols_in(tuple(each.type for each in self.inputs))):
+        used = symbols_in(tuple(attribute for node in upstream for attribute in node.attrs.values()))
+        if not used <= (free := symbols_in(tuple(parameter.type for parameter in self.inputs))):
             upstream |= set(Graph([], self.context.size_sources).nodes)
             used = free
-        return [position for position, each in enumerate(self.inputs) if each in upstream], used
+        return [position for position, parameter in enumerate(self.inputs) if parameter in upstream], used
 
     def _tensor(self, array: Array) -> Node:
         return self._nodes.get(id(array)) or constant_node(array)
@@ -250,9 +250,9 @@ class _Importer:
                 with located(place):
                     results = self._operation(operation, frame, place)
                 require(not any(operation.outputs[len(results) :]), f"it gives only {len(results)} outputs")
-                for each in results:
-                    if isinstance(each, Node):
-                        require_tame(each.shape)
+                for result in results:
+                    if isinstance(result, Node):
+                        require_tame(result.shape)
             except ModelError:
                 raise
             except MALFORMED as error:

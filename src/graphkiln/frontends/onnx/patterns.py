@@ -176,7 +176,7 @@ def attention(context: Context, result: Node) -> Node | None:
     scale, product = _scaled(context, scores.inputs[scores.inputs[0] is mask] if mask else scores)
     if not (operands := _matrix_operands(product)):
         return None
-    (query_scale, query), (key_scale, turned) = (_scaled(context, each) for each in operands)
+    (query_scale, query), (key_scale, turned) = (_scaled(context, operand) for operand in operands)
     mask = mask and ops.broadcast(mask, scores.shape)
     options = library.Options(mask_is_causal=bool(mask and hides_later_keys(mask)))
     factor = ops.constant(scale * query_scale * key_scale, result.dtype)

@@ -46,16 +46,19 @@ def read_source(model: Path | bytes) -> Source:
         raise ModelError("this is not a whole ONNX model: it has no outputs, or names no opset")
     reader = Reader(None if isinstance(model, bytes) else model)
     main = reader.block(proto.graph, 0, weights)
-    inputs = tuple(_port(each, "input") for each in proto.graph.input if each.name not in main.initializers)
-    outputs = tuple(_port(each, "output") for each in proto.graph.output)
-    if len({each.name for each in inputs}) < len(inputs):
+    inputs = tuple(_port(info, "input") for info in proto.graph.input if info.name not in main.initializers)
+    outputs = tuple(_port(info, "output") for info in proto.graph.output)
+    if len({port.name for port in inputs}) < len(inputs):
         raise ModelError("two inputs have one name")
-    metadata = {_text(each.key): _text(each.value) for each in proto.metadata_props}
+    metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
     return Source(
-        main._replace(inputs=tuple(each.name for each in inputs)),
+        main._replace(inputs=tuple(port.name for port in inputs)),
         Interface(inputs, outputs, metadata),
         _opsets(proto.opset_import),
-        {(_domain(each.domain), each.name, each.overload): reader.function(each) for each in proto.functions},
+        {
+            (_domain(function.domain), function.name, function.overload): reader.function(function)
+            for function in proto.functions
+        },
     )
 
 
@@ -69,7 +72,7 @@ def _domain(name: str) -> str:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(each.domain): each.version for each in imports}
+    return {_domain(opset.domain): opset.version for opset in imports}
 
 
 def _port(value: onnx.ValueInfoProto, role: str) -> Port:
@@ -78,8 +81,10 @@ def _port(value: onnx.ValueInfoProto, role: str) -> Port:
             raise GraphError("it is not declared as a tensor, and a session takes and gives only tensors")
         tensor = value.type.tensor_type
         shape = [
-            each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else _text(each.dim_param) or None
-            for each in tensor.shape.dim
+            dimension.dim_value
+            if dimension.HasField("dim_value") and dimension.dim_value >= 0
+            else _text(dimension.dim_param) or None
+            for dimension in tensor.shape.dim
         ]
         require_tame(tuple(size if isinstance(size, int) else 1 for size in shape))
         return Port(_text(value.name), dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
@@ -100,15 +105,18 @@ class Reader:
         if graph.sparse_initializer:
             raise ModelError("sparse initializers are not supported")
         return Block(
-            tuple(each.name for each in graph.input),
-            tuple(each.name for each in graph.output),
+            tuple(info.name for info in graph.input),
+            tuple(info.name for info in graph.output),
             self._operations_of(graph, depth),
-            {each.name: self._array(each, raw) for each, raw in itertools.zip_longest(graph.initializer, raw_data)},
+            {
+                tensor.name: self._array(tensor, raw)
+                for tensor, raw in itertools.zip_longest(graph.initializer, raw_data)
+            },
         )
 
     def function(self, function: onnx.FunctionProto) -> LocalFunction:
         body = Block(tuple(function.input), tuple(function.output), self._operations_of(function, 0), {})
-        defaults = {each.name: self.attribute(each) for each in function.attribute_proto}
+        defaults = {attribute.name: self.attribute(attribute) for attribute in function.attribute_proto}
         return LocalFunction(body, defaults, _opsets(function.opset_import))
 
     def _operations_of(self, owner: onnx.GraphProto | onnx.FunctionProto, depth: int) -> tuple[Operation, ...]:
@@ -123,7 +131,7 @@ class Reader:
                 _text(node.name),
                 tuple(node.input),
                 tuple(node.output),
-                {_text(each.name): self.attribute(each, depth) for each in node.attribute},
+                {_text(attribute.name): self.attribute(attribute, depth) for attribute in node.attribute},
             )
             for node in owner.node
         )
@@ -161,7 +169,7 @@ class Reader:
     def _external(self, tensor: TensorProto, nbytes: int) -> Array:
         if self._path is None:
             raise ValueError("it lies in external data, so the model must be opened by its path")
-        entries = {each.key: _text(each.value) for each in tensor.external_data}
+        entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
         target, real_model = (self._path.parent / location).resolve(), self._path.resolve()
         # A model hub's cache links both the model and its data into one other folder.

@@ -31,14 +31,14 @@ def function_of(
 ) -> LocalFunction | None:
     """The body may depend on the operation's attributes and on the types of its inputs."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
-    version = max((each for each in versions if each <= opset), default=min(versions))
+    version = max((version for version in versions if version <= opset), default=min(versions))
     if schema.has_context_dependent_function:
         attributes = {
             name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             for name, value in operation.attributes.items()
         }
         node = helper.make_node(operation.kind, operation.inputs, operation.outputs, **attributes)
-        types = [_type_of(each).SerializeToString() for each in inputs]
+        types = [_type_of(operand).SerializeToString() for operand in inputs]
         try:
             body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
         except (shape_inference.InferenceError, checker.ValidationError, RuntimeError) as error:
@@ -48,9 +48,11 @@ def function_of(
     if not body:
         return None
     reader = Reader()
-    given = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    given = {
+        name: attribute.default_value for name, attribute in schema.attributes.items() if attribute.default_value.type
+    }
     function = reader.function(onnx.FunctionProto.FromString(body))
-    return function._replace(defaults={name: reader.attribute(each) for name, each in given.items()})
+    return function._replace(defaults={name: reader.attribute(attribute) for name, attribute in given.items()})
 
 
 def _type_of(value: Node | None) -> onnx.TypeProto:

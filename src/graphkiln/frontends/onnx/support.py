@@ -19,8 +19,8 @@ def require_supported(source: Source) -> None:
             raise ModelError(f"a function calls itself, or nesting is deeper than the limit of {DEEPEST_NESTING}")
         total = len(block.operations)
         for operation in block.operations:
-            inner = [each for each in operation.attributes.values() if isinstance(each, Block)]
-            total += sum(inlined_count(each, opsets, depth + 1) for each in inner)
+            inner = [attribute for attribute in operation.attributes.values() if isinstance(attribute, Block)]
+            total += sum(inlined_count(subgraph, opsets, depth + 1) for subgraph in inner)
             if function := source.functions.get(name := operation.function_name):
                 if (name, depth) not in counts:
                     counts[name, depth] = inlined_count(function.body, function.opsets, depth + 1)

@@ -19,14 +19,16 @@ def true_positions(builder: Builder, mask: Node, count: Size | None = None) -> N
 def coordinates(positions: Node, shape: tuple[Size, ...]) -> list[Node]:
     """For each axis of `shape`, the index of each row-major position."""
     outer = [positions / ops.size_value(product(shape[axis + 1 :])) for axis in range(len(shape) - 1)] + [positions]
-    inner = (ops.elementwise("rem", each, ops.size_value(n)) for each, n in zip(outer[1:], shape[1:], strict=False))
+    inner = (
+        ops.elementwise("rem", quotient, ops.size_value(n)) for quotient, n in zip(outer[1:], shape[1:], strict=False)
+    )
     return [outer[0], *inner][: len(shape)]
 
 
 def nonzero(builder: Builder, x: Node, count: Size | None = None) -> Node:
     """One row for each element that is not zero, which holds its index along each axis."""
     positions = true_positions(builder, ops.cast(x, DType.BOOL), count)
-    columns = [ops.reshape(each, (positions.numel, 1)) for each in coordinates(positions, x.shape)]
+    columns = [ops.reshape(coordinate, (positions.numel, 1)) for coordinate in coordinates(positions, x.shape)]
     return ops.concat(columns, 1) if columns else ops.constant(0, DType.I64, (positions.numel, 0))
 
 

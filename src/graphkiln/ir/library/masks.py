@@ -37,7 +37,7 @@ def hides_later_keys(mask: Node) -> bool:
             ]
             return number(source, tuple(inside), depth + 2) if len(inside) == source.rank else None
         if node.op in (ADD, SUB):
-            left, right = (number(each, at, depth + 2) for each in node.inputs)
+            left, right = (number(operand, at, depth + 2) for operand in node.inputs)
             return None if left is None or right is None else left + right if node.op is ADD else left - right
         found: Size | None = at[node.attrs["axis"]] if node.op is IOTA else None
         return node.attrs["value"] if node.op is CONSTANT else node.attrs["size"] if node.op is SIZE else found
@@ -47,11 +47,11 @@ def hides_later_keys(mask: Node) -> bool:
         if node.op is CONSTANT or depth > _DEEPEST:
             return node.op is CONSTANT and node.attrs["value"] == wanted
         if node.op in (LE, LT):
-            left, right = (number(each, at, depth) for each in node.inputs)
+            left, right = (number(operand, at, depth) for operand in node.inputs)
             if left is None or right is None:
                 return False
-            excesses = [each + (node.op is LT) for each in (left - right, substitute(left - right, later))]
-            return any(at_most(each, 0) if wanted else at_most(1, each) for each in excesses)
+            excesses = [difference + (node.op is LT) for difference in (left - right, substitute(left - right, later))]
+            return any(at_most(excess, 0) if wanted else at_most(1, excess) for excess in excesses)
         if node.op is SELECT:
             condition, *choices = node.inputs
             sides = zip((True, False), choices, strict=True)
@@ -60,7 +60,7 @@ def hides_later_keys(mask: Node) -> bool:
             )
         is_logical = node.dtype is DType.BOOL
         if is_logical and node.op is (OR if wanted else AND):
-            return any(is_always(wanted, each, at, depth + 2) for each in node.inputs)
+            return any(is_always(wanted, operand, at, depth + 2) for operand in node.inputs)
         if is_logical and node.op is NOT:
             return is_always(not wanted, node.inputs[0], at, depth + 1)
         return (
@@ -70,7 +70,7 @@ def hides_later_keys(mask: Node) -> bool:
             and is_always(wanted, node.inputs[0], at, depth + 1)
         )
 
-    index = tuple(0 if each.limit == 1 else of_atom(each) for each in axes)
+    index = tuple(0 if axis.limit == 1 else of_atom(axis) for axis in axes)
     return is_always(False if mask.dtype is DType.BOOL else -math.inf, mask, index, 0)
 
 

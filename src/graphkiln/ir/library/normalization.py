@@ -62,10 +62,10 @@ def normalize_groups_backward(
     """The gradients of the input, the weight and the bias."""
     space, scale = tuple(range(2, x.rank)), _for_each_channel(inverse_deviation, x)
     standardized = standardize(x, _for_each_channel(centre, x), scale)
-    sums = [total(each, space) for each in (grad * standardized, grad)]
+    sums = [total(terms, space) for terms in (grad * standardized, grad)]
     slope, offset = (
-        _for_each_channel(_over_groups(affine(each, weight, None), centre.shape[1]) / count(x, space), x)
-        for each in sums
+        _for_each_channel(_over_groups(affine(partial_sum, weight, None), centre.shape[1]) / count(x, space), x)
+        for partial_sum in sums
     )
     grad_x = (affine(grad, weight, None) - offset - standardized * slope) * scale
     return grad_x, total(sums[0], (0,)), total(sums[1], (0,))

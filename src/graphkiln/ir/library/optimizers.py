@@ -44,7 +44,7 @@ def _descent_gradient(weight: Node, gradient: Node, maximize: bool, decay: Node 
 def squared_norm(tensors: Sequence[Node]) -> Node:
     """Of all their elements together, in float64."""
     squares = (ops.reduce("add", x * x, range(x.rank)) for x in map(_wide, tensors))
-    return functools.reduce(operator.add, (ops.cast(each, DType.F64) for each in squares))
+    return functools.reduce(operator.add, (ops.cast(square, DType.F64) for square in squares))
 
 
 def _stored(*changes: tuple[Node | None, Node | None]) -> tuple[Node, ...]:
@@ -147,7 +147,7 @@ def lamb(
     direction = _times(1 / _bias_correction(beta1, new_count), direction)
     if decay:
         direction += _times(decay, _wide(weight))
-    weight_norm, direction_norm = (_sqrt(total(squared_norm([each]))) for each in (weight, direction))
+    weight_norm, direction_norm = (_sqrt(total(squared_norm([tensor]))) for tensor in (weight, direction))
     trust = ops.select((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
     return _stored(
         (weight, _wide(weight) - _times(rate * trust, direction)),
@@ -213,4 +213,4 @@ def adagrad(
 def clipped_by_norm(gradients: Sequence[Node], limit: Node, squares: Node) -> list[Node]:
     """Scales all gradients alike, so that their joint 2-norm, the root of `squares`, is at most `limit`."""
     scale = ops.elementwise("min", limit / (_sqrt(squares) + 1e-6), 1)
-    return [_times(scale, _wide(each)) for each in gradients]
+    return [_times(scale, _wide(gradient)) for gradient in gradients]

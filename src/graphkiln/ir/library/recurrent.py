@@ -111,7 +111,7 @@ def _linear(x: Node, weight: Node, bias: Node | None) -> Node:
 
 def _side_by_side(parts: list[Node]) -> Node:
     """Each part is stored whole by the one kernel that computes them all, and then moved into place."""
-    stacked = ops.concat([ops.reshape(each, (1, *each.shape)) for each in parts], 0)
+    stacked = ops.concat([ops.reshape(part, (1, *part.shape)) for part in parts], 0)
     return ops.reshape(ops.transpose(stacked, [1, 0, 2]), (parts[0].shape[0], len(parts) * parts[0].shape[1]))
 
 
@@ -155,7 +155,9 @@ def layer_backward(
         given, dh = (rows[0], *rows) if cell.adds else rows, dh + d_output
         d_inner = ops.contract("bo,oi->bi", dh, projection) if projection else dh
         input_parts, state_parts, (to_h, *to_rest) = cell.backward(*given, d_inner, *d_rest)
-        d_gates = [_side_by_side(each) for each in ([state_parts] if cell.adds else [input_parts, state_parts])]
+        d_gates = [
+            _side_by_side(gate_parts) for gate_parts in ([state_parts] if cell.adds else [input_parts, state_parts])
+        ]
         through = ops.contract("bo,oi->bi", d_gates[-1], weights.hidden)
         projected = [dh, cell.forward(*given)[0]] if projection else []
         return [through + to_h if to_h else through, *filter(None, to_rest)], [*d_gates, *projected]

@@ -113,7 +113,7 @@ def insertion_points(builder: Builder, rows: Node, values: Node, after_equals: b
         return ops.reduce("max", start < end, range(values.rank))
 
     length = rows.shape[-1]
-    bounds = [ops.broadcast(ops.size_value(each), values.shape) for each in (0, length)]
+    bounds = [ops.broadcast(ops.size_value(bound), values.shape) for bound in (0, length)]
     if not isinstance(length, int):
         return builder.while_loop(is_open, halved, *bounds)[0]
     for _ in range(length.bit_length()):

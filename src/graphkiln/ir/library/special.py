@@ -30,7 +30,7 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
         square = x * x
         return _polynomial(square, coefficients[::2]) + _polynomial(square, coefficients[1::2]) * x
     highest = ops.constant(coefficients[-1], x.dtype)
-    return functools.reduce(lambda total, each: total * x + each, coefficients[-2::-1], highest)
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients[-2::-1], highest)
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def _interpolated(function: Callable[[float], float], degree: int) -> list[float
     """The coefficients of the polynomial that meets a function at Chebyshev's points between -1 and 1."""
     points = np.polynomial.chebyshev.chebpts1(degree + 1)
     series = np.linalg.solve(np.polynomial.chebyshev.chebvander(points, degree), [function(x) for x in points])
-    return [float(each) for each in np.polynomial.chebyshev.cheb2poly(series)]
+    return [float(coefficient) for coefficient in np.polynomial.chebyshev.cheb2poly(series)]
 
 
 def _zeta_minus_one(power: int, start: int = 30) -> float:

@@ -16,7 +16,7 @@ from graphkiln.ir.types import TOKEN, Tensor, Type
 COMBINERS = "sum", "avg", "product", "min", "max", "band", "bor", "bxor"
 # The host calls that collectives become. Their handler works on the program's own memory, not on copies.
 PREFIX = "collective:"
-START, WAIT, VOTE, SETTLE = (PREFIX + each for each in ("start", "wait", "vote", "settle"))
+START, WAIT, VOTE, SETTLE = (PREFIX + name for name in ("start", "wait", "vote", "settle"))
 
 
 def _infer_all_reduce(token: Type, x: Tensor, combiner: str, **_: Any) -> Type:
@@ -75,7 +75,7 @@ def start_sizes(members: list[Node]) -> tuple[Size, ...]:
     """The elements in a row of an all-to-all, and otherwise in each member of the bucket."""
     if members[0].op is ALL_TO_ALL:
         return (product(members[0].inputs[1].shape[1:]),)
-    return tuple(each.inputs[1].numel for each in members)
+    return tuple(member.inputs[1].numel for member in members)
 
 
 def is_call(node: Node, kind: str) -> bool:

@@ -17,12 +17,14 @@ INDEX = Tensor(DType.I64, ())
 
 
 def types_of(nodes: Sequence[Node]) -> tuple[Tensor, ...]:
-    return tuple(each.tensor for each in nodes)
+    return tuple(node.tensor for node in nodes)
 
 
 def defined_sizes(patterns: Sequence[Tensor], shapes: Sequence[Sequence[Any]], defines: Shape) -> dict[Size, Any]:
     """The value that these shapes give each symbol of `defines`, which stands alone as an axis of a pattern."""
-    axes = (pair for each, shape in zip(patterns, shapes, strict=True) for pair in zip(each.shape, shape, strict=True))
+    axes = (
+        pair for pattern, shape in zip(patterns, shapes, strict=True) for pair in zip(pattern.shape, shape, strict=True)
+    )
     return {symbol: size for symbol, size in axes if symbol in defines}
 
 
@@ -66,7 +68,7 @@ def _infer_loop(
     require(token == TOKEN, "the first operand is a token")
     _require_fit(operands[:carries], taken[:carries], defines, "the loop starts from")
     _require_fit(given[:carries], taken[:carries], defines, "the body gives")
-    require(all(each.shape[:1] == (trips,) for each in walked), f"each sequence needs {trips} rows")
+    require(all(sequence.shape[:1] == (trips,) for sequence in walked), f"each sequence needs {trips} rows")
     _require_fit((*map(row_of, walked), *captured), taken[carries:], (), "the body gets")
     require(not conditional or taken[:carries][:1] == (INDEX,), "a conditional loop first carries an int64")
     if trips is None:
@@ -74,7 +76,7 @@ def _infer_loop(
             conditional and len(given) == carries, "a loop with no trip count needs a condition, and stacks nothing"
         )
         return (TOKEN, *taken[:carries])
-    return (TOKEN, *taken[:carries], *(Tensor(each.dtype, (trips, *each.shape)) for each in given[carries:]))
+    return (TOKEN, *taken[:carries], *(Tensor(row.dtype, (trips, *row.shape)) for row in given[carries:]))
 
 
 def _infer_call(token: Type, *operands: Type, name: str, regions: tuple[Graph], depth_limit: int) -> Type:
@@ -119,11 +121,11 @@ def all_nodes(graph: Graph) -> list[Node]:
     """Those of a graph and of the regions of its control flow, at any depth. A shared region counts once."""
     graphs, seen = [graph], {graph}
     for current in graphs:
-        for region in (each for node in current.nodes if node.op in CONTROL for each in regions_of(node)):
+        for region in (region for node in current.nodes if node.op in CONTROL for region in regions_of(node)):
             if region not in seen:
                 seen.add(region)
                 graphs.append(region)
-    return [node for each in graphs for node in each.nodes]
+    return [node for graph in graphs for node in graph.nodes]
 
 
 def late_symbols(graph: Graph) -> set[Symbol]:

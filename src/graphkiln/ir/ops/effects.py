@@ -31,7 +31,7 @@ def _infer_check(condition: Tensor, error: str, message: str) -> Token:
 
 
 def _infer_host(token: Type, *operands: Type, name: str, call: str, sizes: Shape, results: tuple[Tensor, ...]) -> Type:
-    require(token == TOKEN and all(isinstance(each, Tensor) for each in operands), "takes a token, then tensors")
+    require(token == TOKEN and all(isinstance(operand, Tensor) for operand in operands), "takes a token, then tensors")
     return (TOKEN, *results)
 
 

@@ -15,7 +15,7 @@ Accepts = Callable[[DType], bool]
 
 
 def _shape_of(*operands: Tensor) -> Shape:
-    shapes = {each.shape for each in operands if each.shape}
+    shapes = {operand.shape for operand in operands if operand.shape}
     require(len(shapes) <= 1, "operands differ in shape")
     return shapes.pop() if shapes else ()
 
@@ -31,14 +31,14 @@ def _define(
     def infer(*operands: Tensor) -> Tensor:
         require(len(operands) == arity, f"takes {arity} operands")
         first = operands[0]
-        require(all(each.dtype is first.dtype for each in operands), "operands differ in dtype")
+        require(all(operand.dtype is first.dtype for operand in operands), "operands differ in dtype")
         require(accepts(first.dtype), f"is not defined on {first.dtype.value}")
         shape = _shape_of(*operands)
         return first if not result and shape == first.shape else Tensor(result or first.dtype, shape)
 
     def reference(*operands: Any) -> Any:
         dtype = DType(operands[0].dtype.name)
-        wide = function(*(each.astype(dtype.widened.numpy) for each in operands))
+        wide = function(*(operand.astype(dtype.widened.numpy) for operand in operands))
         return np.asarray(wide).astype(dtype.widened.numpy).astype((result or dtype).numpy)
 
     return Op(name, Kind.MAP, infer, reference, cost)

@@ -61,7 +61,7 @@ def _infer_contract(
     require((len(left), len(right)) == (len(a.shape), len(b.shape)), "each axis needs one letter")
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     require(tuple(sizes[letter] for letter in left) == a.shape, "a letter has two sizes")
-    places = [[each.count(letter) for each in (left, right, result)] for letter in left + right + result]
+    places = [[term.count(letter) for term in (left, right, result)] for letter in left + right + result]
     require(
         all(max(counts) == 1 and sum(counts) > 1 for counts in places),
         "each letter stands in two or three terms",

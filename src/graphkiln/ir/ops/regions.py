@@ -26,9 +26,9 @@ def _outside(inner: Type, symbols: dict[Symbol, Size]) -> Type:
 
 def _infer_call(*operands: Type, body: Graph, sizes: SizeBindings = (), **_: Any) -> Type:
     symbols = bound_symbols(sizes)
-    expected = tuple(_outside(each.type, symbols) for each in body.parameters)
+    expected = tuple(_outside(inner.type, symbols) for inner in body.parameters)
     require(operands == expected, f"the region takes {expected}")
-    return tuple(_outside(each.type, symbols) for each in body.outputs)
+    return tuple(_outside(output.type, symbols) for output in body.outputs)
 
 
 def _infer_ordered_call(token: Type, *operands: Type, **attrs: Any) -> Type:
@@ -66,15 +66,17 @@ def composite(function: Callable[P, Results]) -> Callable[P, Results]:
             given = [parameter(f"x{i}", a) if isinstance(a, Tensor) else a for i, a in enumerate(arguments)]
             result = cast(Callable[..., Any], function)(*given, **dict(options))
         single = isinstance(result, Node)
-        return Graph([each for each in given if isinstance(each, Node)], [result] if single else result), single
+        return Graph(
+            [argument for argument in given if isinstance(argument, Node)], [result] if single else result
+        ), single
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> Results:
-        signature = tuple(each.type if isinstance(each, Node) else each for each in arguments)
+        signature = tuple(argument.type if isinstance(argument, Node) else argument for argument in arguments)
         # The text tells apart numbers that compare equal, such as 0.0 and -0.0.
         body, single = body_for(signature, tuple(options.items()), repr((signature, options)))
-        operands = [each for each in arguments if isinstance(each, Node)]
-        settings = tuple(OPERAND if isinstance(each, Node) else each for each in arguments)
+        operands = [argument for argument in arguments if isinstance(argument, Node)]
+        settings = tuple(OPERAND if isinstance(argument, Node) else argument for argument in arguments)
         node = COMPOSITE(*operands, name=function.__name__, body=body, settings=settings)
         results = tuple(item(node, position) for position in range(len(body.outputs)))
         return cast(Results, results[0] if single else results)

@@ -72,14 +72,14 @@ def _remap_reference(x: Any, shape: tuple[int, ...], index: Shape) -> Any:
     if 0 in shape:
         return np.empty(shape, x.dtype)
     axes = {axis_symbol(axis).name: grid for axis, grid in enumerate(np.indices(shape, sparse=True))}
-    picks = tuple(np.broadcast_to(evaluate(each, axes), shape) for each in index)
+    picks = tuple(np.broadcast_to(evaluate(expression, axes), shape) for expression in index)
     assert all((pick >= 0).all() for pick in picks), "an index map is out of range"
     return np.broadcast_to(x[picks], shape)
 
 
 def _remap_index(at: Shape, source: Shape, shape: Shape, index: Shape) -> Shape:
-    axes = {axis_symbol(axis): each for axis, each in enumerate(at)}
-    return tuple(substitute(each, axes) for each in index)
+    axes = {axis_symbol(axis): position for axis, position in enumerate(at)}
+    return tuple(substitute(expression, axes) for expression in index)
 
 
 def _reshape_index(at: Shape, source: Shape, shape: Shape) -> Shape:
@@ -88,7 +88,7 @@ def _reshape_index(at: Shape, source: Shape, shape: Shape) -> Shape:
     old, new = len(source), len(shape)
     for first in reversed(range(1, len(source))):
         extent = product(source[first:old])
-        start = next((each for each in range(new, -1, -1) if product(shape[each:new]) == extent), None)
+        start = next((axis for axis in range(new, -1, -1) if product(shape[axis:new]) == extent), None)
         if start is not None:
             index = unflatten(flatten(at[start:new], shape[start:new]), source[first:old]) + index
             old, new = first, start
@@ -129,8 +129,8 @@ def _infer_place(base: Tensor, x: Tensor, starts: Shape, steps: tuple[int, ...])
 def _place_reference(base: Any, x: Any, starts: tuple[int, ...], steps: tuple[int, ...]) -> Any:
     result = base.copy()
     targets = [start + step * np.arange(size) for start, step, size in zip(starts, steps, x.shape, strict=True)]
-    inside = [(each >= 0) & (each < size) for each, size in zip(targets, base.shape, strict=True)]
-    result[np.ix_(*(each[kept] for each, kept in zip(targets, inside, strict=True)))] = x[np.ix_(*inside)]
+    inside = [(target >= 0) & (target < size) for target, size in zip(targets, base.shape, strict=True)]
+    result[np.ix_(*(target[kept] for target, kept in zip(targets, inside, strict=True)))] = x[np.ix_(*inside)]
     return result
 
 

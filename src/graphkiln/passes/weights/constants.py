@@ -65,7 +65,7 @@ def split_constants(graph: Graph, weights: Sequence[Node], also_once: Sequence[N
         else:
             needed.update(node.inputs)
     rest = graph.rewritten(lambda node, inputs: folded.get(node))
-    kept = tuple(number for number, each in enumerate(weights) if each in needed)
+    kept = tuple(number for number, weight in enumerate(weights) if weight in needed)
     fixed = set(weights)
     parameters = [*(weights[n] for n in kept), *folded.values(), *(x for x in graph.parameters if x not in fixed)]
     return Split(Graph(weights, [*folded, *also_once]), kept, Graph(parameters, rest.outputs, rest.effects))

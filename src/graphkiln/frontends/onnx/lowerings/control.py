@@ -21,7 +21,7 @@ class _MayStop(Exception):
 
 
 def _tensors(values: Sequence[Value]) -> list[Node]:
-    tensors = [each for each in values if isinstance(each, Node)]
+    tensors = [value for value in values if isinstance(value, Node)]
     require(len(tensors) == len(values), "a sequence or an optional passes through it")
     return tensors
 
@@ -37,7 +37,9 @@ def _if(context: Context, condition: Node, then_branch: Block, else_branch: Bloc
     if (is_true := context.number(condition)) is None:
         try:
             with context.assumptions.trial(may_not_run=True):
-                if_true, if_false = (functools.partial(_region, context, each) for each in (then_branch, else_branch))
+                if_true, if_false = (
+                    functools.partial(_region, context, branch) for branch in (then_branch, else_branch)
+                )
                 return context.builder.cond(scalar(condition), if_true, if_false)
         except (GraphError, ModelError) as error:
             (is_true,) = context.numbers(condition, f"its condition ({error})")
@@ -114,12 +116,12 @@ def _scan(
         return results[:count], results[count:]
 
     def settings(tensors: Sequence[Node], *lists: Sequence[int]) -> list[tuple[Node, int, int]]:
-        axes, directions = (each or [0] * len(tensors) for each in lists)
+        axes, directions = (given or [0] * len(tensors) for given in lists)
         return [(x, axis_in(x.rank, axis), back) for x, axis, back in zip(tensors, axes, directions, strict=True)]
 
     given = settings(inputs[count:], scan_input_axes, scan_input_directions)
     walked = [moved(flipped(x, axis) if is_backward else x, axis, 0) for x, axis, is_backward in given]
-    sequences = [context.fit(each, (walked[0].shape[0], *each.shape[1:])) for each in walked]
+    sequences = [context.fit(sequence, (walked[0].shape[0], *sequence.shape[1:])) for sequence in walked]
     last, stacks = context.builder.scan(trip, inputs[:count], [*sequences, ops.iota(walked[0].shape[:1])])
     placed = settings(stacks, scan_output_axes, scan_output_directions)
     return [*last, *(moved(flipped(x, 0) if is_backward else x, 0, axis) for x, axis, is_backward in placed)]

@@ -62,7 +62,7 @@ def _sliding(
     """The axes with their padding, and how many windows each has."""
     axes, counts = _axes(False, sizes, **attributes), []
     if chosen(auto_pad, _IS_SAME):
-        totals = ((ceil_divide(each.size, each.stride) - 1) * each.stride + each.span - each.size for each in axes)
+        totals = ((ceil_divide(axis.size, axis.stride) - 1) * axis.stride + axis.span - axis.size for axis in axes)
         axes = [axis.sharing(total, auto_pad, is_pool) for axis, total in zip(axes, totals, strict=True)]
     for axis in axes:
         room = axis.low + axis.size + axis.high - axis.span
@@ -164,12 +164,12 @@ def _average_pool(context: Context, x: Node, count_include_pad: int = 0, **attri
 @lowers("LpPool", since=2, widens=True)
 def _lp_pool(context: Context, x: Node, p: int = 2, **attributes: Any) -> Node:
     windows = _windows(*_sliding(context, x.shape[2:], True, **attributes))
-    return norm(x, p, lambda each: pooling.average_pool(each, windows, False, 1))
+    return norm(x, p, lambda terms: pooling.average_pool(terms, windows, False, 1))
 
 
 @lowers("Col2Im", widens=True)
 def _columns_to_image(context: Context, x: Node, image_shape: Node, block_shape: Node, **attributes: Any) -> Node:
-    image, block = (tuple(context.numbers(each, "its shapes")) for each in (image_shape, block_shape))
+    image, block = (tuple(context.numbers(sizes, "its shapes")) for sizes in (image_shape, block_shape))
     pixels, rank = ops.reshape(ops.iota([product(image)]), image), len(image)
     pads, strides, dilations = (attributes.pop(name, ()) for name in ("pads", "strides", "dilations"))
     require(not attributes, f"it has no attribute {next(iter(attributes), '')!r:.40}")

@@ -55,11 +55,11 @@ def _range(context: Context, start: Node, limit: Node, delta: Node, stash_type: 
     step = context.number(delta)
     context.check(delta.differs(0), ValueError, "the step of a Range is zero")
     if start.dtype.is_integer and step:
-        bounds = ops.concat([ops.reshape(each, [1]) for each in (start, limit)], 0)
+        bounds = ops.concat([ops.reshape(bound, [1]) for bound in (start, limit)], 0)
         first, stop = context.sizes(bounds, "its bounds", signed=True)
         count: Size = maximum(ceil_divide(stop - first if step > 0 else first - stop, abs(step)), 0)
     else:
-        begin, end, stride = (ops.cast(each, DType.F64) for each in (start, limit, delta))
+        begin, end, stride = (ops.cast(bound, DType.F64) for bound in (start, limit, delta))
         steps = ops.elementwise("max", ops.elementwise("ceil", (end - begin) / stride), 0)
         (count,) = context.sizes(ops.cast(steps, DType.I64), "its length")
     positions = ops.cast(ops.iota([count]), start.dtype)
@@ -80,7 +80,7 @@ def _one_hot(context: Context, indices: Node, depth: Node, values: Node, axis: i
     axis = axis_in(indices.rank + 1, axis)
     before, after = indices.shape[:axis], indices.shape[axis:]
     wanted = indexing.from_the_end(ops.reshape(ops.cast(indices, DType.I64), (*before, 1, *after)), count)
-    off, on = (scalar(ops.narrow(context.fit(values, [2]), 0, each, 1)) for each in (0, 1))
+    off, on = (scalar(ops.narrow(context.fit(values, [2]), 0, position, 1)) for position in (0, 1))
     return ops.select(ops.iota(with_axis(wanted.shape, axis, count), axis).equals(wanted), on, off)
 
 

@@ -43,7 +43,7 @@ def _suppress(
         is_best = left & scores.equals(ops.reduce("max", ops.select(left, scores, -math.inf), [2], keep_axes=True))
         is_any, best = statistics.arg_extreme(is_best, "max", 2)
         picks: list[Node | int] = [0, ops.constant(0, DType.I64), indexing.along(best, 0, 4), 3]
-        best_low, best_high = (ops.gather(each, picks, (batch, classes, 1, 2)) for each in (low, high))
+        best_low, best_high = (ops.gather(corner, picks, (batch, classes, 1, 2)) for corner in (low, high))
         shared = _area(_smaller(high, best_high) - _larger(low, best_low))
         union = _area(high - low) + _area(best_high - best_low) - shared
         left &= ~(shared / union > (scalar(overlap) if overlap else 0)) & ops.iota(left.shape, 2).differs(best)
@@ -54,7 +54,7 @@ def _suppress(
     winners = ops.reshape(moved(rounds, 0, 1), (batch, classes, rounds.shape[0]))
     kept = compaction.true_positions(context.builder, winners >= 0)
     columns = [*compaction.coordinates(kept, winners.shape)[:2], indexing.take(flat(winners), kept, 0)]
-    return ops.concat([indexing.along(each, 0, 2) for each in columns], 1)
+    return ops.concat([indexing.along(column, 0, 2) for column in columns], 1)
 
 
 @lowers("RoiAlign", widens=True)
@@ -76,7 +76,7 @@ def _align(
     corners = context.fit(boxes, (count, 4)) * spatial_scale - shift
 
     def samples_along(axis: int, cells: int) -> tuple[list[Tap], Node, Size]:
-        start, stop = (indexing.along(ops.narrow(corners, 1, each - axis, 1), 0, 6) for each in (3, 5))
+        start, stop = (indexing.along(ops.narrow(corners, 1, position - axis, 1), 0, 6) for position in (3, 5))
         cell = (stop - start if shift else _larger(stop - start, 1)) / cells
         wanted = ops.constant(sampling_ratio, x.dtype) if sampling_ratio > 0 else ops.elementwise("ceil", cell)
         (most,) = context.sizes(

@@ -54,7 +54,7 @@ def _tuple_parts(context: Context, indices: Node, sizes: Sequence[Size]) -> list
     if not isinstance(length := indices.shape[-1], int):
         raise NeedsValue(ops.size_value(length), "how many axes its indices address")
     require(length <= len(sizes), "the indices address more axes than the data has")
-    parts = (ops.reshape(ops.narrow(indices, -1, each, 1), indices.shape[:-1]) for each in range(length))
+    parts = (ops.reshape(ops.narrow(indices, -1, component, 1), indices.shape[:-1]) for component in range(length))
     return [checked(context, part, size) for part, size in zip(parts, sizes, strict=False)]
 
 
@@ -64,7 +64,7 @@ def _gather_nd(context: Context, x: Node, indices: Node, batch_dims: int = 0) ->
     indices = context.fit(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
     parts = _tuple_parts(context, indices, x.shape[batch_dims:])
     shape = (*indices.shape[:-1], *x.shape[batch_dims + len(parts) :])
-    picks = [*range(batch_dims), *(indexing.along(each, 0, len(shape)) for each in parts)]
+    picks = [*range(batch_dims), *(indexing.along(part, 0, len(shape)) for part in parts)]
     return ops.gather(x, [*picks, *range(indices.rank - 1, len(shape))], shape)
 
 
@@ -85,7 +85,7 @@ def _scatter_elements(
     context: Context, x: Node, indices: Node, updates: Node, axis: int = 0, reduction: str = "none"
 ) -> Node:
     _require_inside(context, indices, x, axis := axis_in(x.rank, axis))
-    at = [ops.iota(indices.shape, each) for each in range(x.rank)]
+    at = [ops.iota(indices.shape, number) for number in range(x.rank)]
     at[axis] = checked(context, indices, x.shape[axis])
     targets, rows = flat(indexing.flat_positions(at, x.shape)), flat(context.fit(updates, indices.shape))
     return ops.reshape(_scattered(flat(x), targets, rows, reduction), x.shape)

@@ -58,8 +58,10 @@ def _layer_norm(
     stash_type: int = 1,
 ) -> list[Node]:
     standardized, *moments, _ = normalize(wide(x), tuple(range(axis_in(x.rank, axis), x.rank)), epsilon)
-    result = affine(standardized, *(each and context.broadcast_to(wide(each), x.shape) for each in (scale, bias)))
-    return [ops.cast(result, x.dtype), *(ops.cast(each, dtype_of(stash_type)) for each in moments)]
+    result = affine(
+        standardized, *(parameter and context.broadcast_to(wide(parameter), x.shape) for parameter in (scale, bias))
+    )
+    return [ops.cast(result, x.dtype), *(ops.cast(moment, dtype_of(stash_type)) for moment in moments)]
 
 
 def per_channel(context: Context, x: Node, vector: Node) -> Node:
@@ -72,7 +74,7 @@ def _batch_norm(
 ) -> list[Node]:
     require(modes.pop("spatial", 1) == 1 and set(modes) <= {"training_mode"}, "only spatial normalisation is supported")
     shape, x = x.shape, x if x.rank > 1 else ops.reshape(x, (*x.shape, 1))
-    scale, bias, mean, variance = (per_channel(context, x, each) for each in vectors)
+    scale, bias, mean, variance = (per_channel(context, x, vector) for vector in vectors)
     if not any(modes.values()):
         return [ops.reshape(affine(standardize(x, mean, arithmetic.rsqrt(variance + epsilon)), scale, bias), shape)]
     standardized, new_mean, _, new_variance = normalize(x, (0, *range(2, x.rank)), epsilon)

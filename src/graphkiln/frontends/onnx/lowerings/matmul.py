@@ -68,13 +68,13 @@ def _gemm(
 def _terms(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     """The operands' letters and the result's, with an ellipsis written out."""
     given, arrow, wanted = equation.replace(" ", "").partition("->")
-    matches = [_TERM.fullmatch(each) for each in (*given.split(","), wanted)]
-    *inputs, output = (each for each in matches if each)
+    matches = [_TERM.fullmatch(term) for term in (*given.split(","), wanted)]
+    *inputs, output = (match for match in matches if match)
     require(all(matches) and len(inputs) == len(ranks), f"{equation!r:.80} is no equation for {len(ranks)} operands")
-    spares = [rank - len(each[1] + each[3]) for each, rank in zip(inputs, ranks, strict=True)]
-    require(all(n >= 0 if each[2] else n == 0 for each, n in zip(inputs, spares, strict=True)), "ranks do not fit")
+    spares = [rank - len(match[1] + match[3]) for match, rank in zip(inputs, ranks, strict=True)]
+    require(all(n >= 0 if match[2] else n == 0 for match, n in zip(inputs, spares, strict=True)), "ranks do not fit")
     hidden = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spares)]
-    terms = [each[1] + hidden[len(hidden) - n :] + each[3] for each, n in zip(inputs, spares, strict=True)]
+    terms = [match[1] + hidden[len(hidden) - n :] + match[3] for match, n in zip(inputs, spares, strict=True)]
     if arrow:
         return terms, output[1] + hidden * bool(output[2]) + output[3]
     return terms, hidden + "".join(sorted(x for x, count in Counter(given).items() if count == 1 and x.isalpha()))
@@ -82,7 +82,7 @@ def _terms(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 
 @lowers("Einsum", widens=True)
 def _einsum(context: Context, *operands: Node, equation: str) -> Node:
-    terms, result = _terms(equation, [each.rank for each in operands])
+    terms, result = _terms(equation, [operand.rank for operand in operands])
     require(len(set(result)) == len(result) and set(result) <= set("".join(terms)), "the result's letters do not fit")
     sizes: dict[str, Size] = {}
     for term, x in zip(terms, operands, strict=True):
@@ -91,18 +91,20 @@ def _einsum(context: Context, *operands: Node, equation: str) -> Node:
 
     def only(x: Node, term: str, needed: str) -> tuple[Node, str]:
         """Takes diagonals, and sums over the letters that nothing else has."""
-        x, once = context.broadcast_to(x, [sizes[each] for each in term]), "".join(dict.fromkeys(term))
+        x, once = context.broadcast_to(x, [sizes[letter] for letter in term]), "".join(dict.fromkeys(term))
         if once != term:
-            x = ops.remap(x, [sizes[each] for each in once], lambda *at: [at[once.index(each)] for each in term])
-        summed = ops.reduce("add", x, [axis for axis, each in enumerate(once) if each not in needed])
-        return summed, "".join(each for each in once if each in needed)
+            x = ops.remap(
+                x, [sizes[letter] for letter in once], lambda *at: [at[once.index(letter)] for letter in term]
+            )
+        summed = ops.reduce("add", x, [axis for axis, letter in enumerate(once) if letter not in needed])
+        return summed, "".join(letter for letter in once if letter in needed)
 
     total, letters = only(operands[0], terms[0], "".join([*terms[1:], result]))
     for number in range(1, len(operands)):
         later = "".join([*terms[number + 1 :], result])
         x, term = only(operands[number], terms[number], letters + later)
         kept = "".join(
-            each for each in dict.fromkeys(result + letters + term) if each in later and each in letters + term
+            letter for letter in dict.fromkeys(result + letters + term) if letter in later and letter in letters + term
         )
         total, letters = ops.contract(f"{letters},{term}->{kept}", total, x), kept
     return transpose_by_letters(total, letters, result)

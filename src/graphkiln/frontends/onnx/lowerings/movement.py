@@ -31,20 +31,20 @@ def _reshape(context: Context, x: Node, shape: Node, allowzero: int = 0) -> Node
             context.require(size - 1 if is_early else size - minimum(old, 1), "a size in its shape is not positive")
         return old if size == 0 else size
 
-    wanted = [with_zero_copied(*each) for each in enumerate(context.elements(shape, "its shape"))]
-    if any(isinstance(each, Node) for each in wanted):
+    wanted = [with_zero_copied(*entry) for entry in enumerate(context.elements(shape, "its shape"))]
+    if any(isinstance(size, Node) for size in wanted):
         return reshaped(context, x, _read_shape(context, x, wanted))
     sizes: list[Any] = wanted
     require(sizes.count(-1) < 2 and all(isinstance(n, Expr) or n >= -1 for n in sizes), f"{sizes} is no shape")
     if -1 in sizes:
-        others = product(each for each in sizes if each != -1)
+        others = product(size for size in sizes if size != -1)
         require(others != 0, f"no size can be inferred in {sizes}")
         sizes[sizes.index(-1)] = x.numel // others
     return reshaped(context, x, sizes)
 
 
 def _read_shape(context: Context, x: Node, wanted: list[Size | Node]) -> list[Size]:
-    values = [each if isinstance(each, Node) else ops.size_value(each) for each in wanted]
+    values = [size if isinstance(size, Node) else ops.size_value(size) for size in wanted]
     others = ops.size_value(1)
     for value in values:
         others *= ops.select(value.equals(-1), 1, value)
@@ -92,8 +92,8 @@ def _expand(context: Context, x: Node, shape: Node) -> Node:
 @lowers("Tile", since=6)
 def _tile(context: Context, x: Node, repeats: Node) -> Node:
     pairs = list(zip(context.sizes(repeats, "its repeats"), x.shape, strict=True))
-    spaced = ops.reshape(x, [each for size in x.shape for each in (1, size)])
-    return ops.reshape(ops.broadcast(spaced, [each for pair in pairs for each in pair]), list(map(product, pairs)))
+    spaced = ops.reshape(x, [extent for size in x.shape for extent in (1, size)])
+    return ops.reshape(ops.broadcast(spaced, [size for pair in pairs for size in pair]), list(map(product, pairs)))
 
 
 @lowers("Concat", since=4)
@@ -123,7 +123,7 @@ def _split(context: Context, x: Node, split: Given | None = None, axis: int = 0,
 
 @lowers("Slice")
 def _slice(context: Context, x: Node, starts: Given, ends: Given, axes: Any = None, steps: Any = None) -> Node:
-    firsts, stops = (context.elements(each, "its bounds") for each in (starts, ends))
+    firsts, stops = (context.elements(bounds, "its bounds") for bounds in (starts, ends))
     listed = axes_in(context, x.rank, range(len(firsts)) if axes is None else axes)
     strides = [1] * len(firsts) if steps is None else context.numbers(steps, "its steps")
     for axis, start, end, step in zip(listed, firsts, stops, strides, strict=True):

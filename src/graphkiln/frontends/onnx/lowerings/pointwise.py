@@ -99,7 +99,7 @@ def _power(context: Context, x: Node, exponent: Node) -> Node:
     if whole in (1, 2, 3):
         return ops.broadcast(arithmetic.power(x, whole), ops.broadcast_shapes(x.shape, exponent.shape))
     dtype = x.dtype if x.dtype is exponent.dtype else DType.F64 if x.dtype.is_float or exponent.dtype.is_float else None
-    base, exponent = (ops.cast(each, dtype or DType.I64) for each in (x, exponent))
+    base, exponent = (ops.cast(operand, dtype or DType.I64) for operand in (x, exponent))
     return ops.cast(ops.elementwise("pow", base, exponent), x.dtype)
 
 

@@ -75,7 +75,7 @@ def _dequantize(
 ) -> Node:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     zero = _unless_all_zero(context, zero)
-    scale, zero = (each and _spread(context, each, x, axis, block_size) for each in (scale, zero))
+    scale, zero = (parameter and _spread(context, parameter, x, axis, block_size) for parameter in (scale, zero))
     return ops.cast(ops.cast(_centred(x, zero), dtype.widened) * ops.cast(scale, dtype.widened), dtype)
 
 

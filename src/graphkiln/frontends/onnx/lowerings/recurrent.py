@@ -34,7 +34,7 @@ class _Cell(NamedTuple):
     clipped: Activation
 
     def recur(self, state: Node, first: int, count: int) -> list[Node]:
-        weights, biases = (ops.narrow(each, 0, first, count) for each in (self.weights, self.biases))
+        weights, biases = (ops.narrow(parameter, 0, first, count) for parameter in (self.weights, self.biases))
         return _parts(ops.contract("bk,ghk->bgh", state, weights) + biases, 1)
 
     def activate(self, number: int, x: Node) -> Node:
@@ -82,7 +82,9 @@ def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[fl
     left = {"alpha": list(alphas), "beta": list(betas)}
     for name in names:
         taken = inspect.signature(function := chosen(name.lower(), _ACTIVATIONS)).parameters
-        yield functools.partial(function, **{key: each.pop(0) for key, each in left.items() if key in taken and each})
+        yield functools.partial(
+            function, **{key: values.pop(0) for key, values in left.items() if key in taken and values}
+        )
 
 
 def _recurrent(
@@ -103,7 +105,7 @@ def _recurrent(
 ) -> list[Node]:
     backwards = chosen(direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     biases, lengths, *given, peepholes = (*optional, *[None] * 5)[: 3 + kind.states]
-    x, *given = (moved(each, 1, 0) if each and layout else each for each in (x, *given))  # type: ignore[assignment]
+    x, *given = (moved(operand, 1, 0) if operand and layout else operand for operand in (x, *given))  # type: ignore[assignment]
     width, sides, each_side = hidden_size or recurrence.shape[2], len(backwards), len(kind.activations)
     x = context.fit(x, (*x.shape[:2], weights.shape[2]))
 
@@ -132,11 +134,11 @@ def _recurrent(
         )
         own = by_side(weights, (kind.gates,), width, x.shape[2])[side]
         gates = ops.contract("tbk,ghk->tbgh", turned(x) if is_backward else x, own) + input_bias
-        states = [by_side(each, (), x.shape[1], width)[side] for each in given]
+        states = [by_side(state, (), x.shape[1], width)[side] for state in given]
         outputs, *last = _over_time(context, functools.partial(kind.step, cell, **options), gates, states, lengths)
         results.append([turned(outputs) if is_backward else outputs, *last])
-    outputs, *last = (stacked(context, each, -3) for each in zip(*results, strict=True))
-    return [moved(outputs, 2, 0), *(moved(each, 1, 0) for each in last)] if layout else [outputs, *last]
+    outputs, *last = (stacked(context, parts, -3) for parts in zip(*results, strict=True))
+    return [moved(outputs, 2, 0), *(moved(state, 1, 0) for state in last)] if layout else [outputs, *last]
 
 
 def _over_time(

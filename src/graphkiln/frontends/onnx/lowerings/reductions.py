@@ -48,7 +48,7 @@ def norm(x: Node, order: int, total: Callable[[Node], Node]) -> Node:
 
 
 def _norm_over(order: int, x: Node, axes: Sequence[int]) -> Node:
-    return norm(x, order, lambda each: statistics.total(each, axes))
+    return norm(x, order, lambda terms: statistics.total(terms, axes))
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -38,11 +38,11 @@ def lowers(names: str, since: int = 1, widens: bool = False) -> Callable[[Decora
 
 
 def _widened(function: Callable[..., Any], context: Context, *inputs: Node | None, **attributes: Any) -> Any:
-    results = function(context, *(each and wide(each) for each in inputs), **attributes)
+    results = function(context, *(operand and wide(operand) for operand in inputs), **attributes)
     if results is NotImplemented or not inputs[0] or not (dtype := inputs[0].dtype).is_half:
         return results
     listed = results if isinstance(results, list) else [results]
-    return [ops.cast(each, dtype) if each.dtype.is_float else each for each in listed]
+    return [ops.cast(result, dtype) if result.dtype.is_float else result for result in listed]
 
 
 def wide(x: Node) -> Node:
@@ -76,13 +76,13 @@ def axis_in(rank: int, axis: int) -> int:
 
 def axes_in(context: Context, rank: int, axes: Given | None) -> list[int]:
     """None means all of them."""
-    listed = range(rank) if axes is None else [axis_in(rank, each) for each in context.numbers(axes, "its axes")]
+    listed = range(rank) if axes is None else [axis_in(rank, axis) for axis in context.numbers(axes, "its axes")]
     require(len(set(listed)) == len(listed), "an axis is listed twice")
     return list(listed)
 
 
 def moved(x: Node, axis: int, to: int) -> Node:
-    order = [each for each in range(x.rank) if each != axis]
+    order = [other for other in range(x.rank) if other != axis]
     order.insert(to, axis)
     return ops.transpose(x, order)
 

@@ -37,7 +37,7 @@ def _triangle(distance: Node) -> Node:
 
 
 def neighbours(position: Node) -> list[Tap]:
-    return [(each.place, each.weight) for each in resampling.taps_around(position, 1)]
+    return [(tap.place, tap.weight) for tap in resampling.taps_around(position, 1)]
 
 
 class _Axis(NamedTuple):
@@ -50,7 +50,7 @@ class _Axis(NamedTuple):
     def sources(self, mode: str, crop: Sequence[float], dtype: DType) -> Node:
         """The position in the old axis of each new element."""
         at, (old, new) = ops.cast(ops.iota([self.new]), dtype), (size_as(n, dtype) for n in self[:2])
-        scale, (start, stop) = ops.cast(self.scale, dtype), (ops.constant(each, dtype) for each in crop)
+        scale, (start, stop) = ops.cast(self.scale, dtype), (ops.constant(bound, dtype) for bound in crop)
         centred = (at + 0.5) / scale - 0.5
         cropped = start * (old - 1) + at * (stop - start) * (old - 1) / (new - 1)
         offset, wide_at, wide_scale = (ops.cast(x, DType.F64) for x in (old / 2 * (1 - new / (scale * old)), at, scale))
@@ -121,7 +121,8 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Node:
     roi, scales, sizes = (
-        None if isinstance(each, Node) and each.numel == 0 else each for each in (*given, None, None, None)[:3]
+        None if isinstance(operand, Node) and operand.numel == 0 else operand
+        for operand in (*given, None, None, None)[:3]
     )
     listed, dtype = axes_in(context, x.rank, axes), x.dtype
     filters = {
@@ -189,7 +190,7 @@ def sampled(x: Node, leading: Sequence[Node | int], taps: Sequence[Sequence[Tap]
     """One weighted element for each combination of the spatial axes' taps. It is zero where a weight is."""
     terms = []
     for corner in itertools.product(*taps):
-        weight = functools.reduce(Node.__mul__, (each for _, each in corner))
+        weight = functools.reduce(Node.__mul__, (weight for _, weight in corner))
         element = ops.gather(x, [*leading, *(ops.cast(place, DType.I64) for place, _ in corner)], shape)
         terms.append(ops.select(weight.equals(0), 0, element * weight))
     return terms

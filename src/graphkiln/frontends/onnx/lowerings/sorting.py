@@ -14,7 +14,7 @@ def _top(context: Context, x: Node, k: Given, axis: int = -1, largest: int = 1, 
     context.require(x.shape[axis] - count, "k is larger than its axis")
     rows = moved(x, axis, last)
     positions = sorting_order(context.builder, rows, bool(largest), count)
-    return [moved(each, last, axis) for each in (indexing.take_along_rows(rows, positions), positions)]
+    return [moved(result, last, axis) for result in (indexing.take_along_rows(rows, positions), positions)]
 
 
 @lowers("NonZero")
@@ -52,6 +52,6 @@ def _unique(context: Context, x: Node, axis: int | None = None, sorted: int = 1)
         order = sorting_order(context.builder, firsts)
         places = indexing.put_rows(order, order, ops.iota(order.shape))
         firsts, counts, numbers = (
-            indexing.take(*each, 0) for each in ((firsts, order), (counts, order), (places, numbers))
+            indexing.take(*pair, 0) for pair in ((firsts, order), (counts, order), (places, numbers))
         )
     return [indexing.take(x, firsts, along), firsts, numbers, counts]

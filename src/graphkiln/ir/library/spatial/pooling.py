@@ -87,7 +87,7 @@ def average_pool_gradient(dy: Node, axes: Windows, sizes: Shape, counts_padding:
     shares = _covering(channels_last(dy) / (divisor or _divisors(axes, sizes, dy.dtype, counts_padding)), axes, sizes)
     for number, axis in enumerate(axes, 1):
         if not isinstance(axis.taps, int) or axis.taps % axis.step:
-            pixel, candidate = (ops.iota(shares.shape, each) for each in (number, number + len(axes)))
+            pixel, candidate = (ops.iota(shares.shape, axis) for axis in (number, number + len(axes)))
             tap = ops.elementwise("rem", pixel - ops.size_value(axis.start), axis.step) + candidate * axis.step
             shares = ops.select(tap < ops.size_value(axis.taps), shares, 0)
     return channels_first(_over_taps("add", shares))

@@ -46,9 +46,9 @@ def taps_around(position: Node, reach: int) -> list[Tap]:
 
 def blend(x: Node, axis: int, sources: Sequence[Node], weights: Sequence[Node] = ()) -> Node:
     """Element `i` of the new axis sums `weights[tap][i] * x[sources[tap][i]]`. One source needs no weight."""
-    terms = [indexing.take(x, each, axis) for each in sources]
+    terms = [indexing.take(x, source, axis) for source in sources]
     if weights:
-        terms = [term * indexing.along(each, axis, x.rank) for term, each in zip(terms, weights, strict=True)]
+        terms = [term * indexing.along(weight, axis, x.rank) for term, weight in zip(terms, weights, strict=True)]
     return sum(terms[1:], terms[0])
 
 
@@ -87,7 +87,7 @@ def _grid_taps(coordinate: Node, size: Size, mode: GridMode) -> list[Tap]:
 
     at, scale = (coordinate + 1) * (span / 2) + low, span / 2
     if mode.reach == 2:
-        taps = [each._replace(place=padded(each.place)[0]) for each in taps_around(at, 2)]
+        taps = [tap._replace(place=padded(tap.place)[0]) for tap in taps_around(at, 2)]
     else:
         at, direction = padded(ops.elementwise("round", at) if mode.rounds_first and not mode.reach else at)
         scale *= direction
@@ -104,8 +104,8 @@ def _corners(x: Node, grid: Node, mode: GridMode) -> Iterator[tuple[Node, tuple[
     taps = [_grid_taps(ops.narrow(grid, -1, len(sizes) - 1 - axis, 1), n, mode) for axis, n in enumerate(sizes)]
     image = ops.iota((*grid.shape[:-1], 1))
     for corner in itertools.product(*taps):
-        is_inside = functools.reduce(Node.__and__, (each.place >= 0 for each in corner))
-        pixel = indexing.flat_positions([image, *(each.place for each in corner)], (x.shape[0], *sizes))
+        is_inside = functools.reduce(Node.__and__, (tap.place >= 0 for tap in corner))
+        pixel = indexing.flat_positions([image, *(tap.place for tap in corner)], (x.shape[0], *sizes))
         yield ops.select(is_inside, pixel, -1), corner
 
 
@@ -115,7 +115,7 @@ def _pixels(x: Node, numbers: Node) -> Node:
 
 
 def _weight(corner: Sequence[Tap], differentiated: int | None = None) -> Node:
-    factors = [each.slope if axis == differentiated else each.weight for axis, each in enumerate(corner)]
+    factors = [tap.slope if axis == differentiated else tap.weight for axis, tap in enumerate(corner)]
     return math.prod(factors[1:], start=factors[0])
 
 
@@ -130,7 +130,7 @@ def grid_sample_gradients(dy: Node, x: Node, grid: Node, mode: GridMode) -> tupl
     points, channels = product(grid.shape[:-1]), x.shape[1]
     space: Shape = (x.shape[0], *x.shape[2:])
     targets = ops.concat([ops.reshape(numbers, [points]) for numbers, _ in corners], 0)
-    weights = [ops.reshape(ops.broadcast(_weight(each), at.shape), (1, points, 1)) for at, each in corners]
+    weights = [ops.reshape(ops.broadcast(_weight(corner), at.shape), (1, points, 1)) for at, corner in corners]
     shares = ops.concat(weights, 0) * ops.reshape(dy, (points, channels))
     dx = ops.scatter_reduce("add", ops.reshape(shares, (targets.numel, channels)), targets, product(space))
     dx = channels_first(ops.reshape(dx, (*space, channels)))
