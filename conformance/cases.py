@@ -24,7 +24,7 @@ common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*ar
 
 
 class Way(NamedTuple):
-    """How a sample is run."""
+    """The mode in which a sample runs, such as with gradients, on strided inputs or in place."""
 
     name: str
     backward: bool = False

@@ -14,6 +14,8 @@ class Mismatch(AssertionError):
 
 
 class Seen(NamedTuple):
+    """What a caller can observe of one run."""
+
     results: list
     gradients: list
     inputs: list  # as the call left them

@@ -26,7 +26,7 @@ def _generate(seed):
 
 
 class Child:
-    """The process is replaced when it dies."""
+    """The subprocess that runs the programs. It is restarted when it dies."""
 
     def __init__(self):
         self.threads, self._pool = 1, None

@@ -45,7 +45,7 @@ def _has_distinct_cells(x):
 
 
 class Generator(random.Random):
-    """Its public methods are what `vocabulary` builds statements from."""
+    """Builds one random program. `vocabulary` makes its statements with this class's public methods."""
 
     def __init__(self, seed):
         super().__init__(seed)

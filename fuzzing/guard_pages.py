@@ -1,4 +1,4 @@
-"""Memory between unreadable pages, so that a stray access kills the process."""
+"""Allocates memory between guard pages, so that an out-of-bounds access kills the process."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""Runs a program compiled and eagerly, and compares all that a caller can see."""
+"""The differential oracle: runs a program compiled and eagerly, and compares all that a caller can observe."""
 
 import itertools
 import traceback
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
 
 
 class _Stop(Exception):
-    """Holds a verdict's fields."""
+    """Ends a check early. Its arguments are the verdict's fields."""
 
 
 def with_gradients(function):
@@ -50,7 +50,7 @@ def with_gradients(function):
 
 
 class _Traced:
-    """Enters below Dynamo, where views and in-place ops reach the importer as they are."""
+    """Compiles a program without Dynamo, so that views and in-place ops reach the importer unchanged."""
 
     def __init__(self, program):
         self._program, self._function = program, with_gradients(program.function(COMPILED))

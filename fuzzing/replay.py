@@ -1,4 +1,4 @@
-"""What the script of a failure imports."""
+"""The helpers that a generated reproducer script imports."""
 
 from math import inf, nan
 

@@ -1,4 +1,4 @@
-"""Makes a failing program smaller for as long as it fails in the same way."""
+"""Test case reduction: makes a failing program smaller for as long as it fails in the same way."""
 
 import torch
 

@@ -18,6 +18,8 @@ _SENTENCES = (
 
 
 class PretrainedCase(NamedTuple):
+    """A published model file, and the size of the batch to run it on."""
+
     repository: str
     file: str
     batch: int

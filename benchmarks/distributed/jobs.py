@@ -100,7 +100,7 @@ def _link() -> Link:
 
 
 class Timing(NamedTuple):
-    """Medians."""
+    """The median time of a step, with its traffic or the cost model's inputs where the engine has them."""
 
     seconds: float
     traffic: Traffic | None

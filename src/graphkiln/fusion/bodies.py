@@ -1,4 +1,4 @@
-"""Turns a cluster into a canonical graph, so that clusters that compute the same thing share one kernel."""
+"""Canonicalises the body of a kernel, so that clusters that compute the same thing share one compiled kernel."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ _VECTOR = 8
 
 
 class Instance(NamedTuple):
+    """A canonical body, with the arguments and sizes that one cluster calls it with."""
+
     body: Graph
     arguments: list[Node]
     sizes: SizeBindings
@@ -97,6 +99,8 @@ def own_symbols(body: Graph) -> dict[str, Symbol]:
 
 
 class Bodies:
+    """Interns kernel bodies: structurally equal ones become the same graph."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, Graph] = {}
 

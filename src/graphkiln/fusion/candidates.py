@@ -1,4 +1,4 @@
-"""A root with its tree, and how that tree reads other values."""
+"""Fusion candidates: a root, the producers that are inlined into it, and its access pattern for each operand."""
 
 from dataclasses import dataclass, field
 
@@ -18,6 +18,8 @@ Access = Size | None
 
 @dataclass(eq=False)
 class Candidate:
+    """The smallest piece that fusion places in a kernel: a root, and the expression tree that computes it."""
+
     root: Node
     extent: Size  # the number of positions in its loop
     tree: dict[Node, None] = field(default_factory=dict)

@@ -1,6 +1,7 @@
-"""Gathers candidates into clusters, each of which one loop nest can compute."""
+"""Greedy producer-consumer and sibling fusion: merges candidates into clusters, each of which becomes one kernel."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from graphkiln.fusion.candidates import Access, Candidate, make_candidate
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_whole
@@ -23,7 +24,7 @@ _MOST_SLICES = 16  # More streams than this evict each other.
 
 @dataclass(eq=False)
 class Cluster(Ordered):
-    """A loop over `extent` positions, seen as rows of `width` once any member cares."""
+    """Candidates that share one loop nest over `extent` positions. A reduction splits them into rows of `width`."""
 
     extent: Size = 0
     time: int = 0  # of its first candidate, in contractions
@@ -85,7 +86,7 @@ class Cluster(Ordered):
 
 
 class Preferences:
-    """A target's say in fusion, beyond what is legal."""
+    """A target's profitability heuristics for fusion. Legality is decided here, for all targets."""
 
     def roots(self, graph: Graph) -> set[Node]:
         return choose_roots(graph, (), free_to_clone(graph))
@@ -113,6 +114,8 @@ def _loops_together(graph: Graph, roots: set[Node], loops: dict[Node, Symbol]) -
 
 
 class _Clustering:
+    """Places each candidate, in topological order, in the first cluster that it can legally join, or in a new one."""
+
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
         self._admits = preferences.admits
         roots = preferences.roots(graph)
@@ -178,9 +181,7 @@ class _Clustering:
         )
         if not is_plain or early.size + late.size > _LARGEST_CLUSTER or self._is_too_early(late.candidates[0], early):
             return
-        fits = all(
-            self._scale_in(early, member) == 1 and self._is_local(member, early, 1) for member in late.candidates
-        )
+        fits = all(self._scale_in(early, part) == 1 and self._is_local(part, early, 1) for part in late.candidates)
         if fits and self._order.add_needs(early, late.needs):
             for moved in late.candidates:
                 early.add(moved, 1)
@@ -232,9 +233,7 @@ class _Clustering:
                     for cluster in slicing
                     if not (cluster.contraction or cluster.stitched) and len(cluster.candidates) < _MOST_SLICES
                 ]
-        by_lateness = (
-            sorted(found, key=lambda cluster: cluster.position, reverse=True) for found in (producers, siblings)
-        )
+        by_lateness = (sorted(found, key=attrgetter("position"), reverse=True) for found in (producers, siblings))
         return [cluster for found in by_lateness for cluster in found if not self._is_too_early(candidate, cluster)]
 
     def _is_too_early(self, candidate: Candidate, cluster: Cluster) -> bool:

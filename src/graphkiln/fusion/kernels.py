@@ -1,4 +1,4 @@
-"""Rewrites a graph of primitives as a graph of kernels, in the order in which they run."""
+"""The fusion driver: rewrites a graph of primitives as a graph of kernels, in execution order."""
 
 from collections import Counter
 
@@ -44,6 +44,8 @@ def _sources(nodes: set[Node]) -> tuple[str, ...]:
 
 
 class _KernelGraph:
+    """The fused graph while it is built. Each cluster adds a kernel or a host op, with a token for its dependencies."""
+
     def __init__(self, graph: Graph, clusters: list[Cluster], threads: int) -> None:
         self._threads = threads
         self.effects: list[Node] = []

@@ -1,6 +1,6 @@
-"""The cost model's first decision: which values are computed once, and which are cloned into each user.
+"""Decides which values are computed once, and which are duplicated into each consumer.
 
-A root is computed once, by one kernel. Everything between it and the roots and inputs that it reads is its tree.
+A root is computed once, by one kernel. Its tree is the nodes between it and the roots and inputs that it depends on.
 """
 
 from collections.abc import Collection

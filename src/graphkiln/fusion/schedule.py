@@ -1,4 +1,4 @@
-"""The order in which groups run: program order, except that whatever gives back memory runs as soon as it can."""
+"""List scheduling of tile groups, in program order except that a group that frees memory runs as early as it can."""
 
 import heapq
 from collections import Counter

@@ -21,7 +21,7 @@ UNTILED = sys.maxsize  # threads, for a target whose kernels each fill the machi
 
 @dataclass(eq=False)
 class TileGroup(Ordered):
-    """Tile `t` of every cluster reads only slice `t` of the values that the group makes."""
+    """Kernels that run together, tile by tile. Tile `t` of each reads only slice `t` of the group's own values."""
 
     tiles: Size | None = None
     loop: Symbol | None = None

@@ -1,4 +1,4 @@
-"""A topological order that stays valid while its members grow."""
+"""An incremental topological order, which rejects any new dependency that would make a cycle."""
 
 import itertools
 import math
@@ -10,13 +10,15 @@ _SEARCH_LIMIT = 256  # keeps each merge's cost bounded; past it the merge is ref
 
 @dataclass(eq=False)
 class Ordered:
-    """Sort by `position` for an order in which each comes after all that it `needs`."""
+    """A vertex of the dependency graph. Sorting by `position` puts each after all that it `needs`."""
 
     position: tuple[float, ...] = ()
     needs: dict["Ordered", None] = field(default_factory=dict)
 
 
 class Order:
+    """Assigns positions to vertices, and repairs them as edges are added."""
+
     def __init__(self) -> None:
         self._counter = itertools.count()
 
@@ -33,7 +35,7 @@ class Order:
             for ancestor in pending.pop().needs:
                 if ancestor is member or len(late) > _SEARCH_LIMIT:
                     return False
-                if ancestor.position > member.position and each not in late:
+                if ancestor.position > member.position and ancestor not in late:
                     late.add(ancestor)
                     pending.append(ancestor)
         for moved in sorted(late, key=lambda moved: moved.position):

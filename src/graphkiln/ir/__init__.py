@@ -1,4 +1,4 @@
-"""The typed SSA graph that every stage reads and writes."""
+"""The intermediate representation (IR): a typed dataflow graph in SSA form, which every stage reads and writes."""
 
 from graphkiln.ir import ops
 from graphkiln.ir.builder import Builder

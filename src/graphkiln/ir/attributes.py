@@ -1,4 +1,4 @@
-"""Finds and replaces the sizes inside attributes."""
+"""Finds and replaces the symbolic sizes inside a node's attributes and types."""
 
 from collections.abc import Callable
 from typing import Any

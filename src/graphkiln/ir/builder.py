@@ -1,4 +1,4 @@
-"""Builds control flow from Python functions of nodes."""
+"""Builds structured control flow (branches, loops and calls) by tracing Python functions into regions."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphkiln.ir import ops
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.graph import Graph, GraphError, Node, Op, require
+from graphkiln.ir.graph import Graph, GraphError, Node, Op, reachable, require
 from graphkiln.ir.ops.control import CALL, LOOP, READ_SIZE, RECURSE, SWITCH, row_of, types_of
 from graphkiln.ir.ops.effects import Effects
 from graphkiln.ir.ops.sources import CONSTANT, PARAMETER, SIZE
@@ -22,7 +22,7 @@ _FIRST_CHUNK = 16  # rows, for a loop whose trips are not known ahead
 
 
 class _Traced(NamedTuple):
-    """A region whose last parameters stand for the outer values in `captured`."""
+    """A traced region. Its last parameters stand for the outer values that it captures."""
 
     graph: Graph
     captured: list[Node]
@@ -37,6 +37,8 @@ class _Traced(NamedTuple):
 
 @dataclass(eq=False)
 class _Subroutine:
+    """A function that `Builder.call` traces once for one list of argument types."""
+
     body: Body
     name: str
     refs: list[Node] = field(default_factory=list)
@@ -377,16 +379,10 @@ def _equal_up_to_names(
 
 def _closed(parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node], first: int) -> _Traced:
     """Copies the nodes from serial number `first` on. Each older one that they use becomes a parameter."""
-    found = dict.fromkeys([*outputs, *effects])
-    pending = list(found)
-    for node in pending:
-        if node.serial >= first:
-            fresh = [operand for operand in dict.fromkeys(node.inputs) if operand not in found]
-            found.update(dict.fromkeys(fresh))
-            pending += fresh
+    found = reachable([*outputs, *effects], lambda node: node.inputs if node.serial >= first else ())
     new = {node: node for node in parameters}
     captured = []
-    for node in sorted(found.keys() - new.keys(), key=lambda node: node.serial):
+    for node in sorted(set(found) - new.keys(), key=lambda node: node.serial):
         if node.serial < first and (node.inputs or node.op is PARAMETER):
             require(isinstance(node.type, Tensor), f"a body cannot use the outer {node}")
             new[node] = ops.parameter("outer", node.type)

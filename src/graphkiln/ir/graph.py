@@ -1,15 +1,16 @@
-"""Ops, nodes and graphs."""
+"""The IR's data structures: op definitions, the nodes that apply them, and graphs of nodes."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.symbolic import Shape, Size
@@ -21,7 +22,7 @@ class GraphError(ValueError):
 
 
 class Kind(Enum):
-    """An op's class, which is all that fusion knows about it."""
+    """An op's category by its access pattern. Fusion decides by category, and keeps no list of ops."""
 
     SOURCE = auto()  # already in memory
     MAP = auto()  # each element comes from the operands' elements at its own index, or from the index
@@ -39,7 +40,10 @@ COMPUTED_KINDS = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.CONTRACT, Kind.SCAN, Kin
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Everything about an op. `infer` and `reference` take the inputs, then the attributes by name."""
+    """The definition of an op: its category, type inference, reference implementation, cost and effects.
+
+    `infer` and `reference` take the inputs, then the attributes by name. Calling an op makes a node.
+    """
 
     name: str
     kind: Kind
@@ -64,6 +68,7 @@ class Op:
         return self.name
 
 
+Vertex = TypeVar("Vertex")
 OPS: dict[str, Op] = {}
 _source: ContextVar[str | None] = ContextVar("source", default=None)
 _serials = itertools.count()
@@ -72,6 +77,17 @@ _serials = itertools.count()
 def require(condition: bool, problem: str) -> None:
     if not condition:
         raise GraphError(problem)
+
+
+def reachable(starts: Iterable[Vertex], successors: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
+    """Breadth-first search: the starts and all that they lead to, once each, in the order in which they are found."""
+    seen = set(found := list(dict.fromkeys(starts)))
+    for vertex in found:
+        for successor in successors(vertex):
+            if successor not in seen:
+                seen.add(successor)
+                found.append(successor)
+    return found
 
 
 @contextmanager
@@ -92,7 +108,10 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Node, Node | Scalar
 
 
 class Node:
-    """One immutable use of an op, and the value that it gives. An attribute that is a `Graph` is a region."""
+    """One immutable application of an op, and the SSA value that it defines.
+
+    An attribute that is a `Graph` is called a region, as in MLIR.
+    """
 
     __slots__ = ("attrs", "inputs", "op", "serial", "source", "type")
 
@@ -175,21 +194,15 @@ def elementwise(name: str, *operands: Node | Scalar) -> Node:
 
 
 class Graph:
-    """The nodes that the outputs and effects need. They run in the order in which they were made."""
+    """The nodes that are reachable from the outputs and effects. Their order of creation is a topological order."""
 
     def __init__(self, parameters: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node] = ()) -> None:
         self.parameters, self.outputs, self.effects = tuple(parameters), tuple(outputs), tuple(effects)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        reached = {*self.parameters, *self.outputs, *self.effects}
-        pending = list(reached)
-        while pending:
-            for operand in pending.pop().inputs:
-                if operand not in reached:
-                    reached.add(operand)
-                    pending.append(operand)
-        return sorted(reached, key=lambda node: node.serial)
+        reached = reachable((*self.parameters, *self.outputs, *self.effects), attrgetter("inputs"))
+        return sorted(reached, key=attrgetter("serial"))
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -212,6 +225,10 @@ class Graph:
                     new[node] = rule(node, inputs) or node.with_inputs(inputs)
         finally:
             _source.reset(previous)
+        return self.with_results(new)
+
+    def with_results(self, new: Mapping[Node, Node]) -> Graph:
+        """The graph on the same parameters whose outputs and effects are the copies in `new`."""
         return Graph(self.parameters, [new[n] for n in self.outputs], [new[n] for n in self.effects])
 
     def inlined(self, arguments: Sequence[Node]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Runs a graph with NumPy. This is the IR's meaning, and what every pass and target is tested against."""
+"""The reference interpreter, in NumPy. It defines the IR's semantics, and passes and targets are tested against it."""
 
 import itertools
 import math
@@ -51,12 +51,16 @@ def interpret(
 
 
 class _StackFrame(NamedTuple):
+    """An active call of a function, which a recursive call refers back to."""
+
     node: Node
     operands: list[Any]
     depth: int
 
 
 class _Scope(NamedTuple):
+    """The environment in which a region runs: the values of symbolic sizes, and the active calls."""
+
     sizes: dict[str, int]
     host: HostHandler | None
     calls: Mapping[str, _StackFrame]  # the latest of each enclosing function
@@ -86,7 +90,7 @@ def _run_region(graph: Graph, arguments: Sequence[Any], scope: _Scope) -> _Run:
         elif node not in values:
             values[node] = scope.run(node, inputs, scope.sizes, scope.host)
         for used in node.inputs:
-            if users[used][-1] is node and each not in kept:
+            if users[used][-1] is node and used not in kept:
                 values.pop(used, None)
     return [values[node] for node in graph.outputs]
 
@@ -165,9 +169,8 @@ def run_node(
         return substitute(size, {symbol: sizes[symbol.name] for symbol in size.symbols if symbol.name in sizes})
 
     if body := node.attrs.get("body"):
-        inner = {
-            symbol.name: evaluate(size, sizes) for symbol, size in bound_symbols(node.attrs.get("sizes", ())).items()
-        }
+        bound = bound_symbols(node.attrs.get("sizes", ()))
+        inner = {symbol.name: evaluate(size, sizes) for symbol, size in bound.items()}
         return tuple(interpret(body, inputs if node.op is COMPOSITE else inputs[1:], {**sizes, **inner}, host, inside))
     attrs = {name: map_sizes(value, resolve) for name, value in node.attrs.items()}
     if node.op.reference:
@@ -192,10 +195,8 @@ def run_node(
 
 def _run_collective(node: Node, operands: list[Array], sizes: Mapping[str, int], host: HostHandler) -> Array:
     """As a bucket of its own, awaited at once."""
-    flat, shape = (
-        [operand.flatten() for operand in operands],
-        [evaluate(size, sizes) for size in result_type(node).shape],
-    )
+    flat = [operand.flatten() for operand in operands]
+    shape = [evaluate(size, sizes) for size in result_type(node).shape]
     results = [] if node.op in IN_PLACE else [np.empty(math.prod(shape), flat[0].dtype)]
     host(start_call(node, 0), flat, [evaluate(size, sizes) for size in start_sizes([node])], results)
     host(wait_call(0), (), (), ())

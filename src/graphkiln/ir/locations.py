@@ -1,6 +1,6 @@
-"""Where a node comes from. A source is one string: "file:line in name", or either part alone.
+"""Source locations. A node's `source` is one string: "file:line in name", or either part alone.
 
-A name tells one op of the user's from all others in its graph, as "encoder.fc1/linear" or "Gemm 'scores'" does.
+The name identifies one of the user's ops within its graph, as "encoder.fc1/linear" or "Gemm 'scores'" does.
 """
 
 import linecache

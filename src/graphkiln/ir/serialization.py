@@ -1,4 +1,4 @@
-"""The JSON form of graphs and of the values in their attributes."""
+"""Serialises graphs, and the values in their attributes, to JSON and back."""
 
 import base64
 import json
@@ -97,6 +97,8 @@ _ENDS = ("parameters", "outputs", "effects")
 
 
 class _Decoder:
+    """Rebuilds what `_Encoder` wrote."""
+
     def __init__(self, hints: Mapping[str, int], sources: list[str | None]) -> None:
         self._hints, self._sources = hints, sources
         self._sizes: list[Size] = []

@@ -35,7 +35,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Binary:
-    """What polynomials cannot say: `function` is "//", "min" or "max"."""
+    """An atom that is no polynomial: a floor division, minimum or maximum. `function` is "//", "min" or "max"."""
 
     function: str
     left: Size
@@ -54,6 +54,8 @@ Term = tuple[Monomial, int]
 
 
 class Expr:
+    """A polynomial over atoms that is not constant, in normal form."""
+
     __slots__ = ("__dict__", "_hash", "terms")
 
     def __init__(self, terms: tuple[Term, ...]) -> None:
@@ -347,9 +349,7 @@ def _is_nonnegative(size: Size) -> bool:
         return size >= 0
     if any(variable.low < 0 for variable in size.symbols):
         return False
-    shifted = substitute(
-        size, {variable: symbol(variable.name) + variable.low for variable in size.symbols if variable.low}
-    )
+    shifted = substitute(size, {atom: symbol(atom.name) + atom.low for atom in size.symbols if atom.low})
     return all(factor >= 0 and all(map(_atom_is_nonnegative, monomial)) for monomial, factor in terms_of(shifted))
 
 

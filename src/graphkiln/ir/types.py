@@ -28,7 +28,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Ref:
-    """Mutable state that the caller owns. Two of them never overlap."""
+    """A reference to mutable state that the caller owns. Two refs never alias."""
 
     tensor: Tensor
 
@@ -38,7 +38,7 @@ class Ref:
 
 @dataclass(frozen=True)
 class Token:
-    """Carries order and no data."""
+    """The type of an edge that orders side effects and carries no data."""
 
     def __repr__(self) -> str:
         return "token"

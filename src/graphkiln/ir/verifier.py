@@ -1,9 +1,9 @@
-"""Checks a graph against the IR's rules."""
+"""The IR verifier: checks types, definition before use, the order of effects, and the scopes of sizes."""
 
 from collections.abc import Mapping
 
 from graphkiln.ir.attributes import symbols_in
-from graphkiln.ir.graph import Graph, GraphError, Node, require
+from graphkiln.ir.graph import Graph, GraphError, Node, reachable, require
 from graphkiln.ir.ops.control import CALL, CONTROL, RECURSE, late_symbols, regions_of, types_of
 from graphkiln.ir.ops.effects import ASSIGN, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.sources import PARAMETER
@@ -56,9 +56,8 @@ def _verify_region(graph: Graph, verified: set[Graph], callers: Mapping[str, Gra
             raise GraphError(f"{node} from {node.source or 'no source line'}: {error}") from None
         for region in regions_of(node):
             if region not in verified:
-                _verify_region(
-                    region, verified, {**callers, node.attrs["name"]: region} if node.op is CALL else callers
-                )
+                inner = {**callers, node.attrs["name"]: region} if node.op is CALL else callers
+                _verify_region(region, verified, inner)
         defined.add(node)
 
 
@@ -74,12 +73,7 @@ def _verify_state(node: Node, last_write: dict[Node, Node]) -> None:
 
 
 def _follows(token: Node, write: Node) -> bool:
-    pending, seen = [token], {token}
-    while pending:
-        node = pending.pop()
-        if node is write:
-            return True
-        if node.op is UPDATE_STATE and node.serial > write.serial:
-            pending += [operand for operand in node.inputs if operand not in seen]
-            seen.update(node.inputs)
-    return False
+    def joined(node: Node) -> tuple[Node, ...]:
+        return node.inputs if node.op is UPDATE_STATE and node.serial > write.serial else ()
+
+    return write in reachable([token], joined)

@@ -1,1 +1,1 @@
-"""Orders kernels and gives every buffer an offset in one arena."""
+"""Static memory planning: finds each buffer's live range, and gives it an offset in one arena."""

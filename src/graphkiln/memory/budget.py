@@ -1,4 +1,4 @@
-"""Finds how much to recompute in order to fit a memory budget."""
+"""Searches for the least rematerialisation with which a plan fits a memory budget."""
 
 import itertools
 from bisect import bisect_left
@@ -16,6 +16,8 @@ _REFINEMENTS = 3
 
 
 class BudgetError(PublicError, ValueError):
+    """No plan that was tried fits the budget. `smallest_bytes` is the least budget that one does fit."""
+
     def __init__(self, budget: int, smallest: int) -> None:
         super().__init__(budget, smallest)
         self.smallest_bytes = smallest

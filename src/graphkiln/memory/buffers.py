@@ -1,4 +1,4 @@
-"""Where each value of a fused graph lives, and for how long."""
+"""Buffer assignment for a fused graph: each value's location and live range, with in-place reuse of dead operands."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from graphkiln.ir import Graph, Node, Tensor
 from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_count, in_first_chunk, index_among, loop_of
 from graphkiln.ir.ops.collectives import WAIT, is_call
+from graphkiln.ir.ops.control import types_of
 from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.sources import LITERAL, Blob
@@ -19,11 +20,15 @@ _ALIGNMENT = 64
 
 
 class Location(NamedTuple):
-    """The caller's addresses are the graph's parameters, then its outputs. A tile buffer holds one slice,
-    and its offset is how far its value, in a short chunk, falls below the size in the first.
+    """Where a kernel's argument lies: an address space, a number in that space, and a byte offset.
 
-    Only control flow makes the others: a "pointer" is the address in a register, a "register" is the register itself,
-    and a "number" is just its offset. "after" is the end of the frame that a register points to, until linking ends.
+    The "caller" space holds the graph's parameters, then its outputs. A "tile" buffer is per-thread scratch for one
+    slice of a value inside a tile group. Its offset is how many bytes smaller the value is in a short chunk than in the
+    first.
+
+    Four spaces come only from control flow: a "pointer" is the address in a register, a "register" is the register
+    itself, and a "number" is just its offset. "after" is the end of the frame that a register points to, until linking
+    ends.
     """
 
     space: Literal["caller", "literal", "arena", "tile", "check", "pointer", "register", "number", "after"]
@@ -32,6 +37,8 @@ class Location(NamedTuple):
 
 
 class Lifetime(NamedTuple):
+    """An arena buffer's size, and the first and last phase in which it is live."""
+
     nbytes: Size
     first: int
     last: int
@@ -39,7 +46,7 @@ class Lifetime(NamedTuple):
 
 @dataclass
 class Step:
-    """A kernel or host op. Steps of one phase may overlap, and a barrier ends each phase."""
+    """A kernel or host op in the schedule. Steps of one phase may run concurrently, and a barrier ends each phase."""
 
     node: Node
     phase: int
@@ -49,6 +56,8 @@ class Step:
 
 @dataclass
 class Buffers:
+    """The result of buffer assignment: the steps, and the buffers that their locations refer to by number."""
+
     steps: list[Step]
     arena: list[Lifetime] = field(default_factory=list)
     tiles: list[Size] = field(default_factory=list)  # the bytes of each whole value
@@ -67,7 +76,7 @@ def _results(node: Node) -> list[tuple[int, Tensor | None]]:
 
 
 def tile_group_of(node: Node) -> tuple[int, Size | None] | None:
-    """A number that its kernels share, and their tiles. With no tiles, they are independent and launch as one."""
+    """A kernel's group number and tile count. A group with no tiles holds independent kernels that launch as one."""
     return node.attrs.get("region")
 
 
@@ -90,15 +99,10 @@ def _phases(graph: Graph) -> list[Step]:
         if node.op is UPDATE_STATE:
             ready[node] = max((ready[operand] for operand in node.inputs), default=0)
         elif node.op in (KERNEL, HOST):
-            moved = [
-                *(operand.tensor for operand in node.inputs[1:]),
-                *(tensor for _, tensor in _results(node) if tensor),
-            ]
+            moved = [*types_of(node.inputs[1:]), *(tensor for _, tensor in _results(node) if tensor)]
             is_large = any(hint_of(tensor.nbytes) > _SMALL_BYTES for tensor in moved)
             continues_group = previous and tile_group_of(node) and tile_group_of(node) == tile_group_of(previous)
-            is_alone = any(
-                neighbour and (neighbour.op is HOST or tile_group_of(neighbour)) for neighbour in (node, previous)
-            )
+            is_alone = any(task and (task.op is HOST or tile_group_of(task)) for task in (node, previous))
             is_alone |= bool(previous and _loop_of(previous) != _loop_of(node))
             if not continues_group and (is_alone or ready[node.inputs[0]] > phase or (is_large and has_large)):
                 phase, has_large = phase + 1, False
@@ -118,6 +122,8 @@ def _result_behind(value: Node) -> Result:
 
 
 class _Assignment:
+    """Gives each result a location, step by step in execution order."""
+
     def __init__(self, graph: Graph, overwrites: Overwrites) -> None:
         self.buffers = Buffers(_phases(graph))
         self._overwrites = overwrites
@@ -225,17 +231,12 @@ class _Assignment:
                 continue  # It is one part of a joined buffer.
             if without_reshapes(operands[number]).op is ITEM:
                 result = _result_behind(operands[number])
-                maker, others = (
-                    self._steps[result[0]],
-                    [reader for reader in self._readers[result] if reader is not step],
-                )
+                maker = self._steps[result[0]]
                 if _loop_of(maker.node) != _loop_of(step.node):
                     continue  # The next chunk reads it again.
                 # Only a tile group's own slices are ordered within one phase.
-                if all(
-                    reader.node.serial < step.node.serial if space == "tile" else reader.phase < step.phase
-                    for reader in others
-                ):
+                others = (reader for reader in self._readers[result] if reader is not step)
+                if all(x.node.serial < step.node.serial if space == "tile" else x.phase < step.phase for x in others):
                     return home
         return None
 

@@ -1,4 +1,4 @@
-"""Checks a placement. It shares no logic with the solver, so that one mistake cannot fool both."""
+"""Verifies a placement. It shares no logic with the solver, so that one mistake cannot fool both."""
 
 import heapq
 from bisect import bisect_left

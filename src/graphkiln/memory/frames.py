@@ -1,4 +1,4 @@
-"""Lays out buffers at symbolic offsets, for memory that is placed as a whole while a program runs."""
+"""Frame layout: gives buffers symbolic offsets in a block that is allocated at run time, once sizes are known."""
 
 import heapq
 from collections import defaultdict

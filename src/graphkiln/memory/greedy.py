@@ -1,4 +1,4 @@
-"""Quick placements that never undo a choice."""
+"""Greedy heuristics for offset assignment. They are quick, and never backtrack."""
 
 import heapq
 from bisect import bisect_left
@@ -75,7 +75,7 @@ def _fill_valleys(problem: Problem, order: Integers) -> Integers:
 
 
 class _Skyline:
-    """The height reached at each step, as level stretches (height, start, stop)."""
+    """The highest occupied offset at each step, as flat segments (height, start, stop)."""
 
     def __init__(self, steps: int) -> None:
         self._heap: list[tuple[int, int, int]] = []

@@ -1,4 +1,4 @@
-"""Lowers a placement: splits the problem into independent parts, and searches them at chosen heights."""
+"""Shrinks a placement's arena: splits the problem into independent parts, and searches each at smaller capacities."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _SEARCH_LIMIT = 4000  # buffers; the search takes quadratic memory
 
 @dataclass
 class _Part:
-    """Buffers that lie above `base`, where they meet no others."""
+    """An independent subproblem: buffers that lie above the offset `base`, where they conflict with no others."""
 
     members: Integers
     problem: Problem

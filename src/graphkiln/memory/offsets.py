@@ -1,4 +1,4 @@
-"""Gives each buffer an offset in one arena, so that buffers alive at the same step never overlap."""
+"""Offset assignment (dynamic storage allocation): packs buffers into one arena, so that no two live ones overlap."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ class Buffer:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """Each buffer's offset, and the arena's size in bytes, which is called its height."""
+
     offsets: tuple[int, ...]
     height: int
 
@@ -83,7 +85,7 @@ def _problem(buffers: Sequence[Buffer], alignment: int) -> Problem:
 
 
 class Stacking:
-    """Which buffer rests on which in a placement. That order stays valid for any sizes."""
+    """Which buffer lies directly above which in a placement. That order gives valid offsets for any other sizes."""
 
     def __init__(self, buffers: Sequence[Buffer], placement: Placement, alignment: int = 64) -> None:
         self._alignment = alignment

@@ -16,9 +16,9 @@ def round_up(size: int, alignment: int = 64) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    """Buffers as columns. Each is alive in the sections from its start up to, but not at, its stop.
+    """The buffers as parallel arrays. Each is live in the sections from its start up to, but not at, its stop.
 
-    A section is a largest set of buffers that are alive together. Other steps add no constraint.
+    A section is a maximal set of buffers that are live together (a maximal clique). Other steps add no constraint.
     """
 
     sizes: Integers

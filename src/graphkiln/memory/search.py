@@ -24,16 +24,22 @@ _SETUP_WORK = 150_000
 
 @dataclass
 class Budget:
+    """The work that a search may still do, in array elements visited."""
+
     work: int
 
 
 class _State(NamedTuple):
+    """What propagation has derived at one node of the search tree."""
+
     lowest: Integers  # for each buffer, the lowest offset that it can still take
     deferred: Flags  # for each buffer, whether it waits for a neighbour to rest on
     headroom: Integers  # for each section, the highest floor on which its unplaced buffers still fit
 
 
 class _Choice(NamedTuple):
+    """A decision on the search stack, with the state to restore when it is undone."""
+
     buffer: int
     before: _State
     settled: bool
@@ -79,7 +85,7 @@ def _restarts(problem: Problem) -> Iterator[tuple[Integers, bool, int]]:
 
 
 class _Dive:
-    """One search tree. Among buffers at the same height, those that come first are tried first."""
+    """One depth-first search between restarts. Among buffers at the same height, the earlier ones are tried first."""
 
     def __init__(self, problem: Problem, capacity: int, failures: Integers, lowest_first: bool) -> None:
         self.offsets: Integers | None = None

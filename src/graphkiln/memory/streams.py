@@ -1,4 +1,4 @@
-"""Which buffers may be alive together when tasks run on several streams."""
+"""Happens-before analysis of tasks on several streams, which tells which buffers may be live together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Identities on elementwise ops. Each holds for every value, NaN, infinity and signed zero included."""
+"""Algebraic simplification of elementwise ops. Each rule is exact, also for NaN, infinity and signed zero."""
 
 import math
 
@@ -46,9 +46,7 @@ def compute_before_broadcast(node: Node) -> Node | None:
         return CHECK(*operands, **node.attrs) if known else None
     if shape == node.shape and all(new.rank == old.rank for new, old in zip(operands, node.inputs, strict=True)):
         return None
-    smaller = node.op(
-        *(ops.broadcast(operand, shape) if operand.rank else operand for operand in operands), **node.attrs
-    )
+    smaller = node.op(*(ops.broadcast(x, shape) if x.rank else x for x in operands), **node.attrs)
     return ops.broadcast(smaller, node.shape)
 
 

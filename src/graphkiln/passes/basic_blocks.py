@@ -1,10 +1,11 @@
-"""Cuts a region at its control flow, into straight blocks that the rest of the pipeline takes as whole graphs."""
+"""Splits a region at its control flow into basic blocks, which later stages compile as separate graphs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphkiln.ir import Graph, Node, Ref, Tensor, ops
 from graphkiln.ir.attributes import symbols_in
+from graphkiln.ir.graph import reachable
 from graphkiln.ir.ops.chunks import CHUNKS, chunk_loops
 from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import CONTROL, LOOP
@@ -18,7 +19,7 @@ from graphkiln.passes.lifetimes import data_inputs, typical_bytes
 
 
 class Block(NamedTuple):
-    """The graph gives the values that were asked for, then those in `keeps`."""
+    """One basic block. Its graph gives the values that were asked for, then the live-out values in `keeps`."""
 
     graph: Graph
     reads: list[Node]  # the region's node behind each parameter
@@ -58,9 +59,9 @@ def read_in_place(control: Node) -> tuple[Node, ...]:
 
 
 class Blocks:
-    """Block `k` runs before `controls[k]`. The last follows them all, and holds every assign.
+    """Assigns each node of a graph to a basic block. The graph must have been through `commit_effects`.
 
-    Takes a graph whose effects are committed.
+    Block `k` runs before `controls[k]`. The last block follows them all, and holds every assign.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -127,19 +128,16 @@ class Blocks:
 
     def block(self, number: int, wanted: Sequence[Node]) -> Block:
         keeps, effects = self.keeps(number), self._effects[number][::-1]
-        inside = dict.fromkeys([*wanted, *keeps, *effects])
-        pending = list(inside)
-        for node in pending:
-            if not self.is_stored_before(number, node):
-                refs = node.inputs[:1] if node.op in (LOAD, ASSIGN) else ()
-                fresh = [operand for operand in dict.fromkeys((*refs, *_operands(node))) if operand not in inside]
-                inside.update(dict.fromkeys(fresh))
-                pending += fresh
+
+        def needs(node: Node) -> tuple[Node, ...]:
+            refs = node.inputs[:1] if node.op in (LOAD, ASSIGN) else ()
+            return () if self.is_stored_before(number, node) else (*refs, *_operands(node))
+
         start = ops.update_state()
         new: dict[Node, Node] = {}
         reads: list[Node] = []
         fallible = []
-        for node in sorted(inside, key=lambda node: node.serial):
+        for node in sorted(reachable([*wanted, *keeps, *effects], needs), key=lambda node: node.serial):
             if self.is_stored_before(number, node):
                 new[node] = ops.parameter(f"x{len(reads)}", node.type)
                 reads.append(node)
@@ -150,11 +148,8 @@ class Blocks:
                 if node.op in (CHECK, *HOSTED):
                     fallible.append(new[node] if node.op is CHECK else ops.item(new[node], 0))
         commit = ops.update_state(*fallible)
-        assigns = [
-            effect.with_inputs([*(new[x] for x in effect.inputs[:2]), commit])
-            for effect in effects
-            if effect.op is ASSIGN
-        ]
+        writes = (effect for effect in effects if effect.op is ASSIGN)
+        assigns = [node.with_inputs([*(new[x] for x in node.inputs[:2]), commit]) for node in writes]
         graph = Graph([new[value] for value in reads], [new[value] for value in (*wanted, *keeps)], [commit, *assigns])
         return Block(graph, reads, keeps)
 

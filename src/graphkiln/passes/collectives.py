@@ -1,6 +1,6 @@
-"""Fuses collectives into buckets, each of which starts as soon as its operands exist and is awaited at its first use.
+"""Buckets collectives and overlaps them with computation: each bucket starts early and is awaited at its first use.
 
-A bucket is one joined buffer that kernels store straight into. Which collectives share it, and the order in which
+A bucket is one contiguous buffer that kernels store straight into. Which collectives share it, and the order in which
 buckets start, follow only from the collectives themselves, so ranks with different plans still agree.
 """
 
@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from graphkiln.ir import Graph, Kind, Node, Tensor, located, ops
+from graphkiln.ir.graph import reachable
 from graphkiln.ir.ops.collectives import (
     ALL_GATHER,
     ALL_TO_ALL,
@@ -35,6 +36,8 @@ _LIGHT = Kind.SOURCE, Kind.MAP, Kind.VIEW, Kind.STATE
 
 @dataclass(eq=False)
 class _Bucket:
+    """Collectives that are sent as one message."""
+
     members: list[Node] = field(default_factory=list)
     nbytes: int = 0
     buffers: list[Node] = field(default_factory=list)  # Once it has started: its result's, then the others.
@@ -113,6 +116,8 @@ def _earliest_actions(order: list[Node | _Bucket]) -> dict[int, list[Node | _Buc
 
 
 class _Lowering:
+    """Rebuilds a graph with host ops that start and await each bucket in place of the collectives."""
+
     def __init__(self, graph: Graph) -> None:
         order = _with_buckets(graph)
         self._positions = {entry: position for position, entry in enumerate(order)}
@@ -136,12 +141,8 @@ class _Lowering:
         self.graph = Graph(graph.parameters, ends[0], [*ends[1], self._chain])
 
     def _value(self, wanted: Node) -> Node:
-        missing, pending = set[Node](), [wanted]
-        while pending:
-            if (node := pending.pop()) not in self._new and node not in missing:
-                missing.add(node)
-                pending += () if _is_result(node) else node.inputs
-        for node in sorted(missing, key=self._positions.__getitem__):
+        needed = reachable([wanted], lambda node: () if node in self._new or _is_result(node) else node.inputs)
+        for node in sorted((node for node in needed if node not in self._new), key=self._positions.__getitem__):
             with located(node.source):
                 self._new[node] = self._result(node) if _is_result(node) else self._copy(node)
         return self._new[wanted]

@@ -1,4 +1,4 @@
-"""Puts state into the form that the rest of the pipeline relies on."""
+"""Store-to-load forwarding, which also defers every write of state until nothing in the graph can fail."""
 
 from graphkiln.ir import Graph, Node, located, ops
 from graphkiln.ir.ops.collectives import HOSTED
@@ -37,8 +37,5 @@ def commit_effects(graph: Graph) -> Graph:
         if value is not loaded.get(ref):
             with located(source):
                 assigns.append(ASSIGN(ref, value, commit))
-    return Graph(
-        graph.parameters,
-        forwarded.outputs,
-        [commit, *assigns, *(effect for effect in forwarded.effects if effect.op is CHECKPOINT)],
-    )
+    checkpoints = (effect for effect in forwarded.effects if effect.op is CHECKPOINT)
+    return Graph(graph.parameters, forwarded.outputs, [commit, *assigns, *checkpoints])

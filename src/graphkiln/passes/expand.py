@@ -1,4 +1,4 @@
-"""Opens composite ops into primitives."""
+"""Decomposes composite ops into primitives, by inlining their bodies."""
 
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM

@@ -1,4 +1,4 @@
-"""Constant folding, and constant operands that become attributes."""
+"""Constant folding, including ops on empty tensors and gathers with constant indices."""
 
 import numpy as np
 
@@ -45,11 +45,8 @@ def check_that_holds(node: Node) -> Node | None:
 @RULES.on(Kind.VIEW)
 def view_of_constant(node: Node) -> Node | None:
     data = node.inputs[:1] if node.op is GATHER else node.inputs
-    if (
-        node.op not in (REPAIR, NIBBLES, DEQUANTIZE)
-        and all(operand.op is CONSTANT for operand in data)
-        and len({repr(constant_of(operand)) for operand in data}) == 1
-    ):
+    is_uniform = all(operand.op is CONSTANT for operand in data) and len({repr(constant_of(x)) for x in data}) == 1
+    if is_uniform and node.op not in (REPAIR, NIBBLES, DEQUANTIZE):
         return ops.constant(data[0].attrs["value"], node.dtype, node.shape)
     return None
 
@@ -60,11 +57,7 @@ def _is_small(node: Node) -> bool:
 
 @RULES.on(*COMPUTED_KINDS)
 def fold_constants(node: Node) -> Node | None:
-    if (
-        not node.inputs
-        or not node.op.reference
-        or any(operand.op not in (CONSTANT, LITERAL) for operand in node.inputs)
-    ):
+    if not node.inputs or not node.op.reference or any(x.op not in (CONSTANT, LITERAL) for x in node.inputs):
         return None
     if node.op is RANDOM or not all(map(_is_small, (node, *node.inputs))):
         return None

@@ -1,14 +1,14 @@
-"""Lays values end to end in one buffer, so that many small operations become one large one.
+"""Horizontal merging of sums, and concatenation without copies.
 
-A weight that is used at every step of a recurrence gets its gradient from one contraction, and a long
-concatenation costs nothing: each part's kernel stores straight into its place.
+A sum of many equal contractions, such as the gradient of a recurrent weight, becomes one contraction of stacked
+operands. A long concatenation becomes a `JOIN`: the kernel of each part stores straight into its slice of one buffer.
 """
 
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.ops.maps import ADD, COPY
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.views import CONCAT, JOIN, RESHAPE, without_reshapes
-from graphkiln.ir.symbolic import hint_of
+from graphkiln.passes.lifetimes import typical_bytes
 
 _FEWEST_TERMS = 3
 _FEWEST_PARTS = 5  # A shorter concatenation is cheap enough as a view.
@@ -45,11 +45,7 @@ def merge_sums(graph: Graph) -> Graph:
         while term.op is RESHAPE and is_private(term):
             term = term.inputs[0]
         is_sum = term.op is CONTRACT or (term.op is REDUCE and term.attrs["combiner"] == "add")
-        if (
-            not is_sum
-            or not is_private(term)
-            or any(hint_of(x.tensor.nbytes) > _LARGEST_TERM_BYTES for x in term.inputs)
-        ):
+        if not is_sum or not is_private(term) or any(typical_bytes(x) > _LARGEST_TERM_BYTES for x in term.inputs):
             return None
         return term.op, tuple(term.attrs.items()), tuple(operand.type for operand in term.inputs)
 
@@ -93,8 +89,6 @@ def join_long_concatenations(graph: Graph) -> Graph:
             whole = ops.reshape(JOIN(*map(COPY, inputs)), (len(inputs), *inputs[0].shape))
             return ops.reshape(ops.transpose(whole, [*range(1, axis + 1), 0, *range(axis + 1, whole.rank)]), node.shape)
         whole = JOIN(*(COPY(ops.transpose(part, order)) for part in inputs))
-        return ops.transpose(
-            ops.reshape(whole, [node.shape[source_axis] for source_axis in order]), ops.inverse_order(order)
-        )
+        return ops.transpose(ops.reshape(whole, [node.shape[old] for old in order]), ops.inverse_order(order))
 
     return graph.rewritten(join) if any(node.op is CONCAT for node in graph.nodes) else graph

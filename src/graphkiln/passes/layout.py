@@ -1,7 +1,8 @@
-"""Chooses the order of axes in memory for every intermediate.
+"""Layout assignment: chooses the order of axes in memory for every intermediate.
 
-Tensors are row-major, so a layout is a choice of where transposes stand. Values that maps, transposes, slices
-and concatenations link form one family with one order, for which the family's neighbours vote by size.
+Tensors are row-major, so a layout is a choice of where transposes stand. Values that are connected by elementwise ops,
+transposes, slices and concatenations form a family with one layout. The family's producers and consumers vote for it,
+weighted by their sizes.
 """
 
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A rough clock for a graph of primitives, which tells what lives from the forward pass into the backward pass."""
+"""Approximate liveness analysis before fusion, which finds what the forward pass keeps for the backward pass."""
 
 import functools
 from collections.abc import Callable
@@ -43,10 +43,10 @@ def is_large(node: Node, size: Callable[[Size], int] = hint_of) -> bool:
 
 
 class Clock:
-    """`times` counts the contractions before each node. The first after the loss counts as a long gap.
+    """Measures time in contractions: `times` counts those before each node. The first after the loss is a long gap.
 
-    What feeds no contraction, such as an optimizer's update, runs as early as it can. It is left out of
-    `urgent`, and its uses keep nothing alive.
+    `urgent` holds the nodes that feed a contraction. Any other, such as an optimizer's update, is scheduled as early as
+    possible, so its uses extend no live range.
     """
 
     def __init__(self, graph: Graph) -> None:

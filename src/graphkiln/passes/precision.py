@@ -1,4 +1,4 @@
-"""Half precision is for storage: arithmetic and sums run in float32, and round once."""
+"""Promotes half-precision arithmetic and sums to float32, and rounds each result once."""
 
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.ops.maps import BITCAST, CAST, COPY, SELECT
@@ -24,11 +24,8 @@ def widen_half_precision(graph: Graph) -> Graph:
         if node.op is CAST and node.dtype is DType.F32:
             return unrounded_sums.get(node.inputs[0])
         moves_bits = node.op in (CAST, BITCAST, SELECT, COPY)
-        if (
-            moves_bits
-            or not (node.op.kind in _COMPUTING or (node.op is CONTRACT and "dtype" not in node.attrs))
-            or not any(map(_is_half, inputs))
-        ):
+        computes = node.op.kind in _COMPUTING or (node.op is CONTRACT and "dtype" not in node.attrs)
+        if moves_bits or not computes or not any(map(_is_half, inputs)):
             return None
         wide = node.op(*(ops.cast(operand, operand.dtype.widened) for operand in inputs), **node.attrs)
         if node.op.kind is Kind.REDUCE:

@@ -1,9 +1,11 @@
-"""Rebuilds values where they are needed again, so that they need not live through the gap."""
+"""Rematerialisation (activation checkpointing): recomputes values near their late uses, to shorten live ranges."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from itertools import filterfalse
 
 from graphkiln.ir import Graph, Kind, Node, located, ops
+from graphkiln.ir.graph import reachable
 from graphkiln.ir.ops.effects import CHECKPOINT
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
 from graphkiln.ir.ops.views import view_chain
@@ -36,13 +38,11 @@ def _instructions(node: Node) -> float:
 
 
 class Recomputation:
-    """Always rebuilds what is nearly free, and the insides of checkpoints. `drop` lists further values to rebuild."""
+    """Always rematerialises cheap values and the user's checkpoints. `apply` takes further values to drop."""
 
     def __init__(self, graph: Graph) -> None:
         marks = [effect for effect in graph.effects if effect.op is CHECKPOINT]
-        self._graph = Graph(
-            graph.parameters, graph.outputs, [effect for effect in graph.effects if effect not in marks]
-        )
+        self._graph = Graph(graph.parameters, graph.outputs, [node for node in graph.effects if node not in marks])
         self._clock, self._outputs = Clock(self._graph), set(graph.outputs)
         self._size = long_sizes(graph)
         edges = {view_chain(mark.inputs[0])[-1] for mark in marks}
@@ -72,20 +72,11 @@ class Recomputation:
 
     def _sources_of(self, values: Iterable[Node], kept: Collection[Node]) -> set[Node]:
         """The values, and the large ones that they come from, back to those that are at hand."""
-        found = set(values)
-        pending = list(found)
-        while pending:
-            for operand in data_inputs(pending.pop()):
-                is_at_hand = (
-                    operand in kept
-                    or operand in self._outputs
-                    or _is_given(operand)
-                    or not is_large(operand, self._size)
-                )
-                if not is_at_hand and operand not in found:
-                    found.add(operand)
-                    pending.append(operand)
-        return found
+
+        def is_at_hand(node: Node) -> bool:
+            return node in kept or node in self._outputs or _is_given(node) or not is_large(node, self._size)
+
+        return set(reachable(values, lambda node: filterfalse(is_at_hand, data_inputs(node))))
 
     def _nearly_free(self) -> set[Node]:
         """Short recipes on small values, inputs, and values that stay alive anyway."""
@@ -140,9 +131,7 @@ class Recomputation:
                     continue
                 with located(node.source):
                     if rebuilds:
-                        latest[node] = node.with_inputs(
-                            [latest.get(operand) or new[operand] for operand in node.inputs]
-                        )
+                        latest[node] = node.with_inputs([latest.get(x) or new[x] for x in node.inputs])
                     elif is_stale(node, now) and is_large(node, self._size):
                         latest[node] = ops.recompute(new[node], new[node])
                 used[pending.pop()] = now
@@ -156,6 +145,4 @@ class Recomputation:
                 if not asks and node in rebuildable:
                     used[node] = times[view_chain(node)[-1]]
                 new[node] = node.with_inputs(inputs)
-        return Graph(
-            graph.parameters, [new[output] for output in graph.outputs], [new[effect] for effect in graph.effects]
-        )
+        return graph.with_results(new)

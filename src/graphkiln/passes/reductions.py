@@ -1,4 +1,4 @@
-"""Reshapes reductions and contractions into the forms that kernels run well.
+"""Rewrites reductions and contractions into forms that vectorise and parallelise well, such as split-K.
 
 Long reductions split into partial results by shape alone, so the order of summation never depends on threads.
 """
@@ -35,7 +35,7 @@ THIN = 2  # A contraction with a side this short gains nothing from register til
 
 @dataclass(frozen=True)
 class Cuts:
-    """Where long sums split, given typical sizes. These suit a CPU."""
+    """A target's heuristics for splitting long reductions, given typical sizes. These defaults suit a CPU."""
 
     def splits_rows(self, rows: int, length: int) -> bool:
         return length > 1 << 15 and rows < 16

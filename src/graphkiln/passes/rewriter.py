@@ -1,4 +1,4 @@
-"""The engine under all local rewrites: rules run bottom-up until none fires, and equal nodes merge (CSE)."""
+"""The pattern rewrite engine: applies rules bottom-up to a fixed point, with common subexpression elimination (CSE)."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -13,11 +13,15 @@ Rewrite = Callable[[Node], Node | None]
 
 @dataclass(frozen=True)
 class Rule:
+    """A rewrite, and the ops on which it is tried."""
+
     ops: tuple[Op, ...]
     rewrite: Rewrite
 
 
 class Rules(list[Rule]):
+    """A list of rules, which the decorator `on` adds to."""
+
     def on(self, *targets: Op | Kind) -> Callable[[Rewrite], Rewrite]:
         """Adds a rule for some ops or classes of op. It returns a node of the same type, or None."""
 

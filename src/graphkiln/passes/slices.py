@@ -1,4 +1,4 @@
-"""Computes only the slice that is used, of a contraction or of a mask."""
+"""Slice pushdown: moves a slice ahead of a contraction or a mask, so that only the part in use is computed."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Rewrites that need to see whole composites, and so come before the expander."""
+"""Makes the gradient of a log-softmax reuse the forward pass. It runs before composites are expanded."""
 
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.library.activations import softmax

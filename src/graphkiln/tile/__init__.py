@@ -1,1 +1,1 @@
-"""Turns a kernel into a tile program, which a target lowers."""
+"""The tile IR, a loop-level form that both targets share, and the lowering of kernel bodies into it."""

@@ -1,4 +1,4 @@
-"""One element of any node in a kernel's body, as a tile value. Views dissolve here, into positions and masks."""
+"""Lowers the nodes of a kernel's body to expressions for one element. Views become index arithmetic and masks."""
 
 from collections.abc import Callable
 
@@ -49,7 +49,10 @@ def _within(index: Size, count: Size) -> Mask:
 
 
 class Elements:
-    """Arguments are numbered as the runtime passes them: the body's parameters, then its outputs."""
+    """Builds and memoises the expression for each node at each index.
+
+    Arguments are numbered as the runtime passes them: the body's parameters, then its outputs.
+    """
 
     def __init__(self, body: Graph, program: Program) -> None:
         self.body, self.program = body, program

@@ -1,4 +1,4 @@
-"""Which of a kernel's outputs may take the memory of which inputs."""
+"""Finds which outputs of a kernel may be written in place over which inputs."""
 
 from graphkiln.ir.symbolic import Size
 from graphkiln.tile.program import (

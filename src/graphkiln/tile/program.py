@@ -1,8 +1,8 @@
-"""The tile program: what every target lowers.
+"""The tile IR: the loop-level program that each target lowers to machine code.
 
-A program is a grid of independent units, each a nest of sequential loops. A tiled loop advances by as many indices
-as the target likes, and masks its tail. Values are pure expressions over loop indices; the target computes each in
-the outermost loop that its `free` indices allow.
+A program is a grid of independent units, each a nest of sequential loops. A tiled loop is vectorised: the target
+chooses its step, and masks its tail. Values are pure expressions over loop indices. The target hoists each to the
+outermost loop that its `free` indices allow.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from graphkiln.ir.dtypes import DType, Scalar
-from graphkiln.ir.graph import OPS
+from graphkiln.ir.graph import OPS, reachable
 from graphkiln.ir.symbolic import Binary, Size, Symbol, at_most, atoms_of, ceil_divide, of_atom, substitute, symbols_of
 
 ALIGNMENT = 64
@@ -30,7 +30,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Indirect(Symbol):
-    """An index that comes from data."""
+    """An index that is computed at run time from a value, as in a gather."""
 
     value: Value | None = None
     __hash__ = Symbol.__hash__
@@ -38,7 +38,7 @@ class Indirect(Symbol):
 
 @dataclass(frozen=True)
 class Bounded(Symbol):
-    """Stands for an expression that is known to lie below `limit`, while views simplify. No value keeps one."""
+    """Stands for an index expression known to lie below `limit` while views simplify, and is then replaced by it."""
 
     definition: Size = 0
     __hash__ = Symbol.__hash__
@@ -51,9 +51,7 @@ def bounded(position: Size, limit: Size) -> Size:
 
 
 def _spelled_out(position: Size) -> Size:
-    return substitute(
-        position, {symbol: symbol.definition for symbol in symbols_of(position) if isinstance(symbol, Bounded)}
-    )
+    return substitute(position, {atom: atom.definition for atom in symbols_of(position) if isinstance(atom, Bounded)})
 
 
 def free_indices(*positions: Size) -> frozenset[Symbol]:
@@ -73,14 +71,14 @@ def divisors_of(index: Symbol, positions: Iterable[Size]) -> list[Size]:
 
 
 class Value:
+    """A pure scalar expression, which a tiled loop evaluates as a vector."""
+
     cost: float = 0
     free: frozenset[Symbol]  # the loop indices that it depends on
 
     def __init__(self, dtype: DType, operands: Iterable[Value] = (), positions: Iterable[Size] = ()) -> None:
         self.dtype, self.positions = dtype, tuple(map(_spelled_out, positions))
-        indirect = {
-            symbol for position in self.positions for symbol in symbols_of(position) if isinstance(symbol, Indirect)
-        }
+        indirect = {atom for position in self.positions for atom in symbols_of(position) if isinstance(atom, Indirect)}
         self.operands = tuple(operands)
         # Everything that has to be computed first.
         self.needs = (*self.operands, *(symbol.value for symbol in sorted(indirect, key=str) if symbol.value))
@@ -163,7 +161,7 @@ class FlushingCast(Apply):
 
 
 class Load(Value):
-    """Reads nothing where the mask is false. `after` pins a load from memory that a loop is changing."""
+    """A masked load. `after` names the indices of loops that write the buffer, which it is not hoisted out of."""
 
     cost = 1
 
@@ -175,7 +173,7 @@ class Load(Value):
 
 @dataclass(frozen=True)
 class Range:
-    """`symbol` runs from zero to `stop`."""
+    """A loop's iteration space: `symbol` runs from zero up to `stop`."""
 
     symbol: Symbol
     stop: Size
@@ -198,7 +196,7 @@ class Reduction(Value):
 
 
 class SoFar(Value):
-    """A reduction's accumulator after the current step, inside the loop that carries it."""
+    """The running value of a reduction after the current iteration, as a scan needs it."""
 
     def __init__(self, reduction: Reduction) -> None:
         super().__init__(reduction.dtype)
@@ -206,7 +204,7 @@ class SoFar(Value):
 
 
 class Rarely(Value):
-    """`rare` where the condition holds, and otherwise `usual`. A tile that does not need `rare` does not compute it."""
+    """A select with an unlikely side. A tile in which the condition never holds skips the computation of `rare`."""
 
     cost = 2
 
@@ -230,7 +228,7 @@ class Store:
 
 @dataclass
 class Check:
-    """Reports the argument of this number as the run's status, if the condition is ever false."""
+    """A run-time assertion. If the condition is ever false, the argument of this number becomes the run's status."""
 
     condition: Value
     argument: int
@@ -238,6 +236,8 @@ class Check:
 
 @dataclass
 class Loop:
+    """A sequential loop, with the reductions whose accumulators it carries."""
+
     over: Range
     body: list[Statement] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)  # over the same range, and so in the same pass
@@ -245,6 +245,8 @@ class Loop:
 
 @dataclass
 class When:
+    """Statements that run only if the condition holds."""
+
     condition: Value
     body: list[Statement] = field(default_factory=list)
 
@@ -286,19 +288,15 @@ def values_below(
     roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False, rare: bool = True
 ) -> list[Value]:
     """Each value that the roots need, once. Those that `stop` accepts are listed, but not opened."""
-    found = dict.fromkeys(roots)
-    pending = list(found)
-    for value in pending:
-        if not stop(value):
-            needs = value.needs[::2] if isinstance(value, Rarely) and not rare else value.needs
-            fresh = [need for need in dict.fromkeys(needs) if need not in found]
-            found.update(dict.fromkeys(fresh))
-            pending += fresh
-    return pending
+
+    def needs(value: Value) -> tuple[Value, ...]:
+        return () if stop(value) else value.needs[::2] if isinstance(value, Rarely) and not rare else value.needs
+
+    return reachable(roots, needs)
 
 
 class Program:
-    """Also its own builder: statements go to the innermost open block."""
+    """One kernel's grid, statements and scratch memory. Its methods append statements to the innermost open block."""
 
     def __init__(self) -> None:
         self.body: list[Statement] = []

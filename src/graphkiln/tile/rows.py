@@ -1,4 +1,4 @@
-"""Tile programs for maps and reductions. The loop is seen as rows, and runs in tiles along each row."""
+"""Lowers elementwise and reduction kernels. The iteration space is split into rows, and each row is vectorised."""
 
 from graphkiln.ir import Graph
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, row_length
@@ -48,7 +48,7 @@ def _natural_width(body: Graph, extent: Size) -> Size:
     trial = Elements(body, Program())
     position = trial.program.range(extent)
     values = values_below(values_used(trial.write(number, position.index) for number in range(len(body.outputs))))
-    divisors = divisors_of(position.symbol, (position for value in values for position in value.positions))
+    divisors = divisors_of(position.symbol, (used for value in values for used in value.positions))
     widths = (divisor for divisor in divisors if divides(divisor, extent) and hint_of(divisor) >= _SHORTEST_ROW)
     return min(widths, key=hint_of, default=extent)
 

@@ -1,4 +1,4 @@
-"""Tile programs in which each step depends on the one before."""
+"""Lowers kernels with loop-carried dependencies: scans, counting sorts and in-order scatters."""
 
 from graphkiln.ir import DType, Graph
 from graphkiln.ir.ops.reductions import identity_of

@@ -1,1 +1,1 @@
-"""ONNX models as IR."""
+"""The ONNX frontend: reads a model, and translates it to the IR."""

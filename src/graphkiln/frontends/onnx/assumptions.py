@@ -1,7 +1,7 @@
-"""Decisions about the inputs' sizes. Each becomes a condition, which is checked whenever a call brings new sizes.
+"""Shape guards: assumptions about the inputs' sizes, which are checked whenever a call brings new sizes.
 
-A symbol's hint is its size in the example call, if there is one, and otherwise a typical size. A requirement holds
-for every valid call. A guess holds for the hints, and spares the graph the other case.
+A symbol's hint is its size in the example call, if there is one, and otherwise a typical size. A requirement holds for
+every valid call. A guess holds for the hints, and specialises the graph to their case.
 """
 
 from collections.abc import Collection, Iterator
@@ -52,7 +52,7 @@ def suitable_hints(slack: Size, smallest: int = 2) -> dict[Symbol, int]:
 
 
 class Assumptions:
-    """With `is_general`, it guesses only where the graph's structure leaves no choice."""
+    """Collects the guards of one import. With `is_general`, it guesses only where the graph's structure needs it."""
 
     def __init__(self, symbols: Collection[Symbol], has_example: bool, is_general: bool) -> None:
         self._symbols, self._has_example, self.is_general = frozenset(symbols), has_example, is_general

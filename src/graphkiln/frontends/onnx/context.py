@@ -1,4 +1,4 @@
-"""What a lowering can ask: the values of small tensors, sizes that fit each other, and checks."""
+"""The services that op lowerings use: constant values, shape unification, broadcasting and run-time checks."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +32,8 @@ class NeedsValue(Exception):
 
 
 class Context:
+    """The state of one import, which every lowering takes as its first argument."""
+
     run_block: Callable[[Block, Sequence[Value]], list[Value]]  # imports a subgraph of the op being lowered
 
     def __init__(self, assumptions: Assumptions, weights: Mapping[Node, Array]) -> None:

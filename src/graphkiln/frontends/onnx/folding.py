@@ -1,4 +1,4 @@
-"""Evaluates small tensors while a model is imported, so that shape arithmetic becomes symbolic sizes.
+"""Partial evaluation of small tensors during import, which turns shape arithmetic into symbolic sizes.
 
 It runs on the IR's primitives, so no ONNX op needs a rule of its own.
 """
@@ -52,7 +52,7 @@ def _is_foldable(node: Node) -> bool:
 
 
 class Folder:
-    """With `assumptions`, it decides what it cannot prove about the inputs' sizes."""
+    """Evaluates nodes and caches their values. With `assumptions`, it guards comparisons that it cannot prove."""
 
     def __init__(self, weights: Mapping[Node, Array], assumptions: Assumptions | None = None) -> None:
         self._weights, self._assumptions = weights, assumptions

@@ -30,9 +30,8 @@ from graphkiln.ir.symbolic import Shape, Size, Symbol, substitute, symbol
 
 _MOST_ATTEMPTS = 16
 _MOST_FALLBACKS = 16
-_PLACEHOLDER = re.compile(
-    r"\W*|-1|none|null|unk|unknown|any|dyn|dynamic", re.IGNORECASE
-)  # Such a name says only "free".
+# Such a name says only "free".
+_PLACEHOLDER = re.compile(r"\W*|-1|none|null|unk|unknown|any|dyn|dynamic", re.IGNORECASE)
 _BUILT_IN_SCALARS = 16  # Each distinct one makes distinct kernels, and a quantised model has hundreds.
 
 
@@ -55,6 +54,8 @@ def import_model(source: Source, examples: Sequence[Array] | None = None) -> Mod
 
 
 class _Settled(NamedTuple):
+    """The result of a successful import, with the guesses that specialised it."""
+
     model: Model
     shapes: Sequence[Shape]  # with the hints that decided its guesses
     guesses: Sequence[Size]
@@ -114,7 +115,7 @@ def _settled(
             if any(examples[position].size > LARGEST_FOLDED for position in inputs):
                 raise ModelError(f"{reason}, which depends on a large input") from None
             pinned |= {position: examples[position].copy() for position in inputs}
-            shapes = _substituted(shapes, {symbol: symbol.hint for symbol in free})
+            shapes = _substituted(shapes, {size: size.hint for size in free})
             continue
         is_final = first is not None or not assumptions.learned
         first = first or _Settled(model, shapes, list(assumptions.guesses))
@@ -184,7 +185,7 @@ def _weights_of(source: Source) -> list[Array]:
 
 
 class _Frame(NamedTuple):
-    """What a block's nodes can refer to."""
+    """The scope of a graph or function body: the values, opsets and attributes that its nodes can refer to."""
 
     values: MutableMapping[str, Value]
     opsets: Mapping[str, int]
@@ -193,6 +194,8 @@ class _Frame(NamedTuple):
 
 
 class _Importer:
+    """One attempt to translate a model, for given input shapes and pinned input values."""
+
     def __init__(
         self, source: Source, shapes: Sequence[Shape], pinned: Mapping[int, Array], assumptions: Assumptions
     ) -> None:
@@ -299,7 +302,5 @@ class _Importer:
         finally:
             context.version, context.outputs, context.assumptions.place, context.run_block = outer
 
-    def _call(
-        self, function: LocalFunction, inputs: list[Value], attributes: dict[str, Any], caller: str
-    ) -> list[Value]:
-        return self._block(function.body, inputs, _Frame({}, function.opsets, function.defaults | attributes, caller))
+    def _call(self, callee: LocalFunction, inputs: list[Value], attributes: dict[str, Any], caller: str) -> list[Value]:
+        return self._block(callee.body, inputs, _Frame({}, callee.opsets, callee.defaults | attributes, caller))

@@ -1,6 +1,7 @@
-"""Recognises layers that an export has written in pieces, in the IR that their last piece has just made.
+"""Pattern matching for layers that exporters decompose: GELU, normalisation, log-softmax and attention.
 
-Each gives an equal value, but for rounding, or None. The pieces stay for as long as anything else uses them.
+Each function takes the IR that a layer's last op has just made, and gives the equivalent composite, or None. The values
+agree up to rounding. The matched nodes stay for as long as anything else uses them.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Reads ONNX's protocol buffers, and the external data that they name."""
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +55,7 @@ def read_source(model: Path | bytes) -> Source:
         main._replace(inputs=tuple(port.name for port in inputs)),
         Interface(inputs, outputs, metadata),
         _opsets(proto.opset_import),
-        {
-            (_domain(function.domain), function.name, function.overload): reader.function(function)
-            for function in proto.functions
-        },
+        {(_domain(local.domain), local.name, local.overload): reader.function(local) for local in proto.functions},
     )
 
 
@@ -81,10 +78,8 @@ def _port(value: onnx.ValueInfoProto, role: str) -> Port:
             raise GraphError("it is not declared as a tensor, and a session takes and gives only tensors")
         tensor = value.type.tensor_type
         shape = [
-            dimension.dim_value
-            if dimension.HasField("dim_value") and dimension.dim_value >= 0
-            else _text(dimension.dim_param) or None
-            for dimension in tensor.shape.dim
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _text(dim.dim_param) or None
+            for dim in tensor.shape.dim
         ]
         require_tame(tuple(size if isinstance(size, int) else 1 for size in shape))
         return Port(_text(value.name), dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
@@ -93,7 +88,7 @@ def _port(value: onnx.ValueInfoProto, role: str) -> Port:
 
 
 class Reader:
-    """`path` is the model's own. Without one there can be no external data."""
+    """Converts protobuf messages to plain data. External data needs `path`, the model's file."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
@@ -108,10 +103,7 @@ class Reader:
             tuple(info.name for info in graph.input),
             tuple(info.name for info in graph.output),
             self._operations_of(graph, depth),
-            {
-                tensor.name: self._array(tensor, raw)
-                for tensor, raw in itertools.zip_longest(graph.initializer, raw_data)
-            },
+            {tensor.name: self._array(tensor, raw) for tensor, raw in zip_longest(graph.initializer, raw_data)},
         )
 
     def function(self, function: onnx.FunctionProto) -> LocalFunction:

@@ -31,7 +31,7 @@ def function_of(
 ) -> LocalFunction | None:
     """The body may depend on the operation's attributes and on the types of its inputs."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
-    version = max((version for version in versions if version <= opset), default=min(versions))
+    version = max((known for known in versions if known <= opset), default=min(versions))
     if schema.has_context_dependent_function:
         attributes = {
             name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
@@ -48,9 +48,7 @@ def function_of(
     if not body:
         return None
     reader = Reader()
-    given = {
-        name: attribute.default_value for name, attribute in schema.attributes.items() if attribute.default_value.type
-    }
+    given = {name: spec.default_value for name, spec in schema.attributes.items() if spec.default_value.type}
     function = reader.function(onnx.FunctionProto.FromString(body))
     return function._replace(defaults={name: reader.attribute(attribute) for name, attribute in given.items()})
 

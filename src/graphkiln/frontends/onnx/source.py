@@ -15,7 +15,7 @@ class Reference(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """A node. An input or output that is left out has an empty name."""
+    """An ONNX node. An optional input or output that is left out has an empty name."""
 
     domain: str
     kind: str
@@ -43,12 +43,16 @@ class Block(NamedTuple):
 
 
 class LocalFunction(NamedTuple):
+    """An ONNX function: a model-local one, or the body that defines a standard op."""
+
     body: Block
     defaults: dict[str, Any]
     opsets: dict[str, int]
 
 
 class Source(NamedTuple):
+    """A whole model, before any op is lowered."""
+
     main: Block
     interface: Interface
     opsets: dict[str, int]

@@ -1,4 +1,4 @@
-"""Takes the weights out of a model's bytes before protobuf parses them, which would copy each of them twice."""
+"""Scans protobuf's wire format to take the weights out before parsing, which would copy each of them twice."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ _MOST_FIELDS = 1 << 18
 
 
 class _Unusual(Exception):
-    """Protobuf is the one to judge these bytes, or is quicker on them."""
+    """Raised for bytes that are left to protobuf's parser, because they look invalid or it is quicker on them."""
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -27,7 +27,7 @@ class Options(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Some queries, and how many keys they can see."""
+    """A block of queries, and the number of keys that they can attend to."""
 
     start: Size
     length: Size

@@ -1,4 +1,4 @@
-"""Ops whose results have a size that data decides."""
+"""Stream compaction, as in `nonzero` and `unique`: ops whose output shapes depend on the data."""
 
 from typing import NamedTuple
 
@@ -19,9 +19,7 @@ def true_positions(builder: Builder, mask: Node, count: Size | None = None) -> N
 def coordinates(positions: Node, shape: tuple[Size, ...]) -> list[Node]:
     """For each axis of `shape`, the index of each row-major position."""
     outer = [positions / ops.size_value(product(shape[axis + 1 :])) for axis in range(len(shape) - 1)] + [positions]
-    inner = (
-        ops.elementwise("rem", quotient, ops.size_value(n)) for quotient, n in zip(outer[1:], shape[1:], strict=False)
-    )
+    inner = (ops.elementwise("rem", index, ops.size_value(n)) for index, n in zip(outer[1:], shape[1:], strict=False))
     return [outer[0], *inner][: len(shape)]
 
 
@@ -33,6 +31,8 @@ def nonzero(builder: Builder, x: Node, count: Size | None = None) -> Node:
 
 
 class Runs(NamedTuple):
+    """A run-length encoding."""
+
     values: Node  # one for each run
     numbers: Node  # for each element, its run
     counts: Node

@@ -1,4 +1,4 @@
-"""Reads and writes at positions held in tensors. Nothing here checks an index: see `in_range`."""
+"""Gathers and scatters with index tensors. Nothing here checks bounds: see `in_range`."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Recognises a causal mask from the arithmetic that builds it, however that is written."""
+"""Proves that an attention mask is causal, by symbolic evaluation of the arithmetic that builds it."""
 
 import functools
 import math
@@ -30,11 +30,8 @@ def hides_later_keys(mask: Node) -> bool:
         if node.op is GATHER:
             source, given = node.inputs[0], iter(node.inputs[1:])
             picks = [number(next(given), at, depth + 2) if axis is None else at[axis] for axis in node.attrs["axes"]]
-            inside = [
-                i
-                for i, n in zip(picks, source.shape, strict=True)
-                if i is not None and at_most(0, i) and at_most(i, n - 1)
-            ]
+            bounded = zip(picks, source.shape, strict=True)
+            inside = [i for i, n in bounded if i is not None and at_most(0, i) and at_most(i, n - 1)]
             return number(source, tuple(inside), depth + 2) if len(inside) == source.rank else None
         if node.op in (ADD, SUB):
             left, right = (number(operand, at, depth + 2) for operand in node.inputs)
@@ -63,12 +60,8 @@ def hides_later_keys(mask: Node) -> bool:
             return any(is_always(wanted, operand, at, depth + 2) for operand in node.inputs)
         if is_logical and node.op is NOT:
             return is_always(not wanted, node.inputs[0], at, depth + 1)
-        return (
-            node.op is CAST
-            and node.dtype.is_float
-            and node.inputs[0].dtype.is_float
-            and is_always(wanted, node.inputs[0], at, depth + 1)
-        )
+        is_float_cast = node.op is CAST and node.dtype.is_float and node.inputs[0].dtype.is_float
+        return is_float_cast and is_always(wanted, node.inputs[0], at, depth + 1)
 
     index = tuple(0 if axis.limit == 1 else of_atom(axis) for axis in axes)
     return is_always(False if mask.dtype is DType.BOOL else -math.inf, mask, index, 0)

@@ -1,4 +1,4 @@
-"""Products and convolutions of 8-bit integers, and products with block-quantised weights."""
+"""Matrix products of 8-bit integers, block quantisation to 8 or 4 bits, and products with such weights."""
 
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require

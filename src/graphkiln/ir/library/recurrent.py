@@ -1,4 +1,4 @@
-"""One direction of one recurrent layer, as a scan. Only the product with the previous state stays in the loop.
+"""One direction of one RNN, GRU or LSTM layer, as a scan. Only the hidden-to-hidden product stays in the loop.
 
 Sequences are `[time, batch, features]`, and weights are laid out as in PyTorch.
 """
@@ -155,9 +155,7 @@ def layer_backward(
         given, dh = (rows[0], *rows) if cell.adds else rows, dh + d_output
         d_inner = ops.contract("bo,oi->bi", dh, projection) if projection else dh
         input_parts, state_parts, (to_h, *to_rest) = cell.backward(*given, d_inner, *d_rest)
-        d_gates = [
-            _side_by_side(gate_parts) for gate_parts in ([state_parts] if cell.adds else [input_parts, state_parts])
-        ]
+        d_gates = list(map(_side_by_side, [state_parts] if cell.adds else [input_parts, state_parts]))
         through = ops.contract("bo,oi->bi", d_gates[-1], weights.hidden)
         projected = [dh, cell.forward(*given)[0]] if projection else []
         return [through + to_h if to_h else through, *filter(None, to_rest)], [*d_gates, *projected]

@@ -1,4 +1,7 @@
-"""Random numbers, as pure functions of a seed and a stream. Some draws use two streams: `stream` and the next."""
+"""Counter-based random numbers, as pure functions of a seed and a stream number.
+
+Some distributions use two streams: `stream` and the next.
+"""
 
 import math
 
@@ -10,9 +13,7 @@ _DIGITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 
 
 def wide_bits(seed: Node, shape: Shape, stream: int) -> Node:
-    high, low = (
-        ops.cast(ops.random_bits(seed, shape, stream_number), DType.U64) for stream_number in (stream, stream + 1)
-    )
+    high, low = (ops.cast(ops.random_bits(seed, shape, number), DType.U64) for number in (stream, stream + 1))
     return ops.elementwise("shl", high, 32) | low
 
 
@@ -49,9 +50,7 @@ def cauchy(seed: Node, shape: Shape, stream: int, dtype: DType) -> Node:
 
 def normal(seed: Node, shape: Shape, first_stream: int, second_stream: int, dtype: DType) -> Node:
     """By the Box-Muller transform, widened."""
-    length, turn = (
-        uniform(seed, shape, stream_number, dtype.widened) for stream_number in (first_stream, second_stream)
-    )
+    length, turn = (uniform(seed, shape, number, dtype.widened) for number in (first_stream, second_stream))
     radius = ops.elementwise("sqrt", ops.elementwise("log", 1 - length) * -2)
     return radius * ops.elementwise("cos", turn * (2 * math.pi))
 

@@ -1,4 +1,4 @@
-"""Ordering along the last axis. Equal elements keep their order, the zeros are equal, and NaN is the largest."""
+"""Stable sorting and searching along the last axis. The two zeros compare equal, and NaN is the largest value."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Reductions that are built from the primitive ones. Each keeps the axes that it reduces, with size one."""
+"""Means, variances and other reductions built from primitive ones. Each keeps its reduced axes, with size one."""
 
 from collections.abc import Sequence
 

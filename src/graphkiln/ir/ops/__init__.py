@@ -1,4 +1,4 @@
-"""Every op's record, and the functions that build nodes. Importing this package fills `graph.OPS`."""
+"""Every op's definition, and the functions that build nodes. Importing this package fills `graph.OPS`."""
 
 from graphkiln.ir.graph import broadcast, broadcast_shapes, constant, elementwise, reshape
 from graphkiln.ir.ops import quantized  # noqa: F401

@@ -1,8 +1,9 @@
-"""Chunk loops: nodes of a straight graph that run once for each chunk of some rows, however many a call brings.
+"""Chunk loops: nodes of a straight-line graph that run once for each chunk of rows. The trip count may be symbolic.
 
-A loop is named by its index, a symbol whose `limit` is the number of chunks. It holds every node whose sizes depend on
-that index, and all that use those, up to the `CHUNKS` nodes through which results leave. No size grows with the index,
-so the first chunk's memory serves all. Unlike control flow, such a loop does not cut its graph into blocks.
+A loop is identified by its index, a symbol whose `limit` is the number of chunks. Its body is every node whose sizes
+depend on that index, and their users, up to the `CHUNKS` nodes through which results leave. No size grows with the
+index, so the first chunk's buffers serve all chunks. Unlike control flow, such a loop does not split its graph into
+basic blocks.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,7 +1,7 @@
-"""Ops that all ranks of a group run together. They lie on the host chain, which gives every rank the same order.
+"""Collective communication ops, such as all-reduce. The host ops' token chain orders them, identically on every rank.
 
-`group` names a process group of `ranks` members. Only collectives with equal attributes may share a bucket, so a
-`purpose` keeps one family's buckets independent of all others.
+`group` names a process group of `ranks` members. Only collectives with equal attributes may share a bucket, so the
+attribute `purpose` keeps unrelated collectives in separate buckets.
 """
 
 import json

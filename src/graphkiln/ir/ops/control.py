@@ -1,7 +1,7 @@
-"""Control flow, and sizes that data decides. `ir/builder.py` makes these nodes.
+"""Structured control flow, and data-dependent sizes. `ir/builder.py` makes these nodes.
 
-Like a host op, each takes a token and then tensors, and gives a token and then tensors. Its `regions` see every size
-that is known where it stands. `defines` lists the symbols that it gives a value to.
+Like a host op, each takes a token and then tensors, and gives a token and then tensors. Its `regions` are nested
+graphs, which see every size that is in scope. `defines` lists the symbols that it gives a value to.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.graph import Graph, Kind, Node, Op, require
+from graphkiln.ir.graph import Graph, Kind, Node, Op, reachable, require
 from graphkiln.ir.symbolic import Shape, Size, Symbol
 from graphkiln.ir.types import TOKEN, Tensor, Type
 
@@ -22,9 +22,8 @@ def types_of(nodes: Sequence[Node]) -> tuple[Tensor, ...]:
 
 def defined_sizes(patterns: Sequence[Tensor], shapes: Sequence[Sequence[Any]], defines: Shape) -> dict[Size, Any]:
     """The value that these shapes give each symbol of `defines`, which stands alone as an axis of a pattern."""
-    axes = (
-        pair for pattern, shape in zip(patterns, shapes, strict=True) for pair in zip(pattern.shape, shape, strict=True)
-    )
+    pairs = zip(patterns, shapes, strict=True)
+    axes = (axis for pattern, shape in pairs for axis in zip(pattern.shape, shape, strict=True))
     return {symbol: size for symbol, size in axes if symbol in defines}
 
 
@@ -119,13 +118,11 @@ def regions_of(node: Node) -> tuple[Graph, ...]:
 
 def all_nodes(graph: Graph) -> list[Node]:
     """Those of a graph and of the regions of its control flow, at any depth. A shared region counts once."""
-    graphs, seen = [graph], {graph}
-    for current in graphs:
-        for region in (region for node in current.nodes if node.op in CONTROL for region in regions_of(node)):
-            if region not in seen:
-                seen.add(region)
-                graphs.append(region)
-    return [node for graph in graphs for node in graph.nodes]
+
+    def nested(outer: Graph) -> list[Graph]:
+        return [region for node in outer.nodes if node.op in CONTROL for region in regions_of(node)]
+
+    return [node for region in reachable([graph], nested) for node in region.nodes]
 
 
 def late_symbols(graph: Graph) -> set[Symbol]:

@@ -1,4 +1,4 @@
-"""Effects as data edges: state, run-time checks and host calls."""
+"""Side effects, ordered by token edges: loads and stores of state, run-time checks, and calls to the host (Python)."""
 
 from collections.abc import Sequence
 from typing import Any

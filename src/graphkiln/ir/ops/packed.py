@@ -1,4 +1,4 @@
-"""A matrix that is stored in the order in which a CPU's contraction reads it."""
+"""Pre-packed matrices: a GEMM operand stored in the panels that a CPU's microkernel reads."""
 
 from typing import Any
 

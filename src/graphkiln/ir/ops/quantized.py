@@ -1,4 +1,4 @@
-"""Views that read block-quantised numbers where they lie, so that they are expanded only in registers."""
+"""Views that unpack and dequantise block-quantised tensors, so that the wide values exist only in registers."""
 
 from typing import Any
 

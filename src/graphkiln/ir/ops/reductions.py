@@ -192,7 +192,10 @@ def row_length(node: Node) -> Size | None:
 
 
 class Roles(NamedTuple):
-    """A contraction's letters by the part that they play. The columns hold the result's fastest axis."""
+    """A contraction's einsum letters, grouped as GEMM dimensions: batch, rows (M), columns (N) and summed (K).
+
+    The columns hold the result's innermost axis.
+    """
 
     batch: str
     rows: str

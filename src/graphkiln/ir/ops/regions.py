@@ -1,4 +1,4 @@
-"""Ops that hold a graph."""
+"""Ops that hold a nested graph (a region) and have no control flow: composite ops and fused kernels."""
 
 import functools
 from collections.abc import Callable
@@ -66,9 +66,7 @@ def composite(function: Callable[P, Results]) -> Callable[P, Results]:
             given = [parameter(f"x{i}", a) if isinstance(a, Tensor) else a for i, a in enumerate(arguments)]
             result = cast(Callable[..., Any], function)(*given, **dict(options))
         single = isinstance(result, Node)
-        return Graph(
-            [argument for argument in given if isinstance(argument, Node)], [result] if single else result
-        ), single
+        return Graph([x for x in given if isinstance(x, Node)], [result] if single else result), single
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> Results:

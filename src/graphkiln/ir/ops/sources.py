@@ -1,4 +1,4 @@
-"""Ops that need no tensor operand."""
+"""Ops with no tensor operand: parameters, constants, index ranges and sizes, and also random bits from a seed."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ from graphkiln.ir.types import Tensor, Type
 
 @dataclass(frozen=True)
 class Blob:
+    """The bytes of a constant tensor. It prints as their hash."""
+
     data: bytes = field(repr=False)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Ops that a target selects in place of whole layers. Like kernels, they exist only inside the pipeline."""
+"""Target-specific ops: fused attention and vendor library calls. Instruction selection makes them, never a frontend."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -95,13 +95,7 @@ def _reshape_index(at: Shape, source: Shape, shape: Shape) -> Shape:
     return unflatten(flatten(at[:new], shape[:new]), source[:old]) + index
 
 
-RESHAPE = Op(
-    "reshape",
-    Kind.VIEW,
-    _infer_reshape,
-    lambda x, shape: x.reshape(shape),
-    source_index=_reshape_index,
-)
+RESHAPE = Op("reshape", Kind.VIEW, _infer_reshape, lambda x, shape: x.reshape(shape), source_index=_reshape_index)
 TRANSPOSE = Op(
     "transpose",
     Kind.VIEW,

@@ -1,9 +1,9 @@
-"""Tiles a subgraph along its rows, so that a huge intermediate exists only one chunk at a time.
+"""Loop tiling at graph level: computes a subgraph in chunks of rows, so that a huge intermediate never exists whole.
 
 The main cases are attention's scores, and a projection onto a vocabulary with its cross-entropy and both gradients.
-Sums over the rows, such as the weight's gradient, become accumulators; results that keep their rows are concatenated.
-A few chunks of a known number are written out. Otherwise the chunk's size is fixed and a loop runs as many as a call
-needs, so that memory does not depend on the sizes that came first.
+Sums over the rows, such as the weight's gradient, become accumulators; results that keep their rows are concatenated. A
+small constant number of chunks is unrolled. Otherwise the chunk size is fixed and the trip count is symbolic, so that
+memory does not depend on the sizes that came first.
 """
 
 import functools
@@ -29,7 +29,7 @@ _EXTREME_WIDENING = 32  # No hidden layer is this wide.
 
 
 class Chunking(NamedTuple):
-    """The defaults suit a CPU."""
+    """A target's limits on the size and number of chunks. The defaults suit a CPU."""
 
     nbytes: int = 16 << 20
     fewest_rows: int = 256  # Each chunk reads the weights again.
@@ -180,7 +180,7 @@ def _chunked(
                 new[node] = node.with_inputs([new[operand] for operand in node.inputs])
             else:
                 followers.append(node)
-    return Graph(graph.parameters, [new[node] for node in graph.outputs], [new[node] for node in graph.effects]), new
+    return graph.with_results(new), new
 
 
 def _outgrows_its_operands(graph: Graph, seed: Seed, family: set[Node]) -> bool:

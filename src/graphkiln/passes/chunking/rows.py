@@ -1,4 +1,4 @@
-"""Follows one axis, the rows, through a graph: which axis of each operand it is, and what can be cut along it."""
+"""Propagates the chunked axis (the rows) through ops: which axis of each operand corresponds to it, if any does."""
 
 from collections.abc import Mapping
 

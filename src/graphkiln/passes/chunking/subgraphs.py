@@ -1,9 +1,10 @@
-"""Finds the part of a graph that has to run chunk by chunk, if a contraction's result is never to exist whole."""
+"""Finds the subgraph that must run chunk by chunk, so that a contraction's result is never materialised whole."""
 
 import functools
 from typing import NamedTuple
 
 from graphkiln.ir import Graph, Kind, Node
+from graphkiln.ir.graph import reachable
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.maps import CAST
 from graphkiln.ir.ops.reductions import CONTRACT
@@ -16,7 +17,7 @@ FEWEST_ROWS = 96  # of a chunk, since each packs the other operand again
 
 
 class Seed(NamedTuple):
-    """A contraction, and the axis of its result that holds the rows. Only one operand has that axis."""
+    """A contraction whose result may be chunked, and the axis that holds its rows. Only one operand has that axis."""
 
     node: Node
     axis: int
@@ -52,6 +53,8 @@ class Seed(NamedTuple):
 
 
 class Subgraph(NamedTuple):
+    """The nodes that are computed together for each chunk. `family` holds the values that are as large as the seed."""
+
     seed: Seed
     family: set[Node]
     members: dict[Node, tuple[int | None, Axes]]  # in order, with their rows and their operands'
@@ -71,6 +74,8 @@ def _keeps_elements(node: Node) -> bool:
 
 
 class SubgraphFinder:
+    """Grows subgraphs from the seeds of one graph."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -85,14 +90,12 @@ class SubgraphFinder:
 
     def family(self, seed: Seed) -> set[Node]:
         """The values of the seed's size that are linked to it element by element."""
-        family, pending = {seed.node}, [seed.node]
-        while pending:
-            node = pending.pop()
-            for other in (*filter(_keeps_elements, self.graph.users[node]), *node.inputs * _keeps_elements(node)):
-                if other not in family and other in self._products and other.numel == node.numel:
-                    family.add(other)
-                    pending.append(other)
-        return family
+
+        def linked(node: Node) -> list[Node]:
+            neighbours = *filter(_keeps_elements, self.graph.users[node]), *node.inputs * _keeps_elements(node)
+            return [other for other in neighbours if other in self._products and other.numel == node.numel]
+
+        return set(reachable([seed.node], linked))
 
     def subgraphs(self, seed: Seed, family: set[Node]) -> list[Subgraph]:
         """They hold every use of the family, or there are none. Scores are made again for uses that come much later."""

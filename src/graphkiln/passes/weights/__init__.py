@@ -1,1 +1,1 @@
-"""Rewrites for graphs whose weights never change."""
+"""Passes for inference, where the weights are constants."""

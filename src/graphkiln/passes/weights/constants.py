@@ -1,4 +1,4 @@
-"""Parts a graph into what depends only on its weights, which runs once, and the rest."""
+"""Constant folding of weights: splits off the part of a graph that depends only on them, so that it runs once."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

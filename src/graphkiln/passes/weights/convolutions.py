@@ -1,4 +1,4 @@
-"""Convolutions with constant weights: batch norm merges into them, and Winograd's method pays sooner."""
+"""Folds batch norm into convolutions with constant weights, and lets more of them use Winograd's method."""
 
 from collections.abc import Collection
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Rewrites a graph for `precision=`: weights become bfloat16, int8 or int4, and contractions read them so."""
+"""Post-training quantisation for `precision=`: stores weights as bfloat16, int8 or int4, and rewrites their users."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -50,6 +50,8 @@ def _rebound(graph: Graph, old: Sequence[Node], new: Sequence[Node]) -> Graph:
 
 
 class _Narrowing:
+    """Replaces the weights of a graph and its regions by new parameters of lower precision."""
+
     def __init__(self, precision: str) -> None:
         self._precision = precision
         self.made: dict[Node, Node] = {}  # for each new parameter, its value from the model's weights
@@ -119,13 +121,8 @@ class _Narrowing:
         return result
 
     def _in_bfloat16(self, node: Node, inputs: list[Node], known: list[Node | None]) -> Node | None:
-        count = (
-            3
-            if is_composite(node, "attention")
-            else 2
-            if node.op is CONTRACT or is_composite(node, *_CONVOLUTIONS)
-            else 0
-        )
+        is_product = node.op is CONTRACT or is_composite(node, *_CONVOLUTIONS)
+        count = 3 if is_composite(node, "attention") else 2 if is_product else 0
         if not count or inputs[0].dtype is not DType.F32:
             return None
         return node.with_inputs([*map(self._rounded, inputs[:count], known), *inputs[count:]])

@@ -1,4 +1,4 @@
-"""Turns layers between `DequantizeLinear` ops, as quantisers write them, into integer layers with one scaling."""
+"""QDQ fusion: turns a product or convolution of dequantised operands into an integer one and a scaling."""
 
 from typing import NamedTuple
 

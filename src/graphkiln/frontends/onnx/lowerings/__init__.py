@@ -1,4 +1,4 @@
-"""Importing this package fills `LOWERINGS`. An op that is not there is imported as the function that ONNX gives it."""
+"""The lowerings of ONNX's ops. Importing this package fills `LOWERINGS`. Any other op expands to its ONNX function."""
 
 from graphkiln.frontends.onnx.lowerings import (  # noqa: F401
     activations,

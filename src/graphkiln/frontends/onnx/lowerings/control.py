@@ -17,7 +17,7 @@ _MOST_UNROLLED = 1024
 
 
 class _MayStop(Exception):
-    """A loop's body decides whether to go on."""
+    """Raised when a loop's body computes its own exit condition."""
 
 
 def _tensors(values: Sequence[Value]) -> list[Node]:
@@ -37,9 +37,7 @@ def _if(context: Context, condition: Node, then_branch: Block, else_branch: Bloc
     if (is_true := context.number(condition)) is None:
         try:
             with context.assumptions.trial(may_not_run=True):
-                if_true, if_false = (
-                    functools.partial(_region, context, branch) for branch in (then_branch, else_branch)
-                )
+                if_true, if_false = (functools.partial(_region, context, block) for block in (then_branch, else_branch))
                 return context.builder.cond(scalar(condition), if_true, if_false)
         except (GraphError, ModelError) as error:
             (is_true,) = context.numbers(condition, f"its condition ({error})")

@@ -21,6 +21,8 @@ _IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": T
 
 
 class _Axis(NamedTuple):
+    """The size, kernel, stride, dilation and padding along one spatial axis."""
+
     size: Size
     taps: Size
     stride: int

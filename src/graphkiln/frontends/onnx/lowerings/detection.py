@@ -1,4 +1,4 @@
-"""Ops on boxes."""
+"""Object detection ops: non-maximum suppression and RoI align."""
 
 import functools
 import math

@@ -58,9 +58,7 @@ def _layer_norm(
     stash_type: int = 1,
 ) -> list[Node]:
     standardized, *moments, _ = normalize(wide(x), tuple(range(axis_in(x.rank, axis), x.rank)), epsilon)
-    result = affine(
-        standardized, *(parameter and context.broadcast_to(wide(parameter), x.shape) for parameter in (scale, bias))
-    )
+    result = affine(standardized, *(vector and context.broadcast_to(wide(vector), x.shape) for vector in (scale, bias)))
     return [ops.cast(result, x.dtype), *(ops.cast(moment, dtype_of(stash_type)) for moment in moments)]
 
 

@@ -93,9 +93,7 @@ def _einsum(context: Context, *operands: Node, equation: str) -> Node:
         """Takes diagonals, and sums over the letters that nothing else has."""
         x, once = context.broadcast_to(x, [sizes[letter] for letter in term]), "".join(dict.fromkeys(term))
         if once != term:
-            x = ops.remap(
-                x, [sizes[letter] for letter in once], lambda *at: [at[once.index(letter)] for letter in term]
-            )
+            x = ops.remap(x, list(map(sizes.__getitem__, once)), lambda *at: [at[once.index(name)] for name in term])
         summed = ops.reduce("add", x, [axis for axis, letter in enumerate(once) if letter not in needed])
         return summed, "".join(letter for letter in once if letter in needed)
 

@@ -1,4 +1,4 @@
-"""Ops that rearrange elements."""
+"""Data movement ops, such as reshapes, slices, padding and concatenation."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -50,10 +50,8 @@ def _read_shape(context: Context, x: Node, wanted: list[Size | Node]) -> list[Si
         others *= ops.select(value.equals(-1), 1, value)
     inferred = ops.size_value(x.numel) / others
     return [
-        context.read_size(ops.select(value.equals(-1), inferred, value))
-        if isinstance(size, Node) or size == -1
-        else size
-        for size, value in zip(wanted, values, strict=True)
+        context.read_size(ops.select(value.equals(-1), inferred, value)) if isinstance(n, Node) or n == -1 else n
+        for n, value in zip(wanted, values, strict=True)
     ]
 
 

@@ -40,11 +40,6 @@ def _quantized(scaled: Node, zero: Node | None, dtype: DType) -> Node:
     return ops.cast(_clamped(whole + ops.cast(zero, whole.dtype) if zero else whole, dtype), dtype)
 
 
-def _centred(x: Node, zero: Node | None) -> Node:
-    require(x.dtype.is_integer, "it takes integers")
-    return centred(x, zero)
-
-
 def _unless_all_zero(context: Context, zero: Node | None) -> Node | None:
     """Symmetric weights still come with zero points, and correcting for those costs a sum over the other operand."""
     known = context.weights.get(zero, context.known(zero)) if zero else None
@@ -76,7 +71,8 @@ def _dequantize(
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     zero = _unless_all_zero(context, zero)
     scale, zero = (parameter and _spread(context, parameter, x, axis, block_size) for parameter in (scale, zero))
-    return ops.cast(ops.cast(_centred(x, zero), dtype.widened) * ops.cast(scale, dtype.widened), dtype)
+    require(x.dtype.is_integer, "it takes integers")
+    return ops.cast(ops.cast(centred(x, zero), dtype.widened) * ops.cast(scale, dtype.widened), dtype)
 
 
 @lowers("DynamicQuantizeLinear")

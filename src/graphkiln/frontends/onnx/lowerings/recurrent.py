@@ -71,6 +71,8 @@ def _lstm_step(cell: _Cell, gates: list[Node], hidden: Node, memory: Node, input
 
 
 class _Kind(NamedTuple):
+    """What differs between `RNN`, `GRU` and `LSTM`."""
+
     step: Callable[..., list[Node]]
     gates: int
     states: int
@@ -82,9 +84,7 @@ def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[fl
     left = {"alpha": list(alphas), "beta": list(betas)}
     for name in names:
         taken = inspect.signature(function := chosen(name.lower(), _ACTIVATIONS)).parameters
-        yield functools.partial(
-            function, **{key: values.pop(0) for key, values in left.items() if key in taken and values}
-        )
+        yield functools.partial(function, **{key: rest.pop(0) for key, rest in left.items() if key in taken and rest})
 
 
 def _recurrent(

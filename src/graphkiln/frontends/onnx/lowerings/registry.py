@@ -19,6 +19,8 @@ Choice = TypeVar("Choice")
 
 
 class Lowering(NamedTuple):
+    """An entry of the table: how one ONNX op becomes IR."""
+
     function: Callable[..., Any]
     since: int  # the oldest version of the op that it reads
 

@@ -1,4 +1,4 @@
-"""Ops that read a tensor between its elements.
+"""Interpolating ops, such as `Resize` and `GridSample`.
 
 The specification does not say in which precision positions and sizes are computed, and a rounding can pick another
 element. They are float32 here, with the operations in ONNX Runtime's order.
@@ -120,16 +120,11 @@ def _resize(
     axes: Sequence[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Node:
-    roi, scales, sizes = (
-        None if isinstance(operand, Node) and operand.numel == 0 else operand
-        for operand in (*given, None, None, None)[:3]
-    )
+    padded = (*given, None, None, None)[:3]
+    roi, scales, sizes = (None if isinstance(x, Node) and x.numel == 0 else x for x in padded)
     listed, dtype = axes_in(context, x.rank, axes), x.dtype
-    filters = {
-        "nearest": None,
-        "linear": (1, _triangle),
-        "cubic": (2, functools.partial(resampling.cubic, cubic_coeff_a)),
-    }
+    cubic = functools.partial(resampling.cubic, cubic_coeff_a)
+    filters = {"nearest": None, "linear": (1, _triangle), "cubic": (2, cubic)}
     if smoothing := chosen(mode, filters):
         x = wide(x) if dtype.is_float else ops.cast(x, DType.F64)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"

@@ -62,9 +62,7 @@ def _split(context: Context, x: Node, split: Node | None = None, axis: int = 0, 
     axis = axis_in(x.rank, axis)
     if split and split.rank:
         return tuple(pieces(context, x, axis, context.sizes(split, "its lengths")))
-    (size,), (length,) = (
-        context.numbers(length, "its length") for length in (ops.size_value(x.shape[axis]), split or 1)
-    )
+    (size,), (length,) = (context.numbers(given, "its length") for given in (ops.size_value(x.shape[axis]), split or 1))
     require(length > 0 and size <= _LONGEST * length, f"it must give at most {_LONGEST} pieces")
     lengths: list[Size] = [min(length, size - start) for start in range(0, size, length)]
     parts = pieces(context, x, axis, lengths)

@@ -24,6 +24,8 @@ _MOST_PHASES = 2  # along one axis; each is a kernel
 
 
 class Geometry(NamedTuple):
+    """A convolution's strides, padding, dilations and groups."""
+
     strides: tuple[int, ...]
     padding: tuple[int, ...]  # before each axis; the result's size implies the padding after
     dilations: tuple[int, ...]
@@ -106,9 +108,7 @@ def _correlate(x: Node, axes: list[Window], weight: Node, groups: int, transpose
     is_quick = _suits_winograd(x, axes, groups, kept, frozen)
     patches, positions, taps, sizes = _patches(x, axes, groups, not is_quick and _is_mostly_border(x, axes, groups))
     # Summing a few channels over all taps, then the next few, reads both operands nearly in order.
-    block = next(
-        (block for block in _CHANNEL_BLOCKS if divides(block, summed) and product(weight.shape[2:]) != 1), summed
-    )
+    block = next((size for size in _CHANNEL_BLOCKS if divides(size, summed) and product(weight.shape[2:]) != 1), summed)
     sizes |= {"g": groups, "b": summed // block if block != 0 else 1, "c": block, "o": kept}
     stored, wanted = f"{positions}{taps}gbc", f"{positions}b{taps}gc"
     patches = ops.reshape(patches, [sizes[letter] for letter in stored])

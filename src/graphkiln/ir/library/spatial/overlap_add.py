@@ -1,4 +1,4 @@
-"""A convolution along one axis in two steps: each element makes a term for every tap, and windows then sum them."""
+"""Convolution along one axis by overlap-add: multiplies each input element by every tap, then sums the terms."""
 
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library.spatial.windows import Window

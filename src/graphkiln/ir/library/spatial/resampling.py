@@ -1,4 +1,4 @@
-"""Reads between a tensor's elements, and the gradients of such reads."""
+"""Interpolation, as in resizing and grid sampling, and its gradients."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ def _cubic_derivative(distance: Node) -> Node:
 
 
 class Tap(NamedTuple):
-    """One of the elements along an axis that make up a read."""
+    """One input element that contributes to an interpolated value along an axis, with its weight."""
 
     place: Node
     weight: Node
@@ -62,6 +62,8 @@ def blend_gradient(dy: Node, axis: int, size: Size, sources: Sequence[Node], wei
 
 
 class GridMode(NamedTuple):
+    """The interpolation and padding modes of a grid sample."""
+
     reach: int  # zero for the nearest element
     padding: str  # "zeros", "border" or "reflection"
     aligns_corners: bool

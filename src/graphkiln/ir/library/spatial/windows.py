@@ -28,9 +28,7 @@ class Window(NamedTuple):
 
     def trimmed(self, size: Size) -> tuple["Window", int]:
         """Without the taps that see only padding, and how many of them came first."""
-        if not isinstance(self.taps, int) or not all(
-            isinstance(bound, int) for bound in (self.start, self.places, size)
-        ):
+        if not isinstance(self.taps, int) or not all(isinstance(n, int) for n in (self.start, self.places, size)):
             return self, 0
         starts = (self.start + self.tap_step * tap for tap in range(self.taps))
         reach = self.step * (self.places - 1)
