@@ -17,7 +17,7 @@ from llvmlite.binding import get_host_cpu_name
 from benchmarks import table
 from benchmarks.engines import CLIPPED, ENGINES, supports
 from benchmarks.suites import SUITES
-from graphkiln.diagnostics.limits import peak_flops
+from graphkiln.diagnostics.roofline import peak_flops
 
 CACHE_VARIABLES = ("TMPDIR", "XDG_CACHE_HOME", "GRAPHKILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 

@@ -16,7 +16,7 @@ import graphkiln
 from benchmarks import workloads
 from benchmarks.timing import median_seconds, seconds_of
 from graphkiln.backends.cpu.executor.program import BoundCpuProgram
-from graphkiln.diagnostics.limits import machine_limits
+from graphkiln.diagnostics.roofline import machine_limits
 
 _TURNS = 200
 

@@ -11,7 +11,7 @@ from ways import Compiled, Net, inputs, line
 
 import graphkiln
 from graphkiln.cli import main
-from graphkiln.diagnostics import limits
+from graphkiln.diagnostics import roofline
 from graphkiln.diagnostics.page.repeats import stretches
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'&$data<!--"
@@ -28,9 +28,9 @@ def browser(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_streaming(monkeypatch):
     """Measuring the memory's speed takes a second, and no test here reads the figure."""
-    monkeypatch.setattr(limits, "_STREAMED_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(roofline, "_STREAMED_ELEMENTS", 1 << 16)
     yield
-    limits.machine_limits.cache_clear()
+    roofline.machine_limits.cache_clear()
 
 
 def shown(browser, report, path):

@@ -135,7 +135,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cache.set_defaults(run=_cache)
 
     options, left = parser.parse_known_args(arguments)
-    if "inputs" in options and not any(each.startswith("-") for each in left):
+    if "inputs" in options and not any(word.startswith("-") for word in left):
         options.inputs += left  # They may follow an option.
     elif left:
         parser.error(f"unrecognized arguments: {' '.join(left)}")
@@ -156,6 +156,6 @@ def _run(options: argparse.Namespace) -> None:
     except _FAILURES as error:
         from graphkiln.ir.text import printable
 
-        notes = "".join(f" ({each})" for each in getattr(error, "__notes__", ()))
+        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
         print(printable(f"graphkiln: {error}{notes}"), file=sys.stderr)
         raise SystemExit(3 if isinstance(error, ModelError) else 4 if isinstance(error, InputError) else 1) from None

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
+from graphkiln.compat.dispatch import TorchDispatchMode
+from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.diagnostics.explain import explain
 from graphkiln.training.api import train_step
 
@@ -34,7 +34,7 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(DROPOUT)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = (each.unflatten(-1, (HEADS, -1)).transpose(1, 2) for each in self.project(x).chunk(3, -1))
+        query, key, value = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in self.project(x).chunk(3, -1))
         attended = F.scaled_dot_product_attention(query, key, value, dropout_p=DROPOUT)
         x = self.attention_norm(x + self.dropout(self.merge(attended.transpose(1, 2).flatten(2))))
         output: Tensor = self.output_norm(x + self.dropout(self.feed_forward(x)))
@@ -92,7 +92,7 @@ def train(name: str, step: Callable[..., Tensor], count: int) -> tuple[list[floa
 
 
 class Tally(TorchDispatchMode):
-    """Counts the operators that eager runs, views aside, and the peak bytes of their live results."""
+    """Counts the ops that eager PyTorch dispatches, other than views, and the peak bytes of their live results."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -103,20 +103,20 @@ class Tally(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         self.operators += not op.is_view
         storages = _storages(result) - _storages((args, kwargs))
-        self._live.update({each: each.nbytes() for each in storages})
+        self._live.update({storage: storage.nbytes() for storage in storages})
         self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
         return result
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor)}
+    return {leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}
 
 
 def run_demo(steps: int) -> None:
     torch.manual_seed(0)
     model = Classifier()
     eager = eager_step(copy.deepcopy(model))
-    weights = sum(each.numel() for each in model.parameters())
+    weights = sum(weight.numel() for weight in model.parameters())
     print(f"Training a {LAYERS}-layer encoder with {weights:,} weights to find the topic of made-up sentences.")
     print("The first step compiles forward, backward and AdamW into one program.", flush=True)
 

@@ -1,4 +1,4 @@
-"""The arrays that a command runs a model on."""
+"""Reads a command's input arrays from .npy and .npz files, or generates them."""
 
 import tokenize
 import zipfile
@@ -26,7 +26,7 @@ def _load(path: Path) -> Array | dict[str, Array]:
                 raise ValueError("it is not a .npy or .npz file")
             if isinstance(loaded := np.load(file, allow_pickle=False), np.ndarray):
                 return loaded
-            if sum(each.file_size for each in loaded.zip.infolist()) > MEMORY_BYTES // 2:
+            if sum(member.file_size for member in loaded.zip.infolist()) > MEMORY_BYTES // 2:
                 raise ValueError("it unpacks to more than half of the machine's memory")
             return dict(loaded)
     except (*_UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
@@ -35,9 +35,9 @@ def _load(path: Path) -> Array | dict[str, Array]:
 
 def read_inputs(ports: Sequence[Port], arguments: Sequence[str], casts: bool) -> dict[str, Array]:
     """An argument is NAME=FILE, a .npy file for the next input, or a .npz file of named arrays."""
-    names, positional, named = [each.name for each in ports], list[Array](), {}
+    names, positional, named = [port.name for port in ports], list[Array](), {}
     for argument in arguments:
-        name = max((each for each in names if argument.startswith(f"{each}=")), key=len, default=None)
+        name = max((known for known in names if argument.startswith(f"{known}=")), key=len, default=None)
         if name is None and "=" in argument and not Path(argument).exists():
             name = argument.partition("=")[0]
         loaded = _load(Path(argument if name is None else argument[len(name) + 1 :]))

@@ -77,7 +77,7 @@ def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
 
 def run(options: Namespace) -> None:
     session = _open(options.model, options.precision)
-    names = options.only or [each.name for each in session.get_outputs()]
+    names = options.only or [port.name for port in session.get_outputs()]
     if options.output:
         _require_room(options.output, names)
     feed = read_inputs(session.get_inputs(), options.inputs, options.cast)
@@ -138,7 +138,7 @@ def compile(options: Namespace) -> None:
 
 
 def explain(options: Namespace) -> None:
-    if any(each and each.exists() and each.samefile(options.model) for each in (options.output, options.trace)):
+    if any(path and path.exists() and path.samefile(options.model) for path in (options.output, options.trace)):
         raise OSError(f"{options.model} is the model itself. Give the output another name.")
     session = _open(options.model, options.precision)
     for title, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):

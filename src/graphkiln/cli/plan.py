@@ -22,7 +22,7 @@ _COLUMNS = ("id", "lower", "upper", "size")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:\.00?)?")
 
 
-class InputError(ValueError):
+class CsvError(ValueError):
     """A file that does not describe buffers."""
 
 
@@ -36,7 +36,7 @@ class Table:
 def run_plan(path: Path, capacity: int | None) -> None:
     try:
         table = read_table(path)
-    except (InputError, OSError) as error:
+    except (CsvError, OSError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         print(f"graphkiln plan: {path}: {reason}", file=sys.stderr)
         raise SystemExit(BAD_INPUT) from None
@@ -68,18 +68,18 @@ def read_table(path: Path) -> Table:
     names = [name.lower() for name in header]
     for name in _COLUMNS:
         if names.count(name) > 1:
-            raise InputError(f"line {header_line}: there are two columns named {name}")
+            raise CsvError(f"line {header_line}: there are two columns named {name}")
     table = Table(header, [], [])
     for line, cells in records:
         if len(table.rows) == MAX_BUFFERS:
-            raise InputError(f"line {line}: there are more than {MAX_BUFFERS:,} buffers, which is the limit")
+            raise CsvError(f"line {line}: there are more than {MAX_BUFFERS:,} buffers, which is the limit")
         if len(cells) > len(header):
-            raise InputError(f"line {line}: there are {len(cells)} cells, but only {len(header)} columns")
+            raise CsvError(f"line {line}: there are {len(cells)} cells, but only {len(header)} columns")
         row = cells + [""] * (len(header) - len(cells))
         try:
             table.buffers.append(_buffer(dict(zip(names, row, strict=True))))
-        except InputError as error:
-            raise InputError(f"line {line}: {error}") from None
+        except CsvError as error:
+            raise CsvError(f"line {line}: {error}") from None
         table.rows.append(row)
     return table
 
@@ -88,12 +88,12 @@ def _read_text(path: Path) -> str:
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"the file is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit")
+        raise CsvError(f"the file is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f'line {line}: the text is not UTF-8; save the file as "CSV UTF-8"') from None
+        raise CsvError(f'line {line}: the text is not UTF-8; save the file as "CSV UTF-8"') from None
 
 
 def _records(text: str) -> Iterator[tuple[int, list[str]]]:
@@ -111,7 +111,7 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
                 yield line, cells
             line = start + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"line {line}: {error}") from None
+        raise CsvError(f"line {line}: {error}") from None
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
@@ -120,23 +120,23 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
         for delimiter in ",;\t":
             if set(_COLUMNS) <= {name.strip().strip('"').strip() for name in line.lower().split(delimiter)}:
                 return index, delimiter
-    raise InputError(f"found no header with the columns {', '.join(_COLUMNS)}")
+    raise CsvError(f"found no header with the columns {', '.join(_COLUMNS)}")
 
 
 def _buffer(cells: dict[str, str]) -> Buffer:
     def number(column: str) -> int:
         if match := _WHOLE_NUMBER.fullmatch(cells[column]):
             return int(match[1])
-        raise InputError(f"{column} is {cells[column][:40]!r}; write a whole number of at most 18 digits")
+        raise CsvError(f"{column} is {cells[column][:40]!r}; write a whole number of at most 18 digits")
 
     if cells["id"].lower().rstrip(":") in ("total", "subtotal", "grand total"):
-        raise InputError("this looks like a row of totals; remove it, or give the buffer another id")
+        raise CsvError("this looks like a row of totals; remove it, or give the buffer another id")
     lower, upper, size = number("lower"), number("upper"), number("size")
     if upper <= lower:
-        raise InputError(f"upper ({upper}) must be greater than lower ({lower})")
+        raise CsvError(f"upper ({upper}) must be greater than lower ({lower})")
     if not 0 <= size <= MAX_SIZE:
-        raise InputError(f"size ({size}) must be between 0 and {MAX_SIZE}")
+        raise CsvError(f"size ({size}) must be between 0 and {MAX_SIZE}")
     # This column has a meaning in MiniMalloc, so to pass over it would give wrong offsets.
     if cells.get("alignment") and number("alignment") != 1:
-        raise InputError("a buffer cannot have its own alignment; round the sizes up and remove the column")
+        raise CsvError("a buffer cannot have its own alignment; round the sizes up and remove the column")
     return Buffer(size, lower, upper - 1)

@@ -1,1 +1,1 @@
-"""Shows what the compiler did."""
+"""Tools for finding out why a compiled program is slow or wrong: reports, profiles, watchpoints and checks."""

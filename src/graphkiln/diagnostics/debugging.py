@@ -1,4 +1,4 @@
-"""`graphkiln.watch` and `graphkiln.dump`."""
+"""`graphkiln.watch` and `graphkiln.dump`: watchpoints on intermediate tensors, and dumps of them."""
 
 import numbers
 import os
@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from graphkiln.diagnostics.probes import probing
+from graphkiln.diagnostics.monitors import monitoring
 from graphkiln.diagnostics.tensor_dumps import TensorDump
 from graphkiln.diagnostics.watchpoints import Watchpoint
 
@@ -33,7 +33,7 @@ def watch(
     """
     if above is not None and not (isinstance(above, numbers.Real) and above >= 0):
         raise ValueError(f"above must be None or a number that is not negative, not {above!r}")
-    return probing(Watchpoint(nan, overflow, infinity, above, names, steps, _call_of_run))
+    return monitoring(Watchpoint(nan, overflow, infinity, above, names, steps, _call_of_run))
 
 
 def dump(
@@ -48,7 +48,7 @@ def dump(
     """
     ranks = sys.modules.get("torch.distributed")
     suffix = f"_rank{ranks.get_rank()}" if ranks and ranks.is_available() and ranks.is_initialized() else ""
-    return probing(TensorDump(Path(folder), suffix, names, steps, _call_of_run))
+    return monitoring(TensorDump(Path(folder), suffix, names, steps, _call_of_run))
 
 
 def _call_of_run() -> object:

@@ -1,4 +1,4 @@
-"""`graphkiln.explain`."""
+"""`graphkiln.explain`: gives the report on a session, a training step or a compiled callable."""
 
 import sys
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Inspectable(ABC):
-    """Implemented by inheritance, since a user's compiled module may have methods of the same names."""
+    """It is a base class and not a structural type, since a user's module may have methods of the same names."""
 
     @abstractmethod
     def report(self) -> Report:

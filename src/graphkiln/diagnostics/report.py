@@ -1,4 +1,4 @@
-"""What `graphkiln.explain` gives."""
+"""The report that `graphkiln.explain` gives: kernels, memory, fallbacks and the profile."""
 
 import html
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.compat.pickling import VERSION_KEY, public, with_version, without_version
-from graphkiln.diagnostics.limits import machine_limits
+from graphkiln.diagnostics.roofline import machine_limits
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.ir.locations import line_of
 from graphkiln.ir.text import printable
@@ -75,7 +75,7 @@ class Report:
         from graphkiln.diagnostics.page import page_text
 
         remarks = {"fallback": self.fallbacks, "graph break": self.graph_breaks, "recompile": self.recompiles}
-        rows = [{"kind": kind, **asdict(each)} for kind, group in remarks.items() for each in group]
+        rows = [{"kind": kind, **asdict(remark)} for kind, group in remarks.items() for remark in group]
         return page_text(self._programs, self.kernels, rows, self.compilations)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class Report:
             "fallbacks": len(self.fallbacks),
         }
         lines = [f"{name:18}{value:>14,}" for name, value in figures.items()]
-        lines += [f"  {printable(str(each))}" for each in (*self.fallbacks, *self.graph_breaks, *self.recompiles)]
+        lines += [f"  {printable(str(remark))}" for remark in (*self.fallbacks, *self.graph_breaks, *self.recompiles)]
         lines += [f"{'host ops, ms':18}{self.host_seconds * 1e3:14.3f}"] * bool(self.host_seconds)
         return "\n".join(lines + self._kernel_table())
 
@@ -143,13 +143,13 @@ def report_of(
 ) -> Report:
     """For programs that run one at a time."""
     return Report(
-        kernels=[kernel for each in bound for kernel in each.kernels],
+        kernels=[kernel for program in bound for kernel in program.kernels],
         fallbacks=list(dict.fromkeys(fallbacks)),
-        arena_bytes=max((each.arena_bytes for each in bound), default=0),
-        lower_bound_bytes=max((each.lower_bound_bytes for each in bound), default=0),
-        workspace_bytes=max((each.workspace_bytes for each in bound), default=0),
+        arena_bytes=max((program.arena_bytes for program in bound), default=0),
+        lower_bound_bytes=max((program.lower_bound_bytes for program in bound), default=0),
+        workspace_bytes=max((program.workspace_bytes for program in bound), default=0),
         compilations=compilations,
-        host_seconds=sum(each.host_seconds.get(step.call, 0) for each in bound for step in each.host_steps),
+        host_seconds=sum(program.host_seconds.get(step.call, 0) for program in bound for step in program.host_steps),
         graph_breaks=list(dict.fromkeys(graph_breaks)),
         recompiles=list(recompiles),
         _programs=list(bound),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.diagnostics.probes import Probe, matches
+from graphkiln.diagnostics.monitors import Monitor, matches
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.text import printable
 
@@ -18,7 +18,9 @@ def add_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
         np.save(member, array)
 
 
-class TensorDump(Probe):
+class TensorDump(Monitor):
+    """The monitor behind `graphkiln.dump`."""
+
     def __init__(self, folder: Path, suffix: str, *others: Any) -> None:
         super().__init__(*others)
         self._folder, self._begun, self._uses = folder.absolute(), -1, Counter[str]()

@@ -51,7 +51,7 @@ class _Timeline:
         self, bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: HostHandler | None
     ) -> Sequence[Lap]:
         def add_host_op(call: str, start: int) -> None:
-            if step := next((each for each in bound.host_steps if each.call == call), None):
+            if step := next((step for step in bound.host_steps if step.call == call), None):
                 self._add_until_now(step.name, "host", start, sources=step.sources)
 
         start = time.monotonic_ns()
@@ -80,4 +80,4 @@ class _Timeline:
                 kernel = known[bound, launch]
                 details = {"kernel": kernel.name, "sources": kernel.sources, "names": kernel.names}
                 events.append(self._event(kernel.title, "kernel", start, stop, thread, details))
-        return sorted(events, key=lambda each: (each["ts"], -each["dur"]))
+        return sorted(events, key=lambda event: (event["ts"], -event["dur"]))

@@ -18,7 +18,7 @@ def report_on(
 ) -> Report:
     """Kernels and memory are those of the `shown` programs, which run one at a time."""
     host_ops = (op.fallback for executable in built for op in executable.fallbacks)
-    bound = [each.bound for each in shown if each.bound]
+    bound = [executable.bound for executable in shown if executable.bound]
     return report_of(bound, [*fallbacks, *host_ops], len(built), graph_breaks, recompiles)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphkiln.compat.pickling import PublicError
-from graphkiln.diagnostics.probes import Probe, matches
-from graphkiln.diagnostics.taps import Point
+from graphkiln.diagnostics.instrumentation import Point
+from graphkiln.diagnostics.monitors import Monitor, matches
 from graphkiln.ir.attributes import map_sizes, symbols_in
 from graphkiln.ir.locations import BACKWARD, line_of, quoted
 from graphkiln.ir.symbolic import substitute
@@ -23,7 +23,9 @@ class WatchError(PublicError, FloatingPointError):
     step: int
 
 
-class Watchpoint(Probe):
+class Watchpoint(Monitor):
+    """The monitor behind `graphkiln.watch`."""
+
     measures = True
 
     def __init__(self, nan: bool, overflow: bool, infinity: bool, above: float | None, *others: Any) -> None:
@@ -41,7 +43,9 @@ class Watchpoint(Probe):
         if math.isnan(peak := peaks[point]):
             return "gave NaN" if self._nan else None
         if math.isinf(peak):
-            is_new = not point.has_infinite_constant and all(math.isfinite(peaks[each]) for each in point.operands)
+            is_new = not point.has_infinite_constant and all(
+                math.isfinite(peaks[operand]) for operand in point.operands
+            )
             if is_new and (self._overflow or self._infinity):
                 return "made an infinity from finite values"
             if self._infinity:
@@ -51,7 +55,7 @@ class Watchpoint(Probe):
         return None
 
     def _message(self, point: Point, finding: str, peaks: Mapping[Point, float], sizes: Mapping[str, int]) -> str:
-        values = {each: sizes[each.name] for each in symbols_in(point.tensor) if each.name in sizes}
+        values = {symbol: sizes[symbol.name] for symbol in symbols_in(point.tensor) if symbol.name in sizes}
         tensor = map_sizes(point.tensor, lambda size: substitute(size, values))
         op = f"The gradient of {point.name.removesuffix(BACKWARD)}" if point.name.endswith(BACKWARD) else point.name
         lines = [f"{op} {finding} in step {self.step}. Its result is {tensor}."]
@@ -59,8 +63,8 @@ class Watchpoint(Probe):
             file, _, number = line.rpartition(":")
             lines.append(f'  File "{file}", line {number}')
             lines += [f"    {text}"] if (text := quoted(line)) else []
-        worst_first = sorted(point.operands, key=lambda each: (not math.isnan(peaks[each]), -peaks[each]))
-        for each in worst_first[:_OPERANDS_SHOWN]:
-            state = "holds NaN" if math.isnan(peaks[each]) else f"reaches a magnitude of {peaks[each]:.6g}"
-            lines.append(f"  Its input {each.name} {state}.")
+        worst_first = sorted(point.operands, key=lambda operand: (not math.isnan(peaks[operand]), -peaks[operand]))
+        for operand in worst_first[:_OPERANDS_SHOWN]:
+            state = "holds NaN" if math.isnan(peaks[operand]) else f"reaches a magnitude of {peaks[operand]:.6g}"
+            lines.append(f"  Its input {operand.name} {state}.")
         return "\n".join(map(printable, lines))

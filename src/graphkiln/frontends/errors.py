@@ -1,4 +1,4 @@
-"""What a session raises."""
+"""The errors for an invalid model and for invalid inputs."""
 
 from graphkiln.compat.pickling import PublicError
 

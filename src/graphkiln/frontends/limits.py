@@ -1,4 +1,4 @@
-"""Bounds on a model from a file. Each is checked before the work that it bounds."""
+"""Resource limits for models from untrusted files. Each is checked before the work that it bounds."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def require_tame_windows(
     taps: Sequence[Size], strides: Sequence[int], dilations: Sequence[int], is_transposed: bool
 ) -> None:
     require(1 <= len(taps) <= 3, "windows have one to three axes")
-    numbers = [each for each in (*taps, *strides, *dilations) if isinstance(each, int)]
+    numbers = [size for size in (*taps, *strides, *dilations) if isinstance(size, int)]
     require(0 < min(numbers) <= max(numbers) <= LONGEST_REACH, f"taps and steps lie between 1 and {LONGEST_REACH:,}")
     # A transposed convolution is compiled as one convolution for each combination of offsets within the strides.
     phases = math.prod(strides) if is_transposed else 1

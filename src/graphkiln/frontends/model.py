@@ -1,4 +1,4 @@
-"""A graph with its weights and its interface."""
+"""A model for inference, from any frontend: a graph with its weights, inputs and outputs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -29,13 +29,15 @@ class Port(NamedTuple):
 
 
 class Interface(NamedTuple):
+    """A model's declared inputs, outputs and metadata."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     metadata: dict[str, str]
 
 
 class Condition(NamedTuple):
-    """The graph holds only for sizes at which `slack` is not negative."""
+    """A guard on symbolic sizes: the graph is valid only where `slack` is not negative."""
 
     slack: Size
     reason: str

@@ -12,7 +12,7 @@ from graphkiln.ir.interpreter import Array
 
 
 def in_order(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    names = [each.name for each in ports]
+    names = [port.name for port in ports]
     if not isinstance(named, Mapping):
         problem = f"The inputs must be a dict from names to arrays, not a {type(named).__name__}"
     elif len(positional) > len(names):
@@ -34,7 +34,7 @@ def is_tensor(value: Any) -> bool:
 
 def gpu_of(values: Sequence[Any]) -> str | None:
     """The first GPU that any of them lies on."""
-    return next((str(each.device) for each in values if getattr(each, "is_cuda", False)), None)
+    return next((str(value.device) for value in values if getattr(value, "is_cuda", False)), None)
 
 
 def as_array(port: Port, value: Any) -> Array:

@@ -1,4 +1,4 @@
-"""`graphkiln.export`."""
+"""`graphkiln.export`: turns a PyTorch module into a session."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`precision=` for sessions: a model whose weights are narrowed as it is opened."""
+"""`precision=` for sessions: weight quantisation, or conversion to bfloat16, as a model is opened."""
 
 import dataclasses
 import functools

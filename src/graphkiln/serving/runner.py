@@ -1,4 +1,4 @@
-"""One compiled graph of a model, run on arrays."""
+"""One compiled graph of a model, and its bindings to input shapes."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""`graphkiln.Session`."""
+"""`graphkiln.Session`: the inference interface, which sends each call to the fast path, the CPU or a GPU."""
 
 import copy
 import functools
@@ -29,12 +29,12 @@ from graphkiln.ir.ops.effects import HOST
 from graphkiln.runtime.calls import address_of
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor
+from graphkiln.serving.fast_path import Shortcut, no_shortcut, shortcuts
 from graphkiln.serving.kiln.privacy import portable_model
 from graphkiln.serving.kiln.writer import save_model
 from graphkiln.serving.pickling import source_of, state_of
 from graphkiln.serving.precision import AtPrecision, at_precision, require_known
 from graphkiln.serving.runner import Binding
-from graphkiln.serving.shortcut import Shortcut, no_shortcut, shortcuts
 from graphkiln.serving.signature import require_declared
 from graphkiln.serving.sources import Given, Importable, opened
 from graphkiln.serving.specializations import Specializations

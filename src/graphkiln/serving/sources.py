@@ -1,4 +1,4 @@
-"""Opens whatever a session is given."""
+"""Loads a session's model from an ONNX or `.kiln` file, given as a path or as bytes."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""`graphkiln.check`."""
+"""`graphkiln.check`: differential testing of one compiled call against eager PyTorch and float64."""
 
 from collections.abc import Callable
 from typing import Any

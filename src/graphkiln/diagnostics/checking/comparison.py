@@ -1,4 +1,4 @@
-"""Tells rounding from a fault, by measuring errors against a float64 run."""
+"""Tells rounding error from miscompilation, by comparing a result's error against float64 with eager's own."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -55,8 +55,8 @@ def _error(found: Array, exact: Array, excused: Callable[[Array], Any]) -> float
     found, exact = found.astype(np.float64), exact.astype(np.float64, copy=False)
     gaps = np.where(_same(found, exact) | excused(found), 0, found - exact)
     finite = np.where(np.isfinite(exact), exact, 0)
-    unit = np.abs(finite).max(initial=0) or 1  # Squares must not overflow.
-    error = float(np.linalg.norm(gaps / unit) / (np.linalg.norm(finite / unit) or 1))
+    scale = np.abs(finite).max(initial=0) or 1  # Squares must not overflow.
+    error = float(np.linalg.norm(gaps / scale) / (np.linalg.norm(finite / scale) or 1))
     return math.inf if math.isnan(error) else error
 
 
@@ -98,7 +98,7 @@ def compare(
     """An error well past eager's is still rounding if coarser rounding moves the float64 result as far."""
     found = [_difference(name, compiled.get(name), eager.get(name), exact.get(name)) for name in {**eager, **compiled}]
     for way in COARSENINGS:
-        if any(each.is_fault and math.isfinite(each.compiled_error) for each in found):
+        if any(difference.is_fault and math.isfinite(difference.compiled_error) for difference in found):
             moved = moved_by(way)
             found = [
                 replace(x, allowed_error=max(x.allowed_error, _COARSE_FACTOR * moved.get(x.name, 0))) for x in found
@@ -107,4 +107,4 @@ def compare(
 
 
 def has_fault(differences: list[Difference]) -> bool:
-    return any(each.is_fault for each in differences)
+    return any(difference.is_fault for difference in differences)

@@ -1,4 +1,4 @@
-"""Records real runs, checks them against their graphs, and finds the pass or kernel that is at fault."""
+"""Fault isolation: records real runs, replays them in the interpreter, and finds the first wrong pass or kernel."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,9 +11,9 @@ from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.compiler.plan_builder import memory_of
 from graphkiln.compiler.stages import INPUT, listening
 from graphkiln.diagnostics.checking.comparison import Difference, has_fault
-from graphkiln.diagnostics.checking.lone_kernels import LoneKernel, made_up, shape_of
 from graphkiln.diagnostics.checking.references import Reference, host_operands, named_results
-from graphkiln.diagnostics.taps import on_host_memory
+from graphkiln.diagnostics.checking.standalone_kernels import StandaloneKernel, made_up, shape_of
+from graphkiln.diagnostics.instrumentation import on_host_memory
 from graphkiln.ir import Graph, Node, Ref
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.locations import place_of
@@ -28,6 +28,8 @@ _STOPS: tuple[type[Exception], ...] = (*CHECK_ERRORS.values(), LookupError)
 
 
 class Culprit(NamedTuple):
+    """The stage of compilation that made a result wrong."""
+
     kind: Literal["capture", "pass", "kernel", "plan"]
     name: str = ""
     sources: tuple[str, ...] = ()
@@ -41,15 +43,15 @@ class Culprit(NamedTuple):
         }[self.kind]
 
 
-class Run:
-    """One run of a program, with copies of all that went in and came out."""
+class RecordedRun:
+    """One run of a program, with copies of its inputs, its outputs and the values of its host ops."""
 
     def __init__(self, bound: BoundProgram, addresses: Sequence[int]) -> None:
         assert bound.program.origin
         self._bound, self._origin, self._sizes = bound, bound.program.origin, dict(bound.sizes)
         self._graph = graph = self._origin.graph()
-        self._weights = {graph.parameters[number]: each for number, each in self._origin.weights.items()}
-        nodes = [*(each for each in graph.parameters if each not in self._weights), *graph.outputs]
+        self._weights = {graph.parameters[number]: weight for number, weight in self._origin.weights.items()}
+        nodes = [*(node for node in graph.parameters if node not in self._weights), *graph.outputs]
         self._addresses = list(addresses[self._origin.folded :])
         self._count = len(nodes) - len(graph.outputs)
         self._places = dict(zip(nodes[: self._count], self._addresses, strict=False))
@@ -64,9 +66,9 @@ class Run:
     def perform(self, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
         def on_host(call: str, operands: Sequence[Any], sizes: Sequence[int], results: Sequence[Any]) -> None:
             assert host
-            self._calls.append((call, [on_host_memory(each) for each in operands]))
+            self._calls.append((call, [on_host_memory(operand) for operand in operands]))
             host(call, operands, sizes, results)
-            self._host.setdefault(call, []).append([on_host_memory(each) for each in results])
+            self._host.setdefault(call, []).append([on_host_memory(result) for result in results])
 
         def allocate(sizes: Mapping[str, int]) -> Sequence[int]:
             assert late
@@ -136,15 +138,15 @@ class _KernelChecks:
     def __init__(self, reference: Reference, target: Any) -> None:
         self.culprit: Culprit | None = None
         self._reference, self._target = reference, target
-        self._kernels: dict[Graph, LoneKernel] = {}
+        self._kernels: dict[Graph, StandaloneKernel] = {}
 
     def run(self, node: Node, inputs: list[Any], sizes: Mapping[str, int], host: HostHandler | None) -> Any:
         expected = self._reference.run_plainly(node, inputs, sizes, host)
         if node.op is KERNEL and not self.culprit:
             body, operands = node.attrs["body"], inputs[1:]
-            own = {each.name: evaluate(size, sizes) for each, size in bound_symbols(node.attrs["sizes"]).items()}
+            own = {symbol.name: evaluate(size, sizes) for symbol, size in bound_symbols(node.attrs["sizes"]).items()}
             if body not in self._kernels:
-                self._kernels[body] = LoneKernel(body, self._target)
+                self._kernels[body] = StandaloneKernel(body, self._target)
             if not self._agrees(body, operands, own):
                 sources = tuple(dict.fromkeys(filter(None, map(place_of, node.attrs["sources"]))))
                 self.culprit = Culprit("kernel", self._kernels[body].program.plan.codes[0].name, sources)
@@ -158,11 +160,11 @@ class _KernelChecks:
 
 
 @contextmanager
-def recording_runs() -> Iterator[list[Run]]:
-    runs: list[Run] = []
+def recording_runs() -> Iterator[list[RecordedRun]]:
+    runs: list[RecordedRun] = []
 
     def note(bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Any:
-        laps = (run := Run(bound, addresses)).perform(execute, addresses, host)
+        laps = (run := RecordedRun(bound, addresses)).perform(execute, addresses, host)
         runs.append(run)
         return laps
 

@@ -1,4 +1,4 @@
-"""What a graph should give: the interpreter's results in its own precision, in float64, and coarsely rounded."""
+"""Reference results for a graph, from the interpreter: in the graph's dtypes, in float64, and with coarser rounding."""
 
 import functools
 from collections import Counter
@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.backends.target import Target
 from graphkiln.compiler.driver import compile_program
 from graphkiln.diagnostics.checking.comparison import Coarsening, Difference, Results, coarsened, compare, distances
-from graphkiln.diagnostics.checking.lone_kernels import run_on_arrays
+from graphkiln.diagnostics.checking.standalone_kernels import run_on_arrays
 from graphkiln.ir import DType, Graph, Kind, Node, Ref, Tensor, ops
 from graphkiln.ir.interpreter import Array, HostHandler, RunNode, interpret, run_node
 from graphkiln.ir.ops.maps import BITCAST, CAST
@@ -37,7 +37,7 @@ def host_operands(calls: Sequence[tuple[str, Sequence[Array]]]) -> dict[str, Arr
     for call, operands in calls:
         uses[call] += 1
         name = f"host op {kinds.setdefault(call, len(kinds))}, call {uses[call]}"
-        named |= {f"operand {number} of {name}": each for number, each in enumerate(operands)}
+        named |= {f"operand {number} of {name}": operand for number, operand in enumerate(operands)}
     return named
 
 
@@ -52,7 +52,7 @@ def _is_targets_own(node: Node) -> bool:
 
 
 class Reference:
-    """A graph and its arguments."""
+    """Interprets a graph on fixed arguments, and judges other results against what it finds."""
 
     def __init__(
         self, graph: Graph, arguments: Sequence[Array], sizes: Mapping[str, int], target: Target, host: HostResults
@@ -90,15 +90,15 @@ class Reference:
             uses[call] += 1
 
         given = zip(graph.parameters, map(convert, self._arguments), strict=True)
-        arguments = [each.copy() if isinstance(node.type, Ref) else each for node, each in given]
+        arguments = [array.copy() if isinstance(node.type, Ref) else array for node, array in given]
         outputs = interpret(graph, arguments, self._sizes, replay, run or self.run_plainly)
-        return named_results(graph, outputs, arguments) | host_operands(sorted(calls, key=lambda each: each[0]))
+        return named_results(graph, outputs, arguments) | host_operands(sorted(calls, key=lambda call: call[0]))
 
     def run_plainly(self, node: Node, inputs: list[Any], sizes: Mapping[str, int], host: HostHandler | None) -> Any:
         if not _is_targets_own(node):
             return run_node(node, inputs, sizes, host, self.run_plainly)
         if node not in self._own_programs:
-            made = node.with_inputs([ops.parameter("x", each.type) for each in node.inputs])
+            made = node.with_inputs([ops.parameter("x", operand.type) for operand in node.inputs])
             results = [ops.item(made, n) for n in range(len(made.type))] if isinstance(made.type, tuple) else [made]
             graph = Graph(made.inputs, results)
             self._own_programs[node] = compile_program(graph, self._target, is_rewritten=True), graph
@@ -114,7 +114,7 @@ class Reference:
 
         def run(node: Node, inputs: list[Any], sizes: Mapping[str, int], host: HostHandler | None) -> Any:
             if node.op is BITCAST or _is_targets_own(node):
-                narrow = [each.astype(x.dtype.numpy) for x, each in zip(node.inputs, inputs, strict=True)]
+                narrow = [array.astype(x.dtype.numpy) for x, array in zip(node.inputs, inputs, strict=True)]
                 result = self.run_plainly(node, narrow, sizes, host)
             elif node.op is CAST and node.dtype.is_float:
                 result = inputs[0].astype(np.float64)

@@ -1,4 +1,4 @@
-"""Makes one call of compiled PyTorch code in several ways, for `graphkiln.check`, and leaves no trace of it."""
+"""Runs one call of PyTorch code both compiled and eagerly, for `graphkiln.check`, and undoes its side effects."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from graphkiln.compat import compiled_wrappers, pytrees
 from graphkiln.diagnostics.checking.comparison import Coarsening, Results, precision_errors
-from graphkiln.diagnostics.checking.shadow import Shadow
+from graphkiln.diagnostics.checking.shadow_execution import Shadow
 from graphkiln.diagnostics.checking.verdict import Verdict, verdict_against_interpreter, verdict_on
 from graphkiln.frontends.torch.aten.arrays import to_array, to_tensor
 from graphkiln.frontends.torch.aten.layouts import is_plain
@@ -21,8 +21,8 @@ Tensors = dict[str, torch.Tensor]
 
 
 def named_tensors(prefix: str, tree: Any) -> Tensors:
-    leaves = pytree.tree_leaves_with_path(tree)
-    return {prefix + pytree.keystr(path): each for path, each in leaves if isinstance(each, torch.Tensor)}
+    leaves = pytrees.tree_leaves_with_path(tree)
+    return {prefix + pytrees.keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
 def module_tensors(*roots: Any) -> Tensors:
@@ -30,24 +30,24 @@ def module_tensors(*roots: Any) -> Tensors:
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for module in reachable_modules(*roots):
         for name, each in (*module.named_parameters(), *module.named_buffers()):
-            found.setdefault(id(each), (name.removeprefix("_orig_mod."), each))
+            found.setdefault(id(each), (compiled_wrappers.unwrapped_name(name), each))
     named: Tensors = {}
-    for name, each in found.values():
-        named[f"{name}#{len(named)}" if name in named else name] = each
+    for name, tensor in found.values():
+        named[f"{name}#{len(named)}" if name in named else name] = tensor
     return named
 
 
 def _generator_states() -> list[bytes]:
     on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return [each.numpy().tobytes() for each in (torch.get_rng_state(), *on_gpus)]
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
 
 
 def _copies(tensors: Tensors, of: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach) -> Results:
-    return {name: to_array(of(each)).copy() for name, each in tensors.items() if is_plain(each)}
+    return {name: to_array(of(tensor)).copy() for name, tensor in tensors.items() if is_plain(tensor)}
 
 
 class TorchTrial:
-    """`eager` comes first, since it finds the memory that `compiled` must restore."""
+    """A `Trial` of PyTorch code. Call `eager` first: it records the memory that `compiled` must restore."""
 
     def __init__(
         self,
@@ -94,18 +94,22 @@ def check_callable(compiled: Callable[..., Any], args: Sequence[Any], kwargs: di
     def call() -> Tensors:
         # A write can put an input into the autograd graph, so each call gets an alias of its own.
         aliases = {id(x): x.detach() for x in named_tensors("", (args, kwargs)).values() if not x.requires_grad}
-        given, named = pytree.tree_map(lambda each: aliases.get(id(each), each), (args, kwargs))
+        given, named = pytrees.tree_map(lambda leaf: aliases.get(id(leaf), leaf), (args, kwargs))
         results = named_tensors("result", compiled(*given, **named))
         inputs = named_tensors("args", args) | named_tensors("kwargs", kwargs)
-        inputs |= module_tensors(compiled, getattr(compiled, "_torchdynamo_orig_callable", None), args, kwargs)
-        outputs = [each for each in results.values() if each.requires_grad]
-        trained = {name: each for name, each in inputs.items() if each.requires_grad}
+        inputs |= module_tensors(compiled, compiled_wrappers.wrapped_function(compiled), args, kwargs)
+        outputs = [tensor for tensor in results.values() if tensor.requires_grad]
+        trained = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
         if outputs and trained:
             gradients = torch.autograd.grad(
                 outputs, list(trained.values()), list(map(_pattern, outputs)), allow_unused=True
             )
-            results |= {f"{name}/grad": each for name, each in zip(trained, gradients, strict=True) if each is not None}
-        return results | {name: each for name, each in inputs.items() if not isinstance(each, torch.nn.Parameter)}
+            results |= {
+                f"{name}/grad": gradient
+                for name, gradient in zip(trained, gradients, strict=True)
+                if gradient is not None
+            }
+        return results | {name: tensor for name, tensor in inputs.items() if not isinstance(tensor, torch.nn.Parameter)}
 
     return verdict_on(TorchTrial(call, call))
 
@@ -124,12 +128,12 @@ def check_against_module(
     is_narrowed: bool,
 ) -> Verdict:
     """Narrowed weights are meant to differ from the module's, so their error is measured and is not a fault."""
-    args, kwargs = pytree.tree_map_only(np.ndarray, lambda each: to_tensor(each.copy()), (args, dict(kwargs)))
+    args, kwargs = pytrees.tree_map_only(np.ndarray, lambda leaf: to_tensor(leaf.copy()), (args, dict(kwargs)))
 
     @torch.no_grad()
     def outputs(function: Callable[..., Any]) -> Tensors:
-        given = (each for each in pytree.tree_leaves(function(*args, **kwargs)) if each is not None)
-        return {f"output {number}": torch.as_tensor(each) for number, each in enumerate(given)}
+        given = (leaf for leaf in pytrees.tree_leaves(function(*args, **kwargs)) if leaf is not None)
+        return {f"output {number}": torch.as_tensor(tensor) for number, tensor in enumerate(given)}
 
     trial = TorchTrial(lambda: outputs(session), lambda: outputs(model))
     if not is_narrowed or not (original := trial.eager(None)):

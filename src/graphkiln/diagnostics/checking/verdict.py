@@ -1,4 +1,4 @@
-"""What `graphkiln.check` finds, and how it goes about it."""
+"""The result of `graphkiln.check`, and the comparisons that lead to it."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ SHARED_BY_RANKS = "check repeats a call as often as it needs, so it cannot take 
 @public
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """It is true if every difference is rounding."""
+    """The result of `graphkiln.check`. It is true if every difference is rounding error."""
 
     differences: list[Difference]  # nearest to a fault first
     culprit: Culprit | None

@@ -23,8 +23,8 @@ def page_text(
     """`kernels` are those of all the programs, in order."""
     remaining = iter(kernels)
     data = {
-        "programs": [ProgramContents(each, remaining).as_data() for each in programs],
-        "remarks": [{**each, "text": quoted(each["source"])} for each in remarks],
+        "programs": [ProgramContents(bound, remaining).as_data() for bound in programs],
+        "remarks": [{**remark, "text": quoted(remark["source"])} for remark in remarks],
         "compilations": compilations,
     }
     script = _asset("page.js")

@@ -1,4 +1,4 @@
-"""What the page shows of one program, as plain data."""
+"""Turns one program's kernels, dependencies and memory plan into JSON data for the HTML report."""
 
 import base64
 import gzip
@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from graphkiln.diagnostics.limits import machine_limits
 from graphkiln.diagnostics.page.repeats import stretches
+from graphkiln.diagnostics.roofline import machine_limits
 from graphkiln.ir.locations import line_of, name_of, op_of, quoted
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.ir.text import to_text
@@ -27,7 +27,7 @@ def _nbytes(value: Value) -> int:
 
 
 class ProgramContents:
-    """A node of its graph is a launch, a host op or a step of control flow. Sources are referred to by number."""
+    """A dependency graph of kernel launches, host ops and control-flow steps, which cite source lines by index."""
 
     def __init__(self, bound: BoundProgram, kernels: Iterator[Kernel]) -> None:
         assert bound.program.origin
@@ -70,25 +70,25 @@ class ProgramContents:
     def _add_launch(self, entries: list[Entry], steps: list[KernelStep], kernel: Kernel) -> None:
         plan, listing = self._listing.plan, self._listing
         if kernel.name not in self._codes:
-            codes = {plan.codes[each.code]: plan.sizes_of(each, listing.size) for each in steps}
+            codes = {plan.codes[step.code]: plan.sizes_of(step, listing.size) for step in steps}
             self._codes[kernel.name] = {
-                "IR": _packed("\n\n".join(to_text(listing.bodies[each.name], name=each.name) for each in codes)),
+                "IR": _packed("\n\n".join(to_text(listing.bodies[code.name], name=code.name) for code in codes)),
                 "Generated code": _packed(self._origin.target.generated_code(self._bound.program, list(codes))),
                 "JSON": _packed("\n".join(code.to_json(sizes) for code, sizes in codes.items())),
             }
         figures = {"seconds": kernel.seconds, "flops": kernel.flops, "bytes": kernel.bytes_moved}
         best = machine_limits(kernel.gpu).seconds_for(kernel.flops, kernel.bytes_moved) if kernel.seconds else None
-        by_work = sorted(entries, key=lambda each: -hint_of(plan.codes[each.step.code].flops))  # type: ignore[union-attr]
+        by_work = sorted(entries, key=lambda entry: -hint_of(plan.codes[entry.step.code].flops))  # type: ignore[union-attr]
         self._add_node(entries, by_work, kind="kernel", name=kernel.name, title=kernel.title, best=best, **figures)
 
     def _add_node(self, entries: list[Entry], by_work: list[Entry] | None = None, **fields: Any) -> None:
         number, after = len(self._nodes), set[int]()
         reads, writes = dict[Value, None](), dict[Value, None]()
         for entry in entries:
-            for value in (each for each in entry.reads if each.location.space != "tile"):
+            for value in (operand for operand in entry.reads if operand.location.space != "tile"):
                 after.update(makers := self._makers(value))
                 reads |= {} if number in makers else {value: None}
-            for value in (each for each in entry.writes if each.location.space != "tile"):
+            for value in (operand for operand in entry.writes if operand.location.space != "tile"):
                 self._writes.setdefault(self._buffer(value.location), []).append((value, number))
                 writes[value] = None
         sources = dict.fromkeys(source for entry in by_work or entries for source in entry.sources)
@@ -106,7 +106,7 @@ class ProgramContents:
     def _makers(self, value: Value) -> set[int]:
         """The latest to write each part of it."""
         start, writes = hint_of(value.location.offset), self._writes.get(self._buffer(value.location), [])
-        latest = {hint_of(each.location.offset): (_nbytes(each), node) for each, node in writes}
+        latest = {hint_of(operand.location.offset): (_nbytes(operand), node) for operand, node in writes}
         return {node for at, (nbytes, node) in latest.items() if at < start + _nbytes(value) and start < at + nbytes}
 
     def _described(self, value: Value) -> tuple[str, str, int]:
@@ -123,7 +123,7 @@ class ProgramContents:
 
     def _memory(self) -> dict[str, Any]:
         plan, size, bound = self._listing.plan, self._listing.size, self._bound
-        changes = [0] * (max((each.last for each in plan.arena), default=0) + 2)
+        changes = [0] * (max((buffer.last for buffer in plan.arena), default=0) + 2)
         for nbytes, first, last in plan.arena:
             changes[first] += size(nbytes)
             changes[last + 1] -= size(nbytes)
@@ -133,7 +133,7 @@ class ProgramContents:
             "arena": bound.arena_bytes,
             "lowerBound": bound.lower_bound_bytes,
             "scratch": bound.workspace_bytes - bound.arena_bytes,
-            "parameters": sum(size(each.nbytes) for each in plan.callers[:count]),
+            "parameters": sum(size(buffer.nbytes) for buffer in plan.callers[:count]),
             "peak": peak,
             "phases": end + 1,
             "buffers": [
@@ -147,8 +147,8 @@ class ProgramContents:
                 for n, (offset, (nbytes, first, last)) in enumerate(zip(self._listing.offsets, plan.arena, strict=True))
             ],
             "outputs": [
-                {"bytes": size(each.nbytes), **self._owner(("caller", number), end)}
-                for number, each in enumerate(plan.callers[count:], count)
+                {"bytes": size(buffer.nbytes), **self._owner(("caller", number), end)}
+                for number, buffer in enumerate(plan.callers[count:], count)
             ],
         }
 
@@ -158,10 +158,10 @@ class ProgramContents:
         return {
             "target": self._origin.target.title,
             "nodes": self._nodes,
-            "stretches": stretches([each["name"] for each in self._nodes]),
+            "stretches": stretches([node["name"] for node in self._nodes]),
             "codes": self._codes,
             "memory": memory,
-            "sources": [(line_of(each), name := name_of(each), op_of(name or "")) for each in self._sources],
+            "sources": [(line_of(source), name := name_of(source), op_of(name or "")) for source in self._sources],
             "lines": {line: quoted(line) for line in lines},
             "timings": self._origin.timings,
             "wasCached": self._origin.was_cached,

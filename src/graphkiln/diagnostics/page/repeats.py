@@ -1,4 +1,4 @@
-"""Finds the repeated layers in a list of kernels."""
+"""Finds the repeated layers in a list of kernels, so that the HTML report can fold them."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ _PERIODS_TRIED = 64
 
 
 class Stretch(NamedTuple):
+    """The `period` kernels from `start`, which occur this many `times` in a row."""
+
     start: int
     period: int
     times: int
@@ -28,8 +30,8 @@ def stretches(names: Sequence[str]) -> list[Stretch]:
     found, start = list[Stretch](), 0
     while start < len(names):
         later = positions[names[start]]
-        periods = [each - start for each in later[bisect_right(later, start) :][:_PERIODS_TRIED]]
-        best = max((repeated(start, each) for each in (1, *periods)), key=lambda x: x.period * (x.times - 1))
+        periods = [position - start for position in later[bisect_right(later, start) :][:_PERIODS_TRIED]]
+        best = max((repeated(start, period) for period in (1, *periods)), key=lambda x: x.period * (x.times - 1))
         found.append(best)
         start += best.period * best.times
     return found

@@ -1,1 +1,1 @@
-"""Models for inference, whichever frontend they came from, and the `.kiln` file that holds one."""
+"""The `.kiln` file format, which holds a model for inference."""

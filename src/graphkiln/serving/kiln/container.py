@@ -73,6 +73,8 @@ def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
             raise ModelError("the file is malformed: a tensor lies outside its place")
         tensors.append(data[offset : (end := offset + nbytes)])
     with ThreadPoolExecutor(default_threads(), initializer=unbind_thread) as pool:
-        if list(pool.map(zlib.crc32, (each.data for each in tensors))) != [each[2] for each in manifest["extents"]]:
+        if list(pool.map(zlib.crc32, (tensor.data for tensor in tensors))) != [
+            extent[2] for extent in manifest["extents"]
+        ]:
             raise ModelError("the file is damaged: a tensor does not match its checksum")
     return manifest, tensors

@@ -29,7 +29,7 @@ COMBINERS = "add", "mul", "max", "min"
 
 
 class Entry(NamedTuple):
-    """`build` takes the operands, then the attributes by name. Each attribute has one of the reader's kinds."""
+    """One op of the format. `build` takes its operands, then its attributes, whose kinds the reader checks."""
 
     attributes: Mapping[str, str]
     build: Callable[..., Any]
@@ -41,7 +41,7 @@ def _axis_of(x: Node | Shape, axis: int) -> int:
 
 
 def _reduce(x: Node, combiner: str, axes: tuple[int, ...]) -> Node:
-    return ops.reduce(combiner, x, [_axis_of(x, each) for each in axes])
+    return ops.reduce(combiner, x, [_axis_of(x, axis) for axis in axes])
 
 
 def _contract(a: Node, b: Node, left: str, right: str, result: str) -> Node:
@@ -98,7 +98,7 @@ def _integer_matmul(a: Node, b: Node, *zeros: Node, has_left_zero: bool) -> Node
 
 
 def _normalize(x: Node, axes: tuple[int, ...], epsilon: float) -> Any:
-    return normalization.normalize(x, tuple(_axis_of(x, each) for each in axes), epsilon)
+    return normalization.normalize(x, tuple(_axis_of(x, axis) for axis in axes), epsilon)
 
 
 def _primitive(name: str, **attributes: str) -> Entry:

@@ -1,4 +1,4 @@
-"""Takes the author's folders out of a model that is about to be saved or pickled."""
+"""Removes the author's directory paths from a model that is about to be saved or pickled."""
 
 import dataclasses
 import functools

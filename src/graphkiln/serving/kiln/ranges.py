@@ -1,4 +1,4 @@
-"""How far an index expression reaches."""
+"""Interval analysis: bounds on the least and the greatest value of an index expression."""
 
 from collections.abc import Mapping
 
@@ -61,7 +61,7 @@ def extremes(size: Size, lengths: Lengths) -> tuple[Size, Size] | None:
                 return extremes(without, wider)
         if not (ends := _atom_extremes(atom, lengths)):
             return None
-        first, last = (factor * each for each in ends)
+        first, last = (factor * end for end in ends)
         low += (first if factor > 0 else last) if isinstance(factor, int) else minimum(first, last)
         high += (last if factor > 0 else first) if isinstance(factor, int) else maximum(first, last)
     return low, high

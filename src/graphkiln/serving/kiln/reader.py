@@ -181,7 +181,7 @@ class _Reader:
 
     def _size(self, value: Any) -> Size:
         size = self._index(value)
-        require(isinstance(size, int) or all(each.name[0] != "@" for each in size.symbols), "a size holds an index")
+        require(isinstance(size, int) or all(symbol.name[0] != "@" for symbol in size.symbols), "a size holds an index")
         return size
 
     def _symbol(self, value: Any) -> Size:
@@ -208,7 +208,7 @@ class _Reader:
         require(
             [x.type for x in graph.parameters[len(inputs) : first_weight]] in ([], [_SEED]), "a parameter has no value"
         )
-        require(len({each.name for each in inputs}) == len(inputs), "two inputs have one name")
+        require(len({port.name for port in inputs}) == len(inputs), "two inputs have one name")
         for port, node in zip((*inputs, *outputs), (*graph.parameters[: len(inputs)], *graph.outputs), strict=True):
             require(port.dtype is node.dtype, f"{port.name!r:.80} is declared with another dtype than it has")
         for port, node in zip(inputs, graph.parameters, strict=False):
@@ -217,10 +217,11 @@ class _Reader:
             )
         return Model(
             graph,
-            Interface(inputs, outputs, {key: _typed(each, str) for key, each in manifest["metadata"].items()}),
+            Interface(inputs, outputs, {key: _typed(text, str) for key, text in manifest["metadata"].items()}),
             tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:]))),
             _each(
-                lambda each: Condition(self._size(each["slack"]), _typed(each["reason"], str)), manifest["conditions"]
+                lambda entry: Condition(self._size(entry["slack"]), _typed(entry["reason"], str)),
+                manifest["conditions"],
             ),
         )
 
@@ -229,7 +230,7 @@ class _Reader:
         require(self._nodes <= MOST_NODES, f"it has more nodes than the limit of {MOST_NODES:,}")
         require(self._depth <= 3 * DEEPEST_NESTING, f"graphs are nested deeper than the limit of {3 * DEEPEST_NESTING}")
         types = _each(self._type, given["parameters"])
-        values = [ops.parameter(f"x{number}", each) for number, each in enumerate(types)]
+        values = [ops.parameter(f"x{number}", kind) for number, kind in enumerate(types)]
         effects = [ops.update_state()]  # The first orders control flow, and the rest are checks.
         numbered = functools.partial(_each, lambda number: values[_count(number)])
         for node in _typed(given["nodes"], list):
@@ -240,7 +241,7 @@ class _Reader:
                 values += (_declared(*pair) for pair in zip(made, results, strict=True))
         self._depth -= 1
         outputs = numbered(given["outputs"])
-        return Graph(values[: len(types)], outputs, [each for each in effects if each.inputs])
+        return Graph(values[: len(types)], outputs, [token for token in effects if token.inputs])
 
     def _node(
         self, name: str, operands: tuple[Node, ...], given: Any, results: tuple[Tensor, ...], effects: list[Node]

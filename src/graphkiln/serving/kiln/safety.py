@@ -42,7 +42,7 @@ _NEGATIVE = "a tensor has a negative size"
 
 
 class _Need(NamedTuple):
-    """That `size` is not negative or, with `is_ceiling`, that computing it cannot overflow."""
+    """A proof obligation: `size` is not negative or, with `is_ceiling`, computing it cannot overflow."""
 
     size: Size
     reason: str
@@ -52,10 +52,10 @@ class _Need(NamedTuple):
 
 def secured(graph: Graph) -> tuple[Graph, list[Condition]]:
     """Raises `GraphError` if no sizes make the graph safe. Its parameters stay the same nodes."""
-    graph, needs = _Securer().graph(graph, symbols_in(tuple(each.type for each in graph.parameters)))
+    graph, needs = _Securer().graph(graph, symbols_in(tuple(operand.type for operand in graph.parameters)))
     return graph, [
-        Condition(_LARGEST_INDEX - _magnitude(each.size) if each.is_ceiling else each.size, each.reason)
-        for each in needs
+        Condition(_LARGEST_INDEX - _magnitude(need.size) if need.is_ceiling else need.size, need.reason)
+        for need in needs
     ]
 
 
@@ -164,7 +164,7 @@ def _require_one_value_each(node: Node) -> None:
         fixed = symbols_in((node.attrs["trips"], *types_of(body.outputs[count:])))
         require(fixed.isdisjoint(symbols_in(defines)), "a loop's trips or rows change size as it runs")
     else:
-        patterns, sources = node.attrs.get("results", ()), [each.outputs for each in regions]
+        patterns, sources = node.attrs.get("results", ()), [region.outputs for region in regions]
     for values in sources:
         axes = {
             pair for x, value in zip(patterns, values, strict=False) for pair in zip(x.shape, value.shape, strict=True)
@@ -176,6 +176,8 @@ def _require_one_value_each(node: Node) -> None:
 
 
 class _Securer:
+    """Collects a graph's proof obligations, and inserts run-time checks for those that depend on data."""
+
     def __init__(self) -> None:
         self._bodies: dict[Graph, tuple[Graph, list[_Need]]] = {}
         self._defined: set[Symbol] = set()
@@ -197,10 +199,10 @@ class _Securer:
                 home = max(filter(None, map(homes.get, symbols_of(need.size))), key=lambda n: n.serial, default=None)
                 placed[home].setdefault((need.size, need.is_local, need.is_ceiling), need)
         outer = list(placed.pop(None, {}).values())
-        first = [each for each in outer if each.is_local and is_branch]
+        first = [need for need in outer if need.is_local and is_branch]
         if placed or first or changed:
-            graph = _rebuilt(graph, first, {node: list(each.values()) for node, each in placed.items()}, changed)
-        return graph, [each for each in outer if not (each.is_local and is_branch)]
+            graph = _rebuilt(graph, first, {node: list(checks.values()) for node, checks in placed.items()}, changed)
+        return graph, [need for need in outer if not (need.is_local and is_branch)]
 
     def _node(self, node: Node, known: Set[Symbol], changed: dict[Node, dict[str, Any]]) -> list[_Need]:
         if node.op is COMPOSITE:
@@ -214,15 +216,15 @@ class _Securer:
         if node.op in CONTROL:
             _require_one_value_each(node)
             inside = known if node.op is LOOP else known - symbols_in(node.attrs.get("defines", ()))
-            regions = [self.graph(each, inside, is_branch=node.op is SWITCH) for each in regions_of(node)]
-            changed[node] = {"regions": tuple(each for each, _ in regions)} if regions else {}
-            needs = [each for _, found in regions for each in found]
+            regions = [self.graph(region, inside, is_branch=node.op is SWITCH) for region in regions_of(node)]
+            changed[node] = {"regions": tuple(region for region, _ in regions)} if regions else {}
+            needs = [need for _, found in regions for need in found]
         elif node.op is REMAP and (index := _clamped_index(node)) != node.attrs["index"]:
             changed[node] = {"index": index}
         # Layers repeat, and so does what they rely on.
-        key = node.op, node.type, *(each.type for each in node.inputs[:1]), *node.attrs.values()
+        key = node.op, node.type, *(operand.type for operand in node.inputs[:1]), *node.attrs.values()
         if key not in self._open_needs:
-            self._open_needs[key] = [each for each in dict.fromkeys(_needs(node)) if not _is_proved(each)]
+            self._open_needs[key] = [need for need in dict.fromkeys(_needs(node)) if not _is_proved(need)]
         return needs + self._open_needs[key]
 
 

@@ -1,4 +1,4 @@
-"""Describes a model in the terms of the `.kiln` format."""
+"""Serialises a model as a `.kiln` file's manifest and tensors."""
 
 import warnings
 from collections.abc import Sequence
@@ -124,7 +124,7 @@ class _Writer:
             return only  # type: ignore[no-any-return]
 
         if size not in self._entries:
-            terms: list[Any] = [term(*each) for each in size.terms]
+            terms: list[Any] = [term(*pair) for pair in size.terms]
             self._entries[size] = terms[0] if len(terms) == 1 else self._entry(size, "+", *terms)
         return self._entries[size]
 
@@ -139,7 +139,7 @@ class _Writer:
         body = _Body(self, len(graph.parameters))
         outputs = body.add(graph, range(len(graph.parameters)), None)
         return {
-            "parameters": [self.value(each.type) for each in graph.parameters],
+            "parameters": [self.value(parameter.type) for parameter in graph.parameters],
             "nodes": body.nodes,
             "outputs": outputs,
         }
@@ -160,20 +160,20 @@ class _Body:
             elif node.op is RECOMPUTE:
                 numbers[node] = numbers[node.inputs[0]]
             elif node.op is COMPOSITE and not described_layer(node):
-                numbers[node] = self.add(node.attrs["body"], [numbers[each] for each in node.inputs], node.source)
+                numbers[node] = self.add(node.attrs["body"], [numbers[operand] for operand in node.inputs], node.source)
             elif node.op not in (PARAMETER, UPDATE_STATE, CHECKPOINT):
                 name, operands, attributes = self._described(node)
                 types = node.type if isinstance(node.type, tuple) else (node.type,)
                 results = self._append(name, [numbers[x] for x in operands], attributes, types, node.source or source)
                 numbers[node] = results if isinstance(node.type, tuple) else results[0]
-        return [numbers[each] for each in graph.outputs]
+        return [numbers[output] for output in graph.outputs]
 
     def _append(self, name: str, inputs: list[int], attributes: Any, types: Any, source: str | None) -> list[Any]:
         """A token has no number: the order of the nodes says all that tokens do."""
         self._writer.opset = max(self._writer.opset, FIRST_OPSETS.get(name, 1))
-        tensors = [each for each in types if isinstance(each, Tensor)]
+        tensors = [kind for kind in types if isinstance(kind, Tensor)]
         node = {"op": name, "inputs": inputs, "results": self._writer.value(tensors), "source": source}
-        self.nodes.append(node | {"attributes": {key: self._writer.value(each) for key, each in attributes.items()}})
+        self.nodes.append(node | {"attributes": {key: self._writer.value(value) for key, value in attributes.items()}})
         self._count += len(tensors)
         return [*[None] * (len(types) - len(tensors)), *range(self._count - len(tensors), self._count)]
 
@@ -181,7 +181,7 @@ class _Body:
         name, attrs = node.op.name, node.attrs
 
         def picked(names: str) -> dict[str, Any]:
-            return {each: attrs[each] for each in names.split()}
+            return {name: attrs[name] for name in names.split()}
 
         if name in PRIMITIVES and attrs.keys() == PRIMITIVES[name].attributes.keys():
             return name, node.inputs, dict(attrs)

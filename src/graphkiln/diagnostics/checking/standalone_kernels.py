@@ -1,4 +1,4 @@
-"""Runs one kernel on its own."""
+"""Compiles and runs one fused kernel outside its program."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,22 +21,24 @@ from graphkiln.runtime.calls import on_arrays, run_unobserved
 from graphkiln.runtime.program import BoundProgram
 
 
-class Description(NamedTuple):
+class KernelDescription(NamedTuple):
+    """A kernel's body and the values of its symbolic sizes, as IR dumps and the report write them."""
+
     name: str
     sizes: dict[str, int]
     body: Graph
 
     @staticmethod
-    def from_json(text: str) -> "Description":
+    def from_json(text: str) -> "KernelDescription":
         document = json.loads(text)
         verify(body := from_json(json.dumps(document["body"])))
-        return Description(
+        return KernelDescription(
             str(document["name"]), {name: int(document["sizes"][name]) for name in own_symbols(body)}, body
         )
 
 
 def shape_of(node: Node, sizes: Mapping[str, int]) -> list[int]:
-    return [evaluate(each, sizes) for each in memory_of(node).shape]
+    return [evaluate(size, sizes) for size in memory_of(node).shape]
 
 
 def made_up(parameter: Node, sizes: Mapping[str, int], generator: np.random.Generator) -> Array:
@@ -48,20 +50,22 @@ def made_up(parameter: Node, sizes: Mapping[str, int], generator: np.random.Gene
 
 
 def run_on_arrays(bound: BoundProgram, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    arrays = [np.require(each, requirements=["C", "A", "W"]) for each in arrays]
+    arrays = [np.require(array, requirements=["C", "A", "W"]) for array in arrays]
     return run_unobserved(bound, on_arrays(graph.outputs), arrays)
 
 
-class LoneKernel:
+class StandaloneKernel:
+    """A program that holds one kernel, and is called on NumPy arrays."""
+
     def __init__(self, body: Graph, target: Target) -> None:
         self._body = body
-        given = [ops.parameter(each.attrs["name"], each.type) for each in body.parameters]
-        checks = [number for number, each in enumerate(body.outputs) if each.op is CHECK]
+        given = [ops.parameter(node.attrs["name"], node.type) for node in body.parameters]
+        checks = [number for number, node in enumerate(body.outputs) if node.op is CHECK]
         kernel = KERNEL(
             ops.update_state(),
             *given,
             body=body,
-            sizes=tuple((of_atom(each), of_atom(each)) for each in own_symbols(body).values()),
+            sizes=tuple((of_atom(symbol), of_atom(symbol)) for symbol in own_symbols(body).values()),
             region=(0, None),
             check_ranks=tuple(checks),
             result_sources=(None,) * len(body.outputs),
@@ -76,9 +80,9 @@ class LoneKernel:
     def __call__(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Any]:
         """As the interpreter gives them for the body, with None for each check."""
         outputs = iter(run_on_arrays(self.program.bind(sizes), self._graph, arrays))
-        return [None if each.op is CHECK else next(outputs) for each in self._body.outputs]
+        return [None if node.op is CHECK else next(outputs) for node in self._body.outputs]
 
     def seconds(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> float:
         """Of one run, inside `timing`."""
         run_on_arrays(bound := self.program.bind(sizes), self._graph, arrays)
-        return sum(each.seconds or 0 for each in bound.kernels)
+        return sum(kernel.seconds or 0 for kernel in bound.kernels)

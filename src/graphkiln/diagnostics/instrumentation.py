@@ -1,7 +1,7 @@
-"""Adds host calls to a graph that hand over what the user's ops compute.
+"""Instruments a graph with taps: host calls that pass the result of each of the user's ops to Python.
 
-The result compiles like any graph, so a tapped value is right whatever is fused and whichever memory is reused, and
-state changes only after the last tap has passed.
+The instrumented graph compiles like any other, so a tapped value is right whatever is fused and whichever memory is
+reused. State is written only after the last tap has run.
 """
 
 import math
@@ -24,7 +24,7 @@ from graphkiln.ir.ops.sources import CONSTANT, PARAMETER
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """A value whose largest magnitude is measured. That one number shows NaN, infinity and size."""
+    """A watched value. Only its largest magnitude is computed, which reveals NaN, infinity and overflow alike."""
 
     name: str
     source: str | None
@@ -34,8 +34,8 @@ class Point:
     has_infinite_constant: bool = False
 
 
-class Tapped:
-    """`peaks` and `values` say what each new host call gets: the magnitudes of some points, or one named tensor."""
+class InstrumentedGraph:
+    """A graph with taps. `peaks` and `values` map each tap to what it passes: largest magnitudes, or one tensor."""
 
     def __init__(self, graph: Graph, measures: bool, is_dumped: Callable[[str], bool]) -> None:
         self.peaks: dict[str, list[Point]] = {}
@@ -48,7 +48,7 @@ class Tapped:
     def _tapped(self, graph: Graph, owner: Node | None) -> Graph:
         results = _results(graph)
         points = _points(graph, results) if self._measures else {}
-        names = _dump_names(graph, [each for each in results if not owner or each.source != owner.source])
+        names = _dump_names(graph, [result for result in results if not owner or result.source != owner.source])
         self.names += names.values()
         token, waiting, votes = ops.update_state(), dict[Point, Node](), list[Node]()
 
@@ -86,7 +86,7 @@ class Tapped:
                 points.clear()  # The other ranks are now sure to change their state, so this one must too.
             attrs = dict(node.attrs)
             if "regions" in attrs:
-                attrs["regions"] = tuple(self._region(each, node) for each in regions_of(node))
+                attrs["regions"] = tuple(self._region(region, node) for region in regions_of(node))
             value = node.op(ops.update_state(inputs[0], token), *inputs[1:], **attrs)
             token = ops.item(value, 0)
             return value
@@ -145,7 +145,7 @@ def _points(graph: Graph, results: list[Node]) -> dict[Node, Point]:
         only_orders = node.op.kind is Kind.STATE and node.op not in (ITEM, LOAD)
         if only_orders or (isinstance(node.type, Tensor) and not node.dtype.is_float):
             continue
-        feeds[node] = {point: None for each in node.inputs for point in feeds.get(each, ())}
+        feeds[node] = {point: None for operand in node.inputs for point in feeds.get(operand, ())}
         if _holds_infinity(node) or not infinite.isdisjoint(node.inputs):
             infinite.add(node)
         # A loop's own ops are watched inside it, and rows that it never reached hold anything.
@@ -172,18 +172,18 @@ def _dump_names(graph: Graph, results: list[Node]) -> dict[Node, str]:
             if value in is_result or (value.source or "").endswith(UPDATE):
                 names[value] = node.inputs[0].attrs["name"]
         elif node.source and node.source.endswith(UPDATE):
-            gradients = (each for each in node.inputs if each in is_result and each.source != node.source)
+            gradients = (operand for operand in node.inputs if operand in is_result and operand.source != node.source)
             names |= dict.fromkeys(gradients, f"{node.source.removesuffix(UPDATE)}/grad")
     positions, uses = {node: number for number, node in reversed(list(enumerate(graph.outputs)))}, Counter[str]()
 
     def prominence(node: Node) -> int:
         """What an op saves for its gradient comes after its result."""
-        others = [each for each in graph.users[node] if each.source != node.source]
-        if any(each.source and not each.source.endswith(BACKWARD) for each in others):
+        others = [user for user in graph.users[node] if user.source != node.source]
+        if any(user.source and not user.source.endswith(BACKWARD) for user in others):
             return -1
-        return min(positions.get(each, len(graph.outputs)) for each in (node, *others))
+        return min(positions.get(user, len(graph.outputs)) for user in (node, *others))
 
-    for node in sorted((each for each in results if each not in names and each not in stored), key=prominence):
+    for node in sorted((result for result in results if result not in names and result not in stored), key=prominence):
         name = name_of(node.source) or node.op.name
         names[node] = f"{name}:{uses[name]}" if uses[name] else name
         uses[name] += 1

@@ -1,4 +1,4 @@
-"""Runs tapped programs in place of the plain ones, for as long as a watchpoint or a tensor dump asks for it."""
+"""Runs instrumented programs in place of the plain ones while a watchpoint or a tensor dump is active."""
 
 import functools
 import warnings
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.compiler.driver import collector_paused, compile_program
-from graphkiln.diagnostics.taps import Point, Tapped, on_host_memory
+from graphkiln.diagnostics.instrumentation import InstrumentedGraph, Point, on_host_memory
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.runtime.observers import Execute, Lap, observing
 from graphkiln.runtime.origin import Origin
@@ -22,17 +22,20 @@ _NAMES_SHOWN = 8
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == each or fnmatchcase(name, each) for each in patterns)
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-class Probe:
-    """`call_of_run` tells a run's call from the one before: it gives an equal object for the runs of one call."""
+class Monitor:
+    """The base of watchpoints and tensor dumps: it receives the values of chosen ops in chosen steps.
+
+    One call may run several programs, so steps are counted by `call_of_run`, which gives one object for each call.
+    """
 
     measures = False  # It wants each op's largest magnitude, and otherwise whole tensors.
 
     def __init__(self, names: str | Iterable[str], steps: Container[int] | None, call_of_run: Callable[[], object]):
         self.patterns = (names,) if isinstance(names, str) else tuple(names)
-        if not all(isinstance(each, str) for each in self.patterns):
+        if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise TypeError(f"names must be a pattern such as 'encoder.*', or a list of them, not {names!r}")
         if steps is not None and (isinstance(steps, str) or not isinstance(steps, Container)):
             raise TypeError(f"steps must be a list or a range of step numbers, not {steps!r}")
@@ -52,32 +55,36 @@ class Probe:
     def see_value(self, name: str, value: Array) -> None: ...
 
 
-class _Variant:
-    """It takes the weights as they were given, where a session's own program takes them folded."""
+class _InstrumentedProgram:
+    """A program compiled again with instrumentation. It takes a session's weights as they were before folding."""
 
     @collector_paused()
     def __init__(self, origin: Origin, measures: bool, patterns: tuple[str, ...]) -> None:
-        self.tapped = Tapped(origin.graph(), measures, functools.partial(matches, patterns=patterns))
+        self.tapped = InstrumentedGraph(origin.graph(), measures, functools.partial(matches, patterns=patterns))
         program = compile_program(self.tapped.graph, origin.target)
         del self.tapped.graph
         self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes: program.bind(dict(sizes)))
-        self._weights = {number: np.require(each, requirements=["C", "A"]) for number, each in origin.weights.items()}
+        self._weights = {
+            number: np.require(weight, requirements=["C", "A"]) for number, weight in origin.weights.items()
+        }
         self._folded = origin.folded
 
-    def run(self, bound: BoundProgram, addresses: Sequence[int], host: HostHandler | None, probes: list[Probe]) -> None:
+    def run(
+        self, bound: BoundProgram, addresses: Sequence[int], host: HostHandler | None, monitors: list[Monitor]
+    ) -> None:
         addresses, peaks = list(addresses[self._folded :]), dict[Point, float]()
         for number, weight in self._weights.items():
             addresses.insert(number, weight.ctypes.data)
 
         def on_host(call: str, operands: Sequence[Any], *rest: Any) -> None:
             if points := self.tapped.peaks.get(call):
-                peaks.update(zip(points, (max(float(each), 0) for each in operands), strict=True))
-                for probe in probes:
-                    probe.see_peaks(points, peaks, bound.sizes)
+                peaks.update(zip(points, (max(float(peak), 0) for peak in operands), strict=True))
+                for monitor in monitors:
+                    monitor.see_peaks(points, peaks, bound.sizes)
             elif name := self.tapped.values.get(call):
                 value = on_host_memory(operands[0])
-                for probe in probes:
-                    probe.see_value(name, value)
+                for monitor in monitors:
+                    monitor.see_value(name, value)
             else:
                 assert host, "the graph has host ops, but no handler was given"
                 host(call, operands, *rest)
@@ -85,35 +92,38 @@ class _Variant:
         self._bind(tuple(bound.sizes.items())).allocating(bound.allocate).execute(addresses, on_host)
 
 
-_probes: list[Probe] = []
-_variants = weakref.WeakKeyDictionary[Program, dict[tuple[bool, tuple[str, ...]], _Variant]]()
+_monitors: list[Monitor] = []
+_instrumented = weakref.WeakKeyDictionary[Program, dict[tuple[bool, tuple[str, ...]], _InstrumentedProgram]]()
 
 
 def _run(bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: HostHandler | None) -> Sequence[Lap]:
-    probes, origin = [each for each in _probes if each.wants_run()], bound.program.origin
-    if not probes or not origin:
+    monitors, origin = [monitor for monitor in _monitors if monitor.wants_run()], bound.program.origin
+    if not monitors or not origin:
         return execute(addresses, host)
-    key = any(x.measures for x in probes), tuple(pattern for x in probes if not x.measures for pattern in x.patterns)
-    if key not in (known := _variants.setdefault(bound.program, {})):
-        known[key] = _Variant(origin, *key)
-    for probe in probes:
+    key = (
+        any(x.measures for x in monitors),
+        tuple(pattern for x in monitors if not x.measures for pattern in x.patterns),
+    )
+    if key not in (known := _instrumented.setdefault(bound.program, {})):
+        known[key] = _InstrumentedProgram(origin, *key)
+    for monitor in monitors:
         tapped = known[key].tapped
         measured = (point.name for points in tapped.peaks.values() for point in points)
-        probe.names_seen |= dict.fromkeys(measured if probe.measures else tapped.names)
-    known[key].run(bound, addresses, host, probes)
+        monitor.names_seen |= dict.fromkeys(measured if monitor.measures else tapped.names)
+    known[key].run(bound, addresses, host, monitors)
     return ()
 
 
 @contextmanager
-def probing(probe: Probe) -> Iterator[None]:
-    _probes.append(probe)
+def monitoring(monitor: Monitor) -> Iterator[None]:
+    _monitors.append(monitor)
     try:
         with observing(_run):
             yield
     finally:
-        _probes.remove(probe)
-    if probe.step < 0:
+        _monitors.remove(monitor)
+    if monitor.step < 0:
         warnings.warn("No compiled program ran inside this block, so it saw no tensor.", stacklevel=3)
-    elif (seen := list(probe.names_seen)) and not any(matches(name, probe.patterns) for name in seen):
-        message = f"No tensor is named like {list(probe.patterns)}. Some names are {seen[:_NAMES_SHOWN]}."
+    elif (seen := list(monitor.names_seen)) and not any(matches(name, monitor.patterns) for name in seen):
+        message = f"No tensor is named like {list(monitor.patterns)}. Some names are {seen[:_NAMES_SHOWN]}."
         warnings.warn(message, stacklevel=3)

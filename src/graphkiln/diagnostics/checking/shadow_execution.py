@@ -1,20 +1,21 @@
-"""Runs eager PyTorch together with a float64 copy of itself, with no change to the model or its code."""
+"""Shadow execution: repeats each op of an eager PyTorch run in float64, with no change to the model or its code."""
 
 import weakref
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
+from graphkiln.compat.dispatch import TorchDispatchMode
+from graphkiln.compat.operators import HigherOrderOperator
+from graphkiln.compat.pytrees import tree_leaves, tree_map
 from graphkiln.diagnostics.checking.comparison import Coarsening, coarsened
 from graphkiln.frontends.torch.aten.layouts import is_plain
 from graphkiln.frontends.torch.aten.schemas import by_name, written_names
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor) and is_plain(each)]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
 
 
 def _whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
@@ -72,7 +73,7 @@ class Shadow(TorchDispatchMode):
                 self._seen.add(storage)
                 self._originals.append((storage, _whole(storage, torch.uint8).clone()))
         # A body's ops are not seen, and a generator of the user's cannot be set back.
-        is_opaque = isinstance(op, torch._ops.HigherOrderOperator)
+        is_opaque = isinstance(op, HigherOrderOperator)
         self.is_comparable &= not is_opaque and not any(
             isinstance(x, torch.Generator) for x in (*args, *kwargs.values())
         )
@@ -85,16 +86,16 @@ class Shadow(TorchDispatchMode):
             with suppress(RuntimeError, IndexError):
                 self._keep(result, op(*wide_args, **wide_kwargs), given, written)
                 return result
-        for each in written if op.namespace == "aten" else given:
-            self._shadows.pop(each.untyped_storage(), None)
+        for tensor in written if op.namespace == "aten" else given:
+            self._shadows.pop(tensor.untyped_storage(), None)
         return result
 
     def _noted(self, result: Any) -> Any:
-        self._seen.update(each.untyped_storage() for each in _tensors(result))
+        self._seen.update(tensor.untyped_storage() for tensor in _tensors(result))
         return result
 
     def _keep(self, result: Any, wide: Any, given: list[torch.Tensor], written: list[torch.Tensor]) -> None:
-        storages = {each.untyped_storage() for each in given}
+        storages = {tensor.untyped_storage() for tensor in given}
         for real, exact in zip(_tensors(result), _tensors(wide), strict=False):
             if real.untyped_storage() not in storages and real.shape == exact.shape:
                 self.of(real).copy_(self._rounded(exact, real.dtype))

@@ -1,4 +1,4 @@
-"""What this machine can do at best, measured on the threads that compiled programs use."""
+"""The roofline model: measures the machine's peak FLOP/s and memory bandwidth on the threads that programs use."""
 
 import time
 from collections.abc import Callable
@@ -23,6 +23,8 @@ _STREAMED_ELEMENTS = 1 << 26  # 256 MiB, which is past any cache
 
 
 class Limits(NamedTuple):
+    """Peak rates, from which follows the least time that a kernel can take."""
+
     flops: float  # each second: float32 on a CPU, and bfloat16 on a GPU
     bytes_moved: float  # read plus written, each second, by an update in place
 
@@ -44,7 +46,7 @@ def peak_flops() -> float:
     function, lanes = LlvmFunction("multiply_add", cpu), cpu.lanes(DType.F32)
     scratch = function.pointer_parameter().load_pointer()
     places = [scratch.offset(chain * lanes, DType.F32) for chain in range(_CHAINS + 1)]
-    factor, chains = places.pop().load(DType.F32, lanes), [Variable(each.load(DType.F32, lanes)) for each in places]
+    factor, chains = places.pop().load(DType.F32, lanes), [Variable(place.load(DType.F32, lanes)) for place in places]
     with function.loop(0, _ROUNDS):
         for chain in chains:
             chain.set(factor.fma(factor, chain.get()))
