@@ -8,7 +8,7 @@ from graphkiln.compat import pickling as _pickling
 from graphkiln.integrations import accelerate as _accelerate
 
 if TYPE_CHECKING:
-    from graphkiln.diagnostics.checking.check import check
+    from graphkiln.diagnostics.check import check
     from graphkiln.diagnostics.checking.verdict import Verdict
     from graphkiln.diagnostics.debugging import dump, watch
     from graphkiln.diagnostics.explain import explain
@@ -66,7 +66,7 @@ _HOMES = {
     "Unsupported": "graphkiln.frontends.torch.aten.fallbacks",
     "Verdict": "graphkiln.diagnostics.checking.verdict",
     "WatchError": "graphkiln.diagnostics.watchpoints",
-    "check": "graphkiln.diagnostics.checking.check",
+    "check": "graphkiln.diagnostics.check",
     "dump": "graphkiln.diagnostics.debugging",
     "explain": "graphkiln.diagnostics.explain",
     "export": "graphkiln.serving.export",

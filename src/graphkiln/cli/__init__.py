@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import math
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,22 +38,10 @@ def _size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
-def _on_model(options: argparse.Namespace) -> None:
-    from graphkiln.cli import models
-
-    getattr(models, options.command)(options)
-
-
-def _cache(options: argparse.Namespace) -> None:
-    from graphkiln.cli.cache import manage
-
-    manage(options)
-
-
 def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def add(name: str, summary: str, takes_inputs: bool = True, sizes: str | None = None) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
-        command.set_defaults(run=_on_model, command=name)
+        command.set_defaults(run=f"models:{name}")
         command.add_argument("model", type=Path, help="an ONNX or .kiln file")
         narrow = "bfloat16", "int8", "int4"
         command.add_argument("--precision", choices=narrow, help="narrow the weights (default: the model's own)")
@@ -82,12 +71,6 @@ def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
     bench.add_argument("--seconds", type=_seconds, default=3, help="how long to run (default: %(default)s)")
 
 
-def _kernel(options: argparse.Namespace) -> None:
-    from graphkiln.cli.kernel import run_kernel
-
-    run_kernel(options)
-
-
 def _add_kernel_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "run one kernel's JSON on its own, time it and check it against float64"
     kernel = commands.add_parser("kernel", help=summary, description=summary, epilog=_EXIT_CODES)
@@ -96,21 +79,7 @@ def _add_kernel_command(commands: "argparse._SubParsersAction[argparse.ArgumentP
     kernel.add_argument("-o", "--output", type=Path, metavar="FILE", help="a .npz file for its results")
     targets = "cpu", "cuda", "triton"
     kernel.add_argument("--target", choices=targets, default="cpu", help="triton is Triton's interpreter")
-    kernel.set_defaults(run=_kernel)
-
-
-def _demo(options: argparse.Namespace) -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise SystemExit("graphkiln demo needs PyTorch, which is not installed. Run: pip install torch")
-    from graphkiln.cli.demo import run_demo
-
-    run_demo(options.steps)
-
-
-def _plan(options: argparse.Namespace) -> None:
-    from graphkiln.cli.plan import run_plan
-
-    run_plan(options.file, options.capacity)
+    kernel.set_defaults(run="kernel:run_kernel")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -120,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     demo = commands.add_parser("demo", help="train a small encoder, and compare with eager PyTorch")
     demo.add_argument("--steps", type=_positive, default=300, help="training steps (default: %(default)s)")
-    demo.set_defaults(run=_demo)
+    demo.set_defaults(run="demo:run_demo")
 
     _add_model_commands(commands)
     _add_kernel_command(commands)
@@ -128,11 +97,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     plan = commands.add_parser("plan", help="give each buffer of a CSV file an offset in one arena")
     plan.add_argument("file", type=Path, help="a CSV file with the columns id, lower, upper and size")
     plan.add_argument("--capacity", type=_positive, help="stop at this height; exit with 1 if it is missed")
-    plan.set_defaults(run=_plan)
+    plan.set_defaults(run="plan:run_plan")
 
     cache = commands.add_parser("cache", help="show, list or clear the compiled code on disk")
     cache.add_argument("action", nargs="?", choices=("info", "list", "clear"), default="info")
-    cache.set_defaults(run=_cache)
+    cache.set_defaults(run="cache:manage")
 
     options, left = parser.parse_known_args(arguments)
     if "inputs" in options and not any(word.startswith("-") for word in left):
@@ -145,8 +114,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    """Imports only the chosen command's module, since some take seconds to import."""
+    if options.run.startswith("demo") and importlib.util.find_spec("torch") is None:
+        raise SystemExit("graphkiln demo needs PyTorch, which is not installed. Run: pip install torch")
     try:
-        options.run(options)
+        pkgutil.resolve_name(f"{__name__}.{options.run}")(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         raise SystemExit(130) from None

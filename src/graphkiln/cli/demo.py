@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 import weakref
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
@@ -112,7 +113,7 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
     return {leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}
 
 
-def run_demo(steps: int) -> None:
+def run_demo(options: Namespace) -> None:
     torch.manual_seed(0)
     model = Classifier()
     eager = eager_step(copy.deepcopy(model))
@@ -124,8 +125,8 @@ def run_demo(steps: int) -> None:
     start = time.perf_counter()
     first_loss = float(step(*make_batch()))
     first_seconds = time.perf_counter() - start
-    seconds, losses = train("graphkiln", step, steps)
-    eager_seconds, _ = train("eager", eager, min(steps, EAGER_STEPS))
+    seconds, losses = train("graphkiln", step, options.steps)
+    eager_seconds, _ = train("eager", eager, min(options.steps, EAGER_STEPS))
 
     report = explain(step)
     batch = make_batch()
@@ -139,6 +140,6 @@ def run_demo(steps: int) -> None:
         ("kernels or operators", len(report.kernels), tally.operators),
         ("compile time", f"{first_seconds - ours:.1f} s", "none"),
     ]
-    print(f"\nThe loss went from {first_loss:.3f} to {statistics.mean(losses[-20:]):.3f} in {steps} steps.\n")
+    print(f"\nThe loss went from {first_loss:.3f} to {statistics.mean(losses[-20:]):.3f} in {len(losses)} steps.\n")
     print(*(f"{name:22}{left:>12}{right:>12}" for name, left, right in table), sep="\n")
     print(f"\nA step runs at {theirs / ours:.2f}x eager's speed.")

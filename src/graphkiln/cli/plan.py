@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,8 @@ class Table:
     buffers: list[Buffer]
 
 
-def run_plan(path: Path, capacity: int | None) -> None:
+def run_plan(options: Namespace) -> None:
+    path, capacity = options.file, options.capacity
     try:
         table = read_table(path)
     except (CsvError, OSError) as error:

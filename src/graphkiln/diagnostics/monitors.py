@@ -64,9 +64,7 @@ class _InstrumentedProgram:
         program = compile_program(self.tapped.graph, origin.target)
         del self.tapped.graph
         self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes: program.bind(dict(sizes)))
-        self._weights = {
-            number: np.require(weight, requirements=["C", "A"]) for number, weight in origin.weights.items()
-        }
+        self._weights = {n: np.require(weight, requirements=["C", "A"]) for n, weight in origin.weights.items()}
         self._folded = origin.folded
 
     def run(
@@ -100,10 +98,8 @@ def _run(bound: BoundProgram, execute: Execute, addresses: Sequence[int], host: 
     monitors, origin = [monitor for monitor in _monitors if monitor.wants_run()], bound.program.origin
     if not monitors or not origin:
         return execute(addresses, host)
-    key = (
-        any(x.measures for x in monitors),
-        tuple(pattern for x in monitors if not x.measures for pattern in x.patterns),
-    )
+    dumped = tuple(pattern for monitor in monitors if not monitor.measures for pattern in monitor.patterns)
+    key = any(monitor.measures for monitor in monitors), dumped
     if key not in (known := _instrumented.setdefault(bound.program, {})):
         known[key] = _InstrumentedProgram(origin, *key)
     for monitor in monitors:

@@ -43,10 +43,8 @@ class Watchpoint(Monitor):
         if math.isnan(peak := peaks[point]):
             return "gave NaN" if self._nan else None
         if math.isinf(peak):
-            is_new = not point.has_infinite_constant and all(
-                math.isfinite(peaks[operand]) for operand in point.operands
-            )
-            if is_new and (self._overflow or self._infinity):
+            has_finite_operands = all(math.isfinite(peaks[operand]) for operand in point.operands)
+            if has_finite_operands and not point.has_infinite_constant and (self._overflow or self._infinity):
                 return "made an infinity from finite values"
             if self._infinity:
                 return "gave an infinity"

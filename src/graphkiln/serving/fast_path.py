@@ -27,17 +27,11 @@ def no_shortcut(given: Any) -> None:
 def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
     """One for a dict of inputs, and one for a tuple."""
     model, frozen = binding.model, binding.program
-    is_plain = not (model.pinned or model.takes_seed or frozen.program.has_late_outputs)
-    if (
-        not is_plain
-        or binding.passed_bytes > _MOST_COPIED_BYTES
-        or binding.bound.workspace_bytes > _MOST_WORKSPACE_BYTES
-    ):
+    is_small = binding.passed_bytes <= _MOST_COPIED_BYTES and binding.bound.workspace_bytes <= _MOST_WORKSPACE_BYTES
+    if not is_small or model.pinned or model.takes_seed or frozen.program.has_late_outputs:
         return no_shortcut, no_shortcut
-    inputs, outputs = (
-        [allocate() for allocate in array_allocators(nodes, binding.sizes)]
-        for nodes in (model.inputs, model.graph.outputs)
-    )
+    inputs = [allocate() for allocate in array_allocators(model.inputs, binding.sizes)]
+    outputs = [allocate() for allocate in array_allocators(model.graph.outputs, binding.sizes)]
     program = StagedProgram(frozen.program, binding.sizes, [*frozen.arrays, *inputs, *outputs])
     if not program.is_brief:
         return no_shortcut, no_shortcut

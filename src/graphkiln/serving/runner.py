@@ -39,12 +39,11 @@ class Runner:
     def __init__(self, model: Model) -> None:
         self.model = model
         try:
-            graph, conditions = secured(model.graph)
+            self._graph, conditions = secured(model.graph)
             self.signature = Signature(model, conditions)
         except GraphError as error:
             raise ModelError(f"the graph is not sound: {error}") from None
-        self._graph = graph
-        self.program = FrozenProgram(graph, dict(zip(model.weight_nodes, model.weights, strict=True)))
+        self.program = FrozenProgram(self._graph, dict(zip(model.weight_nodes, model.weights, strict=True)))
         self._bindings = BindingCache[Binding | str](_MOST_BINDINGS)
 
     @functools.cached_property

@@ -152,15 +152,13 @@ class Session(Inspectable):
     def run_async(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> "Future[list[Any]]":
         """`run` on a copy of the inputs. Runs finish in the order of their calls, and an error goes to the future."""
         try:
-            given = in_order(self._inputs, (), input_feed)
+            given, names = in_order(self._inputs, (), input_feed), output_names and list(output_names)
             if device := gpu_of(given):
-                return self._submit_to_gpu(output_names and list(output_names), given, device)
+                return self._submit_to_gpu(names, given, device)
             arrays = [array.copy() for array in map(as_array, self._inputs, given)]
         except InputError as error:
             return self._queue.submit(_raise, error)
-        return self._queue.submit(
-            self._run_arrays, output_names and list(output_names), arrays, any(map(is_tensor, given))
-        )
+        return self._queue.submit(self._run_arrays, names, arrays, any(map(is_tensor, given)))
 
     def _run(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
         if device := gpu_of(given):

@@ -1,1 +1,1 @@
-"""`graphkiln.check`: tells rounding from a fault, and finds the pass or kernel that is at fault."""
+"""The machinery of `graphkiln.check`: reference results, error bounds and fault isolation."""

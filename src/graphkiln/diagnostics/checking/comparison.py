@@ -1,6 +1,7 @@
 """Tells rounding error from miscompilation, by comparing a result's error against float64 with eager's own."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -18,6 +19,7 @@ COARSENINGS: tuple[Coarsening, ...] = "nearest", "farthest"
 _COARSE_BITS = {"float64": 48, "float32": 19, "float16": 11, "bfloat16": 8}
 _LAST_BITS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _EAGER_FACTOR, _COARSE_FACTOR = 8, 4
+_type_of = operator.attrgetter("dtype", "shape")
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,7 @@ def _yardstick(found: Array, exact: Array) -> float:
 
 
 def _difference(name: str, compiled: Array | None, eager: Array | None, exact: Array | None) -> Difference:
-    if (
-        compiled is None
-        or eager is None
-        or exact is None
-        or (compiled.dtype, compiled.shape) != (eager.dtype, eager.shape)
-    ):
+    if compiled is None or eager is None or exact is None or _type_of(compiled) != _type_of(eager):
         return Difference(name, math.inf, 0, 0)
     error = _error(compiled, exact, lambda wide: _same(wide, eager.astype(np.float64)) & ~np.isfinite(wide - exact))
     eager_error, last_bit = _yardstick(eager, exact), _LAST_BITS.get(eager.dtype.name, 0)

@@ -110,14 +110,13 @@ class RecordedRun:
                 compile_program(self._graph, self._origin.target, self._origin.memory_budget, self._origin.is_rewritten)
         reference, latest = self._reference(self._graph), self._graph
         for name, graph in graphs:
-            if graph is not latest:
-                is_new = name == INPUT or (graph.parameters, len(graph.outputs)) != (
-                    latest.parameters,
-                    len(latest.outputs),
-                )
-                reference, latest = self._reference(graph) if is_new else reference, graph
-                if not is_new and (found := self._fault_in(name, graph, reference)):
-                    return found
+            if graph is latest:
+                continue
+            if name == INPUT or graph.parameters != latest.parameters or len(graph.outputs) != len(latest.outputs):
+                reference = self._reference(graph)  # The compiler has turned to another graph.
+            elif found := self._fault_in(name, graph, reference):
+                return found
+            latest = graph
         return Culprit("plan")
 
     def _fault_in(self, stage: str, graph: Graph, reference: Reference) -> Culprit | None:

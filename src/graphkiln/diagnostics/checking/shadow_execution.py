@@ -73,10 +73,8 @@ class Shadow(TorchDispatchMode):
                 self._seen.add(storage)
                 self._originals.append((storage, _whole(storage, torch.uint8).clone()))
         # A body's ops are not seen, and a generator of the user's cannot be set back.
-        is_opaque = isinstance(op, HigherOrderOperator)
-        self.is_comparable &= not is_opaque and not any(
-            isinstance(x, torch.Generator) for x in (*args, *kwargs.values())
-        )
+        has_generator = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
+        self.is_comparable &= not (isinstance(op, HigherOrderOperator) or has_generator)
         if not self.is_comparable or op.is_view or torch.Tag.inplace_view in op.tags:
             return self._noted(op(*args, **kwargs))
         wide_args, wide_kwargs = tree_map(self.of, (args, kwargs))

@@ -32,9 +32,8 @@ class KernelDescription(NamedTuple):
     def from_json(text: str) -> "KernelDescription":
         document = json.loads(text)
         verify(body := from_json(json.dumps(document["body"])))
-        return KernelDescription(
-            str(document["name"]), {name: int(document["sizes"][name]) for name in own_symbols(body)}, body
-        )
+        sizes = {name: int(document["sizes"][name]) for name in own_symbols(body)}
+        return KernelDescription(str(document["name"]), sizes, body)
 
 
 def shape_of(node: Node, sizes: Mapping[str, int]) -> list[int]:

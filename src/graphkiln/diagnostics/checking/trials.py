@@ -29,8 +29,8 @@ def module_tensors(*roots: Any) -> Tensors:
     """The parameters and buffers that a call may use, by their names in the outermost modules."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for module in reachable_modules(*roots):
-        for name, each in (*module.named_parameters(), *module.named_buffers()):
-            found.setdefault(id(each), (compiled_wrappers.unwrapped_name(name), each))
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            found.setdefault(id(tensor), (compiled_wrappers.unwrapped_name(name), tensor))
     named: Tensors = {}
     for name, tensor in found.values():
         named[f"{name}#{len(named)}" if name in named else name] = tensor
@@ -101,14 +101,9 @@ def check_callable(compiled: Callable[..., Any], args: Sequence[Any], kwargs: di
         outputs = [tensor for tensor in results.values() if tensor.requires_grad]
         trained = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
         if outputs and trained:
-            gradients = torch.autograd.grad(
-                outputs, list(trained.values()), list(map(_pattern, outputs)), allow_unused=True
-            )
-            results |= {
-                f"{name}/grad": gradient
-                for name, gradient in zip(trained, gradients, strict=True)
-                if gradient is not None
-            }
+            cotangents = list(map(_pattern, outputs))
+            gradients = torch.autograd.grad(outputs, list(trained.values()), cotangents, allow_unused=True)
+            results |= {f"{name}/grad": grad for name, grad in zip(trained, gradients, strict=True) if grad is not None}
         return results | {name: tensor for name, tensor in inputs.items() if not isinstance(tensor, torch.nn.Parameter)}
 
     return verdict_on(TorchTrial(call, call))

@@ -43,9 +43,8 @@ class ProgramContents:
             if steps := launches.get(id(entry.step)):
                 self._add_launch([entry, *itertools.islice(entries, len(steps) - 1)], steps, next(kernels))
             elif isinstance(entry.step, HostStep):
-                self._add_node(
-                    [entry], kind="host", name=entry.name, title=entry.name, seconds=host_seconds.get(entry.step.call)
-                )
+                seconds = host_seconds.get(entry.step.call)
+                self._add_node([entry], kind="host", name=entry.name, title=entry.name, seconds=seconds)
             else:
                 self._add_control(entry)
 
@@ -137,14 +136,8 @@ class ProgramContents:
             "peak": peak,
             "phases": end + 1,
             "buffers": [
-                {
-                    "offset": offset,
-                    "bytes": size(nbytes),
-                    "first": first,
-                    "last": last,
-                    **self._owner(("arena", n), peak),
-                }
-                for n, (offset, (nbytes, first, last)) in enumerate(zip(self._listing.offsets, plan.arena, strict=True))
+                {"offset": at, "bytes": size(nbytes), "first": first, "last": last, **self._owner(("arena", n), peak)}
+                for n, (at, (nbytes, first, last)) in enumerate(zip(self._listing.offsets, plan.arena, strict=True))
             ],
             "outputs": [
                 {"bytes": size(buffer.nbytes), **self._owner(("caller", number), end)}
