@@ -6,6 +6,7 @@ import operator
 import torch
 from torch.nn.modules import module as all_modules
 
+from graphkiln.compat.hook_guards import GLOBAL_HOOKS
 from graphkiln.compat.probes import getter, probe, require
 
 # An optimizer's attribute. A learning-rate scheduler warns if it steps before that is set.
@@ -22,8 +23,7 @@ with probe():
     buffers_of = getter(torch.nn.Module(), "_buffers")
     non_persistent_buffers_of = getter(torch.nn.Module(), "_non_persistent_buffers_set")
 with probe():
-    _names = (f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward"))
-    global_module_hooks = functools.partial(_reader(all_modules, *_names), all_modules)
+    global_module_hooks = functools.partial(_reader(all_modules, *GLOBAL_HOOKS), all_modules)
 with probe():
     gradient_hooks_of = _reader(torch.Tensor, "_backward_hooks", "_post_accumulate_grad_hooks")
 with probe():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat import dynamo_cache
 from graphkiln.compat.patches import configured, patch_point, patched
 from graphkiln.compat.probes import probe, require
 
@@ -78,12 +79,11 @@ with probe():
     patch_first_loss_scaling = patch_point(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker")
 with probe():
     from torch._dynamo import convert_frame, utils
-    from torch._dynamo.eval_frame import _debug_get_cache_entry_list as cache_entries
     from torch._dynamo.resume_execution import ContinueExecutionCache
 
     def is_dynamos(frame: FrameType) -> bool:
         """Whether the frame compiles code, or runs a function under `torch.compile`."""
-        return frame.f_code.co_name == "compile_wrapper" or frame.f_globals is vars(convert_frame)
+        return frame.f_code.co_name == dynamo_cache.WRAPPER_NAME or frame.f_globals is vars(convert_frame)
 
     def with_continuations(code: CodeType) -> list[CodeType]:
         """Dynamo makes a function for what follows each graph break."""

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphkiln.compat import training_dynamo
+from graphkiln.compat import dynamo_cache, training_dynamo
 from graphkiln.compat.dynamo import current_translator
 from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
 from graphkiln.frontends.torch.capture.eviction import release_code
@@ -82,7 +82,7 @@ def _release_abandoned() -> None:
 def _release(code: CodeType) -> None:
     """Leaves alone a function that the user has compiled too."""
     family = training_dynamo.with_continuations(code)
-    entries = [entry for member in family for entry in training_dynamo.cache_entries(member)]
+    entries = [entry for member in family for entry in dynamo_cache.cache_entries(member)]
     if all(getattr(entry.backend, "compiler_fn", None) is _compile_piece for entry in entries):
         rewritten = [entry.code for entry in entries]
         for member in family:
