@@ -10,12 +10,13 @@ from graphkiln.training.distributed.replicas import Replicas, Trained
 from graphkiln.training.distributed.state import gathered_state, keep_own_parts
 from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.sharding import split_tables
+from graphkiln.training.steps.context import StepContext
 from graphkiln.training.steps.piecewise import PiecewiseStep
 
 
 class DistributedPiecewiseStep(PiecewiseStep):
-    def __init__(self, replicas: Replicas, *settings: Any) -> None:
-        super().__init__(*settings)
+    def __init__(self, replicas: Replicas, context: StepContext) -> None:
+        super().__init__(context)
         self._replicas = replicas
 
     def whole_sums(self) -> dict[int, torch.Tensor]:

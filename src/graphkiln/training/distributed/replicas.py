@@ -7,14 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphkiln.compat import training
 from graphkiln.compat.tensors import foreach_copy
-from graphkiln.compat.training import (
-    buffers_of,
-    flatten_tensors,
-    non_persistent_buffers_of,
-    tensor_buckets,
-    unflatten_tensors,
-)
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.reachability import reachable_modules
 from graphkiln.runtime.collectives import rounds
@@ -83,7 +77,7 @@ class Replicas:
         buffers = [(module, name) for module in modules for name in _saved_buffers(module)]
         for model in reversed(models):  # Outer modules come first, and know the longest names.
             named |= {id(weight): (name, weight) for name, weight in model.named_parameters()}
-        named |= {id(x := buffers_of(module)[name]): (f"the buffer {name}", x) for module, name in buffers}
+        named |= {id(x := training.buffers_of(module)[name]): (f"the buffer {name}", x) for module, name in buffers}
         new = [(name, tensor) for key, (name, tensor) in named.items() if key not in self._adopted]
         for name, tensor in new:
             if torch.nn.parameter.is_lazy(tensor):
@@ -109,7 +103,7 @@ class Replicas:
                     )
 
     def share_buffers(self) -> None:
-        buffers = (buffers_of(module).get(name) for module, name in self._buffers)
+        buffers = (training.buffers_of(module).get(name) for module, name in self._buffers)
         self._in_chunks("broadcast_from", 0, [buffer for buffer in buffers if buffer is not None])
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -117,17 +111,17 @@ class Replicas:
 
     @torch.no_grad()
     def _in_chunks(self, kind: str, detail: Any, tensors: Iterable[torch.Tensor]) -> None:
-        for chunk in tensor_buckets(tensors, _CHUNK_BYTES):
-            flat = flatten_tensors(chunk)
+        for chunk in training.tensor_buckets(tensors, _CHUNK_BYTES):
+            flat = training.flatten_tensors(chunk)
             rounds.start(Transfer(kind, self.group, flat, flat, detail))()
             if kind == "all_reduce" or self.rank:
-                foreach_copy(chunk, unflatten_tensors(flat, chunk))
+                foreach_copy(chunk, training.unflatten_tensors(flat, chunk))
 
 
 def _saved_buffers(module: torch.nn.Module) -> list[str]:
     """The others are constants or caches, whose size may follow a rank's own sequence length."""
-    present = (name for name, buffer in buffers_of(module).items() if buffer is not None)
-    return [name for name in present if name not in non_persistent_buffers_of(module)]
+    present = (name for name, buffer in training.buffers_of(module).items() if buffer is not None)
+    return [name for name in present if name not in training.non_persistent_buffers_of(module)]
 
 
 def _described(tensor: torch.Tensor, table: Any) -> str:

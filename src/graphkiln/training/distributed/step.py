@@ -1,11 +1,12 @@
 """A training step on one rank of a process group."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from graphkiln.diagnostics.checking.verdict import SHARED_BY_RANKS
 from graphkiln.runtime.collectives.rounds import Traffic
 from graphkiln.training.distributed.piecewise import DistributedPiecewiseStep
 from graphkiln.training.distributed.replicas import Replicas
@@ -42,7 +43,8 @@ class DistributedStep(TrainStep):
 
     @functools.cached_property
     def _replicas(self) -> Replicas:
-        settings = {"accumulate": self._accumulation.period, "clip_grad_norm": self._limit and float(self._limit)}
+        limit = self._context.limit
+        settings = {"accumulate": self._accumulation.period, "clip_grad_norm": limit and float(limit)}
         settings |= {"shard_optimizer": self._shards, "strict": self._options.strict}
         return Replicas(self._group, self._optimizer, settings)
 
@@ -51,11 +53,11 @@ class DistributedStep(TrainStep):
         """The collectives of the latest call that succeeded."""
         return self._replicas.traffic
 
-    def _new_whole_step(self, *settings: Any) -> WholeStep:
-        return DistributedWholeStep(self._replicas, *settings)
+    def _new_whole_step(self) -> WholeStep:
+        return DistributedWholeStep(self._replicas, self._context)
 
-    def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
-        return DistributedPiecewiseStep(self._replicas, *settings)
+    def _new_piecewise_step(self) -> PiecewiseStep:
+        return DistributedPiecewiseStep(self._replicas, self._context)
 
     def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
         if (count := len(parameters_of(self._optimizer))) != self._parameter_count and arguments:
@@ -84,6 +86,9 @@ class DistributedStep(TrainStep):
             assert isinstance(pieces, DistributedPiecewiseStep)
             state.pop(PART, None)
             return state | {"gradients": pieces.whole_sums()}
+
+    def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: object) -> Any:
+        raise ValueError(f"{SHARED_BY_RANKS} Check a step with no process_group.")
 
     def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(state.get("gradients"), Mapping):

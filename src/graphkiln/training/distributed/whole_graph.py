@@ -17,6 +17,7 @@ from graphkiln.training.distributed.state import keep_own_parts
 from graphkiln.training.loss.graph import Backward, LossGraph
 from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.sharding import split_tables
+from graphkiln.training.steps.context import StepContext
 from graphkiln.training.steps.snapshot import Snapshot
 from graphkiln.training.steps.weights import Weight
 from graphkiln.training.steps.whole_graph import Launch, WholeStep, require_owned
@@ -41,8 +42,8 @@ class DistributedWholeStep(WholeStep):
 
     emitter = gradient_exchange.ExchangeEmitter
 
-    def __init__(self, replicas: Replicas, *settings: Any) -> None:
-        super().__init__(*settings)
+    def __init__(self, replicas: Replicas, context: StepContext) -> None:
+        super().__init__(context)
         self._replicas = replicas
         self._readiness: dict[Graph, dict[int, Size | None]] = {}
         self._agreed: tuple[Trained, ...] = ()

@@ -11,21 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from graphkiln.compat.dynamo import (
-    FailOnRecompileLimitHit,
-    TorchDynamoException,
-    TorchRuntimeError,
-    call_before_first_trace,
-    current_translator,
-)
+from graphkiln.compat import dynamo, training_dynamo
 from graphkiln.compat.dynamo_cache import release_backend
-from graphkiln.compat.training_dynamo import (
-    USER_ERROR_HINT,
-    complete_guards,
-    current_stance,
-    set_eval_frame,
-    whole_step_settings,
-)
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
@@ -84,18 +71,18 @@ class Capture:
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Looking for compiled code directly saves torch.compile's wrapper and the settings, which cost more
         # than the guards of a small model.
-        if current_stance().stance != "force_eager":
-            outer = set_eval_frame(_RUN_ONLY)
+        if training_dynamo.current_stance().stance != "force_eager":
+            outer = training_dynamo.set_eval_frame(_RUN_ONLY)
             try:
                 return self._function(self._loss_fn, args, kwargs)
             except _NotCaptured:
                 pass
             finally:
-                set_eval_frame(outer)
+                training_dynamo.set_eval_frame(outer)
         return self._compile_and_call(args, kwargs)
 
     def _compile_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        stance = current_stance()
+        stance = training_dynamo.current_stance()
         if stance.stance not in ("default", "fail_on_recompile") or stance.backend is not None:
             raise Obstacle(f"the compiler's stance is {stance.backend or stance.stance}", needs_eager=True)
         self._misses += 1
@@ -103,8 +90,8 @@ class Capture:
             raise Obstacle(*self._latest_break)
         try:
             with (
-                complete_guards(),
-                whole_step_settings(),
+                training_dynamo.complete_guards(),
+                training_dynamo.whole_step_settings(),
                 lengths_kept_symbolic(),
                 gradient_flags_traced(),
                 fake_results_corrected(),
@@ -116,13 +103,13 @@ class Capture:
             if not hasattr(error, "real_stack"):  # Dynamo adds that to its own failures.
                 raise
             raise Obstacle(f"Dynamo failed: {error}".partition("\n")[0], needs_eager=True) from error
-        except FailOnRecompileLimitHit:
+        except dynamo.FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
-        except TorchDynamoException as error:
+        except dynamo.TorchDynamoException as error:
             frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
             source = innermost_user_line("".join(traceback.format_list(frames)))
             why = str(error).strip().partition("\n")[0]
-            if isinstance(error, TorchRuntimeError) or USER_ERROR_HINT in str(error):
+            if isinstance(error, dynamo.TorchRuntimeError) or training_dynamo.USER_ERROR_HINT in str(error):
                 raise SuspectedMistake(why, source) from error
             self._latest_break = f"graph break: {why}", source
         # Many models set something up in their first call, so the second is tried too.
@@ -142,7 +129,7 @@ def _backend(
         graph = LossGraph(module)
         graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.
-        effects = current_translator().output.side_effects
+        effects = dynamo.current_translator().output.side_effects
         if effects.tensor_hooks:
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
@@ -157,7 +144,7 @@ def _backend(
         # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
         return verdict.completed(run_step, module, lambda handler: SuspectedMistake(handler.why, handler.source))
 
-    call_before_first_trace(graphkiln_train_step, prepare_first_traces)
+    dynamo.call_before_first_trace(graphkiln_train_step, prepare_first_traces)
     return graphkiln_train_step
 
 

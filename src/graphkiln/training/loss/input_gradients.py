@@ -12,13 +12,8 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat import training_dynamo
 from graphkiln.compat.dynamo import ConstantVariable, InstructionTranslatorBase, TensorVariable
-from graphkiln.compat.training_dynamo import (
-    mark_requires_grad,
-    patch_setattr,
-    patch_tensor_method,
-    patch_torch_function,
-)
 from graphkiln.training.loss.graph import LossGraph
 
 
@@ -40,7 +35,7 @@ def _start_requiring(tx: InstructionTranslatorBase, variable: Any) -> bool:
         return False
     tx.output.create_proxy("call_function", require_gradient, (variable.as_proxy(),), {})
     example.requires_grad_()
-    mark_requires_grad(variable)
+    training_dynamo.mark_requires_grad(variable)
     return True
 
 
@@ -63,7 +58,11 @@ def _keyword(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwarg
 
 @contextmanager
 def gradient_flags_traced() -> Iterator[None]:
-    with patch_tensor_method(_method), patch_setattr(_assignment), patch_torch_function(_keyword):
+    with (
+        training_dynamo.patch_tensor_method(_method),
+        training_dynamo.patch_setattr(_assignment),
+        training_dynamo.patch_torch_function(_keyword),
+    ):
         yield
 
 

@@ -13,33 +13,23 @@ from graphkiln.frontends.torch.reachability import reachable_modules
 from graphkiln.training.loss.backward_calls import LossWatch, NeedsEager, mentions_backward
 from graphkiln.training.loss.piecewise import CompiledLoss
 from graphkiln.training.loss.results import loss_of
-from graphkiln.training.loss.trained_parameters import Reach
 from graphkiln.training.optimizers.closures import StartingPoint, copied, may_ask_for_closure, needs_closure
 from graphkiln.training.optimizers.parameters import parameters_of
-from graphkiln.training.steps.accumulation import Accumulation, Batch
+from graphkiln.training.steps.accumulation import Batch
 from graphkiln.training.steps.buffers import buffers_restored_on_failure
-from graphkiln.training.steps.signals import SignalDeferral
+from graphkiln.training.steps.context import StepContext
 
 
 class PiecewiseStep:
     """Uses PyTorch's autograd, clipping and `optimizer.step`. A call that fails still changes nothing."""
 
-    def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        optimizer: torch.optim.Optimizer,
-        accumulation: Accumulation,
-        deferral: SignalDeferral,
-        reach: Reach,
-        limit: float | None,
-        target: str | None,
-    ) -> None:
-        self._loss_fn, self._optimizer, self._accumulation, self._limit = loss_fn, optimizer, accumulation, limit
-        self._deferral, self._reach = deferral, reach
-        self.compiled_loss = CompiledLoss(loss_fn, target)
+    def __init__(self, context: StepContext) -> None:
+        self._loss_fn, self._optimizer, self._accumulation = context.loss_fn, context.optimizer, context.accumulation
+        self._deferral, self._reach, self._limit = context.deferral, context.reach, context.limit
+        self.compiled_loss = CompiledLoss(context.loss_fn, context.options.target)
         self.watch = LossWatch()
-        self.needs_closure = needs_closure(optimizer)
-        self._may_call_backward = mentions_backward(loss_fn)
+        self.needs_closure = needs_closure(context.optimizer)
+        self._may_call_backward = mentions_backward(context.loss_fn)
         self._dynamo_fails = False
 
     def __call__(

@@ -2,8 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -26,6 +25,7 @@ from graphkiln.training.loss.trained_parameters import Reach
 from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.steps import advice, checkpoints
 from graphkiln.training.steps.accumulation import Accumulation, ChangedDuringCall
+from graphkiln.training.steps.context import StepContext
 from graphkiln.training.steps.hooks import refuse_foreign_code
 from graphkiln.training.steps.piecewise import PiecewiseStep
 from graphkiln.training.steps.signals import SignalDeferral
@@ -57,12 +57,11 @@ class TrainStep(Inspectable):
         reached: Sequence[int] = (),
     ) -> None:
         self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
-        self._limit, self._memory_budget, self._options, self._source = limit, memory_budget, options, source
+        self._options, self._source = options, source
         accumulation.follow(optimizer)
-        self._deferral, self._reach = SignalDeferral(accumulation.require_unchanged), Reach(loss_fn, optimizer, reached)
-        self._whole = self._new_whole_step(
-            optimizer, accumulation, self._deferral, self._reach, limit, memory_budget, options
-        )
+        deferral, reach = SignalDeferral(accumulation.require_unchanged), Reach(loss_fn, optimizer, reached)
+        self._context = StepContext(loss_fn, optimizer, accumulation, deferral, reach, limit, memory_budget, options)
+        self._deferral, self._reach, self._whole = deferral, reach, self._new_whole_step()
         self._capture = Capture(loss_fn, optimizer, self._whole.run, always_retry=options.strict)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
         self._pieces_lack_derivatives = False
@@ -73,8 +72,8 @@ class TrainStep(Inspectable):
         return {
             "loss_fn": self._loss_fn,
             "optimizer": self._optimizer,
-            "clip_grad_norm": self._limit,
-            "memory_budget": self._memory_budget,
+            "clip_grad_norm": self._context.limit,
+            "memory_budget": self._context.memory_budget,
             "options": self._options._asdict(),
             "process_group": None,
             "source": portable(self._source),
@@ -84,14 +83,13 @@ class TrainStep(Inspectable):
 
     @functools.cached_property
     def _pieces(self) -> PiecewiseStep:
-        settings = self._accumulation, self._deferral, self._reach, self._limit, self._options.target
-        return self._new_piecewise_step(self._loss_fn, self._optimizer, *settings)
+        return self._new_piecewise_step()
 
-    def _new_whole_step(self, *settings: Any) -> WholeStep:
-        return WholeStep(*settings)
+    def _new_whole_step(self) -> WholeStep:
+        return WholeStep(self._context)
 
-    def _new_piecewise_step(self, *settings: Any) -> PiecewiseStep:
-        return PiecewiseStep(*settings)
+    def _new_piecewise_step(self) -> PiecewiseStep:
+        return PiecewiseStep(self._context)
 
     @_outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -219,48 +217,16 @@ class TrainStep(Inspectable):
     def loss_fn(self) -> Callable[..., Any]:
         return self._loss_fn
 
-    def call_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._lock:
-            return detached(self._attempt(self._pieces, args, kwargs, True, lambda: None))
-
-    def trained_state(self) -> dict[torch.Tensor, dict[str, Any]]:
-        """What the step keeps for each of the optimizer's parameters."""
-        state, waiting = self._optimizer.state, self._accumulation
-        return {
-            parameter: {
-                **state.get(parameter, {}),
-                **({"sum": waiting.sums[parameter]} if parameter in waiting.pending else {}),
-            }
-            for parameter in parameters_of(self._optimizer)
-        }
-
-    @contextmanager
-    def state_kept(self) -> Iterator[None]:
-        """Afterwards the same tensors hold the state again. Their values are for the caller to restore."""
-        with self._lock:
-            state, gradients = self._optimizer.state, {parameter: parameter.grad for parameter in self.trained_state()}
-            tables = {parameter: (table, dict(table)) for parameter, table in state.items()}
-            accumulation = self._accumulation
-            accumulation.notice_rollback()
-            waiting = accumulation.calls, dict(accumulation.sums), dict(accumulation.pending), accumulation.batches
-            try:
-                yield
-            finally:
-                state.clear()
-                for parameter, (table, items) in tables.items():
-                    table.clear()
-                    table.update(items)
-                    state[parameter] = table
-                for parameter, gradient in gradients.items():
-                    parameter.grad = gradient
-                accumulation.calls, accumulation.sums, accumulation.pending, accumulation.batches = waiting
-                accumulation.follow(self._optimizer)
-                self._whole.forget_addresses()
-
     def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: object) -> Any:
         from graphkiln.training.steps.checking import check_step  # Most steps are never checked.
 
-        return check_step(self, args, kwargs, eager)
+        def call(eagerly: bool) -> Any:
+            if eagerly:
+                return detached(self._attempt(self._pieces, args, kwargs, True, lambda: None))
+            return self(*args, **kwargs)
+
+        with self._lock:
+            return check_step(self._context, call, (args, kwargs), eager, self._whole.forget_addresses)
 
     def report(self) -> Report:
         whole = self._whole

@@ -11,18 +11,15 @@ import torch
 from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.compat.tensors import increment_versions, storage_address
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.capture import exception_handlers
 from graphkiln.frontends.torch.tracing.executable import Binding, Picker, picker
 from graphkiln.frontends.torch.tracing.trace import Executable
 from graphkiln.ir.locations import place_of
 from graphkiln.training.loss.graph import Backward, LossGraph
 from graphkiln.training.loss.obstacles import Obstacle
-from graphkiln.training.loss.trained_parameters import Reach
 from graphkiln.training.optimizers.parameters import describe, is_like
 from graphkiln.training.steps import update
-from graphkiln.training.steps.accumulation import Accumulation
-from graphkiln.training.steps.signals import SignalDeferral
+from graphkiln.training.steps.context import StepContext
 from graphkiln.training.steps.snapshot import Snapshot
 from graphkiln.training.steps.weights import Weight, refuse_shared_memory
 
@@ -51,20 +48,10 @@ class WholeStep:
 
     emitter = update.UpdateEmitter
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        accumulation: Accumulation,
-        deferral: SignalDeferral,
-        reach: Reach,
-        limit: float | None,
-        memory_budget: int | None,
-        options: Options,
-    ) -> None:
-        self._optimizer, self._accumulation, self._options = optimizer, accumulation, options
-        self._deferral, self._reach = deferral, reach
-        self._limit = None if limit is None else array("d", [limit])
-        self._memory_budget = memory_budget
+    def __init__(self, context: StepContext) -> None:
+        self._optimizer, self._accumulation, self._options = context.optimizer, context.accumulation, context.options
+        self._deferral, self._reach, self._memory_budget = context.deferral, context.reach, context.memory_budget
+        self._limit = None if context.limit is None else array("d", [context.limit])
         self._snapshot: Snapshot | None = None
         self._launches: dict[Hashable, list[Launch]] = {}  # They hold while the snapshot is current.
         self._programs: dict[tuple[Hashable, update.Recipe], update.StepProgram] = {}
