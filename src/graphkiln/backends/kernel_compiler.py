@@ -37,15 +37,15 @@ def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated, 
     contractions = [(node, roles_of(node)) for node in body.nodes if node.op is CONTRACT]
     return Code(
         name,
-        tuple(each.name for each in symbols),
+        tuple(symbol.name for symbol in symbols),
         len(body.parameters),
         source.units,
         source.scratch_bytes,
         source.cycles,
-        ops=tuple(each.op.name for each in body.nodes if each.inputs and not each.op.source_index),
+        ops=tuple(node.op.name for node in body.nodes if node.inputs and not node.op.source_index),
         flops=sum(2 * node.numel * roles.extent(roles.summed) for node, roles in contractions),
         bytes_moved=sum(
-            each.type.nbytes for each in (*body.parameters, *body.outputs) if isinstance(each.type, Tensor)
+            node.type.nbytes for node in (*body.parameters, *body.outputs) if isinstance(node.type, Tensor)
         ),
         body=description,
     )

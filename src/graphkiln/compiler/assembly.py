@@ -54,20 +54,20 @@ class Assembly:
 
     def buffer(self, nbytes: Size) -> Location:
         """It lives from the first step that names it to the last."""
-        frames = (self._waiting[each] for each in symbols_in(nbytes) if each in self._waiting)
-        own = (each for each in frames if each.function is self._function)
+        frames = (self._waiting[symbol] for symbol in symbols_in(nbytes) if symbol in self._waiting)
+        own = (waiting for waiting in frames if waiting.function is self._function)
         # Frames are opened region by region, so a deeper one or else a later one is allocated last.
-        frame = max(own, key=lambda each: each.register, default=self._function)
+        frame = max(own, key=lambda opened: opened.register, default=self._function)
         (frame.buffers if frame else self._in_arena).append(len(self._buffers))
         self._buffers.append(Lifetime(nbytes, -1, -1))
         return Location("arena", len(self._buffers) - 1)
 
     def keep_alive(self, locations: Sequence[Location], phase: int | None = None) -> None:
         phase = self.phase if phase is None else phase
-        for each in locations:
-            if each.space == "arena":
-                nbytes, first, last = self._buffers[each.number]
-                self._buffers[each.number] = Lifetime(
+        for location in locations:
+            if location.space == "arena":
+                nbytes, first, last = self._buffers[location.number]
+                self._buffers[location.number] = Lifetime(
                     nbytes, phase if first < 0 else min(first, phase), max(last, phase)
                 )
 
@@ -85,7 +85,7 @@ class Assembly:
 
     def resize(self, symbols: Shape, values: Shape = (), source: Sequence[Location] = ()) -> None:
         """Sets some symbols, to sizes or to the integer in `source`."""
-        frame = next((self._waiting[each].register for each in symbols_in(symbols)), None)
+        frame = next((self._waiting[symbol].register for symbol in symbols_in(symbols)), None)
         self.add(ResizeStep, source, symbols, values, frame, 0)
 
     @contextmanager
@@ -99,10 +99,10 @@ class Assembly:
     def add_block(self, plan: Plan, callers: Sequence[Location]) -> None:
         """`callers` says where the block's parameters and outputs lie."""
         base, tiles, checks = self.phase, len(self._tiles), len(self._errors)
-        arena = [self.buffer(each.nbytes) for each in plan.arena]
-        for location, each in zip(arena, plan.arena, strict=True):
-            self._buffers[location.number] = Lifetime(each.nbytes, base + each.first, base + each.last)
-        literals = [self._literals.setdefault(each, len(self._literals)) for each in plan.literals]
+        arena = [self.buffer(lifetime.nbytes) for lifetime in plan.arena]
+        for location, lifetime in zip(arena, plan.arena, strict=True):
+            self._buffers[location.number] = Lifetime(lifetime.nbytes, base + lifetime.first, base + lifetime.last)
+        literals = [self._literals.setdefault(blob, len(self._literals)) for blob in plan.literals]
         ranks = {rank: checks + number for number, rank in enumerate(sorted(map(int, plan.errors)))}
 
         def moved(location: Location) -> Location:
@@ -118,7 +118,9 @@ class Assembly:
             if isinstance(step, KernelStep):
                 code = self._codes.setdefault(plan.codes[step.code], len(self._codes))
                 results = step.locations[plan.codes[step.code].operands :]
-                is_callers = any(each.space == "caller" and each.number < self._parameter_count for each in results)
+                is_callers = any(
+                    result.space == "caller" and result.number < self._parameter_count for result in results
+                )
                 step = step._replace(code=code, writes_state=step.writes_state and is_callers)
             self.keep_alive(step.locations, step.phase)
             self._steps.append(step)

@@ -117,7 +117,7 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
         verify(graph)
     kernel_compiler = target.kernel_compiler()
     plan = plan_graph(graph, target, kernel_compiler, memory_budget, is_rewritten)
-    plan = plan._replace(names=tuple(each.attrs["name"] for each in graph.parameters))
+    plan = plan._replace(names=tuple(parameter.attrs["name"] for parameter in graph.parameters))
     with unbound():
         objects = stage(kernel_compiler.assemble, plan.objects)
     program = stage(target.load, plan, objects)

@@ -28,14 +28,14 @@ class Dumps:
         for name, text in listing.files().items():
             self._write(name, text)
         plan = listing.plan
-        for step in {each.code: each for each in plan.steps if isinstance(each, KernelStep)}.values():
+        for step in {step.code: step for step in plan.steps if isinstance(step, KernelStep)}.values():
             code = plan.codes[step.code]
             (self._folder / "kernels" / f"{code.name}.json").write_text(
                 code.to_json(plan.sizes_of(step, listing.size)), "utf-8"
             )
 
     def _write(self, name: str, text: str) -> None:
-        taken = (int(found[0]) for each in os.listdir(self._folder) if (found := re.match(r"\d+(?=_)", each)))
+        taken = (int(found[0]) for entry in os.listdir(self._folder) if (found := re.match(r"\d+(?=_)", entry)))
         for number in itertools.count(max(taken, default=0) + 1):
             with suppress(FileExistsError), (self._folder / f"{number:04}_{name}").open("x", encoding="utf-8") as file:
                 file.write(f"{text}\n")

@@ -46,9 +46,9 @@ class FrozenProgram:
         for node, array in weights.items():
             if node not in parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
                 raise TypeError(f"A {array.dtype} array of shape {array.shape} cannot be the value of {node}.")
-        fixed = [each for each in graph.parameters if each in weights]
-        self.parameters = tuple(each for each in graph.parameters if each not in weights)
-        arrays = [np.require(weights[each], requirements=["C", "A"]) for each in fixed]
+        fixed = [node for node in graph.parameters if node in weights]
+        self.parameters = tuple(node for node in graph.parameters if node not in weights)
+        arrays = [np.require(weights[node], requirements=["C", "A"]) for node in fixed]
         run_once = functools.partial(_run_once, arrays=arrays, target=target)
         self.program, self.arrays = fold_constants(
             graph, dict(zip(fixed, arrays, strict=True)), arrays, target, run_once
@@ -62,7 +62,7 @@ class FrozenProgram:
 class _BoundWithWeights(BoundCpuProgram):
     def __init__(self, frozen: FrozenProgram, sizes: Mapping[str, int]) -> None:
         super().__init__(frozen.program, sizes)
-        self._arrays, self._weights = frozen.arrays, [each.ctypes.data for each in frozen.arrays]
+        self._arrays, self._weights = frozen.arrays, [array.ctypes.data for array in frozen.arrays]
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         return super().run([*self._weights, *addresses], host)
@@ -91,7 +91,7 @@ def fold_constants(
         description=compressed(description),
         is_rewritten=False,
         timings=timings + program.origin.timings,
-        weights={number: weights[each] for number, each in enumerate(graph.parameters) if each in weights},
+        weights={number: weights[node] for number, node in enumerate(graph.parameters) if node in weights},
         folded=len(split.kept) + len(folded),
     )
     return program, [*(values[number] for number in split.kept), *folded]
@@ -102,7 +102,7 @@ def _split(
 ) -> tuple[Split, tuple[Timing, ...]]:
     """The last output of its `once` tells whether merging kept the meaning."""
     numbers = {node: number for number, node in enumerate(graph.parameters)}
-    key = cache.cache_key(repr((target, merging, [numbers[each] for each in weights])), description)
+    key = cache.cache_key(repr((target, merging, [numbers[weight] for weight in weights])), description)
     with Compilation(graph, target).running() as compilation:
         if cached := compilation.read(_SPLITS, key):
             return Split(*from_json(cached.decode())), compilation.timings
@@ -117,7 +117,7 @@ def _split(
 
 def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Array]:
     """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
-    sizes = [hint_of(each.tensor.nbytes) for each in graph.outputs]
+    sizes = [hint_of(output.tensor.nbytes) for output in graph.outputs]
     total = sum(map(round_up, sizes))
     alignment = HUGE_PAGE_BYTES if total > HUGE_PAGE_BYTES else round_up(1)
     block = np.empty(total + alignment, np.uint8)
@@ -126,5 +126,5 @@ def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Arr
         results.append(block[start : start + size])
         start += round_up(size)
     program = compile_program(graph, target, is_rewritten=True)
-    program.bind({}).execute([each.ctypes.data for each in (*arrays, *results)])
+    program.bind({}).execute([array.ctypes.data for array in (*arrays, *results)])
     return results

@@ -41,7 +41,7 @@ def link(graph: Graph, rewrite: Callable[[Graph], Graph], plan_block: Callable[[
     """`graph` has been through `rewrite` already, and its regions have not."""
     count = len(graph.parameters)
     linker = _Linker(Assembly(count), rewrite, plan_block)
-    callers = [memory_of(each) for each in (*graph.parameters, *graph.outputs)]
+    callers = [memory_of(node) for node in (*graph.parameters, *graph.outputs)]
     places = [Location("caller", number) for number in range(len(callers))]
     ask = functools.partial(linker.code.add, OutputStep, ()) if has_late_outputs(graph) else None
     linker.region(graph, places[:count], places[count:], ask)
@@ -88,7 +88,7 @@ class _Linker:
                 homes[value] = target
             else:
                 remaining.append((output, target))
-        results = {(each.inputs[0], each.attrs["position"]): each for each in graph.nodes if each.op is ITEM}
+        results = {(node.inputs[0], node.attrs["position"]): node for node in graph.nodes if node.op is ITEM}
 
         def home_of(node: Node) -> Location:
             if node not in homes:
@@ -123,7 +123,7 @@ class _Linker:
         run_block(last, remaining)
 
     def _block(self, graph: Graph, callers: Sequence[Location]) -> None:
-        if graph.outputs or any(each.inputs for each in graph.effects):
+        if graph.outputs or any(effect.inputs for effect in graph.effects):
             self.code.add_block(self._plan_block(graph), callers)
 
     def _define(self, node: Node, patterns: Sequence[Tensor], actual: Sequence[Tensor]) -> None:
@@ -131,7 +131,7 @@ class _Linker:
         defines: Shape = node.attrs["defines"]
         if defines:
             count = node.attrs.get("carries", len(patterns))
-            sizes = defined_sizes(patterns[:count], [each.shape for each in actual[:count]], defines)
+            sizes = defined_sizes(patterns[:count], [tensor.shape for tensor in actual[:count]], defines)
             self.code.resize(tuple(sizes), tuple(sizes.values()))
 
     def _label(self, label: int) -> None:
@@ -161,7 +161,10 @@ class _Linker:
     def _loop(self, node: Node, operands: list[Location], results: list[Location]) -> None:
         code, attrs, (body,) = self.code, node.attrs, node.attrs["regions"]
         count, walked, trips = attrs["carries"], attrs["sequences"], attrs["trips"]
-        rows = [*(row_of(each.tensor) for each in read_in_place(node)[:walked]), *types_of(body.outputs[count:])]
+        rows = [
+            *(row_of(sequence.tensor) for sequence in read_in_place(node)[:walked]),
+            *types_of(body.outputs[count:]),
+        ]
         cursors = [code.register() for _ in rows]
         first, step = (trips - 1, -1) if attrs["reverse"] else (0, 1)
         starts, advances = {}, {}
@@ -195,7 +198,7 @@ class _Linker:
         carried, following = types_of(body.parameters[:count]), types_of(body.outputs[:count])
         own = symbols_in(node.attrs["defines"])
         changing = {number: arguments[number] for number in range(count) if own & symbols_in(carried[number])}
-        graph = self._rewrite(with_carries_as_refs(body, [each for each in range(count) if each not in changing]))
+        graph = self._rewrite(with_carries_as_refs(body, [carry for carry in range(count) if carry not in changing]))
         if not changing:
             self.region(graph, arguments, rows)
             return
@@ -250,7 +253,7 @@ class _Linker:
     def _add_function(self, call: Node) -> _Subroutine:
         code, name, (body,) = self.code, call.attrs["name"], call.attrs["regions"]
         pointers, count = [code.register() for _ in (*body.parameters, *body.outputs)], len(body.parameters)
-        is_recursive = any(each.op is RECURSE and each.attrs["name"] == name for each in all_nodes(body))
+        is_recursive = any(node.op is RECURSE and node.attrs["name"] == name for node in all_nodes(body))
         self._jump(None, skipped := code.label())
         with code.function() as frame:
             function = _Subroutine(

@@ -16,7 +16,7 @@ def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str, str | None]]:
     errors = {}
     for kernel in kernels:
         results = zip(kernel.attrs["body"].outputs, kernel.attrs["result_sources"], strict=True)
-        checks = [(each, source) for each, source in results if each.op is CHECK]
+        checks = [(output, source) for output, source in results if output.op is CHECK]
         for rank, (check, source) in zip(kernel.attrs["check_ranks"], checks, strict=True):
             errors[str(rank)] = check.attrs["error"], check.attrs["message"], source
     return errors
@@ -27,7 +27,7 @@ def memory_of(node: Node) -> Tensor:
 
 
 def typical_offsets(arena: Sequence[Lifetime]) -> tuple[int, ...]:
-    return place([Buffer(hint_of(each.nbytes), each.first, each.last) for each in arena]).offsets
+    return place([Buffer(hint_of(lifetime.nbytes), lifetime.first, lifetime.last) for lifetime in arena]).offsets
 
 
 def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) -> Plan:
@@ -36,7 +36,7 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
     def planned(step: Step) -> KernelStep | HostStep:
         node, attrs, locations = step.node, step.node.attrs, tuple(step.locations)
         if node.op is HOST:
-            operands = tuple(each.tensor for each in node.inputs[1:])
+            operands = tuple(operand.tensor for operand in node.inputs[1:])
             call = attrs["call"], attrs["sizes"], operands, attrs["results"]
             return HostStep(step.phase, locations, *call, attrs["name"], (node.source,) if node.source else ())
         sizes, group = tuple(value for _, value in attrs["sizes"]), tile_group_of(node)
@@ -53,7 +53,7 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
         )
 
     return Plan(
-        callers=tuple(memory_of(each) for each in (*graph.parameters, *graph.outputs)),
+        callers=tuple(memory_of(node) for node in (*graph.parameters, *graph.outputs)),
         threads=kernel_compiler.threads,
         objects=kernel_compiler.object_keys(),
         codes=tuple(kernel_compiler.codes.values()),

@@ -104,8 +104,8 @@ def entries() -> list[Entry]:
 
 
 def remove(unwanted: Iterable[Entry]) -> None:
-    for each in unwanted:
-        each.path.unlink(missing_ok=True)
+    for entry in unwanted:
+        entry.path.unlink(missing_ok=True)
 
 
 def size_limit() -> int:
@@ -117,5 +117,5 @@ def size_limit() -> int:
 
 def _trim(limit: int) -> None:
     newest_first = entries()[::-1]
-    totals = itertools.accumulate(each.nbytes for each in newest_first)
-    remove(each for each, total in zip(newest_first, totals, strict=True) if total > limit)
+    totals = itertools.accumulate(entry.nbytes for entry in newest_first)
+    remove(entry for entry, total in zip(newest_first, totals, strict=True) if total > limit)

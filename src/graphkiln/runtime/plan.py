@@ -174,7 +174,7 @@ class Plan(NamedTuple):
     @property
     def typical_bytes(self) -> int:
         """The arena, and every thread's scratch, at the symbols' typical sizes."""
-        ends = (offset + hint_of(each.nbytes) for offset, each in zip(self.offsets, self.arena, strict=True))
+        ends = (offset + hint_of(buffer.nbytes) for offset, buffer in zip(self.offsets, self.arena, strict=True))
         return round_up(max(ends, default=0)) + self.threads * self.scratch_bytes(hint_of)
 
     def scratch_bytes(self, size: Callable[[Size], int]) -> int:
@@ -201,7 +201,9 @@ class Plan(NamedTuple):
         distinct = {}
         for _, members in itertools.groupby(self.steps, lambda step: step.phase):
             steps = [step for step in members if isinstance(step, KernelStep)]
-            numbers = dict.fromkeys(each.number for step in steps for each in step.locations if each.space == "tile")
+            numbers = dict.fromkeys(
+                location.number for step in steps for location in step.locations if location.space == "tile"
+            )
             steps = steps if numbers else list({need(step): step for step in steps}.values())
             distinct[tuple(map(self.tiles.__getitem__, numbers)), frozenset(map(need, steps))] = steps
         return self._replace(steps=tuple(step for steps in distinct.values() for step in steps))
@@ -213,15 +215,17 @@ class Plan(NamedTuple):
         """The bytes of one tile's part of each value that stays inside a region."""
         size = in_chunk(size, chunk)
         return {
-            each: (size(self.tiles[each.number]) + size(each.offset)) // max(size(step.tiles), 1)
+            location: (size(self.tiles[location.number]) + size(location.offset)) // max(size(step.tiles), 1)
             for step in steps
             if step.tiles is not None
-            for each in step.locations
-            if each.space == "tile"
+            for location in step.locations
+            if location.space == "tile"
         }
 
     def to_bytes(self) -> bytes:
-        return to_json(self._replace(steps=cast(Any, [(type(each).__name__, *each) for each in self.steps]))).encode()
+        return to_json(
+            self._replace(steps=cast(Any, [(type(member).__name__, *member) for member in self.steps]))
+        ).encode()
 
     @staticmethod
     def from_bytes(data: bytes) -> "Plan":

@@ -90,8 +90,8 @@ class Program(ABC):
 
     @functools.cached_property
     def typical_placement(self) -> tuple[list[Buffer], Placement]:
-        buffers = [Buffer(hint_of(each.nbytes), each.first, each.last) for each in self.plan.arena]
-        ends = (offset + each.size for offset, each in zip(self.plan.offsets, buffers, strict=True))
+        buffers = [Buffer(hint_of(lifetime.nbytes), lifetime.first, lifetime.last) for lifetime in self.plan.arena]
+        ends = (offset + buffer.size for offset, buffer in zip(self.plan.offsets, buffers, strict=True))
         return buffers, Placement(self.plan.offsets, round_up(max(ends, default=0)))
 
     @functools.cached_property
@@ -100,7 +100,7 @@ class Program(ABC):
 
     def placement(self, nbytes: list[int]) -> Placement:
         buffers, typical = self.typical_placement
-        return typical if nbytes == [each.size for each in buffers] else self._stacking.resize(nbytes)
+        return typical if nbytes == [buffer.size for buffer in buffers] else self._stacking.resize(nbytes)
 
 
 class BoundProgram(ABC):
@@ -109,7 +109,7 @@ class BoundProgram(ABC):
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
         self.program, self.sizes = program, {**program.late_sizes, **sizes}
         self._size = evaluator(self.sizes)
-        self._nbytes = [self._size(each.nbytes) for each in program.plan.arena]
+        self._nbytes = [self._size(lifetime.nbytes) for lifetime in program.plan.arena]
         placement = program.placement(self._nbytes)
         self.arena_bytes, self.scratch_bytes = placement.height, program.scratch_bytes(self._size)
         self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
@@ -130,7 +130,7 @@ class BoundProgram(ABC):
     @property
     def lower_bound_bytes(self) -> int:
         lifetimes = zip(self._nbytes, self.program.plan.arena, strict=True)
-        return lower_bound([Buffer(nbytes, each.first, each.last) for nbytes, each in lifetimes])
+        return lower_bound([Buffer(nbytes, lifetime.first, lifetime.last) for nbytes, lifetime in lifetimes])
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -138,16 +138,19 @@ class BoundProgram(ABC):
         medians = map(statistics.median, zip(*self._profiles, strict=True)) if self._profiles else [None] * len(pieces)
         figures = zip(pieces, medians, self._launch_counts(), strict=True)
         kernels = ((self.kernel(steps, seconds), runs) for steps, seconds, runs in figures if steps)
-        return [replace(each, flops=each.flops * runs, bytes_moved=each.bytes_moved * runs) for each, runs in kernels]
+        return [
+            replace(kernel, flops=kernel.flops * runs, bytes_moved=kernel.bytes_moved * runs)
+            for kernel, runs in kernels
+        ]
 
     @property
     def host_steps(self) -> list[HostStep]:
-        return [each for each in self.program.plan.steps if isinstance(each, HostStep)]
+        return [step for step in self.program.plan.steps if isinstance(step, HostStep)]
 
     @property
     def host_seconds(self) -> dict[str, float]:
         """The median of each profiled host step, by its call. Steps that make equal calls share their time."""
-        calls = Counter(each.call for each in self.host_steps if self.host_profiles)
+        calls = Counter(step.call for step in self.host_steps if self.host_profiles)
         return {call: statistics.median(x[call] for x in self.host_profiles) / 1e9 / n for call, n in calls.items()}
 
     def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
@@ -156,11 +159,13 @@ class BoundProgram(ABC):
         flops = moved = 0
         for code, step in zip(codes, steps, strict=True):
             sizes = plan.sizes_of(step, self._size)
-            in_scratch = sum(self._size(plan.tiles[each.number]) for each in step.locations if each.space == "tile")
+            in_scratch = sum(
+                self._size(plan.tiles[location.number]) for location in step.locations if location.space == "tile"
+            )
             flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
         name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
         by_work = sorted(steps, key=lambda step: -hint_of(plan.codes[step.code].flops))
-        sources = [each for step in by_work for each in step.sources]
+        sources = [source for step in by_work for source in step.sources]
         places, names = (tuple(dict.fromkeys(filter(None, map(part, sources)))) for part in (place_of, name_of))
         return Kernel(name, ops, places, flops, moved, seconds, names=names)
 
@@ -196,7 +201,7 @@ class BoundProgram(ABC):
 
     def _failure_files(self, addresses: Sequence[int]) -> dict[str, str]:
         listing, origin = self.listing(), self.program.origin
-        places = [(listing.place(Location("caller", number)), each) for number, each in enumerate(addresses)]
+        places = [(listing.place(Location("caller", number)), address) for number, address in enumerate(addresses)]
         lines = [f"{address:#018x}  {name}" for name, address in (*self.program.function_addresses().items(), *places)]
         files = {**listing.files(), "addresses.txt": "\n".join(lines)}
         return files | ({"graph.ir": to_text(origin.graph())} if origin else {})

@@ -35,7 +35,7 @@ def _described(error: BaseException) -> str:
 def _written(files: Mapping[str, str]) -> Path:
     cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     (records := cache_folder() / "failures").mkdir(mode=0o700, exist_ok=True)
-    for old in sorted(records.iterdir(), key=lambda each: each.stat().st_mtime_ns)[: 1 - _RECORDS_KEPT]:
+    for old in sorted(records.iterdir(), key=lambda path: path.stat().st_mtime_ns)[: 1 - _RECORDS_KEPT]:
         shutil.rmtree(old, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=records))
     for name, text in files.items():

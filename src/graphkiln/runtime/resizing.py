@@ -58,13 +58,13 @@ def segment_from(plan: Plan, entry: int) -> Segment:
             case CallStep():
                 pending.append(labels[step.label])
             case ReturnStep():
-                pending += (each + 1 for each in calls[step.label])
+                pending += (site + 1 for site in calls[step.label])
             case _ if not isinstance(step, ResizeStep | OutputStep):
                 pending.append(number + 1)
     steps = [plan.steps[number] for number in reached]
     tiles = (plan.tiles[x.number] for s in steps if isinstance(s, KernelStep) for x in s.locations if x.space == "tile")
-    used = symbols_in((*tiles, *(each.locations if isinstance(each, ResizeStep) else each for each in steps)))
-    return Segment(entry, sorted(reached), sorted(late.keys() & {each.name for each in used}))
+    used = symbols_in((*tiles, *(member.locations if isinstance(member, ResizeStep) else member for member in steps)))
+    return Segment(entry, sorted(reached), sorted(late.keys() & {symbol.name for symbol in used}))
 
 
 class _Level(NamedTuple):
@@ -90,7 +90,7 @@ class LateSizes:
         if self._levels[-1].depth < depth:
             self._levels.append(_Level(depth, dict(self.sizes), {}))
         _, sizes, frames = self._levels[-1]
-        read = [ctypes.c_int64.from_address(each).value for each in sources]
+        read = [ctypes.c_int64.from_address(address).value for address in sources]
         sizes.update(zip(map(str, step.symbols), read or [evaluate(x, sizes) for x in step.values], strict=True))
         if step.frame is None:
             return None

@@ -94,7 +94,7 @@ class CpuTarget(Target):
     def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
         def text(code: Code) -> str:
             symbols = own_symbols(body := from_json(code.body))
-            return generate(code.name, body, [symbols[each] for each in code.symbols], self.cpu, self.threads).text
+            return generate(code.name, body, [symbols[name] for name in code.symbols], self.cpu, self.threads).text
 
         return "\n\n".join(map(text, codes))
 
@@ -119,11 +119,11 @@ class _LlvmCompiler(KernelCompiler):
     def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Source:
         source = generate(name, body, symbols, self._cpu, self.threads)
         gc.collect(0)  # A tile program is full of cycles, and memory once fragmented stays resident.
-        self._texts[name], self._routines[name] = source.text, [each.name for each in source.routines]
+        self._texts[name], self._routines[name] = source.text, [routine.name for routine in source.routines]
         self._texts |= {
-            each.name: routine_text(trusted(each, self._cpu), self._cpu)
-            for each in source.routines
-            if each.name not in self._texts
+            routine.name: routine_text(trusted(routine, self._cpu), self._cpu)
+            for routine in source.routines
+            if routine.name not in self._texts
         }
         return source
 

@@ -28,7 +28,7 @@ def _narrows_early(node: Node) -> bool:
     source = without_reshapes(node.inputs[0])
     terms = source.inputs if source.op is ADD else [source]
     is_scalar = not node.rank and source.dtype is DType.F64 and source.op is not PARAMETER
-    return is_scalar or any(without_reshapes(each).op is CONTRACT for each in terms)
+    return is_scalar or any(without_reshapes(term).op is CONTRACT for term in terms)
 
 
 class GpuPreferences(Preferences):
@@ -37,7 +37,7 @@ class GpuPreferences(Preferences):
         return choose_roots(graph, preferred, cheaper_to_clone(graph, preferred))
 
     def admits(self, cluster: Cluster, candidate: Candidate) -> bool:
-        if candidate.root.op is COPY and all(each.op in (LOAD, PARAMETER) for each in candidate.reads):
+        if candidate.root.op is COPY and all(read.op in (LOAD, PARAMETER) for read in candidate.reads):
             return False  # A weight is rearranged just before each use, or it would be in memory twice.
         sums_rows = cluster.stitched or row_length(candidate.root) is not None
         if sums_rows and (cluster.block is not None or candidate.root.op is BLOCK_REDUCE):
@@ -47,15 +47,17 @@ class GpuPreferences(Preferences):
         if candidate.root.op is BLOCK_REDUCE and candidate.root.attrs["block"] != ALL_ROWS:
             return False
         # A tile of a product leaves few registers, and few blocks to hide the wait for memory.
-        streams = {x for each in (*cluster.candidates[1:], candidate) for x in each.reads if x.numel == cluster.extent}
-        updates = candidate.root.op is ASSIGN or any(each.op is LOAD for each in streams)
+        streams = {
+            x for member in (*cluster.candidates[1:], candidate) for x in member.reads if x.numel == cluster.extent
+        }
+        updates = candidate.root.op is ASSIGN or any(stream.op is LOAD for stream in streams)
         is_light = len(streams - cluster.held.keys()) <= _MOST_EPILOGUE_STREAMS and cluster.size <= _LARGEST_EPILOGUE
         return is_light and not updates
 
 
 def prefers_library(contraction: Node, dtype: DType, gpu: Gpu) -> bool:
     roles = roles_of(contraction)
-    rows, columns, depth = (hint_of(roles.extent(each)) for each in roles[1:4])
+    rows, columns, depth = (hint_of(roles.extent(letters)) for letters in roles[1:4])
     if dtype is DType.F64:  # A generated product sums in float32.
         return not is_thin(roles)
     return min(rows, columns, depth) > THIN and rows * columns * depth >= (1 << 31 if dtype.is_half else 1 << 28)

@@ -105,7 +105,7 @@ class GpuTarget(Target):
 
     def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
         assert isinstance(program, GpuProgram)
-        launch = program.launches[launch_name([each.name for each in codes])]
+        launch = program.launches[launch_name([code.name for code in codes])]
         return str(launch.get("text") or f"# A call of the library routine {launch['call']['routine']}")
 
 
@@ -154,13 +154,15 @@ class _TritonCompiler(KernelCompiler):
         self._launches = list(map(launch_name, packs.values()))
         for name, kernels in zip(self._launches, packs.values(), strict=True):
             if name not in self._texts:
-                self._texts[name] = launch_text([self._kernels[each] for each in kernels])
+                self._texts[name] = launch_text([self._kernels[kernel] for kernel in kernels])
         return overwrites
 
     def _note_uses(self, graph: Graph) -> None:
-        self._uses = {_maker_of(each.inputs[1])[0]: Uses(is_gated=True) for each in graph.effects if each.op is ASSIGN}
+        self._uses = {
+            _maker_of(effect.inputs[1])[0]: Uses(is_gated=True) for effect in graph.effects if effect.op is ASSIGN
+        }
         for node in graph.nodes:
-            if node.op is JOIN and not all(divides(POINTER_ALIGNMENT, each.tensor.nbytes) for each in node.inputs):
+            if node.op is JOIN and not all(divides(POINTER_ALIGNMENT, part.tensor.nbytes) for part in node.inputs):
                 for body, number in map(_maker_of, node.inputs):
                     uses = self._uses.get(body, Uses())
                     self._uses[body] = uses._replace(unaligned=tuple(sorted({*uses.unaligned, number})))
@@ -177,5 +179,5 @@ class _TritonCompiler(KernelCompiler):
 
     def _assemble(self, texts: Sequence[str]) -> list[bytes]:
         if not self._is_compiled:
-            return [each.encode() for each in texts]
+            return [text.encode() for text in texts]
         return assemble_all(texts, self._gpu, len(thread_cores()))

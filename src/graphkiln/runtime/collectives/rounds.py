@@ -154,11 +154,11 @@ class Round:
         text = json.dumps([topic, content]).encode()
         fingerprint = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
         headers = self._to_all(torch.tensor([fingerprint, len(text), number], device="cpu"), [3] * self._group.size())
-        fingerprints, lengths, numbers = zip(*(each.tolist() for each in headers), strict=True)
+        fingerprints, lengths, numbers = zip(*(header.tolist() for header in headers), strict=True)
         if len(set(fingerprints)) == 1:
             return Answers([content], max(numbers))
         texts = self._to_all(torch.frombuffer(bytearray(text), dtype=torch.uint8), list(lengths))
-        topics, contents = zip(*(json.loads(each.numpy().tobytes()) for each in texts), strict=True)
+        topics, contents = zip(*(json.loads(received.numpy().tobytes()) for received in texts), strict=True)
         self._raise_for_others(topics, contents)
         return Answers(list(contents), max(numbers))
 

@@ -96,7 +96,7 @@ class Transfer(NamedTuple):
                 _all_gather(group, source.view(torch.uint8), target.view(torch.uint8))
             case "reduce_scatter":
                 # Each member is cut on its own, so that it can lie in one piece.
-                options, pieces = dist.ReduceScatterOptions(), [each // group.size() for each in self.sizes]
+                options, pieces = dist.ReduceScatterOptions(), [size // group.size() for size in self.sizes]
                 options.reduceOp = self._combiner()
                 group.reduce_scatter_tensor_coalesced(target.split(pieces), source.split(self.sizes), options).wait()
             case _:

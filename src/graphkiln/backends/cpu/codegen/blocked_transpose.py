@@ -28,7 +28,11 @@ def turning_program(body: Graph) -> Program | None:
     if any(node.op.kind not in (Kind.SOURCE, Kind.MAP, Kind.VIEW) for node in body.nodes):
         return None
     extent = loop_extent(body.outputs[0])
-    if not (shape := next((each for each in map(_turned_shape, body.nodes) if each and product(each) == extent), None)):
+    if not (
+        shape := next(
+            (turned for turned in map(_turned_shape, body.nodes) if turned and product(turned) == extent), None
+        )
+    ):
         return None
     program, (outer, rows, middle, columns) = Program(), shape
     width = _NARROWEST if hint_of(rows) % _ALIASING == 0 else 2 * _NARROWEST

@@ -42,7 +42,7 @@ class Schedule:
 
     def addresses(self, number: int, slots: memoryview) -> list[int]:
         """Where the locations of a step that returns to Python lie now."""
-        return [slots[each.slot] + each.offset for each in self._stops[number]]
+        return [slots[argument.slot] + argument.offset for argument in self._stops[number]]
 
 
 class _Chunk(NamedTuple):
@@ -130,7 +130,7 @@ class Tasks:
                 self._add_task(Jump(step.label))
             case ReturnStep():
                 self._chain += registers.pop()
-                sites = tuple(("step", each + 1) for each in self._calls[step.label])
+                sites = tuple(("step", caller + 1) for caller in self._calls[step.label])
                 self._add_task(Switch(address_of(registers.returning), sites))
             case _:
                 self.stops[number] = arguments

@@ -47,7 +47,7 @@ class Stopwatch:
 
     def _reading(self, number: int, sign: int) -> Launch:
         words = self._totals[number].ctypes.data, sign, self._log.ctypes.data
-        arguments = tuple(Argument(ZERO_SLOT, each) for each in words)
+        arguments = tuple(Argument(ZERO_SLOT, word) for word in words)
         return Launch((KernelCall(runtime_function(_emit_add_clock), arguments, 1),), 1, 1)
 
     def seconds(self, number: int) -> float:

@@ -181,5 +181,5 @@ class _Run(NamedTuple):
 
         arrays, count = list(map(array, addresses, step.operands + step.results)), len(step.operands)
         # Any other handler gets copies, since it may change or keep its operands.
-        operands = arrays[:count] if is_collective(step) else [each.copy() for each in arrays[:count]]
+        operands = arrays[:count] if is_collective(step) else [operand.copy() for operand in arrays[:count]]
         self.host(step.call, operands, list(map(size, step.sizes)), arrays[count:])

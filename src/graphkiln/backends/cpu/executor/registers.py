@@ -30,7 +30,7 @@ def address_of(slot: int) -> Argument:
 
 def store(values: Mapping[int, Argument]) -> KernelCall:
     """Sets slots. Every value is read before any is written."""
-    arguments = tuple(each for slot, value in values.items() for each in (address_of(slot), value))
+    arguments = tuple(argument for slot, value in values.items() for argument in (address_of(slot), value))
     return KernelCall(runtime_function(_emit_store_words), arguments, len(values))
 
 

@@ -42,11 +42,11 @@ class StagedProgram(BoundCpuProgram):
         """`arrays` are the graph's parameters, then its outputs."""
         super().__init__(program, sizes)
         tasks = self._tasks(self._size).tasks
-        cycles = sum(each.cycles for each in tasks if isinstance(each, Launch))
+        cycles = sum(task.cycles for task in tasks if isinstance(task, Launch))
         # Anything else may return to Python on its way.
-        self.is_brief = cycles <= _MOST_CYCLES and all(isinstance(each, Launch | Barrier | Label) for each in tasks)
+        self.is_brief = cycles <= _MOST_CYCLES and all(isinstance(task, Launch | Barrier | Label) for task in tasks)
         self._arrays = arrays
         slots, threads = self.program.template.registers.slots, program.plan.threads
         self._workspace = Workspace(self.arena_bytes, self.scratch_bytes, slots, threads)
-        self._workspace.set_addresses([each.ctypes.data for each in arrays])
+        self._workspace.set_addresses([array.ctypes.data for array in arrays])
         self.walk, self.words = _walker(self._schedule.table, self._workspace, cycles), self._workspace.words

@@ -252,5 +252,5 @@ class _Encoder:
             return arguments
         first = self._given + len(self._more)
         self._more += arguments
-        self._per_tile.update(row for row, each in enumerate(arguments, first) if each.per_tile)
+        self._per_tile.update(row for row, argument in enumerate(arguments, first) if argument.per_tile)
         return range(first, first + len(arguments))

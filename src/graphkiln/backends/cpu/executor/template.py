@@ -90,7 +90,7 @@ class Template:
             start = len(rows)
             rows += map(self._row, locations)
             if isinstance(step, KernelStep):
-                rows += [*(_Row(ZERO_SLOT, each) for each in step.sizes), _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)]
+                rows += [*(_Row(ZERO_SLOT, size) for size in step.sizes), _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)]
             self.spans.append(range(start, len(rows)))
             key = (step.code, step.sizes) if isinstance(step, KernelStep) else None
             self.instances.append(instances.setdefault(key, len(instances)))
@@ -99,7 +99,7 @@ class Template:
         numbers = [0 if isinstance(x.offset, int) else symbolic.setdefault(x.offset, len(symbolic)) for x in rows]
         self._sizes, self._size_numbers = list(symbolic), np.array(numbers, np.int64)
         self._first_sizes = list(map(in_first_chunk, symbolic))
-        self._buffers = np.array([each.buffer for each in rows], np.int64)
+        self._buffers = np.array([row.buffer for row in rows], np.int64)
 
     def arguments(self, offsets: Sequence[int], size: Callable[[Size], int]) -> ArgumentRows:
         """A value that stays inside a region is still to be given its place in scratch."""

@@ -118,7 +118,7 @@ class _Attention:
         return f"{name} * {self.emitter.value(self.at_scores(self.kept, head))}" if self.kept.rank else name
 
     def probabilities(self, owned: str, others: str, head: Size) -> str:
-        shift, factor = (self.emitter.value(self.at_scores(each, head)) for each in self.saved[1:3])
+        shift, factor = (self.emitter.value(self.at_scores(saved, head)) for saved in self.saved[1:3])
         text = f"tl.exp({self.scores(owned, others, head)} - {shift}) * {factor}"
         inside = self.emitter.mask([self.others.symbol])
         return self.emitter.let(f"tl.where({inside}, {text}, 0.0)" if inside else text)
@@ -143,14 +143,14 @@ class _Attention:
         emitter, head = self.emitter, self.head
         self.hoist(head)
         query, result = self.tile(self.query, head, self.owned), self.zeros_like(self.value)
-        peak, total = (emitter.variable(constant(each, DType.F32, (self.down, 1))) for each in (-math.inf, 0))
+        peak, total = (emitter.variable(constant(start, DType.F32, (self.down, 1))) for start in (-math.inf, 0))
         with emitter.counted("0", self.key_limit(), self.across) as start:
             self.enter(start)
             key, value = (self.tile(x, head // self.group, self.others_down) for x in (self.key, self.value))
             scores = self.scores(query, key, head)
             higher = emitter.let(f"tl.maximum({peak}, lib.reduce({scores}, 1, lib.max, keep_dims=True))")
             shift = emitter.let(f"tl.where({higher} == {_MINUS_INFINITY}, 0.0, {higher})")
-            weights, decay = (emitter.let(f"tl.exp({each} - {shift})") for each in (scores, peak))
+            weights, decay = (emitter.let(f"tl.exp({term} - {shift})") for term in (scores, peak))
             emitter.line(f"{total} = {total} * {decay} + lib.reduce({weights}, 1, lib.add, keep_dims=True)")
             emitter.line(
                 f"{result} = {self.dot(self.rounded(self.dropped(weights, head)), value, f'{result} * {decay}')}"
@@ -164,9 +164,9 @@ class _Attention:
     def query_gradient(self) -> None:
         emitter, head = self.emitter, self.head
         self.hoist(head)
-        emitter.hoist([self.at_scores(each, head) for each in self.saved[1:3]])
+        emitter.hoist([self.at_scores(saved, head) for saved in self.saved[1:3]])
         query, grad, output = (self.tile(x, head, self.owned) for x in (self.query, self.saved[0], self.saved[3]))
-        terms = " * ".join(cast(each, self.dtype, DType.F32) for each in (grad, output))
+        terms = " * ".join(cast(factor, self.dtype, DType.F32) for factor in (grad, output))
         delta, result = emitter.let(f"lib.reduce({terms}, 1, lib.add, keep_dims=True)"), self.zeros_like(self.query)
         with emitter.counted("0", self.key_limit(), self.across) as start:
             self.enter(start)

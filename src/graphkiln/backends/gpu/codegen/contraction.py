@@ -41,7 +41,7 @@ def narrowed(value: Value, dtype: DType) -> Value:
 
 def dot_operand(emitter: Emitter, value: Value, extents: Extents, *summed: Range) -> str:
     """A tile with zeros beyond the summed ranges. A load gives those by itself, and can then be pipelined."""
-    symbols = [each.symbol for each in summed]
+    symbols = [index.symbol for index in summed]
     return emitter.spread(value, extents, () if isinstance(value, Load) and value.free.issuperset(symbols) else symbols)
 
 
@@ -81,8 +81,8 @@ def contraction_kernel(body: Graph, contraction: Node, gpu: Gpu) -> Body:
     roles, program = roles_of(contraction), Program()
     elements, dtype = Elements(body, program), narrowest_type(contraction.inputs)
     batch, height, width, depth = map(roles.extent, roles[:4])
-    streams = len(body.outputs) + sum(each.numel == contraction.numel for each in body.parameters)
-    is_crowded = streams > 3 or sum(each.op.cost for each in body.nodes) > 64
+    streams = len(body.outputs) + sum(parameter.numel == contraction.numel for parameter in body.parameters)
+    is_crowded = streams > 3 or sum(node.op.cost for node in body.nodes) > 64
     tiling = choose_tiling([*map(hint_of, (batch, height, width, depth))], dtype, is_crowded, gpu)
     down, across = ceil_divide(height, tiling.rows), ceil_divide(width, tiling.columns)
     # Blocks that run together share both operands in cache.
@@ -94,7 +94,7 @@ def contraction_kernel(body: Graph, contraction: Node, gpu: Gpu) -> Body:
     steps = [program.range(depth, tiled=True) for _ in range(2)]
 
     def by_letter(letters: str, position: Size) -> dict[str, Size]:
-        return dict(zip(letters, unflatten(position, tuple(roles.sizes[each] for each in letters)), strict=True))
+        return dict(zip(letters, unflatten(position, tuple(roles.sizes[letter] for letter in letters)), strict=True))
 
     at = by_letter(roles.batch, program.named(matrix, batch)) | by_letter(roles.rows, row)
     at |= by_letter(roles.columns, column)
@@ -106,7 +106,7 @@ def contraction_kernel(body: Graph, contraction: Node, gpu: Gpu) -> Body:
         for (x, letters), step in zip(sides, steps, strict=True)
     )
     elements.give(contraction, _Dot(left, right, [matrix, rows.index, columns.index], steps, tiling, gpu))
-    position = flatten(tuple(at[each] for each in contraction.attrs["result"]), contraction.shape)
+    position = flatten(tuple(at[letter] for letter in contraction.attrs["result"]), contraction.shape)
     stores: list[Statement] = [
         column_sum(elements, number, rows, row, 0, column)
         if node.op is BLOCK_REDUCE
@@ -115,5 +115,5 @@ def contraction_kernel(body: Graph, contraction: Node, gpu: Gpu) -> Body:
     ]
     program.add(Loop(rows, [Loop(columns, stores)]))
     tiles = [Tile(0, tiling.rows), Tile(1, tiling.columns), Tile(1, tiling.depth), Tile(0, tiling.depth)]
-    symbols = [each.symbol for each in (rows, columns, *steps)]
+    symbols = [length.symbol for length in (rows, columns, *steps)]
     return lower(program, dict(zip(symbols, tiles, strict=True)), tiling.warps, tiling.stages)

@@ -121,13 +121,13 @@ class Emitter:
         self._scope, self._depth = outer, self._depth - 1
 
     def extents(self, free: Iterable[Symbol]) -> Extents:
-        return _joined(self._scope[each].extents for each in free)
+        return _joined(self._scope[index].extents for index in free)
 
     def _is_matrix(self, free: Iterable[Symbol]) -> bool:
-        return any(each in self.tiles for each in free) or self.extents(free) != (1, 1)
+        return any(index in self.tiles for index in free) or self.extents(free) != (1, 1)
 
     def mask(self, free: Iterable[Symbol], *more: str | None) -> str | None:
-        masks = [*sorted(filter(None, (self._scope[each].mask for each in free))), *filter(None, more)]
+        masks = [*sorted(filter(None, (self._scope[index].mask for index in free))), *filter(None, more)]
         return self._cached(" & ".join(masks)) if masks else None
 
     def index(self, position: Size, wide: bool = False) -> str:
@@ -232,7 +232,7 @@ class Emitter:
         """Computes now whatever needs no index that is still unbound."""
 
         def is_closed(value: Value) -> bool:
-            return all(each in self._scope for each in value.free)
+            return all(index in self._scope for index in value.free)
 
         for value in values_below(roots, is_closed):
             if is_closed(value) and not isinstance(value, Constant):
@@ -254,7 +254,7 @@ class Emitter:
         self._stores(stores)
 
     def _stores(self, stores: Sequence[Store]) -> None:
-        names = [self.value(each.value) for each in stores]
+        names = [self.value(store.value) for store in stores]
         if stores:
             # An output may be an input's memory, and one thread may store an element that another reads.
             self.line("tl.debug_barrier()")
@@ -283,27 +283,29 @@ class Emitter:
             # No loop is needed, and later passes over the range find their values still in registers.
             if over.symbol not in self._scope:
                 self.bind_tile(over, tile)
-            for each in loop.reductions:
-                self._scope[each] = self._folded(each, self._term(each, each.dtype), each.dtype, tile)
+            for reduction in loop.reductions:
+                self._scope[reduction] = self._folded(
+                    reduction, self._term(reduction, reduction.dtype), reduction.dtype, tile
+                )
             self.statements(loop.body)
             return
         assert over.symbol not in self._scope, "a reduction is needed inside its own pass"
         self.hoist(values_used(statements_below([loop])))
-        totals = {each: self._empty_total(each, tile) for each in loop.reductions}
+        totals = {reduction: self._empty_total(reduction, tile) for reduction in loop.reductions}
         stop, varies = self.index(over.stop), self.extents(free_indices(over.stop))
-        has_lanes = any(each in self.tiles for each in free_indices(over.stop))
+        has_lanes = any(index in self.tiles for index in free_indices(over.stop))
         with self.counted("0", self._longest(over) if has_lanes else stop, tile.size if tile else 1) as counter:
             if tile:
                 self.bind_tile(over, tile, counter)
             else:
                 mask = self.let(f"{counter} < {stop}") if has_lanes else None
                 self._scope[over.symbol] = _Bound(counter, mask, varies)
-            for each, (name, dtype) in totals.items():
-                combined = arithmetic.apply(each.combiner, [name, self._term(each, dtype)], dtype)
+            for reduction, (name, dtype) in totals.items():
+                combined = arithmetic.apply(reduction.combiner, [name, self._term(reduction, dtype)], dtype)
                 self.line(f"{name} = {combined}")
             self.statements(loop.body)
-        for each, (name, dtype) in totals.items():
-            self._scope[each] = self._folded(each, name, dtype, tile)
+        for reduction, (name, dtype) in totals.items():
+            self._scope[reduction] = self._folded(reduction, name, dtype, tile)
 
     def _longest(self, over: Range) -> str:
         free = free_indices(over.stop)

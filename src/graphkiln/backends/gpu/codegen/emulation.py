@@ -24,7 +24,7 @@ def _tensor(array: Any, dtype: Any, is_scalar: bool = False) -> Any:
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
         arrays = list(map(_array, operands))
-        is_scalar = not any(each.type.is_block() for each in operands)
+        is_scalar = not any(operand.type.is_block() for operand in operands)
         return _tensor(function(*arrays).astype(arrays[0].dtype), operands[0].dtype, is_scalar)
 
     return call

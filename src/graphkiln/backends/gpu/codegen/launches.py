@@ -83,8 +83,8 @@ def _argument(number: int, node: Node, unaligned: Collection[int]) -> str:
 
 
 def _library_call(body: Graph, call: Node) -> dict[str, Any]:
-    arguments = [body.parameters.index(without_reshapes(each)) for each in call.inputs]
-    dtypes = [each.dtype for each in call.inputs]
+    arguments = [body.parameters.index(without_reshapes(operand)) for operand in call.inputs]
+    dtypes = [operand.dtype for operand in call.inputs]
     return {**call.attrs, "arguments": arguments, "dtypes": dtypes}
 
 
@@ -92,7 +92,7 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], uses: Uses, gpu: G
     arguments = [*body.parameters, *body.outputs]
     extents = dict.fromkeys(node.numel for node in body.nodes if isinstance(node.type, Tensor))
     figures = 1 + len(arguments) + len(sizes), sum([*extents, *map(of_atom, sizes)])
-    nbytes = [each.tensor.nbytes if isinstance(each.type, Tensor) else 0 for each in arguments]
+    nbytes = [argument.tensor.nbytes if isinstance(argument.type, Tensor) else 0 for argument in arguments]
     if body.outputs[0].op is LIBRARY:
         return Source(name, "", _library_call(body, body.outputs[0]), nbytes, None, *figures)
     kernel = _kernel_body(body, gpu)
@@ -100,7 +100,7 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], uses: Uses, gpu: G
     lines += [f"{size.name} = tl.load(row + {number})" for number, size in enumerate(sizes, 1 + len(arguments))]
     lines += ["gate = tl.load(row).to(tl.pointer_type(tl.int64))"] * uses.is_gated
     lines += ["lib.await_earlier_kernels()"] * gpu.overlaps_launches
-    lines += ["if tl.load(gate) == 0:", *(f"    {each}" for each in kernel.lines)] if uses.is_gated else kernel.lines
+    lines += ["if tl.load(gate) == 0:", *(f"    {line}" for line in kernel.lines)] if uses.is_gated else kernel.lines
     text = f"@jit\ndef {name}(table, row, unit, INDEX: tl.constexpr):\n" + textwrap.indent("\n".join(lines), "    ")
     return Source(name, text, None, nbytes, kernel, *figures)
 
@@ -111,9 +111,9 @@ def launch_name(kernels: Collection[str]) -> str:
 
 def launch_text(sources: Collection[Source]) -> str:
     """JSON. For each kernel, in the order of their names, a launch takes its first block, units and first row."""
-    sources = sorted(sources, key=lambda each: each.name)
-    bodies = [each.body for each in sources if each.body]
-    symbolic = to_json({"call": sources[0].call, "bytes": {each.name: each.argument_bytes for each in sources}})
+    sources = sorted(sources, key=lambda source: source.name)
+    bodies = [source.body for source in sources if source.body]
+    symbolic = to_json({"call": sources[0].call, "bytes": {source.name: source.argument_bytes for source in sources}})
     if not bodies:
         return json.dumps({"symbolic": symbolic})
     entry = f"{sources[0].name}_of_{len(sources)}"
@@ -125,9 +125,9 @@ def launch_text(sources: Collection[Source]) -> str:
         call = f"{source.name}(table, {row}, ((block - first{n}) % units{n}).to(INDEX), INDEX)"
         lines += [f"{keyword} block >= first{n}:" if n else "else:", f"    {call}"] if len(sources) > 1 else [call]
     main = f"@jit\ndef {entry}(table, {parameters}INDEX: tl.constexpr):\n" + textwrap.indent("\n".join(lines), "    ")
-    functions = [each.text for each in sources]
-    functions += [INTEGER_POWER] * any("integer_power(" in each for each in functions)
+    functions = [source.text for source in sources]
+    functions += [INTEGER_POWER] * any("integer_power(" in function for function in functions)
     launch: dict[str, Any] = {"entry": entry, "warps": bodies[0].warps, "stages": bodies[0].stages}
-    launch["wide"] = any(hint_of(each.cycles) > LARGEST_NARROW_TOTAL for each in sources)
-    launch["accumulators"] = {each.name: each.body.accumulators for each in sources if each.body}
+    launch["wide"] = any(hint_of(source.cycles) > LARGEST_NARROW_TOTAL for source in sources)
+    launch["accumulators"] = {source.name: source.body.accumulators for source in sources if source.body}
     return json.dumps({**launch, "symbolic": symbolic, "text": "\n\n".join([*functions, main]) + "\n"})

@@ -71,21 +71,24 @@ def _values_of_map(body: Graph, extent: Size) -> tuple[Range, list[Value]]:
 
 def _turning_width(position: Range, values: list[Value]) -> Size | None:
     """If the largest input is read across its rows: how far apart the outputs are that its neighbours go to."""
-    loads = [each for each in values if isinstance(each, Load) and each.free == {position.symbol}]
-    for load in sorted(loads, key=lambda each: -hint_of(each.buffer.length)):
+    loads = [value for value in values if isinstance(value, Load) and value.free == {position.symbol}]
+    for load in sorted(loads, key=lambda load: -hint_of(load.buffer.length)):
         symbols = symbols_of(load.position)
         if hint_of(load.buffer.length) * 2 < hint_of(position.stop) or any(isinstance(x, Indirect) for x in symbols):
             continue
 
         def step(distance: int, load: Load = load) -> int:
-            sizes = {each.name: each.hint for each in symbols_of(load.position)}
+            sizes = {symbol.name: symbol.hint for symbol in symbols_of(load.position)}
             near, far = (evaluate(load.position, sizes | {position.symbol.name: at}) for at in (0, distance))
             return abs(int(far - near))
 
-        widths = [each for each in divisors_of(position.symbol, [load.position]) if divides(each, position.stop)]
+        widths = [
+            divisor for divisor in divisors_of(position.symbol, [load.position]) if divides(divisor, position.stop)
+        ]
         if (
             step(1) > 2
-            and (width := next((each for each in widths if 0 < step(hint_of(each)) <= 16), None)) is not None
+            and (width := next((candidate for candidate in widths if 0 < step(hint_of(candidate)) <= 16), None))
+            is not None
         ):
             return width
     return None
@@ -101,9 +104,9 @@ def _typical_trips(reduction: Reduction, body: Graph) -> int:
 def map_kernel(body: Graph, gpu: Gpu) -> Body:
     program, extent = Program(), loop_extent(body.outputs[0])
     elements, (trial, values) = Elements(body, program), _values_of_map(body, extent)
-    trips = max((_typical_trips(each, body) for each in values if isinstance(each, Reduction)), default=0)
-    streams = sum(isinstance(each, Load) and bool(each.free) for each in values)
-    is_narrow = any(isinstance(each, Load) and each.free and each.dtype.itemsize < 4 for each in values)
+    trips = max((_typical_trips(value, body) for value in values if isinstance(value, Reduction)), default=0)
+    streams = sum(isinstance(value, Load) and bool(value.free) for value in values)
+    is_narrow = any(isinstance(value, Load) and value.free and value.dtype.itemsize < 4 for value in values)
     most = _THREADS * (8 if (streams <= 2 or is_narrow) and streams <= 6 and not trips else 4 if streams <= 16 else 2)
     size = power_of_two(hint_of(extent) // (2 * gpu.multiprocessors), _THREADS, most)
 
@@ -186,7 +189,7 @@ def rows_kernel(body: Graph, gpu: Gpu) -> Body:
     after = {number: elements.write(number, row) for number, x in maps.items() if stitch and loop_extent(x) == count}
     along = [elements.write(number, row * width + column) for number in maps if number not in after]
     if tiling.is_held:
-        carried = [each for each in values_used(sums) if isinstance(each, Reduction)]
+        carried = [value for value in values_used(sums) if isinstance(value, Reduction)]
         program.add(Loop(columns, [Loop(rows, [*along, *after.values()], carried), *sums]))
     else:
         program.add(Loop(rows, [*passes_along(columns, along, [*after.values()]), *after.values()]))

@@ -106,7 +106,7 @@ class ExecutionContext:
 
     def captured(self, first: Action, actions: Sequence[Action], tasks: Sequence[Task]) -> Callable[[], None]:
         """Something that runs `first`, and then the actions as the tasks say."""
-        ordered = [first, *(actions[each] for each in _most_hurried_order(tasks))]
+        ordered = [first, *(actions[number] for number in _most_hurried_order(tasks))]
         return lambda: self.run_in_order(ordered)
 
     def timed(self, first: Action, actions: Sequence[Action]) -> list[float]:
@@ -132,7 +132,7 @@ def _most_hurried_order(tasks: Sequence[Task]) -> list[int]:
         queues.setdefault(tasks[number].stream, []).append(number)
     order: dict[int, None] = {}
     while heads := [queue[-1] for queue in queues.values() if queue]:
-        number = max(each for each in heads if all(map(order.__contains__, tasks[each].waits_for)))
+        number = max(head for head in heads if all(map(order.__contains__, tasks[head].waits_for)))
         order[queues[tasks[number].stream].pop()] = None
     return list(order)
 
@@ -200,8 +200,8 @@ class CudaExecutionContext(ExecutionContext):
         follows_generated = [False] * STREAMS
         for number, (action, task) in enumerate(zip(actions, tasks, strict=True)):
             stream = streams[task.stream]
-            for each in task.waits_for:
-                events[each].hold_up(stream)
+            for earlier in task.waits_for:
+                events[earlier].hold_up(stream)
             action.issue(stream, self._overlaps and follows_generated[task.stream] and not task.waits_for)
             follows_generated[task.stream] = action.is_generated
             if number in events:
@@ -212,7 +212,7 @@ class CudaExecutionContext(ExecutionContext):
 
     def captured(self, first: Action, actions: Sequence[Action], tasks: Sequence[Task]) -> Callable[[], None]:
         main, graph = self._streams[0], torch.cuda.CUDAGraph()
-        others = [self._streams[each] for each in {task.stream for task in tasks} - {0}]
+        others = [self._streams[number] for number in {task.stream for task in tasks} - {0}]
         sibling = next(iter(self._graphs), None)  # A context's graphs take turns, so libraries' scratch is shared.
         with self.on_stream(main), torch.inference_mode(False):  # PyTorch keeps tensors from its first capture.
             graph.capture_begin(pool=sibling.pool() if sibling else None, capture_error_mode="relaxed")

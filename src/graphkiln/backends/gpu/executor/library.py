@@ -32,7 +32,7 @@ def _matmul(result: torch.Tensor, left: torch.Tensor, right: torch.Tensor, bias:
 
 def _bucket(result: torch.Tensor, targets: torch.Tensor) -> None:
     count = len(result) - len(targets) - 1
-    narrow = next(each for each in (torch.int16, torch.int32, torch.int64) if count <= torch.iinfo(each).max)
+    narrow = next(dtype for dtype in (torch.int16, torch.int32, torch.int64) if count <= torch.iinfo(dtype).max)
     keys = targets.clamp(-1, count).remainder_(count + 1).to(narrow)  # A radix sort takes a pass for each byte.
     ordered = torch.empty_like(keys)
     torch.sort(keys, stable=True, out=(ordered, result[count + 1 :]))
@@ -49,7 +49,14 @@ def _as_images(tensors: Sequence[torch.Tensor], geometry: Sequence[Any]) -> tupl
             (0, *padding),
             (1, *dilations),
         )
-    return [each.movedim(-1, 1) for each in tensors], [strides, padding, dilations, False, [0] * len(strides), groups]
+    return [tensor.movedim(-1, 1) for tensor in tensors], [
+        strides,
+        padding,
+        dilations,
+        False,
+        [0] * len(strides),
+        groups,
+    ]
 
 
 def _takes_cudnn_channels_last(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
@@ -94,7 +101,7 @@ def call_routine(name: str, tensors: Sequence[torch.Tensor], options: Sequence[A
     if not result.numel():
         return
     with torch.no_grad(), dispatch.autocast_disabled():
-        if name != "bucket" and not all(each.numel() for each in operands) and len(operands) == 2:
+        if name != "bucket" and not all(operand.numel() for operand in operands) and len(operands) == 2:
             result.zero_()
         else:
             _ROUTINES[name](result, *operands, *options)

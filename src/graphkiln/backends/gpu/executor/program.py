@@ -55,10 +55,10 @@ class GpuProgram(Program):
         self.uses_mailbox = all(isinstance(step, KernelStep) or is_collective(step) for step in plan.steps)
         # What control flow points to may be written through a register.
         results = (x for step in plan.steps for x in step.locations[_operand_count(plan, step) :])
-        self.written = {FIRST_CALLER + each.number for each in results if each.space == "caller"}
-        launches = {name: json.loads(each) for name, each in objects.items()}
-        self.launches = {name: {**each, **from_json(each["symbolic"])} for name, each in launches.items()}
-        blobs = [each.data.ljust(round_up(len(each.data))) for each in self.plan.literals]
+        self.written = {FIRST_CALLER + result.number for result in results if result.space == "caller"}
+        launches = {name: json.loads(text) for name, text in objects.items()}
+        self.launches = {name: {**launch, **from_json(launch["symbolic"])} for name, launch in launches.items()}
+        blobs = [blob.data.ljust(round_up(len(blob.data))) for blob in self.plan.literals]
         self.literal_offsets = [0, *itertools.accumulate(map(len, blobs))]
         data = torch.frombuffer(bytearray(b"".join(blobs) or 1), dtype=torch.uint8)
         self._device_literals = data.to("cpu" if self.index is None else self.index, copy=True)
@@ -95,7 +95,7 @@ class BoundGpuProgram(BoundProgram):
     @functools.cached_property
     def launches(self) -> list[list[KernelStep]]:
         phases = itertools.groupby(self.program.plan.steps, lambda step: step.phase)
-        return [[each for each in steps if isinstance(each, KernelStep)] for _, steps in phases]
+        return [[step for step in steps if isinstance(step, KernelStep)] for _, steps in phases]
 
     def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
         kernel = super().kernel(steps, seconds)
@@ -132,7 +132,7 @@ class BoundGpuProgram(BoundProgram):
         if not laps:
             return ()
         positions = {steps[0].phase: number for number, steps in enumerate(self.launches) if steps}
-        laps, seconds = [each._replace(launch=positions[each.launch]) for each in laps], [0.0] * len(self.launches)
+        laps, seconds = [lap._replace(launch=positions[lap.launch]) for lap in laps], [0.0] * len(self.launches)
         for launch, start, stop in laps:
             seconds[launch] += (stop - start) / 1e9
         self._profiles.append(seconds)
@@ -226,7 +226,7 @@ class _Invocation:
     def do_step(self, at: Position, host: HostHandler | None) -> Position:
         """Does what the walker cannot. A step that it only stopped at is left to the next stretch."""
         step, following = self._plan.steps[at.step], at._replace(step=at.step + 1)
-        places = [self._bound.walker.place(each, at, self._size) for each in step.locations]
+        places = [self._bound.walker.place(location, at, self._size) for location in step.locations]
         match step:
             case HostStep():
                 self._run_host_op(step, places, host)
@@ -242,7 +242,7 @@ class _Invocation:
         return place.offset if place.base == NUMBER else self.context.read_word(self.bases[place.base] + place.offset)
 
     def _resize(self, step: ResizeStep, places: list[Place], at: Position) -> Position:
-        words = [ctypes.c_int64(self._read(each)) for each in places]
+        words = [ctypes.c_int64(self._read(place)) for place in places]
         self.late.resize(step._replace(frame=None), len(at.calls), list(map(ctypes.addressof, words)))
         self._size = evaluator(dict(self.late.sizes))
         if step.frame is None:
@@ -260,10 +260,10 @@ class _Invocation:
         assert host, "the graph has host ops, but no handler was given"
 
         def view(place: Place, tensor: Tensor) -> torch.Tensor:
-            shape, strides = (list(map(self._size, each)) for each in (tensor.shape, strides_of(tensor.shape)))
+            shape, strides = (list(map(self._size, sizes)) for sizes in (tensor.shape, strides_of(tensor.shape)))
             return tensor_at(self.bases[place.base] + place.offset, tensor.dtype, shape, strides, self.context.device)
 
         tensors, count = list(map(view, places, step.operands + step.results)), len(step.operands)
         # Any other handler gets copies, since it may change or keep its operands.
-        operands = tensors[:count] if is_collective(step) else [each.clone() for each in tensors[:count]]
+        operands = tensors[:count] if is_collective(step) else [operand.clone() for operand in tensors[:count]]
         host(step.call, operands, list(map(self._size, step.sizes)), tensors[count:])

@@ -61,15 +61,19 @@ class _StepList:
 
     def add_block(self, block: Sequence[Placed]) -> None:
         zeroed, first = list[Access](), len(self.steps)
-        for _, members in itertools.groupby(block, lambda each: each.step.phase):
+        for _, members in itertools.groupby(block, lambda placed: placed.step.phase):
             phase = list(members)
-            launch = self._launches[launch_name([self._plan.codes[each.step.code].name for each in phase])]
-            instances = [self._instance(each, launch) for each in phase]
+            launch = self._launches[launch_name([self._plan.codes[placed.step.code].name for placed in phase])]
+            instances = [self._instance(placed, launch) for placed in phase]
             if launch["call"]:
                 self._add_library_call(instances[0], launch["call"])
             else:
                 self._add_kernels(instances, launch)
-                zeroed += (each.accesses[number] for each in instances for number in launch["accumulators"][each.name])
+                zeroed += (
+                    instance.accesses[number]
+                    for instance in instances
+                    for number in launch["accumulators"][instance.name]
+                )
         if zeroed:  # They lie side by side.
             whole = zeroed[0]._replace(start=min(x.start for x in zeroed), stop=max(x.stop for x in zeroed))
             self.baked.add(whole.space)
@@ -79,8 +83,8 @@ class _StepList:
 
     def _instance(self, placed: Placed, launch: Launch) -> _Instance:
         code, sizes = self._plan.codes[placed.step.code], self._plan.sizes_of(placed.step, self._size)
-        self.written.update(each.base for each in placed.places[code.operands :])
-        places, accesses = tuple(self._mailbox.get(each.base, each) for each in placed.places), []
+        self.written.update(place.base for place in placed.places[code.operands :])
+        places, accesses = tuple(self._mailbox.get(place.base, place) for place in placed.places), []
         for number, (place, nbytes) in enumerate(zip(places, launch["bytes"][code.name], strict=True)):
             (base, start), length = (STATUS, 8) if place.base == NUMBER else (place, evaluate(nbytes, sizes))
             accesses.append(Access(base, start, start + length, number >= code.operands))
@@ -90,17 +94,19 @@ class _StepList:
         accesses, seconds = list[Access](), _LAUNCH_SECONDS
         for (step, _), _, sizes, own in instances:
             accesses += own + [Access(TABLE, 0, 8, False)] * step.writes_state
-            moving = sum(each.stop - each.start for each in own) / _BYTES_PER_SECOND
+            moving = sum(access.stop - access.start for access in own) / _BYTES_PER_SECOND
             seconds += max(moving, evaluate(self._plan.codes[step.code].flops, sizes) / _FLOPS)
         return Work(accesses, seconds)
 
     def _add_kernels(self, instances: Sequence[_Instance], launch: Launch) -> None:
         """Uses of one kernel share a launch only if they have as many units, so a phase may need several."""
         groups, wide = dict[str, dict[int, list[_Instance]]](), launch["wide"]
-        for each in instances:
-            code = self._plan.codes[each.placed.step.code]
-            groups.setdefault(each.name, {}).setdefault(max(evaluate(code.units, each.sizes), 0), []).append(each)
-            wide |= evaluate(code.cycles, {name: abs(n) for name, n in each.sizes.items()}) > LARGEST_NARROW_TOTAL
+        for instance in instances:
+            code = self._plan.codes[instance.placed.step.code]
+            groups.setdefault(instance.name, {}).setdefault(max(evaluate(code.units, instance.sizes), 0), []).append(
+                instance
+            )
+            wide |= evaluate(code.cycles, {name: abs(n) for name, n in instance.sizes.items()}) > LARGEST_NARROW_TOTAL
         for chosen in itertools.zip_longest(*(groups[name].items() for name in sorted(groups)), fillvalue=(0, [])):
             blocks, numbers = 0, []
             for units, equals in chosen:
@@ -108,10 +114,10 @@ class _StepList:
                 blocks += units * len(equals)
                 for (step, places), _, sizes, _ in equals:
                     self.rows += [STATUS if step.writes_state else OPEN_GATE, *places]
-                    self.rows += (Place(NUMBER, each) for each in sizes.values())
+                    self.rows += (Place(NUMBER, size) for size in sizes.values())
             if blocks:
                 make = functools.partial(_kernel, self._context, launch, wide, blocks, numbers)
-                work = self._work([each for _, equals in chosen for each in equals])
+                work = self._work([instance for _, equals in chosen for instance in equals])
                 self.steps.append(_Step(make, work, instances[0].placed.step.phase))
 
     def _add_library_call(self, instance: _Instance, call: Mapping[str, Any]) -> None:
@@ -119,7 +125,9 @@ class _StepList:
         views = [(result.shape, strides_of(result.shape), 0), *call["views"]]
         operands = []
         for number, dtype, view in zip((-1, *call["arguments"]), (result.dtype, *call["dtypes"]), views, strict=True):
-            shape, strides, (offset,) = ([evaluate(n, instance.sizes) for n in each] for each in (*view[:2], view[2:]))
+            shape, strides, (offset,) = (
+                [evaluate(n, instance.sizes) for n in sizes] for sizes in (*view[:2], view[2:])
+            )
             operands.append(
                 (places[number].base, places[number].offset + offset * dtype.itemsize, dtype, shape, strides)
             )
@@ -131,7 +139,7 @@ class _StepList:
     def add_reply(self) -> bool:
         """The mailbox comes back as soon as it is final, so the host can prepare the next call during this one."""
         writers = [
-            n for n, each in enumerate(self.steps) if any(x.space == TABLE and x.writes for x in each.work.accesses)
+            n for n, step in enumerate(self.steps) if any(x.space == TABLE and x.writes for x in step.work.accesses)
         ]
         work = Work([Access(TABLE, 0, 8 * self._first_row, False)], 4 * _LAUNCH_SECONDS)
         step = _Step(lambda arguments: Action(arguments.reply if writers else arguments.acknowledge), work)
@@ -184,7 +192,7 @@ class Run:
         self._context, self._expects_reply, self._steps = context, listed.add_reply(), listed.steps
         self._arguments, self._baked = Arguments(context, listed.rows, scalars, listed.written), sorted(listed.baked)
         self._upload, self._actions = Action(self._arguments.upload), [x.make(self._arguments) for x in self._steps]
-        self.works = [each.work for each in self._steps]
+        self.works = [step.work for step in self._steps]
         self._addresses: Sequence[int] = ()
         self._replays: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
@@ -195,7 +203,7 @@ class Run:
         if addresses != self._addresses:
             self._addresses = ()
             arguments.relocate(addresses)
-            self._graph_key = tuple([addresses[each] for each in self._baked if each != TABLE])
+            self._graph_key = tuple([addresses[base] for base in self._baked if base != TABLE])
             self._addresses = list(addresses)
         arguments.refresh()
         try:

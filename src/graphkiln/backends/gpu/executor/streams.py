@@ -31,7 +31,7 @@ def _dependencies(works: Sequence[Work]) -> list[set[int]]:
     needs = []
     for number, work in enumerate(works):
         found = set()
-        for space in {each.space for each in work.accesses}:
+        for space in {access.space for access in work.accesses}:
             recent[space] = [entry for entry in recent.get(space, ()) if entry[0] >= number - _WINDOW]
         for access in work.accesses:
             found |= {earlier for earlier, other in recent[access.space] if conflicts(access, other)}
@@ -66,16 +66,16 @@ def assign_streams(works: Sequence[Work], count: int) -> list[Task]:
         required = needs[number].union(outside) - {-1}
         costs = []
         for stream, tail in enumerate(tails[: work.most_streams]):
-            waits = (ends[each] + _CROSSING_SECONDS * (tasks[each].stream != stream) for each in required)
+            waits = (ends[need] + _CROSSING_SECONDS * (tasks[need].stream != stream) for need in required)
             start = max([ends[tail] if tail >= 0 else 0, *waits])
             is_reserved = heirs.get(tail, -1) > number
             costs.append((start + is_reserved * (work.seconds + _CROSSING_SECONDS), stream, start))
         _, stream, start = min(costs)
         clock, waits_for = list(clocks[tails[stream]]) if tails[stream] >= 0 else [-1] * count, []
-        for each in sorted(required, reverse=True):
-            if clock[tasks[each].stream] < each:
-                waits_for.append(each)
-                clock = list(map(max, clock, clocks[each]))
+        for need in sorted(required, reverse=True):
+            if clock[tasks[need].stream] < need:
+                waits_for.append(need)
+                clock = list(map(max, clock, clocks[need]))
         clock[stream] = tails[stream] = number
         tasks.append(Task(stream, tuple(waits_for)))
         ends.append(start + work.seconds)

@@ -34,7 +34,7 @@ class Position(NamedTuple):
     calls: tuple["Position", ...] = ()  # where each unfinished call goes on
 
     def with_registers(self, values: dict[int, Place]) -> "Position":
-        return self._replace(registers=tuple(values.get(n, each) for n, each in enumerate(self.registers)))
+        return self._replace(registers=tuple(values.get(n, place) for n, place in enumerate(self.registers)))
 
 
 class Placed(NamedTuple):
@@ -71,12 +71,12 @@ class Walker:
         walked, has_checks = 0, False
         while at.step < len(self._steps) and walked < _LONGEST:
             step, walked = self._steps[at.step], walked + 1
-            places = [self.place(each, at, size) for each in step.locations]
+            places = [self.place(location, at, size) for location in step.locations]
             following = at._replace(step=at.step + 1)
             match step:
                 case KernelStep():
-                    blocks.append([self._placed(each, at, size) for each in self._kernels_from(at.step)])
-                    has_checks |= any(x.space == "check" for each in blocks[-1] for x in each.step.locations)
+                    blocks.append([self._placed(kernel, at, size) for kernel in self._kernels_from(at.step)])
+                    has_checks |= any(x.space == "check" for placed in blocks[-1] for x in placed.step.locations)
                     at, walked = at._replace(step=at.step + len(blocks[-1])), walked + len(blocks[-1])
                 case LabelStep():
                     at = following
@@ -95,9 +95,9 @@ class Walker:
 
     def _kernels_from(self, number: int) -> list[KernelStep]:
         later = itertools.takewhile(
-            lambda each: isinstance(each, KernelStep), itertools.islice(self._steps, number, None)
+            lambda step: isinstance(step, KernelStep), itertools.islice(self._steps, number, None)
         )
-        return [each for each in later if isinstance(each, KernelStep)]
+        return [step for step in later if isinstance(step, KernelStep)]
 
     def _placed(self, step: KernelStep, at: Position, size: Callable[[Size], int]) -> Placed:
-        return Placed(step, tuple(self.place(each, at, size) for each in step.locations))
+        return Placed(step, tuple(self.place(location, at, size) for location in step.locations))

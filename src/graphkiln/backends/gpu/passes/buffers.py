@@ -28,19 +28,22 @@ def gather_accumulators(buffers: Buffers) -> None:
     for is_run, members in itertools.groupby(buffers.steps, lambda step: step.node.op is KERNEL):
         steps = list(members)
         if numbers := [number for step in steps if is_run for number in _accumulators(step)]:
-            home, last = Location("arena", len(buffers.arena)), max(buffers.arena[each].last for each in numbers)
+            home, last = Location("arena", len(buffers.arena)), max(buffers.arena[number].last for number in numbers)
             for number in numbers:
                 moved[number] = home
                 home = home._replace(offset=home.offset + _aligned(buffers.arena[number].nbytes))
                 buffers.arena[number] = buffers.arena[number]._replace(nbytes=0)
             buffers.arena.append(Lifetime(home.offset, steps[0].phase, last))
     for step in buffers.steps:
-        step.locations = [moved.get(each.number, each) if each.space == "arena" else each for each in step.locations]
+        step.locations = [
+            moved.get(location.number, location) if location.space == "arena" else location
+            for location in step.locations
+        ]
 
 
 def with_room_for_streams(buffers: Buffers) -> Buffers:
     """A buffer that is reused at once makes its new kernel wait for the old ones, whatever their streams."""
-    changes = [0] * (2 + max((each.last for each in buffers.arena), default=0))
+    changes = [0] * (2 + max((lifetime.last for lifetime in buffers.arena), default=0))
     for nbytes, first, last in buffers.arena:
         changes[first] += hint_of(nbytes)
         changes[last + 1] -= hint_of(nbytes)

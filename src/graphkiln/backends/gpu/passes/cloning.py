@@ -36,13 +36,15 @@ def cheaper_to_clone(graph: Graph, roots: Collection[Node]) -> set[Node]:
     recipes: dict[Node, frozenset[Node]] = {}
 
     def is_worth_cloning(node: Node, recipe: frozenset[Node]) -> bool:
-        cost, count = sum(each.op.cost for each in recipe), hint_of(node.numel)
+        cost, count = sum(member.op.cost for member in recipe), hint_of(node.numel)
         if cost > _DEAREST or len(recipe) > _LONGEST_RECIPE or (uses := evaluations.get(node, 0)) == math.inf:
             return False
         if uses > 2 * count:
             return cost * uses <= _LAUNCH_INSTRUCTIONS
-        leaves = {x for each in recipe for x in data_inputs(each) if x not in recipe and 2 * hint_of(x.numel) >= count}
-        return sum(each.dtype.itemsize for each in leaves) <= node.dtype.itemsize
+        leaves = {
+            x for member in recipe for x in data_inputs(member) if x not in recipe and 2 * hint_of(x.numel) >= count
+        }
+        return sum(leaf.dtype.itemsize for leaf in leaves) <= node.dtype.itemsize
 
     for node in graph.nodes:
         is_plain = (
@@ -54,7 +56,7 @@ def cheaper_to_clone(graph: Graph, roots: Collection[Node]) -> set[Node]:
             and node not in stored
             and not accumulates(node)
         ):
-            recipe = frozenset([node]).union(*(recipes.get(each, ()) for each in data_inputs(node)))
+            recipe = frozenset([node]).union(*(recipes.get(operand, ()) for operand in data_inputs(node)))
             if node in free or is_worth_cloning(node, recipe):
                 recipes[node] = recipe
     return free.union(recipes)

@@ -22,22 +22,22 @@ _LEAST_BUDGET = 1 << 20
 def _steps_before(token: Node) -> set[Node]:
     steps, pending, seen = set(), [token], {token}
     for node in pending:
-        for each in node.inputs:
-            if each.op is not UPDATE_STATE:
-                steps.add(each)
-            elif each not in seen:
-                seen.add(each)
-                pending.append(each)
+        for operand in node.inputs:
+            if operand.op is not UPDATE_STATE:
+                steps.add(operand)
+            elif operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
     return steps
 
 
 def _made_bytes(kernel: Node) -> int:
     assert isinstance(kernel.type, tuple)
-    return sum(hint_of(each.nbytes) for each in kernel.type if isinstance(each, Tensor))
+    return sum(hint_of(result.nbytes) for result in kernel.type if isinstance(result, Tensor))
 
 
 def _held_bytes(kernel: Node) -> int:
-    return sum(typical_bytes(each) for each in kernel.inputs[1:] if without_reshapes(each).op is ITEM)
+    return sum(typical_bytes(operand) for operand in kernel.inputs[1:] if without_reshapes(operand).op is ITEM)
 
 
 def _routine_of(kernel: Node) -> str | None:
@@ -51,21 +51,25 @@ class _Packer:
     def __init__(self, kernels: list[Node], needed_later: set[Node], is_plain: Callable[[Graph], bool]) -> None:
         self.packs: list[list[Node]] = []
         self._kernels, self._done, members = kernels, set[Node](), set(kernels)
-        plain_bodies = set(filter(is_plain, {each.attrs["body"] for each in kernels}))
-        self._plain = {each for each in kernels if each.attrs["body"] in plain_bodies}
-        self._needs = {each: _steps_before(each.inputs[0]) & members for each in kernels}
+        plain_bodies = set(filter(is_plain, {member.attrs["body"] for member in kernels}))
+        self._plain = {member for member in kernels if member.attrs["body"] in plain_bodies}
+        self._needs = {member: _steps_before(member.inputs[0]) & members for member in kernels}
         # Checks and an optimizer's scalars go first, since the host waits for them.
         self._early: dict[Node, None] = {}
-        for each in kernels:
-            if each in self._plain and _made_bytes(each) <= _TINY_BYTES and self._needs[each] <= self._early.keys():
-                self._early[each] = None
+        for member in kernels:
+            if (
+                member in self._plain
+                and _made_bytes(member) <= _TINY_BYTES
+                and self._needs[member] <= self._early.keys()
+            ):
+                self._early[member] = None
         # Nothing but maps waits for these, so they can wait for each other.
         self._leaves, urgent = set[Node](), set(needed_later)
-        for each in reversed(kernels):
-            if each in self._plain and each not in urgent:
-                self._leaves.add(each)
+        for member in reversed(kernels):
+            if member in self._plain and member not in urgent:
+                self._leaves.add(member)
             else:
-                urgent.update(self._needs[each])
+                urgent.update(self._needs[member])
         self._budget = max(sum(map(_held_bytes, self._leaves)) // _LAUNCHES_OF_UPDATES, _LEAST_BUDGET)
 
     def run(self) -> None:
@@ -89,14 +93,14 @@ class _Packer:
     def _mates(self, kernel: Node, later: list[Node]) -> list[Node]:
         if _routine_of(kernel):
             return []
-        ready = [each for each in later if each not in self._done and self._needs[each] <= self._done]
+        ready = [other for other in later if other not in self._done and self._needs[other] <= self._done]
         if not self._is_feeder(kernel):
-            return [each for each in ready[:_LOOK_AHEAD_FOR_TWINS] if each.attrs["body"] is kernel.attrs["body"]][:3]
+            return [other for other in ready[:_LOOK_AHEAD_FOR_TWINS] if other.attrs["body"] is kernel.attrs["body"]][:3]
         mates, made = [], _made_bytes(kernel)
-        for each in filter(self._is_feeder, ready):
-            if (made := made + _made_bytes(each)) > self._budget:
+        for feeder in filter(self._is_feeder, ready):
+            if (made := made + _made_bytes(feeder)) > self._budget:
                 break
-            mates.append(each)
+            mates.append(feeder)
         return mates
 
     def _is_feeder(self, kernel: Node) -> bool:
@@ -107,16 +111,18 @@ class _Packer:
         levels: dict[Node, int] = {}
         packs: dict[int, list[Node]] = {}
         for kernel in kernels:
-            levels[kernel] = 1 + max((levels.get(each, 0) for each in self._needs[kernel]), default=0)
+            levels[kernel] = 1 + max((levels.get(need, 0) for need in self._needs[kernel]), default=0)
             packs.setdefault(levels[kernel], []).append(kernel)
         for level in sorted(packs):
             self._launch(packs[level])
 
     def _launch(self, kernels: list[Node]) -> None:
         self._done.update(kernels)
-        bodies = list(dict.fromkeys(each.attrs["body"] for each in kernels))
+        bodies = list(dict.fromkeys(member.attrs["body"] for member in kernels))
         for first in range(0, len(bodies), _MOST_BODIES):
-            self.packs.append([each for each in kernels if each.attrs["body"] in bodies[first : first + _MOST_BODIES]])
+            self.packs.append(
+                [member for member in kernels if member.attrs["body"] in bodies[first : first + _MOST_BODIES]]
+            )
 
 
 def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:
@@ -142,8 +148,8 @@ def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:
         packer.run()
         for pack in packer.packs:
             number += 1
-            for each in pack:
-                new[each] = KERNEL(*map(copy, each.inputs), **{**each.attrs, "region": (number, None)})
+            for kernel in pack:
+                new[kernel] = KERNEL(*map(copy, kernel.inputs), **{**kernel.attrs, "region": (number, None)})
         if other:
             copy(other)
     return Graph(graph.parameters, list(map(copy, graph.outputs)), list(map(copy, graph.effects)))

@@ -68,7 +68,7 @@ def _windowed(routine: str, operands: Sequence[Node], shapes: Sequence[Shape], g
     if any((size + 2 * low - gap * (tap - 1) - 1) // step + 1 != n for size, tap, n, step, low, gap in axes):
         return None  # The library pads both ends alike.
     dtype, (batch, channels, *space) = narrowest_type(operands), shapes[3]
-    operands = [channels_last(narrowed(each, dtype)) for each in operands]
+    operands = [channels_last(narrowed(operand, dtype)) for operand in operands]
     result = LIBRARY(
         *operands, routine=routine, settings=tuple(geometry), result=Tensor(dtype, (batch, *space, channels))
     )
@@ -84,7 +84,7 @@ def _convolution_transposed(y: Node, weight: Node, geometry: Any, sizes: Shape) 
     strides, padding, dilations, groups = geometry = Geometry(*geometry)
     shape = (y.shape[0], weight.shape[1] * groups, *sizes)
     rest = [gap * (taps - 1) - low for gap, taps, low in zip(dilations, weight.shape[2:], padding, strict=True)]
-    if set(strides) == {1} == {groups} and all(isinstance(each, int) and each >= 0 for each in rest):
+    if set(strides) == {1} == {groups} and all(isinstance(operand, int) and operand >= 0 for operand in rest):
         # Only the forward routine can write into the arena.
         flipped = ops.transpose(weight, [1, 0, *range(2, weight.rank)])
         for axis, taps in enumerate(weight.shape[2:], 2):
@@ -114,7 +114,9 @@ def select_layers(graph: Graph) -> Graph:
     def select(node: Node, inputs: list[Node]) -> Node | None:
         if node.op is COMPOSITE and (layer := _LAYERS.get(node.attrs["name"])):
             operands = iter(inputs)
-            if found := layer(*(next(operands) if each == OPERAND else each for each in node.attrs["settings"])):
+            if found := layer(
+                *(next(operands) if setting == OPERAND else setting for setting in node.attrs["settings"])
+            ):
                 results[node] = found
         elif node.op is ITEM and node.inputs[0] in results:
             position: int = node.attrs["position"]
@@ -184,14 +186,14 @@ def select_routines(graph: Graph, prefers_library: Callable[[Node, DType], bool]
 def strided_view(node: Node) -> tuple[Node, Shape, Size] | None:
     """What lies behind a node's views, with the strides and offset that give the node, if any do."""
     axes = [Symbol(f"axis{number}", limit=size) for number, size in enumerate(node.shape)]
-    start = index = tuple(0 if each.limit == 1 else of_atom(each) for each in axes)
+    start = index = tuple(0 if axis.limit == 1 else of_atom(axis) for axis in axes)
     while node.op.source_index or node.op is RECOMPUTE:
         node, index = node.inputs[0], index if node.op is RECOMPUTE else source_index(node, index)
     position, origin = flatten(index, node.shape), dict.fromkeys(axes, 0)
     offset = substitute(position, origin)
-    strides = tuple(substitute(position, origin | {each: 1}) - offset for each in axes)
+    strides = tuple(substitute(position, origin | {axis: 1}) - offset for axis in axes)
     is_linear = position == offset + dot(start, strides) and symbols_of(offset).isdisjoint(axes)
-    return (node, strides, offset) if is_linear and all(at_most(0, each) for each in strides) else None
+    return (node, strides, offset) if is_linear and all(at_most(0, stride) for stride in strides) else None
 
 
 def _suits_routine(routine: str, operand: Node, strides: Shape) -> bool:
