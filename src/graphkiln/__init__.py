@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphkiln._version import __version__ as __version__
 from graphkiln.compat import old_pickles as _old_pickles
 from graphkiln.compat import pickling as _pickling
 from graphkiln.integrations import accelerate as _accelerate
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from graphkiln.training.distributed.state import whole_state_dict
     from graphkiln.training.optimizers.lamb import Lamb
 
-__version__ = "0.1.0"
 __all__ = [
     "BudgetError",
     "InputError",

@@ -118,9 +118,7 @@ class Assembly:
             if isinstance(step, KernelStep):
                 code = self._codes.setdefault(plan.codes[step.code], len(self._codes))
                 results = step.locations[plan.codes[step.code].operands :]
-                is_callers = any(
-                    result.space == "caller" and result.number < self._parameter_count for result in results
-                )
+                is_callers = any(space == "caller" and number < self._parameter_count for space, number, _ in results)
                 step = step._replace(code=code, writes_state=step.writes_state and is_callers)
             self.keep_alive(step.locations, step.phase)
             self._steps.append(step)

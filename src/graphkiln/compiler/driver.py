@@ -120,10 +120,9 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
     plan = plan._replace(names=tuple(parameter.attrs["name"] for parameter in graph.parameters))
     with unbound():
         objects = stage(kernel_compiler.assemble, plan.objects)
-    program = stage(target.load, plan, objects)
     if is_verifying():
-        check_placement(*program.typical_placement)
-    return program
+        check_placement(*plan.typical_placement())
+    return stage(target.load, plan, objects)
 
 
 class BudgetedProgram:

@@ -161,10 +161,8 @@ class _Linker:
     def _loop(self, node: Node, operands: list[Location], results: list[Location]) -> None:
         code, attrs, (body,) = self.code, node.attrs, node.attrs["regions"]
         count, walked, trips = attrs["carries"], attrs["sequences"], attrs["trips"]
-        rows = [
-            *(row_of(sequence.tensor) for sequence in read_in_place(node)[:walked]),
-            *types_of(body.outputs[count:]),
-        ]
+        rows = [row_of(sequence.tensor) for sequence in read_in_place(node)[:walked]]
+        rows += types_of(body.outputs[count:])
         cursors = [code.register() for _ in rows]
         first, step = (trips - 1, -1) if attrs["reverse"] else (0, 1)
         starts, advances = {}, {}

@@ -6,10 +6,9 @@ from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.ir import Graph, Node, Ref, Tensor
 from graphkiln.ir.ops.effects import CHECK, HOST
 from graphkiln.ir.ops.regions import KERNEL
-from graphkiln.ir.symbolic import hint_of
 from graphkiln.memory.buffers import Buffers, Lifetime, Step, tile_group_of
-from graphkiln.memory.offsets import Buffer, place
-from graphkiln.runtime.plan import HostStep, KernelStep, Plan
+from graphkiln.memory.offsets import place
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, typical_buffers
 
 
 def _errors(kernels: Sequence[Node]) -> dict[str, tuple[str, str, str | None]]:
@@ -27,7 +26,7 @@ def memory_of(node: Node) -> Tensor:
 
 
 def typical_offsets(arena: Sequence[Lifetime]) -> tuple[int, ...]:
-    return place([Buffer(hint_of(lifetime.nbytes), lifetime.first, lifetime.last) for lifetime in arena]).offsets
+    return place(typical_buffers(arena)).offsets
 
 
 def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) -> Plan:
@@ -41,16 +40,8 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
             return HostStep(step.phase, locations, *call, attrs["name"], (node.source,) if node.source else ())
         sizes, group = tuple(value for _, value in attrs["sizes"]), tile_group_of(node)
         tiles = group[1] if group else None
-        return KernelStep(
-            step.phase,
-            locations,
-            numbers[attrs["body"]],
-            sizes,
-            tiles,
-            step.writes_state,
-            attrs["sources"],
-            attrs["result_sources"],
-        )
+        sources = attrs["sources"], attrs["result_sources"]
+        return KernelStep(step.phase, locations, numbers[attrs["body"]], sizes, tiles, step.writes_state, *sources)
 
     return Plan(
         callers=tuple(memory_of(node) for node in (*graph.parameters, *graph.outputs)),

@@ -3,9 +3,10 @@
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple, get_args
 
 from graphkiln.ir import Tensor
+from graphkiln.ir.interpreter import HostHandler
 from graphkiln.ir.ops.chunks import in_chunk
 from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
@@ -14,10 +15,12 @@ from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of
 from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location
+from graphkiln.memory.offsets import Buffer, Placement
 from graphkiln.memory.problem import round_up
 
 # A run's status is zero, or this less the rank of a check that failed. So the highest is the earliest failure.
 FIRST_CHECK_CODE = 1 << 40
+Evaluator = Callable[[Size], int]  # gives the value of a symbolic size
 
 
 class Code(NamedTuple):
@@ -64,6 +67,13 @@ class HostStep(NamedTuple):
     results: tuple[Tensor, ...]
     name: str
     sources: tuple[str, ...]
+
+    def run(self, host: HostHandler | None, views: list[Any], size: Evaluator, copy: Callable[[Any], Any]) -> None:
+        """`views` are the arrays or tensors at its locations."""
+        assert host, "the graph has host ops, but no handler was given"
+        operands, results = views[: len(self.operands)], views[len(self.operands) :]
+        # Any other handler gets copies, since it may change or keep its operands.
+        host(self.call, operands if is_collective(self) else [*map(copy, operands)], [*map(size, self.sizes)], results)
 
 
 # Control flow. Each of these steps is a phase of its own. Registers hold addresses and counts, and belong to the host.
@@ -139,6 +149,10 @@ def is_collective(step: Step) -> bool:
     return isinstance(step, HostStep) and step.call.startswith(PREFIX)
 
 
+def typical_buffers(arena: Sequence[Lifetime]) -> list[Buffer]:
+    return [Buffer(hint_of(nbytes), first, last) for nbytes, first, last in arena]
+
+
 class Plan(NamedTuple):
     callers: tuple[Tensor, ...]  # what lies at each address that the caller passes
     threads: int  # what its blocks are sized for; any number can run it
@@ -174,20 +188,27 @@ class Plan(NamedTuple):
     @property
     def typical_bytes(self) -> int:
         """The arena, and every thread's scratch, at the symbols' typical sizes."""
-        ends = (offset + hint_of(buffer.nbytes) for offset, buffer in zip(self.offsets, self.arena, strict=True))
-        return round_up(max(ends, default=0)) + self.threads * self.scratch_bytes(hint_of)
+        return self.typical_placement()[1].height + self.threads * self.scratch_bytes(hint_of)
 
-    def scratch_bytes(self, size: Callable[[Size], int]) -> int:
+    def typical_placement(self) -> tuple[list[Buffer], Placement]:
+        buffers = typical_buffers(self.arena)
+        ends = (offset + buffer.size for offset, buffer in zip(self.offsets, buffers, strict=True))
+        return buffers, Placement(self.offsets, round_up(max(ends, default=0)))
+
+    def kernels_by_phase(self) -> list[list[KernelStep]]:
+        phases = itertools.groupby(self.steps, lambda step: step.phase)
+        return [[step for step in members if isinstance(step, KernelStep)] for _, members in phases]
+
+    def scratch_bytes(self, size: Evaluator) -> int:
         """One thread's: a region's slices, then what the kernel itself needs."""
         most = 0
-        for _, members in itertools.groupby(self.steps, lambda step: step.phase):
-            steps = [step for step in members if isinstance(step, KernelStep)]
+        for steps in self.kernels_by_phase():
             own = max((evaluate(self.codes[s.code].scratch_bytes, self.sizes_of(s, size)) for s in steps), default=0)
             slices = self.slices(steps, size) if steps and self.is_tiled(steps[0], size) else {}
             most = max(most, sum(map(round_up, slices.values())) + own)
         return most
 
-    def is_tiled(self, step: KernelStep, size: Callable[[Size], int]) -> bool:
+    def is_tiled(self, step: KernelStep, size: Evaluator) -> bool:
         """Whether it is in a region that has a tile for every thread."""
         return step.tiles is not None and size(step.tiles) >= self.threads
 
@@ -199,19 +220,16 @@ class Plan(NamedTuple):
             return step.tiles, own if isinstance(own, int) else (step.code, step.sizes)
 
         distinct = {}
-        for _, members in itertools.groupby(self.steps, lambda step: step.phase):
-            steps = [step for step in members if isinstance(step, KernelStep)]
-            numbers = dict.fromkeys(
-                location.number for step in steps for location in step.locations if location.space == "tile"
-            )
+        for steps in self.kernels_by_phase():
+            numbers = dict.fromkeys(number for step in steps for space, number, _ in step.locations if space == "tile")
             steps = steps if numbers else list({need(step): step for step in steps}.values())
             distinct[tuple(map(self.tiles.__getitem__, numbers)), frozenset(map(need, steps))] = steps
         return self._replace(steps=tuple(step for steps in distinct.values() for step in steps))
 
-    def sizes_of(self, step: KernelStep, size: Callable[[Size], int], chunk: int = 0) -> dict[str, int]:
+    def sizes_of(self, step: KernelStep, size: Evaluator, chunk: int = 0) -> dict[str, int]:
         return dict(zip(self.codes[step.code].symbols, map(in_chunk(size, chunk), step.sizes), strict=True))
 
-    def slices(self, steps: Sequence[KernelStep], size: Callable[[Size], int], chunk: int = 0) -> dict[Location, int]:
+    def slices(self, steps: Sequence[KernelStep], size: Evaluator, chunk: int = 0) -> dict[Location, int]:
         """The bytes of one tile's part of each value that stays inside a region."""
         size = in_chunk(size, chunk)
         return {
@@ -223,9 +241,8 @@ class Plan(NamedTuple):
         }
 
     def to_bytes(self) -> bytes:
-        return to_json(
-            self._replace(steps=cast(Any, [(type(member).__name__, *member) for member in self.steps]))
-        ).encode()
+        tagged_steps: Any = [(type(step).__name__, *step) for step in self.steps]
+        return to_json(self._replace(steps=tagged_steps)).encode()
 
     @staticmethod
     def from_bytes(data: bytes) -> "Plan":

@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import itertools
 import statistics
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -17,7 +18,6 @@ from graphkiln.ir.symbolic import Size, evaluate, hint_of
 from graphkiln.ir.text import to_text
 from graphkiln.memory.buffers import Location
 from graphkiln.memory.offsets import Buffer, Placement, Stacking, lower_bound
-from graphkiln.memory.problem import round_up
 from graphkiln.runtime.listing import Listing
 from graphkiln.runtime.observers import Lap, is_observed, run_observed
 from graphkiln.runtime.origin import Origin
@@ -32,7 +32,7 @@ _PROFILED_RUNS_KEPT = 101
 class Kernel:
     """One launch of generated code. Equal kernels share a name. `seconds` is None until it is profiled.
 
-    Once it is, the figures of a launch in a loop cover all trips.
+    The figures of a launch in a chunk loop cover all trips. In any other loop they do once it is profiled.
     """
 
     name: str
@@ -89,17 +89,15 @@ class Program(ABC):
         return self._without_repeats.scratch_bytes(size)
 
     @functools.cached_property
-    def typical_placement(self) -> tuple[list[Buffer], Placement]:
-        buffers = [Buffer(hint_of(lifetime.nbytes), lifetime.first, lifetime.last) for lifetime in self.plan.arena]
-        ends = (offset + buffer.size for offset, buffer in zip(self.plan.offsets, buffers, strict=True))
-        return buffers, Placement(self.plan.offsets, round_up(max(ends, default=0)))
+    def _typical_placement(self) -> tuple[list[Buffer], Placement]:
+        return self.plan.typical_placement()
 
     @functools.cached_property
     def _stacking(self) -> Stacking:
-        return Stacking(*self.typical_placement)
+        return Stacking(*self._typical_placement)
 
     def placement(self, nbytes: list[int]) -> Placement:
-        buffers, typical = self.typical_placement
+        buffers, typical = self._typical_placement
         return typical if nbytes == [buffer.size for buffer in buffers] else self._stacking.resize(nbytes)
 
 
@@ -134,14 +132,9 @@ class BoundProgram(ABC):
 
     @property
     def kernels(self) -> list[Kernel]:
-        pieces = self.launches
-        medians = map(statistics.median, zip(*self._profiles, strict=True)) if self._profiles else [None] * len(pieces)
-        figures = zip(pieces, medians, self._launch_counts(), strict=True)
-        kernels = ((self.kernel(steps, seconds), runs) for steps, seconds, runs in figures if steps)
-        return [
-            replace(kernel, flops=kernel.flops * runs, bytes_moved=kernel.bytes_moved * runs)
-            for kernel, runs in kernels
-        ]
+        medians = [statistics.median(times) for times in zip(*self._profiles, strict=True)]
+        figures = itertools.zip_longest(self.launches, medians, self._launch_counts())
+        return [self.kernel(steps, seconds, runs) for steps, seconds, runs in figures if steps]
 
     @property
     def host_steps(self) -> list[HostStep]:
@@ -153,21 +146,19 @@ class BoundProgram(ABC):
         calls = Counter(step.call for step in self.host_steps if self.host_profiles)
         return {call: statistics.median(x[call] for x in self.host_profiles) / 1e9 / n for call, n in calls.items()}
 
-    def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
+    def kernel(self, steps: list[KernelStep], seconds: float | None = None, runs: int = 1) -> Kernel:
         plan = self.program.plan
         codes = [plan.codes[step.code] for step in steps]
         flops = moved = 0
         for code, step in zip(codes, steps, strict=True):
             sizes = plan.sizes_of(step, self._size)
-            in_scratch = sum(
-                self._size(plan.tiles[location.number]) for location in step.locations if location.space == "tile"
-            )
+            in_scratch = sum(self._size(plan.tiles[number]) for space, number, _ in step.locations if space == "tile")
             flops, moved = flops + evaluate(code.flops, sizes), moved + evaluate(code.bytes_moved, sizes) - in_scratch
         name, ops = "+".join(code.name for code in codes), tuple(op for code in codes for op in code.ops)
         by_work = sorted(steps, key=lambda step: -hint_of(plan.codes[step.code].flops))
         sources = [source for step in by_work for source in step.sources]
         places, names = (tuple(dict.fromkeys(filter(None, map(part, sources)))) for part in (place_of, name_of))
-        return Kernel(name, ops, places, flops, moved, seconds, names=names)
+        return Kernel(name, ops, places, flops * runs, moved * runs, seconds, names=names)
 
     def listing(self) -> Listing:
         return Listing(self.program.plan, self._size, self._offsets)

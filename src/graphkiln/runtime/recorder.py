@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-import sys
 import tempfile
 import time
 import traceback
@@ -10,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from graphkiln._version import __version__
 from graphkiln.runtime.files import cache_folder
 
 _RECORDS_KEPT = 16
@@ -26,9 +26,7 @@ def record(error: BaseException, files: Callable[[], Mapping[str, str]], earlier
 
 def _described(error: BaseException) -> str:
     """The message is left out, since it may quote a value."""
-    versions = (
-        f"graphkiln {sys.modules['graphkiln'].__version__}, Python {platform.python_version()}, {platform.platform()}"
-    )
+    versions = f"graphkiln {__version__}, Python {platform.python_version()}, {platform.platform()}"
     return f"{versions}\n\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}"
 
 

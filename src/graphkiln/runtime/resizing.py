@@ -10,16 +10,7 @@ from numpy.typing import NDArray
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.memory.problem import round_up
-from graphkiln.runtime.plan import (
-    CallStep,
-    JumpStep,
-    KernelStep,
-    LabelStep,
-    OutputStep,
-    Plan,
-    ResizeStep,
-    ReturnStep,
-)
+from graphkiln.runtime.plan import CallStep, JumpStep, KernelStep, LabelStep, OutputStep, Plan, ResizeStep, ReturnStep
 
 _SLACK_BYTES = 320  # to align a frame, and for kernels that read past an end
 Memory = TypeVar("Memory")

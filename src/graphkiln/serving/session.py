@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln import __version__
+from graphkiln._version import __version__
 from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.compat.system import in_forked_child, unbind_thread
 from graphkiln.compiler.driver import collector_paused

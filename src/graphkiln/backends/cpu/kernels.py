@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphkiln.backends.cpu.codegen.blocked_transpose import turning_program
+from graphkiln.backends.cpu.codegen.blocked_transpose import blocked_transpose_program
 from graphkiln.backends.cpu.codegen.lowering import lower
 from graphkiln.backends.cpu.contraction.generator import contraction_program
 from graphkiln.backends.cpu.contraction.routines import Routine
@@ -37,7 +37,7 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads:
     if contraction := next((node for node in body.nodes if node.op is CONTRACT), None):
         program, routines = contraction_program(body, contraction, cpu, threads)
     else:
-        program = _SERIAL.get(body.outputs[0].op, turning_program)(body) or rows_program(body)
+        program = _SERIAL.get(body.outputs[0].op, blocked_transpose_program)(body) or rows_program(body)
     text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
     return Source(
         text,

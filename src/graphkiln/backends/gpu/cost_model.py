@@ -47,9 +47,8 @@ class GpuPreferences(Preferences):
         if candidate.root.op is BLOCK_REDUCE and candidate.root.attrs["block"] != ALL_ROWS:
             return False
         # A tile of a product leaves few registers, and few blocks to hide the wait for memory.
-        streams = {
-            x for member in (*cluster.candidates[1:], candidate) for x in member.reads if x.numel == cluster.extent
-        }
+        members = *cluster.candidates[1:], candidate
+        streams = {read for member in members for read in member.reads if read.numel == cluster.extent}
         updates = candidate.root.op is ASSIGN or any(stream.op is LOAD for stream in streams)
         is_light = len(streams - cluster.held.keys()) <= _MOST_EPILOGUE_STREAMS and cluster.size <= _LARGEST_EPILOGUE
         return is_light and not updates

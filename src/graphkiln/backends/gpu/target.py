@@ -158,9 +158,8 @@ class _TritonCompiler(KernelCompiler):
         return overwrites
 
     def _note_uses(self, graph: Graph) -> None:
-        self._uses = {
-            _maker_of(effect.inputs[1])[0]: Uses(is_gated=True) for effect in graph.effects if effect.op is ASSIGN
-        }
+        assigned = (effect.inputs[1] for effect in graph.effects if effect.op is ASSIGN)
+        self._uses = {_maker_of(value)[0]: Uses(is_gated=True) for value in assigned}
         for node in graph.nodes:
             if node.op is JOIN and not all(divides(POINTER_ALIGNMENT, part.tensor.nbytes) for part in node.inputs):
                 for body, number in map(_maker_of, node.inputs):

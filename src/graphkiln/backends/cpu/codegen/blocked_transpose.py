@@ -12,7 +12,7 @@ _ALIASING = 256  # Rows that are a multiple of this apart compete for a few sets
 _FEWEST_LINES = 512  # that one row of the result touches; fewer are still in L1 for the next row
 
 
-def _turned_shape(node: Node) -> Shape | None:
+def _transposed_shape(node: Node) -> Shape | None:
     """`[outer, rows, middle, columns]`, where the operand is contiguous along the rows."""
     if node.op is not TRANSPOSE:
         return None
@@ -23,16 +23,13 @@ def _turned_shape(node: Node) -> Shape | None:
     return shape if axis < node.rank - 1 and is_large else None
 
 
-def turning_program(body: Graph) -> Program | None:
+def blocked_transpose_program(body: Graph) -> Program | None:
     """None for any other kind of kernel."""
     if any(node.op.kind not in (Kind.SOURCE, Kind.MAP, Kind.VIEW) for node in body.nodes):
         return None
     extent = loop_extent(body.outputs[0])
-    if not (
-        shape := next(
-            (turned for turned in map(_turned_shape, body.nodes) if turned and product(turned) == extent), None
-        )
-    ):
+    shapes = filter(None, map(_transposed_shape, body.nodes))
+    if not (shape := next((shape for shape in shapes if product(shape) == extent), None)):
         return None
     program, (outer, rows, middle, columns) = Program(), shape
     width = _NARROWEST if hint_of(rows) % _ALIASING == 0 else 2 * _NARROWEST

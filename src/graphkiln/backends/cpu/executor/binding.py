@@ -215,7 +215,7 @@ class Tasks:
             units, step_cycles = self._units_and_cycles(number, step, chunk.number)
             tiles = units if region_tiles is None else max(self.size(region_tiles), 0)
             span = range(template.spans[number].start + chunk.shift, template.spans[number].stop + chunk.shift)
-            calls.append(KernelCall(template.addresses.functions[step.code], span, units // (tiles or 1)))
+            calls.append(KernelCall(template.functions[step.code], span, units // (tiles or 1)))
             cycles += step_cycles
         chunks = min(tiles, cycles // _CHUNK_CYCLES, threads * _CHUNKS_PER_THREAD)
         if threads < chunks < tiles:

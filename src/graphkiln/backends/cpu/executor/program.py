@@ -14,14 +14,14 @@ from graphkiln.backends.cpu.executor.binding import Schedule, Tasks
 from graphkiln.backends.cpu.executor.loader import Library
 from graphkiln.backends.cpu.executor.pacing import Pace
 from graphkiln.backends.cpu.executor.profiler import Stopwatch
-from graphkiln.backends.cpu.executor.template import Addresses, Template, launched_together
+from graphkiln.backends.cpu.executor.template import Template, launched_together
 from graphkiln.backends.cpu.executor.workspace import Workspace, WorkspacePool
 from graphkiln.compat.system import default_threads
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.symbolic import Size
 from graphkiln.runtime.observers import Lap
-from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep, is_collective
+from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep
 from graphkiln.runtime.profiling import is_profiling
 from graphkiln.runtime.program import BoundProgram, Program, evaluator
 from graphkiln.runtime.resizing import LateSizes, segment_from
@@ -38,21 +38,18 @@ class CpuProgram(Program):
         self.late_schedules: dict[Hashable, tuple[Schedule, int]] = {}  # each with the scratch that it needs
         self._library = Library(objects) if objects else None
         self._literals = [np.frombuffer(blob.data, np.uint8).copy() for blob in plan.literals]
-        self.addresses = Addresses(
-            [self._library.address(code.name) for code in plan.codes] if self._library else [],
-            [array.ctypes.data for array in self._literals],
-        )
+        self._functions = [self._library.address(code.name) for code in plan.codes] if self._library else []
         weakref.finalize(self, _workspaces.clear)
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         return BoundCpuProgram(self, sizes)
 
     def function_addresses(self) -> dict[str, int]:
-        return dict(zip((code.name for code in self.plan.codes), self.addresses.functions, strict=True))
+        return dict(zip((code.name for code in self.plan.codes), self._functions, strict=True))
 
     @functools.cached_property
     def template(self) -> Template:
-        return Template(self.plan, self.addresses)
+        return Template(self.plan, self._functions, [array.ctypes.data for array in self._literals])
 
 
 class BoundCpuProgram(BoundProgram):
@@ -151,6 +148,8 @@ class BoundCpuProgram(BoundProgram):
 
 
 class _Run(NamedTuple):
+    """One call's state, from the lease of its workspace to its end."""
+
     plan: Plan
     workspace: Workspace
     threads: int
@@ -171,15 +170,10 @@ class _Run(NamedTuple):
         return stops[0] if stops else None
 
     def _call_host(self, step: HostStep, size: Callable[[Size], int], addresses: list[int]) -> None:
-        assert self.host, "the graph has host ops, but no handler was given"
-
         def array(address: int, tensor: Tensor) -> Array:
             shape, nbytes = list(map(size, tensor.shape)), size(tensor.nbytes)
             if not nbytes:
                 return np.empty(shape, tensor.dtype.numpy)
             return np.ndarray(shape, tensor.dtype.numpy, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
-        arrays, count = list(map(array, addresses, step.operands + step.results)), len(step.operands)
-        # Any other handler gets copies, since it may change or keep its operands.
-        operands = arrays[:count] if is_collective(step) else [operand.copy() for operand in arrays[:count]]
-        self.host(step.call, operands, list(map(size, step.sizes)), arrays[count:])
+        step.run(self.host, list(map(array, addresses, step.operands + step.results)), size, np.ndarray.copy)

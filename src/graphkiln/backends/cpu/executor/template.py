@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,12 +21,6 @@ from graphkiln.ir.ops.chunks import chunk_count, in_chunk, in_first_chunk, index
 from graphkiln.ir.symbolic import Size, Symbol
 from graphkiln.memory.buffers import Location
 from graphkiln.runtime.plan import FIRST_CHECK_CODE, KernelStep, Plan
-
-
-@dataclass(frozen=True)
-class Addresses:
-    functions: Sequence[int]  # of each of the plan's codes
-    literals: Sequence[int]
 
 
 class _Row(NamedTuple):
@@ -72,8 +65,9 @@ class Template:
     A region's shared buffer has the row before.
     """
 
-    def __init__(self, plan: Plan, addresses: Addresses) -> None:
-        self.plan, self.addresses, self.registers = plan, addresses, Registers(plan)
+    def __init__(self, plan: Plan, functions: Sequence[int], literals: Sequence[int]) -> None:
+        """It takes the address of each of the plan's codes and literals."""
+        self.plan, self.functions, self._literals, self.registers = plan, functions, literals, Registers(plan)
         self.loops = _chunk_loops(plan)
         self.phases: dict[int, dict[int, list[KernelStep]]] = {}  # the launches, by the phase's first step
         for number, steps in launched_together(plan).items():
@@ -130,5 +124,5 @@ class Template:
             case "check":
                 return _Row(ZERO_SLOT, FIRST_CHECK_CODE - number)
             case "literal":
-                return _Row(ZERO_SLOT, self.addresses.literals[number] + offset)
+                return _Row(ZERO_SLOT, self._literals[number] + offset)
         return _Row(ZERO_SLOT, offset)

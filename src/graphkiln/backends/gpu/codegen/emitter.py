@@ -105,8 +105,8 @@ class Emitter:
 
     def bind_tile(self, over: Range, tile: Tile, start: str | None = None) -> None:
         """The indices from `start` on."""
-        lanes = f"tl.arange(0, {tile.size}).to(INDEX)[{':, None' if tile.axis == 0 else 'None, :'}]"
-        name = self.let(f"{start} + {lanes}" if start else lanes)
+        indices = f"tl.arange(0, {tile.size}).to(INDEX)[{':, None' if tile.axis == 0 else 'None, :'}]"
+        name = self.let(f"{start} + {indices}" if start else indices)
         exact = divides(tile.size, over.stop) if start else over.stop == tile.size
         mask = None if exact else self.let(f"{name} < {self.index(over.stop)}")
         self._scope[over.symbol] = _Bound(name, mask, _joined([tile.extents, self.extents(free_indices(over.stop))]))
@@ -269,7 +269,7 @@ class Emitter:
         self.line(f"tl.atomic_max({status}, {code}, {mask}, sem='relaxed')")
 
     def _tile_for(self, over: Range) -> Tile | None:
-        rows_are_taken = any(tile.axis == 0 and each in self._scope for each, tile in self.tiles.items())
+        rows_are_taken = any(tile.axis == 0 and index in self._scope for index, tile in self.tiles.items())
         if over.symbol not in self.tiles and self._spare_rows > 1 and not rows_are_taken:
             assert over.symbol.limit is not None
             if hint_of(over.symbol.limit) * 2 > self._spare_rows:
@@ -284,21 +284,20 @@ class Emitter:
             if over.symbol not in self._scope:
                 self.bind_tile(over, tile)
             for reduction in loop.reductions:
-                self._scope[reduction] = self._folded(
-                    reduction, self._term(reduction, reduction.dtype), reduction.dtype, tile
-                )
+                term = self._term(reduction, reduction.dtype)
+                self._scope[reduction] = self._folded(reduction, term, reduction.dtype, tile)
             self.statements(loop.body)
             return
         assert over.symbol not in self._scope, "a reduction is needed inside its own pass"
         self.hoist(values_used(statements_below([loop])))
         totals = {reduction: self._empty_total(reduction, tile) for reduction in loop.reductions}
         stop, varies = self.index(over.stop), self.extents(free_indices(over.stop))
-        has_lanes = any(index in self.tiles for index in free_indices(over.stop))
-        with self.counted("0", self._longest(over) if has_lanes else stop, tile.size if tile else 1) as counter:
+        is_ragged = any(index in self.tiles for index in free_indices(over.stop))
+        with self.counted("0", self._longest(over) if is_ragged else stop, tile.size if tile else 1) as counter:
             if tile:
                 self.bind_tile(over, tile, counter)
             else:
-                mask = self.let(f"{counter} < {stop}") if has_lanes else None
+                mask = self.let(f"{counter} < {stop}") if is_ragged else None
                 self._scope[over.symbol] = _Bound(counter, mask, varies)
             for reduction, (name, dtype) in totals.items():
                 combined = arithmetic.apply(reduction.combiner, [name, self._term(reduction, dtype)], dtype)

@@ -26,9 +26,7 @@ def lower(program: Program, tiles: dict[Symbol, Tile], warps: int, stages: int =
     emitter = Emitter(tiles, spare_rows)
     emitter.bind_scalar(program.unit, "unit")
     emitter.statements(program.body)
-    added_to = [
-        statement.buffer.argument for statement in statements_below(program.body) if isinstance(statement, Accumulate)
-    ]
-    accumulators = [argument for argument in added_to if argument is not None]
+    additions = (statement for statement in statements_below(program.body) if isinstance(statement, Accumulate))
+    accumulators = [addition.buffer.argument for addition in additions if addition.buffer.argument is not None]
     overwrites = [pair for pair in safe_overwrites(program) if pair[0] not in accumulators]
     return Body(emitter.lines, program.units, warps, stages, overwrites, accumulators)

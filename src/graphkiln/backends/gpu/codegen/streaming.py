@@ -82,14 +82,8 @@ def _turning_width(position: Range, values: list[Value]) -> Size | None:
             near, far = (evaluate(load.position, sizes | {position.symbol.name: at}) for at in (0, distance))
             return abs(int(far - near))
 
-        widths = [
-            divisor for divisor in divisors_of(position.symbol, [load.position]) if divides(divisor, position.stop)
-        ]
-        if (
-            step(1) > 2
-            and (width := next((candidate for candidate in widths if 0 < step(hint_of(candidate)) <= 16), None))
-            is not None
-        ):
+        widths = [width for width in divisors_of(position.symbol, [load.position]) if divides(width, position.stop)]
+        if step(1) > 2 and (width := next((n for n in widths if 0 < step(hint_of(n)) <= 16), None)) is not None:
             return width
     return None
 

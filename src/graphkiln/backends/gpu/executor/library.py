@@ -43,20 +43,10 @@ def _as_images(tensors: Sequence[torch.Tensor], geometry: Sequence[Any]) -> tupl
     """Channels second, as PyTorch names them, and with at least two spatial axes."""
     strides, padding, dilations, groups = geometry
     if len(strides) == 1:
-        tensors, strides, padding, dilations = (
-            [x[:, None] for x in tensors],
-            (1, *strides),
-            (0, *padding),
-            (1, *dilations),
-        )
-    return [tensor.movedim(-1, 1) for tensor in tensors], [
-        strides,
-        padding,
-        dilations,
-        False,
-        [0] * len(strides),
-        groups,
-    ]
+        tensors = [tensor[:, None] for tensor in tensors]
+        strides, padding, dilations = (1, *strides), (0, *padding), (1, *dilations)
+    options = [strides, padding, dilations, False, [0] * len(strides), groups]
+    return [tensor.movedim(-1, 1) for tensor in tensors], options
 
 
 def _takes_cudnn_channels_last(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:

@@ -21,6 +21,5 @@ def peak_rates(index: int) -> tuple[float, float]:
     with torch.cuda.device(index):
         a = torch.arange(_SIDE * _SIDE, device="cuda").view(_SIDE, _SIDE).sin().bfloat16()
         b = torch.empty_like(a)
-        return 2 * _SIDE**3 / _best_seconds(lambda: torch.mm(a, a, out=b)), 2 * a.nbytes / _best_seconds(
-            lambda: b.copy_(a)
-        )
+        product_seconds, copy_seconds = _best_seconds(lambda: torch.mm(a, a, out=b)), _best_seconds(lambda: b.copy_(a))
+        return 2 * _SIDE**3 / product_seconds, 2 * a.nbytes / copy_seconds

@@ -19,7 +19,7 @@ from graphkiln.backends.gpu.executor import contexts
 from graphkiln.backends.gpu.executor.arguments import LARGEST_SCALAR
 from graphkiln.backends.gpu.executor.contexts import ExecutionContext
 from graphkiln.backends.gpu.executor.library import tensor_at
-from graphkiln.backends.gpu.executor.runs import Run
+from graphkiln.backends.gpu.executor.runs import Run, StepList
 from graphkiln.backends.gpu.executor.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
@@ -27,21 +27,13 @@ from graphkiln.ir.ops.views import strides_of
 from graphkiln.ir.serialization import from_json
 from graphkiln.memory.problem import round_up
 from graphkiln.runtime.observers import Lap, on_pause
-from graphkiln.runtime.plan import (
-    HostStep,
-    JumpStep,
-    KernelStep,
-    OutputStep,
-    Plan,
-    ResizeStep,
-    Step,
-    is_collective,
-)
+from graphkiln.runtime.plan import HostStep, JumpStep, KernelStep, OutputStep, Plan, ResizeStep, Step, is_collective
 from graphkiln.runtime.profiling import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program, evaluator
 from graphkiln.runtime.resizing import LateSizes, new_frame
 
 _MOST_STRETCHES = 1024
+Laps = list[Lap] | None  # None unless the call is being profiled
 
 
 class GpuProgram(Program):
@@ -72,11 +64,9 @@ class GpuProgram(Program):
 def _operand_count(plan: Plan, step: Step) -> int:
     if isinstance(step, KernelStep):
         return plan.codes[step.code].operands
-    return (
-        len(step.operands)
-        if isinstance(step, HostStep)
-        else len(step.locations) * isinstance(step, JumpStep | ResizeStep)
-    )
+    if isinstance(step, HostStep):
+        return len(step.operands)
+    return len(step.locations) if isinstance(step, JumpStep | ResizeStep) else 0
 
 
 class BoundGpuProgram(BoundProgram):
@@ -94,11 +84,10 @@ class BoundGpuProgram(BoundProgram):
 
     @functools.cached_property
     def launches(self) -> list[list[KernelStep]]:
-        phases = itertools.groupby(self.program.plan.steps, lambda step: step.phase)
-        return [[step for step in steps if isinstance(step, KernelStep)] for _, steps in phases]
+        return self.program.plan.kernels_by_phase()
 
-    def kernel(self, steps: list[KernelStep], seconds: float | None = None) -> Kernel:
-        kernel = super().kernel(steps, seconds)
+    def kernel(self, steps: list[KernelStep], seconds: float | None = None, runs: int = 1) -> Kernel:
+        kernel = super().kernel(steps, seconds, runs)
         return dataclasses.replace(kernel, name=launch_name(kernel.name.split("+")), gpu=self.program.index)
 
     def read(self, address: int, nbytes: int) -> Array:
@@ -123,7 +112,7 @@ class BoundGpuProgram(BoundProgram):
                 if run and arrays and not functools.reduce(operator.or_, arrays(bases)) % POINTER_ALIGNMENT:
                     _raise_for(run(bases, laps), program.plan)
                 else:
-                    self._walk(_Invocation(self, context, bases, LateSizes(self.sizes), laps), host)
+                    self._walk(_Invocation(self, context, bases, laps), host)
         except BaseException:
             program.settle(host)
             raise
@@ -165,19 +154,12 @@ def _raise_for(status: int, plan: Plan) -> None:
 class _Invocation:
     """The long way through one call. Memory that kernels cannot use where it lies is copied there and back."""
 
-    def __init__(
-        self,
-        bound: BoundGpuProgram,
-        context: ExecutionContext,
-        bases: list[int],
-        late: LateSizes,
-        laps: list[Lap] | None,
-    ) -> None:
-        self.context, self.late, self.laps = context, late, laps
+    def __init__(self, bound: BoundGpuProgram, context: ExecutionContext, bases: list[int], laps: Laps) -> None:
+        self.context, self.late, self.laps = context, LateSizes(bound.sizes), laps
         self.arrays: list[int] = []  # the bases that must be aligned
         self.copies: dict[int, tuple[int, torch.Tensor]] = {}
         self._bound, self._plan, self._given = bound, bound.program.plan, FIRST_CALLER
-        self._size = evaluator(dict(late.sizes))
+        self._size = evaluator(dict(self.late.sizes))
         self._scalars: dict[int, int] = {}
         self._frames: dict[int, torch.Tensor] = {}
         self.bases = bases[:FIRST_CALLER] + [0] * (len(self._plan.callers) + len(bound.frame_bases))
@@ -213,14 +195,12 @@ class _Invocation:
         bound, key = self._bound, (self.context, at, *self.late.sizes.values())
         if not (found := bound.stretches.get(key)):
             blocks, end = bound.walker.stretch(at, self._size)
-            run = (
-                Run(self._plan, bound.program.launches, blocks, self._size, self.context, self._scalars)
-                if blocks
-                else None
-            )
+            steps = StepList(self._plan, bound.program.launches, self._size, self.context, self._scalars)
+            for block in blocks:
+                steps.add_block(block)
             if len(bound.stretches) >= _MOST_STRETCHES:
                 bound.stretches.clear()
-            found = bound.stretches[key] = run, end
+            found = bound.stretches[key] = Run(steps) if blocks else None, end
         return found
 
     def do_step(self, at: Position, host: HostHandler | None) -> Position:
@@ -256,14 +236,9 @@ class _Invocation:
         self.bases[base] = self._frames[base].data_ptr()
         return at.with_registers({step.frame: Place(base, 0)})
 
-    def _run_host_op(self, step: HostStep, places: list[Place], host: Any) -> None:
-        assert host, "the graph has host ops, but no handler was given"
-
+    def _run_host_op(self, step: HostStep, places: list[Place], host: HostHandler | None) -> None:
         def view(place: Place, tensor: Tensor) -> torch.Tensor:
             shape, strides = (list(map(self._size, sizes)) for sizes in (tensor.shape, strides_of(tensor.shape)))
             return tensor_at(self.bases[place.base] + place.offset, tensor.dtype, shape, strides, self.context.device)
 
-        tensors, count = list(map(view, places, step.operands + step.results)), len(step.operands)
-        # Any other handler gets copies, since it may change or keep its operands.
-        operands = tensors[:count] if is_collective(step) else [operand.clone() for operand in tensors[:count]]
-        host(step.call, operands, list(map(self._size, step.sizes)), tensors[count:])
+        step.run(host, list(map(view, places, step.operands + step.results)), self._size, torch.Tensor.clone)

@@ -19,6 +19,7 @@ from graphkiln.ir.symbolic import Size, evaluate
 from graphkiln.memory.streams import Task
 from graphkiln.runtime.observers import Lap
 from graphkiln.runtime.plan import Plan
+from graphkiln.runtime.program import evaluator
 from graphkiln.runtime.settings import is_verifying
 
 _MOST_GRAPHS = 8
@@ -41,8 +42,8 @@ class _Step(NamedTuple):
     phase: int | None = None
 
 
-class _StepList:
-    """Lists the steps, and the rows of the table."""
+class StepList:
+    """Turns kernels into launches and rows of the argument table. `scalars` has the bytes at each host address."""
 
     def __init__(
         self,
@@ -56,8 +57,8 @@ class _StepList:
         self.rows: list[Place] = []
         self.baked: set[int] = set()  # the bases that a captured graph holds, where kernels read them from the table
         self.written: set[int] = set()
-        self._plan, self._launches, self._size, self._context = plan, launches, size, context
-        self._mailbox, self._first_row = mailbox_places(scalars), mailbox_words(scalars)
+        self._plan, self._launches, self._size, self.context = plan, launches, size, context
+        self.scalars, self._mailbox, self._first_row = scalars, mailbox_places(scalars), mailbox_words(scalars)
 
     def add_block(self, block: Sequence[Placed]) -> None:
         zeroed, first = list[Access](), len(self.steps)
@@ -69,17 +70,12 @@ class _StepList:
                 self._add_library_call(instances[0], launch["call"])
             else:
                 self._add_kernels(instances, launch)
-                zeroed += (
-                    instance.accesses[number]
-                    for instance in instances
-                    for number in launch["accumulators"][instance.name]
-                )
+                zeroed += (use.accesses[number] for use in instances for number in launch["accumulators"][use.name])
         if zeroed:  # They lie side by side.
             whole = zeroed[0]._replace(start=min(x.start for x in zeroed), stop=max(x.stop for x in zeroed))
             self.baked.add(whole.space)
-            self.steps.insert(
-                first, _Step(functools.partial(_zeroing, self._context, whole), Work([whole], _LAUNCH_SECONDS))
-            )
+            zeroing = functools.partial(_zeroing, self.context, whole)
+            self.steps.insert(first, _Step(zeroing, Work([whole], _LAUNCH_SECONDS)))
 
     def _instance(self, placed: Placed, launch: Launch) -> _Instance:
         code, sizes = self._plan.codes[placed.step.code], self._plan.sizes_of(placed.step, self._size)
@@ -103,9 +99,8 @@ class _StepList:
         groups, wide = dict[str, dict[int, list[_Instance]]](), launch["wide"]
         for instance in instances:
             code = self._plan.codes[instance.placed.step.code]
-            groups.setdefault(instance.name, {}).setdefault(max(evaluate(code.units, instance.sizes), 0), []).append(
-                instance
-            )
+            units = max(evaluate(code.units, instance.sizes), 0)
+            groups.setdefault(instance.name, {}).setdefault(units, []).append(instance)
             wide |= evaluate(code.cycles, {name: abs(n) for name, n in instance.sizes.items()}) > LARGEST_NARROW_TOTAL
         for chosen in itertools.zip_longest(*(groups[name].items() for name in sorted(groups)), fillvalue=(0, [])):
             blocks, numbers = 0, []
@@ -116,24 +111,21 @@ class _StepList:
                     self.rows += [STATUS if step.writes_state else OPEN_GATE, *places]
                     self.rows += (Place(NUMBER, size) for size in sizes.values())
             if blocks:
-                make = functools.partial(_kernel, self._context, launch, wide, blocks, numbers)
+                make = functools.partial(_kernel, self.context, launch, wide, blocks, numbers)
                 work = self._work([instance for _, equals in chosen for instance in equals])
                 self.steps.append(_Step(make, work, instances[0].placed.step.phase))
 
     def _add_library_call(self, instance: _Instance, call: Mapping[str, Any]) -> None:
         (step, places), result = instance.placed, call["result"]
         views = [(result.shape, strides_of(result.shape), 0), *call["views"]]
-        operands = []
+        operands, size = [], evaluator(instance.sizes)
         for number, dtype, view in zip((-1, *call["arguments"]), (result.dtype, *call["dtypes"]), views, strict=True):
-            shape, strides, (offset,) = (
-                [evaluate(n, instance.sizes) for n in sizes] for sizes in (*view[:2], view[2:])
-            )
-            operands.append(
-                (places[number].base, places[number].offset + offset * dtype.itemsize, dtype, shape, strides)
-            )
-            self.baked.add(places[number].base)
+            (base, start), (shape, strides, offset) = places[number], view
+            start += size(offset) * dtype.itemsize
+            operands.append((base, start, dtype, list(map(size, shape)), list(map(size, strides))))
+            self.baked.add(base)
         accesses, seconds, _ = self._work([instance])
-        make = functools.partial(_library_call, self._context, call, operands)
+        make = functools.partial(_library_call, self.context, call, operands)
         self.steps.append(_Step(make, Work(accesses, seconds + 2 * _LAUNCH_SECONDS, _LIBRARY_STREAMS), step.phase))
 
     def add_reply(self) -> bool:
@@ -175,22 +167,12 @@ def _library_call(
 
 
 class Run:
-    """It belongs to one context. `scalars` gives the bytes at each base that lies in host memory."""
+    """Launches a finished list of steps: one by one at first, and as a CUDA graph once its addresses recur."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        launches: Mapping[str, Launch],
-        blocks: Sequence[Sequence[Placed]],
-        size: Callable[[Size], int],
-        context: ExecutionContext,
-        scalars: Mapping[int, int],
-    ) -> None:
-        listed = _StepList(plan, launches, size, context, scalars)
-        for block in blocks:
-            listed.add_block(block)
-        self._context, self._expects_reply, self._steps = context, listed.add_reply(), listed.steps
-        self._arguments, self._baked = Arguments(context, listed.rows, scalars, listed.written), sorted(listed.baked)
+    def __init__(self, listed: StepList) -> None:
+        self._context, self._expects_reply, self._steps = listed.context, listed.add_reply(), listed.steps
+        self._arguments = Arguments(listed.context, listed.rows, listed.scalars, listed.written)
+        self._baked = sorted(listed.baked)
         self._upload, self._actions = Action(self._arguments.upload), [x.make(self._arguments) for x in self._steps]
         self.works = [step.work for step in self._steps]
         self._addresses: Sequence[int] = ()

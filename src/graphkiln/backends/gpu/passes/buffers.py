@@ -35,10 +35,7 @@ def gather_accumulators(buffers: Buffers) -> None:
                 buffers.arena[number] = buffers.arena[number]._replace(nbytes=0)
             buffers.arena.append(Lifetime(home.offset, steps[0].phase, last))
     for step in buffers.steps:
-        step.locations = [
-            moved.get(location.number, location) if location.space == "arena" else location
-            for location in step.locations
-        ]
+        step.locations = [moved.get(home.number, home) if home.space == "arena" else home for home in step.locations]
 
 
 def with_room_for_streams(buffers: Buffers) -> Buffers:

@@ -41,9 +41,8 @@ def cheaper_to_clone(graph: Graph, roots: Collection[Node]) -> set[Node]:
             return False
         if uses > 2 * count:
             return cost * uses <= _LAUNCH_INSTRUCTIONS
-        leaves = {
-            x for member in recipe for x in data_inputs(member) if x not in recipe and 2 * hint_of(x.numel) >= count
-        }
+        inputs = {operand for member in recipe for operand in data_inputs(member)} - recipe
+        leaves = [operand for operand in inputs if 2 * hint_of(operand.numel) >= count]
         return sum(leaf.dtype.itemsize for leaf in leaves) <= node.dtype.itemsize
 
     for node in graph.nodes:

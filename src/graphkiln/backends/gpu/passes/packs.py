@@ -51,25 +51,22 @@ class _Packer:
     def __init__(self, kernels: list[Node], needed_later: set[Node], is_plain: Callable[[Graph], bool]) -> None:
         self.packs: list[list[Node]] = []
         self._kernels, self._done, members = kernels, set[Node](), set(kernels)
-        plain_bodies = set(filter(is_plain, {member.attrs["body"] for member in kernels}))
-        self._plain = {member for member in kernels if member.attrs["body"] in plain_bodies}
-        self._needs = {member: _steps_before(member.inputs[0]) & members for member in kernels}
+        plain_bodies = set(filter(is_plain, {kernel.attrs["body"] for kernel in kernels}))
+        self._plain = {kernel for kernel in kernels if kernel.attrs["body"] in plain_bodies}
+        self._needs = {kernel: _steps_before(kernel.inputs[0]) & members for kernel in kernels}
         # Checks and an optimizer's scalars go first, since the host waits for them.
         self._early: dict[Node, None] = {}
-        for member in kernels:
-            if (
-                member in self._plain
-                and _made_bytes(member) <= _TINY_BYTES
-                and self._needs[member] <= self._early.keys()
-            ):
-                self._early[member] = None
+        for kernel in kernels:
+            is_tiny = kernel in self._plain and _made_bytes(kernel) <= _TINY_BYTES
+            if is_tiny and self._needs[kernel] <= self._early.keys():
+                self._early[kernel] = None
         # Nothing but maps waits for these, so they can wait for each other.
         self._leaves, urgent = set[Node](), set(needed_later)
-        for member in reversed(kernels):
-            if member in self._plain and member not in urgent:
-                self._leaves.add(member)
+        for kernel in reversed(kernels):
+            if kernel in self._plain and kernel not in urgent:
+                self._leaves.add(kernel)
             else:
-                urgent.update(self._needs[member])
+                urgent.update(self._needs[kernel])
         self._budget = max(sum(map(_held_bytes, self._leaves)) // _LAUNCHES_OF_UPDATES, _LEAST_BUDGET)
 
     def run(self) -> None:
@@ -118,11 +115,10 @@ class _Packer:
 
     def _launch(self, kernels: list[Node]) -> None:
         self._done.update(kernels)
-        bodies = list(dict.fromkeys(member.attrs["body"] for member in kernels))
+        bodies = list(dict.fromkeys(kernel.attrs["body"] for kernel in kernels))
         for first in range(0, len(bodies), _MOST_BODIES):
-            self.packs.append(
-                [member for member in kernels if member.attrs["body"] in bodies[first : first + _MOST_BODIES]]
-            )
+            chosen = bodies[first : first + _MOST_BODIES]
+            self.packs.append([kernel for kernel in kernels if kernel.attrs["body"] in chosen])
 
 
 def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:

@@ -114,9 +114,8 @@ def select_layers(graph: Graph) -> Graph:
     def select(node: Node, inputs: list[Node]) -> Node | None:
         if node.op is COMPOSITE and (layer := _LAYERS.get(node.attrs["name"])):
             operands = iter(inputs)
-            if found := layer(
-                *(next(operands) if setting == OPERAND else setting for setting in node.attrs["settings"])
-            ):
+            arguments = [next(operands) if setting == OPERAND else setting for setting in node.attrs["settings"]]
+            if found := layer(*arguments):
                 results[node] = found
         elif node.op is ITEM and node.inputs[0] in results:
             position: int = node.attrs["position"]
