@@ -1,4 +1,4 @@
-"""What the pipeline asks of a processor."""
+"""The interface that a backend gives the compiler: its passes, fusion, kernel compiler and loader."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

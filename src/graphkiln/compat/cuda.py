@@ -1,14 +1,16 @@
 """PyTorch's private functions for CUDA streams, raw device memory and cuDNN."""
 
+from collections.abc import Callable
+
 import torch
 
 from graphkiln.compat.probes import probe, require
 
 with probe():
     if torch.backends.cuda.is_built():
-        current_raw_stream = torch._C._cuda_getCurrentRawStream
+        current_raw_stream: Callable[[int], int] = require(torch._C, "_cuda_getCurrentRawStream")
 with probe():
-    spin_on_current_stream = torch.cuda._sleep  # Takes a number of the GPU's cycles.
+    spin_on_current_stream: Callable[[int], None] = torch.cuda._sleep  # Takes a number of the GPU's cycles.
 with probe():
     storage_at = torch._C._construct_storage_from_data_pointer
 with probe():

@@ -1,4 +1,4 @@
-"""Compiles a graph whose weights never change."""
+"""Compiles a graph with constant weights, for inference: all that depends only on them is folded and pre-packed."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,15 +1,15 @@
-"""Lowers control flow to labels and jumps between straight blocks, each of which is planned as a graph of its own.
+"""Lowers control flow to labels and jumps between basic blocks, each of which is planned as a graph of its own.
 
-Carries are refs that the body updates in place. Rows of a sequence, and a function's arguments and results, are
-reached through registers, so they are never copied.
+Loop-carried values are refs that the body updates in place. Rows of a sequence, and a function's arguments and results,
+are reached through registers, so they are never copied.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from graphkiln.compiler.assembly import Assembly, Frame
 from graphkiln.compiler.plan_builder import memory_of
+from graphkiln.compiler.plan_merger import Frame, PlanMerger
 from graphkiln.ir import DType, Graph, Node, Tensor, ops
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.ops.control import (
@@ -40,7 +40,7 @@ Action = Callable[[], None]
 def link(graph: Graph, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan], threads: int) -> Plan:
     """`graph` has been through `rewrite` already, and its regions have not."""
     count = len(graph.parameters)
-    linker = _Linker(Assembly(count), rewrite, plan_block)
+    linker = _Linker(PlanMerger(count), rewrite, plan_block)
     callers = [memory_of(node) for node in (*graph.parameters, *graph.outputs)]
     places = [Location("caller", number) for number in range(len(callers))]
     ask = functools.partial(linker.code.add, OutputStep, ()) if has_late_outputs(graph) else None
@@ -58,6 +58,8 @@ def _number(value: Size) -> Location:
 
 @dataclass
 class _Subroutine:
+    """A function whose body has been emitted once, with the registers of its calling convention."""
+
     call: Node
     label: int
     frame: Frame
@@ -69,7 +71,9 @@ class _Subroutine:
 
 
 class _Linker:
-    def __init__(self, code: Assembly, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan]) -> None:
+    def __init__(
+        self, code: PlanMerger, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan]
+    ) -> None:
         self.code, self.call_depth = code, 0
         self._rewrite, self._plan_block = rewrite, plan_block
         self._functions: dict[Graph, _Subroutine] = {}

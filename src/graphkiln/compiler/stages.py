@@ -39,7 +39,8 @@ _is_afresh = ContextVar("is_afresh", default=False)
 def stage(function: Callable[P, Result], *arguments: P.args, **options: P.kwargs) -> Result:
     start = time.perf_counter()
     result = function(*arguments, **options)
-    name, seconds = _NAMES.get(function.__name__) or function.__name__.strip("_<>"), time.perf_counter() - start
+    seconds, name = time.perf_counter() - start, getattr(function, "func", function).__name__  # It may be a partial.
+    name = _NAMES.get(name) or name.strip("_<>")
     _log.debug("%s took %.3f s", name, seconds)
     for listener in _listeners.get():
         listener(name, seconds, result)
@@ -66,7 +67,11 @@ def listening(listener: Listener, afresh: bool = False) -> Iterator[None]:
 
 
 class Compilation:
-    """A cache entry holds the timings of the compilation that made it. What a user's code shapes is not cached."""
+    """One compilation's timings, dumps, failure record and access to the cache.
+
+    A cache entry holds the timings of the compilation that made it. Nothing is cached while a user's target or rewrite
+    rule is in use.
+    """
 
     def __init__(self, graph: Graph, target: Target) -> None:
         rewrites = (rule.rewrite for rule in (*simplify.RULES, *reductions.RULES))

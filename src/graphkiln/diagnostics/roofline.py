@@ -69,7 +69,7 @@ def _peak_bandwidth() -> float:
 @cache
 def machine_limits(gpu: int | None = None) -> Limits:
     if gpu is not None:
-        from graphkiln.backends.gpu.executor.limits import peak_rates
+        from graphkiln.backends.gpu.executor.peak_rates import peak_rates
 
         return Limits(*peak_rates(gpu))
     return Limits(peak_flops(), _peak_bandwidth())

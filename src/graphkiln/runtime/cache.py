@@ -1,4 +1,4 @@
-"""A disk cache that parallel jobs share. Whatever goes wrong with it costs only speed."""
+"""The disk cache of plans and object code, which processes share. A fault in it costs only speed."""
 
 import hashlib
 import itertools

@@ -1,4 +1,4 @@
-"""Reads files so that later changes to them do not matter, and writes them so that they are never seen half written."""
+"""Snapshot reads, which later changes to a file cannot affect, and atomic writes."""
 
 import errno
 import functools

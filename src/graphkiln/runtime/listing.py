@@ -1,4 +1,4 @@
-"""A plan at one set of sizes, for people: what each step reads and writes, in which order, and where that lies."""
+"""Prints a plan at concrete sizes: its graph of kernels, its execution order and its memory map."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Lets diagnostics see or replace the runs of every program. With none at work, a run pays for one test."""
+"""Hooks through which diagnostics watch or replace the runs of every program. With none set, a run pays one test."""
 
 import functools
 import sys

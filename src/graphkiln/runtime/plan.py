@@ -1,4 +1,7 @@
-"""Everything that running a compiled graph takes, as plain data with symbolic sizes."""
+"""The execution plan: a compiled graph's steps, buffers and kernels, as plain data with symbolic sizes.
+
+Steps are grouped into phases. The steps of one phase are independent, so they may run at the same time.
+"""
 
 import itertools
 import json
@@ -24,7 +27,7 @@ Evaluator = Callable[[Size], int]  # gives the value of a symbolic size
 
 
 class Code(NamedTuple):
-    """One generated function. Its sizes are in its own symbols."""
+    """One generated function, with its cost and its grid of `units`. Its sizes are in its own symbols."""
 
     name: str
     symbols: tuple[str, ...]
@@ -43,6 +46,8 @@ class Code(NamedTuple):
 
 
 class KernelStep(NamedTuple):
+    """Launches the plan's code of that number on the buffers at `locations`."""
+
     phase: int
     locations: tuple[Location, ...]
     code: int
@@ -59,6 +64,8 @@ class KernelStep(NamedTuple):
 
 
 class HostStep(NamedTuple):
+    """Returns to Python to run an op that has no kernel, such as a fallback or a collective."""
+
     phase: int
     locations: tuple[Location, ...]
     call: str
@@ -86,8 +93,10 @@ class LabelStep(NamedTuple):
 
 
 class JumpStep(NamedTuple):
-    """With a location, it ends the run if a check has failed, and otherwise picks a label by the int64 that lies
-    there, or in that "register". Any value out of range picks the last.
+    """A jump, which is conditional if it has a location.
+
+    It then ends the run if a check has failed, and otherwise picks a label by the int64 that lies there, or in that
+    "register". Any value out of range picks the last.
     """
 
     phase: int
@@ -154,6 +163,8 @@ def typical_buffers(arena: Sequence[Lifetime]) -> list[Buffer]:
 
 
 class Plan(NamedTuple):
+    """All that a target needs to run a graph, except the object code. It is what the disk cache stores."""
+
     callers: tuple[Tensor, ...]  # what lies at each address that the caller passes
     threads: int  # what its blocks are sized for; any number can run it
     objects: dict[str, str]  # the cache key of each function's object code

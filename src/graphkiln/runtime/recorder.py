@@ -1,4 +1,4 @@
-"""The running data recorder: leaves what a failure's report needs in a private folder, and no tensor's values."""
+"""The failure recorder: writes what a bug report needs to a private folder, without any tensor's values."""
 
 import platform
 import shutil

@@ -1,4 +1,8 @@
-"""Sizes that data decides. The run stops at each, and goes on in a table for the steps up to the next."""
+"""Data-dependent sizes, here called late sizes.
+
+A run stops where one becomes known, allocates the buffers that need it in a frame outside the arena, and goes on with a
+schedule for the steps up to the next stop.
+"""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -65,7 +69,7 @@ class _Level(NamedTuple):
 
 
 class LateSizes:
-    """One run's sizes, and the frames that wait for them. A call's own are dropped once it has returned."""
+    """The values of one run's sizes, and the frames allocated for them. A call's own are dropped when it returns."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self._levels = [_Level(0, dict(sizes), {})]

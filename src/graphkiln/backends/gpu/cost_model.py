@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from graphkiln.backends.gpu.codegen.streaming import fits_in_registers, rows_per_block
+from graphkiln.backends.gpu.codegen.memory_bound import fits_in_registers, rows_per_block
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.passes.cloning import cheaper_to_clone
 from graphkiln.fusion.candidates import Candidate

@@ -1,8 +1,8 @@
 """NVIDIA GPUs: Triton for most kernels, vendors' libraries for the rest, and CUDA graphs to launch them."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from graphkiln.backends.gpu.codegen.assembler import TRITON_VERSION, assemble_all
 from graphkiln.backends.gpu.codegen.launches import (
@@ -19,7 +19,7 @@ from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.executor.contexts import describe_gpu
 from graphkiln.backends.gpu.executor.program import GpuProgram
 from graphkiln.backends.gpu.passes.buffers import gather_accumulators, with_room_for_streams
-from graphkiln.backends.gpu.passes.packs import pack_kernels
+from graphkiln.backends.gpu.passes.horizontal_fusion import pack_kernels
 from graphkiln.backends.gpu.passes.selection import put_operands_in_memory, select_layers, select_routines
 from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.backends.target import Rewrite, Target
@@ -75,19 +75,10 @@ class GpuTarget(Target):
             simplify,
             narrow_contractions,
             merge_sums,
-            self._chunk_huge_intermediates,
-            self._select_routines,
-            self._shape_reductions,
+            partial(chunk_huge_intermediates, chunks=_CHUNKING),
+            partial(select_routines, prefers_library=partial(prefers_library, gpu=self.gpu)),
+            partial(shape_reductions, cuts=GpuCuts(self.gpu)),
         ]
-
-    def _chunk_huge_intermediates(self, graph: Graph) -> Graph:
-        return chunk_huge_intermediates(graph, _CHUNKING)
-
-    def _select_routines(self, graph: Graph) -> Graph:
-        return select_routines(graph, functools.partial(prefers_library, gpu=self.gpu))
-
-    def _shape_reductions(self, graph: Graph) -> Graph:
-        return shape_reductions(graph, GpuCuts(self.gpu))
 
     def fuse(self, graph: Graph) -> Graph:
         graph = put_operands_in_memory(graph, free_to_clone(graph))

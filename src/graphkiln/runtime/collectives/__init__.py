@@ -1,1 +1,1 @@
-"""Runs collectives through torch.distributed, beside the program that needs them."""
+"""Runs a program's collectives through torch.distributed, overlapped with its kernels."""

@@ -1,4 +1,4 @@
-"""The host calls that a program's collectives have become."""
+"""The handler of the host steps that start collectives, wait for them, and agree on a step's success."""
 
 import functools
 import json

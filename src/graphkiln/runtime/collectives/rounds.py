@@ -1,8 +1,9 @@
-"""Keeps the ranks of a group in step while any of them may fail.
+"""Failure agreement among the ranks of a process group. State is written only after all ranks report success.
 
-Within a round, each collective starts with a roll call, in which every rank says what it is about to do. A rank that
-has failed answers the next roll call with its error instead, wherever the others are, and that ends the round for all.
-So nobody waits for it, nobody sends a message of the wrong size, and the group stays usable.
+A round is one attempt at a training step. Within it, each collective starts with a roll call: a small all-to-all in
+which every rank says what it is about to do. A rank that has failed answers the next roll call with its error instead,
+which ends the round for all. So nobody waits for it, nobody sends a message of the wrong size, and the group stays
+usable.
 """
 
 import hashlib
@@ -48,7 +49,7 @@ class PeerLostError(PublicError, RuntimeError):
 
 
 class Refusal(Exception):
-    """Another rank cannot do the round this way, so all of them try another. `details` are its own."""
+    """Another rank cannot run the step in this mode, so all ranks fall back together. `details` are that rank's."""
 
     def __init__(self, rank: int, details: Any) -> None:
         super().__init__(rank, details)
@@ -56,7 +57,7 @@ class Refusal(Exception):
 
 
 class Traffic(NamedTuple):
-    """One call's collectives, without the roll calls. `hidden_seconds` passed while this rank was not waiting."""
+    """Statistics of one call's collectives, without the roll calls. `hidden_seconds` overlapped with computation."""
 
     collectives: int = 0
     nbytes: int = 0  # of each one's operand or result, whichever is larger

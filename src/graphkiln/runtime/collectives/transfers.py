@@ -1,4 +1,4 @@
-"""The one thread that talks to other ranks. It takes jobs in order, so all ranks see the same sequence."""
+"""The communication thread and the collectives that it runs. It keeps their order, so all ranks see one sequence."""
 
 import functools
 import os

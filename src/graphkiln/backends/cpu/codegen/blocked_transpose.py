@@ -1,4 +1,4 @@
-"""A map that reads a large tensor across its rows goes square by square, so that each cache line is fetched once."""
+"""Blocked transpose: an elementwise kernel that reads a large transposed tensor fetches each cache line once."""
 
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.views import TRANSPOSE, flatten, unflatten

@@ -29,7 +29,11 @@ from graphkiln.tile.program import Indirect, Range, Value
 
 @dataclass(frozen=True)
 class Lanes:
-    """A tiled range's index, split as `run * stretch + count * vector + lane`. Without a run there is one stretch."""
+    """A vectorised loop's index, split as `run * stretch + count * vector + lane`.
+
+    `count` is the number of SIMD lanes. With a `run`, the loop is cut into stretches of that length, and no vector
+    crosses from one into the next.
+    """
 
     over: Range
     count: int

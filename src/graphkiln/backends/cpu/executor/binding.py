@@ -1,4 +1,4 @@
-"""A plan at concrete sizes: the tasks of one segment."""
+"""Builds the CPU's tasks for a plan at concrete sizes, one segment between data-dependent sizes at a time."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ _CHUNKS_PER_THREAD = 8
 
 
 class Schedule:
-    """What a run needs of the tasks. It is kept for each set of sizes, so it holds few objects."""
+    """An encoded task table, with the arguments of its host steps. One is cached for each set of sizes."""
 
     def __init__(self, tasks: "Tasks") -> None:
         plan, self.size = tasks.template.plan, tasks.size
@@ -55,7 +55,7 @@ class _Chunk(NamedTuple):
 
 
 class Tasks:
-    """`pieces` has each launch on its own, with the kernels that it runs."""
+    """Lists a segment's launches, barriers and jumps. `pieces` pairs each launch with the kernels that it runs."""
 
     def __init__(
         self,

@@ -12,9 +12,9 @@ import numpy as np
 
 from graphkiln.backends.cpu.executor.binding import Schedule, Tasks
 from graphkiln.backends.cpu.executor.loader import Library
-from graphkiln.backends.cpu.executor.pacing import Pace
 from graphkiln.backends.cpu.executor.profiler import Stopwatch
 from graphkiln.backends.cpu.executor.template import Template, launched_together
+from graphkiln.backends.cpu.executor.thread_tuner import ThreadTuner
 from graphkiln.backends.cpu.executor.workspace import Workspace, WorkspacePool
 from graphkiln.compat.system import default_threads
 from graphkiln.ir import Tensor
@@ -57,7 +57,7 @@ class BoundCpuProgram(BoundProgram):
 
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
         super().__init__(program, sizes)
-        self._schedule, self._pace = Schedule(self._tasks(self._size)), Pace()
+        self._schedule, self._tuner = Schedule(self._tasks(self._size)), ThreadTuner()
         self._idle_stopwatches: list[tuple[Stopwatch, Schedule]] = []
         self._runs: list[int] = []  # of each launch, in the latest profile
 
@@ -79,7 +79,7 @@ class BoundCpuProgram(BoundProgram):
         return copied
 
     def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
-        program, plan, threads = self.program, self.program.plan, 1 if self._pace.is_alone else default_threads()
+        program, plan, threads = self.program, self.program.plan, 1 if self._tuner.is_alone else default_threads()
         if program.has_late_outputs or len(addresses) != len(plan.callers):
             self._check_addresses(addresses)
         stopwatch, schedule = self._timed_schedule() if is_profiling() else (None, self._schedule)
@@ -91,7 +91,7 @@ class BoundCpuProgram(BoundProgram):
             else:
                 start = time.perf_counter()
                 run.walk(schedule, addresses)
-                self._pace.note(time.perf_counter() - start)
+                self._tuner.note(time.perf_counter() - start)
         except BaseException:
             program.settle(host)
             raise

@@ -35,7 +35,10 @@ def store(values: Mapping[int, Argument]) -> KernelCall:
 
 
 class Registers:
-    """After the caller's addresses come a returning call's site, the registers that a call saves, and the stack."""
+    """The layout of the control-flow slots, and the kernel calls that push and pop them.
+
+    After the caller's addresses come the return site, the registers that a call saves, and the call stack.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.returning = FIRST_FREE_SLOT + len(plan.callers)

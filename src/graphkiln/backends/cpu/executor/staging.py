@@ -1,6 +1,6 @@
-"""Runs a program that is over in microseconds, where finding addresses and leasing a workspace would take longer.
+"""The fast path for programs that take microseconds, where finding addresses and leasing a workspace would dominate.
 
-The program gets arrays and a workspace of its own, whose addresses are filled in once.
+The program gets staging arrays and a workspace of its own, whose addresses are filled in once.
 """
 
 import ctypes

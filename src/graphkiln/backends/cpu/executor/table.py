@@ -106,7 +106,10 @@ def load_runtime(threads: int) -> None:
 
 
 class Table:
-    """Immutable, so runs may overlap if each has its own workspace. Keep the kernels' library alive."""
+    """Tasks encoded for the native walker. The caller keeps the kernels' library alive.
+
+    It is immutable, so runs may overlap if each has its own workspace.
+    """
 
     def __init__(self, tasks: Iterable[Task], address_count: int | None = None, rows: ArgumentRows = _NO_ROWS) -> None:
         """Slots past the first `address_count` free ones are the tasks' own, and keep their values between runs."""

@@ -1,4 +1,4 @@
-"""The part of a task table that no size changes, so that a new set of sizes costs little Python."""
+"""The size-independent part of a task table, computed once so that binding new sizes is quick."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -60,9 +60,10 @@ def _chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
 
 
 class Template:
-    """`spans` says which rows of the arguments are each step's: its locations, and for a kernel the rest of its own.
+    """The kernel arguments of all steps, as rows with symbolic offsets.
 
-    A region's shared buffer has the row before.
+    `spans` gives each step's rows: its locations, and for a kernel its sizes, scratch and status too. The row before a
+    tiled region's span is its shared buffer.
     """
 
     def __init__(self, plan: Plan, functions: Sequence[int], literals: Sequence[int]) -> None:

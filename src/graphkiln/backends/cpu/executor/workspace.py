@@ -1,4 +1,4 @@
-"""The memory that one run works in, and a pool that lends it out."""
+"""The memory that one run on the CPU works in, and a pool that leases it."""
 
 import mmap
 import struct
@@ -26,7 +26,7 @@ _FIRST_PATIENCE, _MOST_PATIENCE = 8, 1024  # leases
 
 
 class Control(IntEnum):
-    """Positions of the words that start a workspace. Those that threads write have a line each."""
+    """Positions of the control words that start a workspace. Each one that threads write has its own cache line."""
 
     SLOTS = 0  # The address of the slots.
     SCRATCH_STRIDE = 1
@@ -84,8 +84,8 @@ class Workspace:
 class WorkspacePool:
     """Keeps as many workspaces as calls have overlapped. It has no lock, so a fork cannot strand one.
 
-    One that many leases in a row have found far too large is given back. Each time it takes twice as many, so
-    programs that take turns soon stop paying for fresh pages.
+    A workspace that was far too large for many leases in a row is freed. That number of leases doubles each time, so
+    programs that alternate soon stop paying for fresh pages.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Attention with an online softmax, and its gradients. Scores exist only as tiles in registers."""
+"""FlashAttention: attention with an online softmax, and its gradients. Scores exist only as tiles in registers."""
 
 import math
 
@@ -20,7 +20,7 @@ _MINUS_INFINITY = constant(-math.inf, DType.F32)
 class _Attention:
     """A unit owns a tile of queries, or for the keys' gradient a tile of keys, and loops over the others.
 
-    Scores have the owned positions along axis 0. Each range has twins for the other axis that it is needed along.
+    Scores have the owned positions along axis 0. A range that is needed along both axes has a copy for each.
     """
 
     def __init__(self, body: Graph, node: Node, gpu: Gpu) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphkiln.backends.gpu.codegen.arithmetic import constant
 from graphkiln.backends.gpu.codegen.emitter import Computed, Emitter, Extents, Tile
 from graphkiln.backends.gpu.codegen.kernel import Body, lower
-from graphkiln.backends.gpu.codegen.streaming import column_sum, tiled_span
+from graphkiln.backends.gpu.codegen.memory_bound import column_sum, tiled_span
 from graphkiln.backends.gpu.device import Gpu, power_of_two
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of

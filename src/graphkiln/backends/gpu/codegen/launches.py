@@ -15,7 +15,7 @@ from graphkiln.backends.gpu.codegen.arithmetic import INTEGER_POWER, triton_type
 from graphkiln.backends.gpu.codegen.attention import attention_kernel
 from graphkiln.backends.gpu.codegen.contraction import contraction_kernel
 from graphkiln.backends.gpu.codegen.kernel import Body
-from graphkiln.backends.gpu.codegen.streaming import map_kernel, rows_kernel, scan_kernel
+from graphkiln.backends.gpu.codegen.memory_bound import map_kernel, rows_kernel, scan_kernel
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.ir import DType, Graph, Kind, Node, Tensor
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SCAN, row_length
@@ -29,7 +29,7 @@ POINTER_ALIGNMENT = 16  # what kernels assume of every tensor whose bytes are a 
 
 
 class Uses(NamedTuple):
-    """What the graph around a kernel asks of it."""
+    """What a kernel must know of its place in the graph: whether a failed check skips it, and what is unaligned."""
 
     is_gated: bool = False
     unaligned: tuple[int, ...] = ()  # arguments
@@ -37,7 +37,7 @@ class Uses(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """`cycles` adds up all extents and sizes, so it also bounds every index."""
+    """One generated kernel or library call. `cycles` adds up all extents and sizes, so it also bounds every index."""
 
     name: str
     text: str

@@ -1,7 +1,7 @@
 """The table in device memory from which kernels take their arguments. Each call uploads it first.
 
-It starts with a mailbox: the status, a zero, the call's number, and then the scalars that live in host memory, such
-as hyperparameters, seeds and step counts. The mailbox comes back if a kernel may have changed it.
+Its header, the mailbox, holds the status, a zero, the call's number, and the scalars that live in host memory, such as
+hyperparameters, seeds and step counts. The mailbox is copied back to the host if a kernel may have changed it.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import numpy as np
 
 from graphkiln.backends.gpu.codegen.launches import POINTER_ALIGNMENT
 from graphkiln.backends.gpu.executor.contexts import ExecutionContext, Signal
-from graphkiln.backends.gpu.executor.stretches import NUMBER, Place
+from graphkiln.backends.gpu.executor.unroller import NUMBER, Place
 
 TABLE = -1  # its own base, which follows all others
 STATUS, OPEN_GATE = Place(TABLE, 0), Place(TABLE, 8)
@@ -32,7 +32,11 @@ def mailbox_words(scalars: Collection[int]) -> int:
 
 
 class Arguments:
-    """`scalars` gives the bytes at each base that lies in the mailbox, and `written` those that kernels change."""
+    """One run's table and its pinned host copy.
+
+    A base is the number of one of the run's addresses. `scalars` gives the bytes at each base that lies in the mailbox,
+    and `written` the bases that kernels change.
+    """
 
     def __init__(
         self, context: ExecutionContext, rows: Sequence[Place], scalars: Mapping[int, int], written: Collection[int]

@@ -50,7 +50,7 @@ class Signal:
 
 
 class ExecutionContext:
-    """This one runs everything at once on host memory, in Triton's interpreter."""
+    """The context of Triton's interpreter, which runs everything synchronously on host memory."""
 
     def __init__(self) -> None:
         self.device, self.caller_stream = torch.device("cpu"), 0
@@ -152,6 +152,8 @@ _functions: dict[tuple[int, str, bool], tuple[c_void_p, int]] = {}  # never unlo
 
 
 class CudaExecutionContext(ExecutionContext):
+    """The context of a real GPU, which launches through CUDA's driver and captures CUDA graphs."""
+
     def __init__(self, index: int, caller_stream: int) -> None:
         super().__init__()
         self.device, self.caller_stream, self.driver_context = (

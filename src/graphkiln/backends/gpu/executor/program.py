@@ -1,4 +1,4 @@
-"""A compiled graph for a GPU."""
+"""Runs a plan on a GPU: the host follows control flow, and launches each trace of kernels as a CUDA graph."""
 
 import ctypes
 import dataclasses
@@ -20,7 +20,7 @@ from graphkiln.backends.gpu.executor.arguments import LARGEST_SCALAR
 from graphkiln.backends.gpu.executor.contexts import ExecutionContext
 from graphkiln.backends.gpu.executor.library import tensor_at
 from graphkiln.backends.gpu.executor.runs import Run, StepList
-from graphkiln.backends.gpu.executor.stretches import FIRST_CALLER, NUMBER, Place, Position, Walker
+from graphkiln.backends.gpu.executor.unroller import FIRST_CALLER, NUMBER, Place, Position, Unroller
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.ops.views import strides_of
@@ -32,7 +32,7 @@ from graphkiln.runtime.profiling import is_profiling
 from graphkiln.runtime.program import BoundProgram, Kernel, Program, evaluator
 from graphkiln.runtime.resizing import LateSizes, new_frame
 
-_MOST_STRETCHES = 1024
+_MOST_TRACES = 1024
 Laps = list[Lap] | None  # None unless the call is being profiled
 
 
@@ -76,8 +76,8 @@ class BoundGpuProgram(BoundProgram):
 
     def __init__(self, program: GpuProgram, sizes: Mapping[str, int]) -> None:
         super().__init__(program, sizes)
-        self.walker = Walker(self.program.plan, self._offsets, self.program.literal_offsets)
-        self.stretches: dict[Hashable, tuple[Run | None, Position]] = {}
+        self.unroller = Unroller(self.program.plan, self._offsets, self.program.literal_offsets)
+        self.traces: dict[Hashable, tuple[Run | None, Position]] = {}
         self.frame_bases: dict[Hashable, int] = {}
         self.on_host: dict[int, bool] = {}
         self._shortcuts: dict[ExecutionContext, tuple[Run, Callable[[Sequence[int]], Any]]] = {}
@@ -128,9 +128,9 @@ class BoundGpuProgram(BoundProgram):
         return laps
 
     def _walk(self, call: "_Invocation", host: HostHandler | None) -> None:
-        steps, at = self.program.plan.steps, self.walker.start
+        steps, at = self.program.plan.steps, self.unroller.start
         while True:
-            run, at = call.stretch(at)
+            run, at = call.trace(at)
             if run:
                 _raise_for(run(call.bases, call.laps), self.program.plan)
             if at.step == len(steps):
@@ -152,7 +152,10 @@ def _raise_for(status: int, plan: Plan) -> None:
 
 
 class _Invocation:
-    """The long way through one call. Memory that kernels cannot use where it lies is copied there and back."""
+    """The state of one call that cannot take the fast path: a first call, or one with control flow or host steps.
+
+    Memory that kernels cannot use where it lies, on the host or unaligned, is copied to the device and back.
+    """
 
     def __init__(self, bound: BoundGpuProgram, context: ExecutionContext, bases: list[int], laps: Laps) -> None:
         self.context, self.late, self.laps = context, LateSizes(bound.sizes), laps
@@ -191,27 +194,27 @@ class _Invocation:
         if any(map(self._bound.on_host.get, self.copies)):
             context.wait_for_caller_stream()
 
-    def stretch(self, at: Position) -> tuple[Run | None, Position]:
+    def trace(self, at: Position) -> tuple[Run | None, Position]:
         bound, key = self._bound, (self.context, at, *self.late.sizes.values())
-        if not (found := bound.stretches.get(key)):
-            blocks, end = bound.walker.stretch(at, self._size)
+        if not (found := bound.traces.get(key)):
+            blocks, end = bound.unroller.trace(at, self._size)
             steps = StepList(self._plan, bound.program.launches, self._size, self.context, self._scalars)
             for block in blocks:
                 steps.add_block(block)
-            if len(bound.stretches) >= _MOST_STRETCHES:
-                bound.stretches.clear()
-            found = bound.stretches[key] = Run(steps) if blocks else None, end
+            if len(bound.traces) >= _MOST_TRACES:
+                bound.traces.clear()
+            found = bound.traces[key] = Run(steps) if blocks else None, end
         return found
 
     def do_step(self, at: Position, host: HostHandler | None) -> Position:
-        """Does what the walker cannot. A step that it only stopped at is left to the next stretch."""
+        """Does what the unroller cannot. A step that it only stopped at is left to the next trace."""
         step, following = self._plan.steps[at.step], at._replace(step=at.step + 1)
-        places = [self._bound.walker.place(location, at, self._size) for location in step.locations]
+        places = [self._bound.unroller.place(location, at, self._size) for location in step.locations]
         match step:
             case HostStep():
                 self._run_host_op(step, places, host)
             case JumpStep() if places:
-                return self._bound.walker.jumped(at, self._read(places[0]))
+                return self._bound.unroller.jumped(at, self._read(places[0]))
             case ResizeStep():
                 return self._resize(step, places, following)
             case _ if not isinstance(step, OutputStep):

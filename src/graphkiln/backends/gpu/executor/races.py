@@ -1,4 +1,4 @@
-"""An independent check of a stream schedule."""
+"""A race detector for stream schedules, independent of the scheduler."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A straight run of kernels at concrete sizes: its launches, their streams and its CUDA graphs."""
+"""A straight-line sequence of kernels at concrete sizes: its launches, their streams and its CUDA graphs."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from graphkiln.backends.gpu.executor.contexts import STREAMS, Action, ExecutionC
 from graphkiln.backends.gpu.executor.library import call_routine, tensor_at
 from graphkiln.backends.gpu.executor.races import check_races
 from graphkiln.backends.gpu.executor.streams import Access, Work, assign_streams
-from graphkiln.backends.gpu.executor.stretches import NUMBER, Place, Placed
+from graphkiln.backends.gpu.executor.unroller import NUMBER, Place, Placed
 from graphkiln.ir.ops.views import strides_of
 from graphkiln.ir.symbolic import Size, evaluate
 from graphkiln.memory.streams import Task

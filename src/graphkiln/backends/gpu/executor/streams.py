@@ -1,4 +1,4 @@
-"""Spreads a run of tasks over streams, from the memory that each one touches."""
+"""Stream assignment: list scheduling of launches, with dependencies found from the memory that each one touches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

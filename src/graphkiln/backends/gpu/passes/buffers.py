@@ -1,4 +1,4 @@
-"""What a GPU adds to the lives of buffers: zeroed accumulators, and room for work on other streams."""
+"""Adjusts buffer lifetimes for a GPU: accumulators are zeroed together, and reuse waits so that streams overlap."""
 
 import itertools
 

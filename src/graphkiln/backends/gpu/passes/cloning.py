@@ -1,4 +1,4 @@
-"""Where arithmetic is far cheaper than memory, short recipes are cloned into each user and never stored."""
+"""Producer duplication: a cheap expression is recomputed in each consumer, since memory costs more than arithmetic."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Finds by timing whether a short program is quicker on one thread. No result depends on the choice.
+"""Autotunes whether a short program runs on one thread or on all. No result depends on the choice.
 
 Handing data between cores can take several times as long on one host as on another, or from one minute to the next.
 """
@@ -10,8 +10,11 @@ _PERIOD = 1024  # runs
 _LONGEST_SECONDS = 1e-3
 
 
-class Pace:
-    """Each period starts with a trial of the team, and then one of a lone thread. A race only spoils a trial."""
+class ThreadTuner:
+    """Periodically times a few runs on all threads, then a few on one, and keeps the quicker way.
+
+    Calls that overlap can only spoil a measurement, so there is no lock.
+    """
 
     def __init__(self) -> None:
         self.is_alone = False

@@ -1,4 +1,7 @@
-"""Follows a plan's control flow on the host for as long as no data decides it, so that counted loops unroll."""
+"""Evaluates a plan's control flow on the host until a branch depends on device data, so counted loops unroll.
+
+The kernels passed on the way form a trace, which can be captured as one CUDA graph.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -24,11 +27,15 @@ _LONGEST = 4096  # steps
 
 
 class Place(NamedTuple):
+    """An address, as the number of one of the run's base addresses and an offset in bytes."""
+
     base: int
     offset: int
 
 
 class Position(NamedTuple):
+    """The state of the control flow: the next step, the registers and the call stack."""
+
     step: int
     registers: tuple[Place, ...]
     calls: tuple["Position", ...] = ()  # where each unfinished call goes on
@@ -42,7 +49,7 @@ class Placed(NamedTuple):
     places: tuple[Place, ...]
 
 
-class Walker:
+class Unroller:
     def __init__(self, plan: Plan, offsets: Sequence[int], literal_offsets: Sequence[int]) -> None:
         self._steps, self._offsets, self._literal_offsets = plan.steps, offsets, literal_offsets
         self._labels = {step.label: number for number, step in enumerate(plan.steps) if isinstance(step, LabelStep)}
@@ -65,7 +72,7 @@ class Walker:
         assert isinstance(step, JumpStep)
         return at._replace(step=self._labels[step.labels[choice if 0 <= choice < len(step.labels) else -1]])
 
-    def stretch(self, at: Position, size: Callable[[Size], int]) -> tuple[list[list[Placed]], Position]:
+    def trace(self, at: Position, size: Callable[[Size], int]) -> tuple[list[list[Placed]], Position]:
         """The runs of kernels that come next, and the first step that needs their results on the host."""
         blocks: list[list[Placed]] = []
         walked, has_checks = 0, False

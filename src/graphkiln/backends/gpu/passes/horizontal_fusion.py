@@ -1,4 +1,4 @@
-"""Parallel fusion for a GPU: reorders a fused graph so that independent kernels share a launch."""
+"""Horizontal fusion: reorders a fused graph so that independent kernels form packs, each of which is one launch."""
 
 from collections.abc import Callable, Iterable
 
@@ -46,7 +46,7 @@ def _routine_of(kernel: Node) -> str | None:
 
 
 class _Packer:
-    """Orders one run of kernels. Plain maps mix freely; any other kernel packs only with its equals."""
+    """Orders one sequence of kernels. Elementwise kernels mix freely, and any other packs only with identical ones."""
 
     def __init__(self, kernels: list[Node], needed_later: set[Node], is_plain: Callable[[Graph], bool]) -> None:
         self.packs: list[list[Node]] = []

@@ -1,4 +1,4 @@
-"""Collects the plans of straight blocks, and the steps between them, into one plan with one timeline."""
+"""Merges the plans of basic blocks, and the control steps between them, into one plan with one memory timeline."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,10 @@ from graphkiln.runtime.plan import Code, KernelStep, Plan, ResizeStep, Step
 
 @dataclass(eq=False)
 class Frame:
-    """Buffers outside the arena, at the address in a register: a function's, or those that wait for a size."""
+    """A group of buffers outside the arena, addressed through a register.
+
+    It holds a function's locals, or the buffers whose size depends on data.
+    """
 
     register: int
     function: "Frame | None"  # the one in which it is made
@@ -25,8 +28,8 @@ class Frame:
     nbytes: Size = 0
 
 
-class Assembly:
-    """Until `finish`, every buffer is an "arena" location, whatever frame it will lie in."""
+class PlanMerger:
+    """Collects blocks in order. Until `finish`, every buffer is an "arena" location, whatever frame it will lie in."""
 
     def __init__(self, parameter_count: int) -> None:
         self._parameter_count = parameter_count

@@ -1,4 +1,4 @@
-"""What a GPU can do at best."""
+"""Measures a GPU's peak arithmetic rate and memory bandwidth, for the report's roofline."""
 
 from collections.abc import Callable
 
