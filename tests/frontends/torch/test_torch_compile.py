@@ -75,6 +75,7 @@ def test_autocast_and_inference_mode():
         heads = F.linear(x, weight)
         return heads, F.scaled_dot_product_attention(x, x, heads, x[..., 0:1] * 0 + x[..., 0].unsqueeze(2))
 
+    torch.manual_seed(0)
     x, weight = torch.randint(-2, 3, (1, 2, 5, 8)).float(), torch.randint(-2, 3, (8, 8)).float()
     with torch.autocast("cpu"), torch.inference_mode():
         heads, attended = kilned(layer)(x, weight)

@@ -1,1 +1,4 @@
-"""PyTorch programs as graphs: the `torch.compile` backend and `train_step`."""
+"""The PyTorch frontend: the `torch.compile` backend and `export`, which turn PyTorch programs into IR.
+
+Its folders depend on each other in this order: `aot` and `capture`, `tracing`, `lowerings`, `aten`.
+"""

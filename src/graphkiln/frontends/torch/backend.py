@@ -184,12 +184,12 @@ def _with_fallback(
 
 def _require_own_storage(inputs: Sequence[Any], position: int) -> None:
     storages = [x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor) and x.layout is torch.strided]
-    if sum(each is inputs[position].untyped_storage() for each in storages) > 1:
+    if sum(storage is inputs[position].untyped_storage() for storage in storages) > 1:
         raise Unsupported("an input that is changed in place shares its storage with another input")
 
 
 class _Specialisations:
-    """One graph, with a program for each set of guards that its calls have needed."""
+    """One FX graph and its compiled programs, one for each set of guards that its calls have needed."""
 
     def __init__(
         self,

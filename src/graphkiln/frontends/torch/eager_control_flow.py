@@ -18,7 +18,7 @@ def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]
 def _while_loop(condition: Body, body: Body, carries: Sequence[Any], fixed: Sequence[Any], **_: Any) -> Any:
     while condition(*carries, *fixed):
         carries = body(*carries, *fixed)
-    return tuple(each.clone() if isinstance(each, torch.Tensor) else each for each in carries)
+    return tuple(carry.clone() if isinstance(carry, torch.Tensor) else carry for carry in carries)
 
 
 def _scan(body: Body, init: Sequence[Any], xs: Sequence[Any], additional_inputs: Sequence[Any], **_: Any) -> Any:

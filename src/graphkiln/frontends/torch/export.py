@@ -25,7 +25,8 @@ from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch import specialization
 from graphkiln.frontends.torch.aten.arrays import to_array
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, examples_of
+from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
 from graphkiln.frontends.torch.aten.layouts import require_supported
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.tracing.control_ops import CONTROL_OPS
@@ -57,6 +58,8 @@ _Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which th
 
 
 class _FunctionModule(nn.Module):
+    """Wraps a plain function, since `torch.export` takes only modules."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
@@ -199,8 +202,7 @@ def _program(
         if isinstance(outcome, RuntimeError) and "Cache" in str(outcome):
             outcome.add_note("A language model returns its cache of keys and values unless `use_cache=False`.")
         raise outcome
-    graphs = (part.graph for part in outcome.graph_module.modules() if isinstance(part, fx.GraphModule))
-    has_bodies = any(node.target in CONTROL_OPS for graph in graphs for node in graph.nodes)
+    has_bodies = any(node.target in CONTROL_OPS for node in all_nodes(outcome.graph_module))
     return outcome, None if has_bodies else comparisons
 
 
@@ -211,10 +213,10 @@ def _without_roundings(stock: Callable[..., Any], shape_env: ShapeEnv, *args: An
 
 
 class _Fakes(FakeInputs):
-    """Stand-ins for an exported program's inputs, with a symbol of our own for each of the export's."""
+    """Fake tensors for an exported program's inputs, with a new symbol for each of the export's."""
 
     def __init__(self, examples: Sequence[Any]) -> None:
-        if any(isinstance(each, torch.SymInt) for each in examples):
+        if any(isinstance(example, torch.SymInt) for example in examples):
             raise Unsupported("an integer input cannot be dynamic; pass it as a tensor")
         self.shape_env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False)
@@ -226,7 +228,7 @@ class _Fakes(FakeInputs):
         self._sizes: dict[Any, Size] = {}
         self._limits: list[Any] = []
         with self.mode:
-            self.values = [self._like(each) if isinstance(each, torch.Tensor) else each for each in examples]
+            self.values = [self._like(x) if isinstance(x, torch.Tensor) else x for x in examples]
         self.is_symbolic = bool(self._ours)
         self._translator = Translator(self._sizes)
 
@@ -241,8 +243,8 @@ class _Fakes(FakeInputs):
         if not isinstance(size, torch.SymInt) or size.node.expr.is_Integer:
             return int(size)
         self._exported = size.node.shape_env
-        for each in sorted(size.node.expr.free_symbols - self._ours.keys(), key=str):
-            self._add_symbol(each)
+        for theirs in sorted(size.node.expr.free_symbols - self._ours.keys(), key=str):
+            self._add_symbol(theirs)
         return self.shape_env.create_symintnode(size.node.expr.xreplace(self._ours), hint=size.node.hint)
 
     def _add_symbol(self, theirs: Any) -> None:
@@ -253,7 +255,7 @@ class _Fakes(FakeInputs):
         self._limits += [theirs <= bounds.upper] if bounds.upper.is_Integer else []
         self.example_sizes[name], low = value, int(bounds.lower) if bounds.lower > 2 else 1
         self._sizes[ours] = symbol(name, low, value)
-        labels = (exported.source_name_to_debug_name.get(each.name) for each in exported.var_to_sources[theirs])
+        labels = (exported.source_name_to_debug_name.get(source.name) for source in exported.var_to_sources[theirs])
         if label := next(filter(None, labels), None):
             self.labels[self._sizes[ours]] = label
 
@@ -267,7 +269,7 @@ class _Fakes(FakeInputs):
     def conditions(self) -> list[Condition]:
         guards = *(guard.expr for guard in self._exported.guards), *self._limits
         exported = self._conditions(sympy.S(self._exported.replace(guard).xreplace(self._ours)) for guard in guards)
-        traced = self._conditions(each.expr for each in self.shape_env.guards)
+        traced = self._conditions(guard.expr for guard in self.shape_env.guards)
         limits = [Condition(_slack(guard), "a size comes from a float") for guard in self._translator.limits]
         return exported + traced + limits
 
@@ -340,12 +342,12 @@ def _prepared(program: ExportedProgram) -> fx.GraphModule:
 
 def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: _Snapshots) -> Model:
     signature, examples = program.graph_signature, fakes.values
-    if any(each.kind is not OutputKind.USER_OUTPUT for each in signature.output_specs):
+    if any(spec.kind is not OutputKind.USER_OUTPUT for spec in signature.output_specs):
         raise Unsupported("the model has effects besides its results")
-    names = [each.target or each.arg.name for each in signature.input_specs]
+    names = [spec.target or spec.arg.name for spec in signature.input_specs]
     imported = import_recording(record(functools.partial(run_graph, _prepared(program)), fakes), fakes, names)
     tensors = [
-        spec for spec, each in zip(signature.input_specs, examples, strict=True) if isinstance(each, torch.Tensor)
+        spec for spec, example in zip(signature.input_specs, examples, strict=True) if isinstance(example, torch.Tensor)
     ]
     *parameters, seed = imported.graph.parameters
     for position, _ in imported.mutations:
@@ -391,7 +393,7 @@ def _outputs(program: ExportedProgram, imported: Imported) -> dict[str, Node]:
     outputs = {}
     layout = pytrees.tree_unflatten(range(len(imported.results)), program.call_spec.out_spec)
     for path, number in pytrees.tree_leaves_with_path(layout):
-        keys = [re.sub(r"^\['?|'?\]$|^\.", "", str(each)) for each in path]
+        keys = [re.sub(r"^\['?|'?\]$|^\.", "", str(key)) for key in path]
         name = "_".join(keys if keys and not keys[0].isdecimal() else ["output", *keys])
         if imported.results[number].value is not None:
             outputs[name if name not in outputs else f"{name}_{number}"] = node_of(imported.results[number])

@@ -1,4 +1,4 @@
-"""Finds the dynamic sizes for which an exported graph may be wrong at one, or may be another at zero.
+"""Undoes PyTorch's 0/1 specialization: finds the dynamic sizes that need another exported graph at one or zero.
 
 PyTorch takes a dynamic size to be at least two, so it records no guard for `if x.shape[0] == 1`, and gives `x[:2]` two
 rows. So the comparisons that the model makes are noted, and the graph's shapes are inferred again at a size of one.
@@ -28,6 +28,8 @@ _LAYERS = "torch.nn.", "torch.functional", "torch.distributions."  # The rest of
 
 
 class Comparison(NamedTuple):
+    """A comparison of symbolic sizes that the model made while it was traced, and its result."""
+
     relation: Callable[[Any, Any], Any]
     difference: Any  # of its two sides, in the export's symbols
     outcome: bool

@@ -1,4 +1,4 @@
-"""Splits AOTAutograd's joint graph into a forward and a backward graph."""
+"""Splits AOTAutograd's joint graph into forward and backward by a minimum cut, and picks the saved tensors' layouts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def partition(
             node.meta.pop("recompute", None)  # Saving a draw is how a checkpoint gets the same numbers.
     min_cut = aot_autograd.min_cut_rematerialization_partition
     forward, backward = min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
-    if aten.convolution.default in targets and not any("as_strided" in str(each) for each in targets):
+    if aten.convolution.default in targets and not any("as_strided" in str(target) for target in targets):
         _save_channels_last(forward, backward, num_fwd_outputs)
     return forward, backward
 

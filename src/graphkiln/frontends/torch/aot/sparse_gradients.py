@@ -17,11 +17,11 @@ def split_sparse_end(module: fx.GraphModule) -> tuple[fx.GraphModule, Callable[[
     """The dense part, and a function that makes the graph's results from that part's, unless it is all dense."""
     late: dict[fx.Node, None] = {}
     for node in module.graph.nodes:
-        if node.op == "output" or _is_sparse(node) or any(each in late for each in node.all_input_nodes):
+        if node.op == "output" or _is_sparse(node) or any(operand in late for operand in node.all_input_nodes):
             late[node] = None
     if len(late) == 1 or any(node.op != "output" and node.op != "call_function" for node in late):
         return module, None
-    handed = list(dict.fromkeys(each for node in late for each in node.all_input_nodes if each not in late))
+    handed = list(dict.fromkeys(operand for node in late for operand in node.all_input_nodes if operand not in late))
     dense, end = fx.Graph(), fx.Graph()
     early_copies: dict[fx.Node, fx.Node] = {}
     late_copies = {node: end.placeholder(node.name) for node in handed}

@@ -75,7 +75,7 @@ def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 class _Pruner:
-    """As in autograd, an op with no gradient does not run, and one that has some gets zeros for the rest."""
+    """Builds a pruned backward graph. As in autograd, an op that gets some gradients gets zeros for the rest."""
 
     def __init__(self) -> None:
         self.graph = fx.Graph()

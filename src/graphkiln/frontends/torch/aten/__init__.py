@@ -1,1 +1,1 @@
-"""PyTorch's ops, tensors and FX graphs, in graphkiln's terms."""
+"""What the whole frontend shares: facts about ATen ops, tensors and FX graphs, and graphkiln's own custom ops."""

@@ -44,7 +44,7 @@ def _fake_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
 
 
 def _fake_attention_backward(*args: Any) -> Any:
-    return tuple(torch.empty_like(each) for each in args[4:7])
+    return tuple(torch.empty_like(operand) for operand in args[4:7])
 
 
 _library.define("seed() -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))

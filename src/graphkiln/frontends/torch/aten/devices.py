@@ -1,4 +1,4 @@
-"""Which target runs a trace, and what PyTorch's settings ask of it."""
+"""Chooses the compilation target from the device, the backend's options and PyTorch's global settings."""
 
 import importlib.util
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 
 
 class Options(NamedTuple):
+    """What `torch.compile(options=...)` may set."""
+
     strict: bool = False
     target: str | None = None  # "triton" also takes CPU tensors through the GPU's pipeline
 

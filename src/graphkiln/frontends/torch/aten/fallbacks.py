@@ -1,4 +1,4 @@
-"""What happens when part of a program cannot be compiled."""
+"""The error that makes a graph fall back to eager PyTorch, and the record of a single op that does."""
 
 from graphkiln.compat.pickling import PublicError
 

@@ -1,4 +1,4 @@
-"""PyTorch's dtypes and strides, in the IR's terms."""
+"""Converts PyTorch's dtypes and strided layouts to the IR's, and rejects tensors that it cannot represent."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -104,5 +104,5 @@ class Layout(NamedTuple):
 
     def evaluated(self, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         """The shape, strides and offset as numbers."""
-        shape, strides = (tuple(evaluate(n, sizes) for n in each) for each in (self.shape, self.strides))
+        shape, strides = (tuple(evaluate(n, sizes) for n in part) for part in (self.shape, self.strides))
         return shape, strides, evaluate(self.offset, sizes)

@@ -5,17 +5,20 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes
 from graphkiln.ir.locations import BACKWARD, captured, name_of, source_at
 
 _KEY = "graphkiln.source"  # in a node's "custom" metadata, which AOTAutograd copies to its forward and backward ops
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARY_FOLDERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, sys.modules["graphkiln"]))
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(package.__file__ or "") + os.sep for package in (torch, sys.modules["graphkiln"])
+)
 # How Dynamo reaches an object from a frame: through a variable, and perhaps a closure, a partial or a method.
 _VARIABLE = re.compile(r"^(?:G\['__import_\w+'\]\.|L\['kwargs'\]\['|[LG]\[')(\w+)(?:'\])?")
 _ROOT = re.compile(_VARIABLE.pattern + r"(?:\.(?:__closure__|cell_contents|__self__|args|func|keywords)\b|\[[^]]*\])*")
@@ -38,10 +41,6 @@ def source_of(node: fx.Node) -> str | None:
     if source and "fwd_source_fn_stack" in node.meta:
         return source + BACKWARD
     return source or innermost_user_line(node.meta.get("stack_trace") or "")
-
-
-def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    return (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
 
 
 def _path_of(node: fx.Node) -> str:
@@ -67,7 +66,7 @@ def _op_of(node: fx.Node) -> str:
 
 def name_nodes(module: fx.GraphModule) -> None:
     """Later uses of an op in one module are numbered, as in "fc1/linear#2"."""
-    paths = {node: _path_of(node) for node in _all_nodes(module) if node.op not in ("output", "get_attr")}
+    paths = {node: _path_of(node) for node in all_nodes(module) if node.op not in ("output", "get_attr")}
     of_modules = (path for node, path in paths.items() if node.op != "placeholder" or _MEMBER.search(path))
     roots = list(dict.fromkeys(found[0] for path in of_modules if (found := _ROOT.match(path))))
     short, uses = functools.cache(functools.partial(_short_path, roots=roots)), Counter[str]()

@@ -19,13 +19,13 @@ _OPTIONS = "str kind, bool reverse"
 def _fake_layer(x: Tensor, h: Tensor, c: Tensor | None, _: Tensor, hidden: Tensor, *rest: Any) -> list[Tensor]:
     """The outputs, the last states, then what is saved."""
     states, wide = [h] if c is None else [h, c], torch.promote_types(x.dtype, torch.float32)
-    widths = [hidden.shape[0]] * (1 if CELLS[rest[-2]].adds else 2) + [each.shape[1] for each in states]
+    widths = [hidden.shape[0]] * (1 if CELLS[rest[-2]].adds else 2) + [state.shape[1] for state in states]
     saved = [x.new_empty((*x.shape[:2], width), dtype=wide) for width in widths]
-    return [h.new_empty((*x.shape[:2], h.shape[1])), *(each.new_empty(each.shape) for each in states), *saved]
+    return [h.new_empty((*x.shape[:2], h.shape[1])), *(state.new_empty(state.shape) for state in states), *saved]
 
 
 def _fake_layer_backward(gradients: list[Tensor], saved: list[Tensor], x: Tensor, *rest: Any) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in (x, *gradients[1:], *rest[:-2]) if each is not None]
+    return [operand.new_empty(operand.shape) for operand in (x, *gradients[1:], *rest[:-2]) if operand is not None]
 
 
 LAYER = define(f"recurrent(Tensor x, Tensor h, Tensor? c, {_WEIGHTS}, {_OPTIONS}) -> Tensor[]", _fake_layer)
@@ -36,11 +36,13 @@ LAYER_BACKWARD = define(
 
 
 class _Layer(torch.autograd.Function):
+    """One layer in one direction, with its backward pass as one op."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, h: Tensor, c: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
         results, count = LAYER(x, h, c, *rest), 2 if c is None else 3
         ctx.save_for_backward(x, *rest[:-2], *results[count:])
-        ctx.options, ctx.given = rest[-2:], [each is not None for each in (x, h, c, *rest[:-2])]
+        ctx.options, ctx.given = rest[-2:], [operand is not None for operand in (x, h, c, *rest[:-2])]
         return tuple(results[:count])
 
     @staticmethod
@@ -70,9 +72,9 @@ def run_network(
         dtype = torch.get_autocast_dtype(x.device.type)
         # On the CPU, eager narrows only the products, unless one kernel runs the whole layer.
         keeps_last = x.is_cpu and (kind == "gru" or states[0].shape[2] != states[-1].shape[2])
-        states = [each if keeps_last and each is states[-1] else each.to(dtype) for each in states]
-        x, parameters = x.to(dtype), [each.to(dtype) for each in parameters]
-    elif any(each.dtype is not x.dtype for each in (*states, *parameters)):
+        states = [state if keeps_last and state is states[-1] else state.to(dtype) for state in states]
+        x, parameters = x.to(dtype), [weight.to(dtype) for weight in parameters]
+    elif any(operand.dtype is not x.dtype for operand in (*states, *parameters)):
         raise RuntimeError("a recurrent layer's input, states and weights must have one dtype")
     length = x.shape[1 if batch_first else 0]
     operators.check(length > 0, lambda: "Expected sequence length to be larger than 0 in RNN")
@@ -84,7 +86,7 @@ def run_network(
         for number in range(layer * directions, (layer + 1) * directions):
             input_weight, hidden_weight, *others = parameters[number * count : (number + 1) * count]
             optional = [*([] if has_biases else [None, None]), *others, None][:3]
-            h, c = [*(each[number] for each in states), None][:2]
+            h, c = [*(state[number] for state in states), None][:2]
             reverse = bool(number % directions)
             output, *ends = _Layer.apply(x, h, c, input_weight, hidden_weight, *optional, kind, reverse)  # type: ignore[no-untyped-call]
             outputs.append(output)

@@ -1,4 +1,4 @@
-"""Facts that an ATen op's schema gives."""
+"""Reads ATen operator schemas (mutated arguments, defaults, functional variants), and walks nested arguments."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,29 +26,29 @@ def _is_written(argument: Any) -> bool:
 
 @functools.cache
 def written_names(op: Overload) -> tuple[str, ...]:
-    return tuple(each.name for each in _arguments(op) if _is_written(each))
+    return tuple(argument.name for argument in _arguments(op) if _is_written(argument))
 
 
 def by_name(op: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip((each.name for each in _arguments(op)), args, strict=False)), **kwargs}
+    return {**dict(zip((argument.name for argument in _arguments(op)), args, strict=False)), **kwargs}
 
 
 @functools.cache
 def positional_defaults(op: Overload) -> tuple[Any, ...]:
-    return tuple(each.default_value for each in _arguments(op) if not each.kwarg_only)
+    return tuple(argument.default_value for argument in _arguments(op) if not argument.kwarg_only)
 
 
 @functools.cache
 def integer_names(op: Overload) -> frozenset[str]:
     """The arguments that are integers or lists of them, such as sizes and offsets."""
-    return frozenset(each.name for each in _arguments(op) if "int" in str(each.type))
+    return frozenset(argument.name for argument in _arguments(op) if "int" in str(argument.type))
 
 
 @functools.cache
 def is_query(op: Overload) -> bool:
     """Whether the op only asks about metadata, or talks to the profiler."""
-    returns = [str(each.type) for each in schema_of(op).returns]
-    gives_no_tensor = bool(returns) and not any("Tensor" in each for each in returns)
+    returns = [str(result.type) for result in schema_of(op).returns]
+    gives_no_tensor = bool(returns) and not any("Tensor" in kind for kind in returns)
     return bool(op.namespace == "profiler" or (op.namespace in ("aten", "prim") and gives_no_tensor))
 
 
@@ -56,16 +56,16 @@ def is_query(op: Overload) -> bool:
 def functional_variant(op: Overload) -> Overload | None:
     """The op that returns what an in-place or `out=` op writes."""
 
-    def inputs(each: Overload) -> list[tuple[str, bool]]:
-        return [(str(a.type), a.kwarg_only) for a in schema_of(each).arguments if not a.is_out]
+    def inputs(variant: Overload) -> list[tuple[str, bool]]:
+        return [(str(a.type), a.kwarg_only) for a in schema_of(variant).arguments if not a.is_out]
 
     if op.namespace != "aten" or len(written_names(op)) != 1:
         return None
     name = op.overloadpacket.__name__
     name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
-    variants = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return next((each for each in variants if not written_names(each) and inputs(each) == inputs(op)), None)
+    variants = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((variant for variant in variants if not written_names(variant) and inputs(variant) == inputs(op)), None)
 
 
 def view_behind_copy(op: Overload) -> Overload | None:
@@ -81,15 +81,19 @@ def view_behind_copy(op: Overload) -> Overload | None:
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Maps over an op's arguments or results. Sequences become lists."""
     if isinstance(value, list) or type(value) in (tuple, torch.Size):
-        return [map_leaves(function, each) for each in value]
+        return [map_leaves(function, item) for item in value]
     if isinstance(value, dict):
-        return {name: map_leaves(function, each) for name, each in value.items()}
+        return {name: map_leaves(function, item) for name, item in value.items()}
     return function(value)
 
 
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from leaves(each)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
     else:
         yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

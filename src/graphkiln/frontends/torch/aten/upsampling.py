@@ -1,4 +1,4 @@
-"""Keeps `interpolate` one op. PyTorch traces it as gathers, which differ from its eager kernels."""
+"""A custom op for `interpolate`. PyTorch's decomposition into gathers gives other results than its eager kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def upsample(
     """
     op = overload_named(f"aten.{ATEN_NAMES[mode, len(sizes)]}{'_backward' * backward}.default")
     shapes = (x.shape[2:], (*x.shape[:2], *sizes)) if backward else (sizes,)
-    result: torch.Tensor = op(x, *shapes, *[aligned] * ("nearest" not in mode), *(each or None for each in scales))
+    result: torch.Tensor = op(x, *shapes, *[aligned] * ("nearest" not in mode), *(scale or None for scale in scales))
     return result.contiguous(memory_format=suggest_memory_format(x))
 
 
@@ -68,11 +68,11 @@ def interpolate(
     rank, given = input.ndim - 2, scale_factor if size is None else size
     numbers = list(given) if isinstance(given, list | tuple) else [given] * rank
     kinds = (int, float) if size is None else (int, torch.SymInt)
-    if antialias or (mode, rank) not in ATEN_NAMES or not all(isinstance(each, kinds) for each in numbers):
+    if antialias or (mode, rank) not in ATEN_NAMES or not all(isinstance(number, kinds) for number in numbers):
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     sizes = operators.upsample_compute_output_size(input.shape, None, numbers) if size is None else numbers
     keeps_scales = size is None and not recompute_scale_factor and not align_corners
-    scales = [float(each) if keeps_scales else 0.0 for each in numbers]
+    scales = [float(number) if keeps_scales else 0.0 for number in numbers]
     axes = zip(input.shape[2:], sizes, scales, strict=True)
     is_unambiguous = all(new > int(scale) * old for old, new, scale in axes if can_be_ambiguous(scale))
     return upsample(input, sizes, mode, bool(align_corners), scales, False, is_unambiguous)

@@ -1,1 +1,4 @@
-"""Finds where Dynamo's graph would not mean what its Python means, and corrects the trace or leaves that part eager."""
+"""Dynamo's side of the frontend.
+
+It finds where a captured graph would not behave as its Python does, and corrects the trace or adds a graph break.
+"""

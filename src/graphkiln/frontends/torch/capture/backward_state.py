@@ -83,7 +83,10 @@ def _users_namespace(variable: Any) -> Any:
 
 @dataclass
 class _Accesses:
-    """Of one trace. An attribute or a global is known by its name, and a cell or a container by its identity."""
+    """The reads and writes of Python state in one trace.
+
+    An attribute or a global is known by its name, and a cell or a container by its identity.
+    """
 
     output: Any
     read: dict[str | int, Any] = field(default_factory=dict)
@@ -94,6 +97,8 @@ class _Accesses:
 
 
 class BackwardState:
+    """Follows Dynamo's trace, to find Python state that the backward pass reads and that may change before it runs."""
+
     def __init__(self, retrace: Retrace, caller_runs_backward: bool) -> None:
         self._retrace, self._caller_runs_backward = retrace, caller_runs_backward
         self._accesses, self._refuses_all = _Accesses(None), False

@@ -1,4 +1,4 @@
-"""Checkpointed regions that mean more than a call: eager runs them a second time, and so repeats their writes."""
+"""Activation checkpointing of regions with side effects. Eager recomputes a region, and so repeats its writes."""
 
 import functools
 import inspect
@@ -13,7 +13,8 @@ from graphkiln.compat.dispatch import TorchDispatchMode
 from graphkiln.compat.operators import HigherOrderOperator
 from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, body_of, example_of, examples_of, op_name, run_graph
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, body_of, example_of, examples_of, op_name
+from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
 from graphkiln.frontends.torch.tracing.eager_checks import written_tensors
 
 _WRITES = "a checkpointed region writes to a tensor, and its recomputation must do so again"

@@ -1,4 +1,4 @@
-"""What Dynamo knows, while it calls a backend, about why this graph exists."""
+"""Collects Dynamo's graph breaks and recompilations for the report."""
 
 import linecache
 import re

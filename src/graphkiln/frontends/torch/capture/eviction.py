@@ -1,7 +1,4 @@
-"""Frees what Dynamo has compiled for a code object: its entries, their guards, globals and programs.
-
-Dynamo's own tables hold the code and each other, so none of it would ever be collected.
-"""
+"""Evicts Dynamo's compiled frames once no compiled callable uses them, so that their programs can be freed."""
 
 import types
 

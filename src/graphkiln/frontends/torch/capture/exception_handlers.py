@@ -1,4 +1,4 @@
-"""Ops that may fail on their data inside `try`. A graph has no handlers, so the error would pass them by."""
+"""Finds ops inside a `try` block that may raise on their data. A graph has no exception handlers to catch that."""
 
 import builtins
 import contextlib
@@ -58,8 +58,8 @@ def _may_match(name: str) -> bool:
 def _handler_catches(instructions: list[dis.Instruction], start: int, with_catches: bool) -> bool:
     """Reads the clauses of one handler: each loads classes and jumps to the next if they do not match."""
     while True:
-        rest = (each for each in instructions if each.offset >= start)
-        clause = itertools.dropwhile(lambda each: each.opname in ("PUSH_EXC_INFO", "NOP", "NOT_TAKEN"), rest)
+        rest = (step for step in instructions if step.offset >= start)
+        clause = itertools.dropwhile(lambda step: step.opname in ("PUSH_EXC_INFO", "NOP", "NOT_TAKEN"), rest)
         names: list[str] = []
         for instruction in clause:
             if instruction.opname == "CHECK_EXC_MATCH":
@@ -70,7 +70,7 @@ def _handler_catches(instructions: list[dis.Instruction], start: int, with_catch
             names += [str(instruction.argval)] * instruction.opname.startswith("LOAD_")
         if any(map(_may_match, names)):
             return True
-        start = next(each for each in clause if "JUMP" in each.opname).argval
+        start = next(step for step in clause if "JUMP" in step.opname).argval
 
 
 def _handled_lines(code: CodeType, with_catches: bool) -> Iterator[int]:
@@ -85,7 +85,7 @@ def _handled_lines(code: CodeType, with_catches: bool) -> Iterator[int]:
         return bool(entry)
 
     for entry in filter(is_caught, entries):
-        covered = (each.positions for each in instructions if entry.start <= each.offset < entry.end)
+        covered = (step.positions for step in instructions if entry.start <= step.offset < entry.end)
         yield from (place.lineno for place in covered if place and place.lineno)
 
 

@@ -1,4 +1,4 @@
-"""Rewrites Dynamo's graph before autograd sees it."""
+"""Rewrites Dynamo's graph before autograd: inlines checkpoints, and puts in graphkiln's custom ops."""
 
 import copy
 import itertools
@@ -100,6 +100,8 @@ def _plain_example(value: Any) -> torch.Tensor | None:
 
 
 class _Rewriter:
+    """Replaces dropout, attention and recurrent layers by graphkiln's custom ops."""
+
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._seed: fx.Node | None = None
@@ -130,7 +132,7 @@ class _Rewriter:
 
     def _call(self, target: Any, *args: Any) -> fx.Node:
         node = self._graph.call_function(target, args)
-        node.meta = {name: each for name, each in self._node.meta.items() if name != "example_value"}
+        node.meta = {name: value for name, value in self._node.meta.items() if name != "example_value"}
         return node
 
     def _result(self, target: Any, *args: Any) -> fx.Node:
@@ -164,27 +166,27 @@ class _Rewriter:
         scale: Any = None,
         enable_gqa: Any = False,
     ) -> fx.Node | None:
-        tensors = [each for each in (query, key, value, attn_mask) if each is not None]
-        examples: list[Any] = [_plain_example(each) for each in tensors]
+        tensors = [operand for operand in (query, key, value, attn_mask) if operand is not None]
+        examples: list[Any] = [_plain_example(operand) for operand in tensors]
         if (
-            any(isinstance(each, fx.Node) for each in (dropout_p, is_causal, scale, enable_gqa))
-            or any(each is None for each in examples)
+            any(isinstance(option, fx.Node) for option in (dropout_p, is_causal, scale, enable_gqa))
+            or any(fake is None for fake in examples)
             or not 0 <= dropout_p < 1
             or not _is_standard_attention(*examples[:3])
             or (attn_mask is not None and (is_causal or examples[3].requires_grad))
         ):
             return None
         # Under autocast, the stock op converts its floating-point operands to the result's dtype.
-        is_converted = any(each.dtype != example.dtype for each in examples[:3])
+        is_converted = any(fake.dtype != example.dtype for fake in examples[:3])
         autocast = is_converted or torch.is_autocast_enabled(example.device.type)
         converted = [
             self._call(torch.ops.aten.to.dtype, node, example.dtype)
-            if each.dtype not in (example.dtype, torch.bool) and (node is not attn_mask or autocast)
+            if fake.dtype not in (example.dtype, torch.bool) and (node is not attn_mask or autocast)
             else node
-            for node, each in zip(tensors, examples, strict=True)
+            for node, fake in zip(tensors, examples, strict=True)
         ]
         seed, stream = self._draw() if dropout_p else (None, 0)
-        strides = [example_size(each, 0) for each in example.stride()]
+        strides = [example_size(stride, 0) for stride in example.stride()]
         order = sorted(range(4), key=lambda axis: -strides[axis])
         options = scale and float(scale), bool(is_causal), float(dropout_p), stream, order
         results = self._call(custom_ops.ATTENTION, *(*converted, None)[:4], seed, *options)
@@ -193,7 +195,7 @@ class _Rewriter:
 
 def _is_standard_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether the operands have four axes, and none is empty or broadcast along the batch."""
-    q, k, v = ([example_size(size, 0) for size in each.shape] for each in (query, key, value))
+    q, k, v = ([example_size(size, 0) for size in fake.shape] for fake in (query, key, value))
     return (
         len(q) == len(k) == len(v) == 4 and 0 not in q + k + v and q[0] == k[0] and k[:3] == v[:3] and q[1] % k[1] == 0
     )

@@ -27,7 +27,10 @@ def refusal_at(node: fx.Node, why: str) -> Fallback:
 
 
 class Retrace:
-    """Unless it `may_break` the graph, it only remembers the first thing that eager would have to run."""
+    """A repeated trace of one frame, with graph breaks at chosen calls.
+
+    Without `may_break`, it only records the first place that would need one.
+    """
 
     def __init__(self, may_break: bool) -> None:
         self.may_break = may_break

@@ -1,4 +1,4 @@
-"""Reviews each graph that Dynamo hands over, before it is compiled."""
+"""Checks each graph from Dynamo for differences from eager, and asks for a corrected trace if it finds any."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ _KEY = "graphkiln_review"  # on Dynamo's speculation log, which all traces of on
 
 
 class Verdict(NamedTuple):
+    """The result of reviewing one graph."""
+
     refusal: Fallback | None = None  # why the graph must not run
     handler: Fallback | None = None  # why an error of the graph is not the program's last word
     state: BackwardState | None = None

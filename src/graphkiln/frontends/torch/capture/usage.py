@@ -17,7 +17,7 @@ from graphkiln.frontends.torch.tracing.executable import Executable
 
 @dataclass(eq=False)
 class CompiledParts:
-    """Programs that have run, the reasons why whole graphs ran eagerly, and why there are several."""
+    """The programs that a compiled callable has run, with its eager fallbacks, graph breaks and recompilations."""
 
     executables: list[Executable] = field(default_factory=list)
     eager_reasons: list[str] = field(default_factory=list)
@@ -60,9 +60,9 @@ def compiled_parts(compiled: Any) -> CompiledParts:
     used = list(_used.get(context, ()))
     reasons = dict.fromkeys(reason for parts in used for reason in parts.eager_reasons)
     return CompiledParts(
-        [each for parts in used for each in parts.executables],
+        [executable for parts in used for executable in parts.executables],
         list(reasons),
-        [each for parts in used for each in parts.graph_breaks],
-        [each for parts in used for each in parts.recompiles],
+        [event for parts in used for event in parts.graph_breaks],
+        [event for parts in used for event in parts.recompiles],
         list(dict.fromkeys(code for parts in used for code in parts.eager_code)),
     )

@@ -42,7 +42,7 @@ def _attention(
 @lowers("graphkiln.attention_backward")
 def _attention_backward(context: Context, grad: Node, output: Node, shift: Node, factor: Node, *rest: Any) -> Any:
     query, key, value, mask, seed, scale, *options = rest
-    grad, output = (fit(wide(each), (*query.shape[:3], value.shape[3])) for each in (grad, output))
+    grad, output = (fit(wide(x), (*query.shape[:3], value.shape[3])) for x in (grad, output))
     mask, scale = _mask_and_scale(query, key, mask, scale)
     operands = _operands(query, key, value)
     return attention_backward(grad, *operands, output, shift, factor, mask, scale, seed, _options(mask, *options))

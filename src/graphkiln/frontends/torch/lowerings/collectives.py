@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from graphkiln.compat.operators import functional_collectives
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Context, Lowering, node_of
+from graphkiln.frontends.torch.lowerings.registry import LOWERINGS, Context, Lowering, node_of, register_in
 from graphkiln.ir import Node, ops
 from graphkiln.ir.ops.collectives import COLLECTIVES, COMBINERS
 from graphkiln.ir.ops.regions import ITEM
@@ -17,13 +17,8 @@ from graphkiln.runtime.collectives.transfers import group_named
 
 
 def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
-    def register(function: Lowering) -> Lowering:
-        for name in names:
-            if op := getattr(functional_collectives, name, None):  # Some builds of PyTorch have none.
-                LOWERINGS[op.default] = function
-        return function
-
-    return register
+    packets = (getattr(functional_collectives, name, None) for name in names)
+    return register_in(LOWERINGS, [packet.default for packet in packets if packet])
 
 
 def group_of(context: Context, group: Any) -> ops.Group:
@@ -63,13 +58,13 @@ def _broadcast(context: Context, x: Node, source: int, group: Any) -> Node:
 
 @_lowers("all_to_all_single")
 def _all_to_all(context: Context, x: Node, received: Sequence[Size], sent: Sequence[Size], group: Any) -> Node:
-    counts = ops.concat([ops.reshape(node_of(each), (1,)) for each in (*sent, *received)], 0)
+    counts = ops.concat([ops.reshape(node_of(count), (1,)) for count in (*sent, *received)], 0)
     return group_of(context, group).all_to_all(x, ops.reshape(counts, (2, len(sent))), context.shape[0])
 
 
 def _for_each(lowering: Callable[..., Node]) -> Callable[..., list[Node]]:
     """Fusion puts them together again."""
-    return lambda context, tensors, *rest: [lowering(context, each, *rest) for each in tensors]
+    return lambda context, tensors, *rest: [lowering(context, tensor, *rest) for tensor in tensors]
 
 
 _lowers("all_reduce_coalesced")(_for_each(_all_reduce))

@@ -1,4 +1,4 @@
-"""Branches and loops. Their bodies come as `Body`, and their Python numbers travel as scalars."""
+"""Branches and loops. Each body arrives as a `Body`, and Python numbers are carried as scalar tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ class _Trips:
 
     def __init__(self, context: Context, carries: Sequence[Operand], *bodies: Body) -> None:
         self._context, self._count = context, len(carries)
-        self.seeds = [context.seed] * any(each.draws for each in bodies)
+        self.seeds = [context.seed] * any(body.draws for body in bodies)
         self.start = [*map(node_of, carries), *self.seeds]
 
     def run(self, body: Body, values: Sequence[Node]) -> list[Node]:
@@ -62,16 +62,16 @@ def _stacking_while_loop(context: Context, condition: Body, body: Body, carries:
 
     _, stacks = context.effects.stacking_while_loop(lambda *x: trips.run(condition, x)[0], step, *trips.start)
     extended = [ops.concat([x, ops.reshape(y, (1, *y.shape))], 0) for x, y in zip(stacks, trips.start, strict=False)]
-    return [ops.narrow(each, 0, 0, maximum(stacks[0].shape[0], 1)) for each in extended]
+    return [ops.narrow(stack, 0, 0, maximum(stacks[0].shape[0], 1)) for stack in extended]
 
 
 def _scan(context: Context, body: Body, carries: list[Operand], sequences: list[Node]) -> Any:
     trips, length = _Trips(context, carries, body), sequences[0].shape[0]
-    for each in sequences:
-        if each.shape[0] != length:
-            is_long_enough = ops.size_value(each.shape[0]) >= ops.size_value(length)
+    for sequence in sequences:
+        if sequence.shape[0] != length:
+            is_long_enough = ops.size_value(sequence.shape[0]) >= ops.size_value(length)
             context.effects.require(is_long_enough, IndexError, "a scan's first sequence is longer than another")
-    walked = [ops.narrow(each, 0, 0, length) for each in sequences]
+    walked = [ops.narrow(sequence, 0, 0, length) for sequence in sequences]
     last, stacks = context.effects.scan(lambda *values: trips.step(body, values), trips.start, walked)
     return _with_gaps([*last[: len(carries)], *stacks], body)
 

@@ -26,7 +26,7 @@ def _for_each_axis(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
 def _geometry(x: Node, strides: Any, padding: Any, dilations: Any, groups: int) -> Geometry | None:
     if not x.dtype.is_float or not is_static(*strides, *padding, *dilations, groups) or 0 in x.shape:
         return None
-    strides, padding, dilations = (_for_each_axis(each, x.rank - 2) for each in (strides, padding, dilations))
+    strides, padding, dilations = (_for_each_axis(option, x.rank - 2) for option in (strides, padding, dilations))
     return Geometry(strides, padding, dilations, groups)
 
 
@@ -59,7 +59,7 @@ def _batched(x: Node, rank: int) -> Node:
 
 def _windows(counts: Shape, taps: Any, strides: Any, padding: Any, dilations: Any = 1) -> pooling.Windows | None:
     taps, strides, padding, dilations = (
-        _for_each_axis(each, len(counts)) for each in (taps, strides or taps, padding, dilations)
+        _for_each_axis(option, len(counts)) for option in (taps, strides or taps, padding, dilations)
     )
     if not is_static(*taps, *strides, *padding, *dilations):
         return None
@@ -69,7 +69,7 @@ def _windows(counts: Shape, taps: Any, strides: Any, padding: Any, dilations: An
 def _max_pool(rank: int, context: Context, x: Node, *options: Any) -> Any:
     if not (axes := _windows(context.shape[-rank:], *options[:4])):
         return NotImplemented
-    return [ops.reshape(each, context.shape) for each in pooling.max_pool(_batched(wide(x), rank), axes)]
+    return [ops.reshape(result, context.shape) for result in pooling.max_pool(_batched(wide(x), rank), axes)]
 
 
 def _max_pool_backward(rank: int, context: Context, grad: Node, x: Node, *options: Any) -> Any:
@@ -113,7 +113,7 @@ def _adaptive_max_pool(rank: int, context: Context, x: Node, _: Any) -> Any:
     if taps := _tiles(x.shape[-rank:], context.shape[-rank:]):
         return _max_pool(rank, context, x, taps, taps, 0, 1)
     results = pooling.adaptive_max_pool(_batched(wide(x), rank), context.shape[-rank:])
-    return [ops.reshape(each, context.shape) for each in results]
+    return [ops.reshape(result, context.shape) for result in results]
 
 
 def _in_result(rank: int, context: Context, pixels: Node) -> Node:

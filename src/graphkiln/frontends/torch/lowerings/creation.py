@@ -1,4 +1,4 @@
-"""Ops that make a tensor from numbers."""
+"""Factory ops, which make a tensor from numbers alone."""
 
 from typing import Any
 

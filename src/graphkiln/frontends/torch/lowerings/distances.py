@@ -40,7 +40,7 @@ def _distances_backward(context: Context, grad: Node, x: Node, y: Node, p: float
     if p == 0 or 0 in grad.shape:
         return None
     differences = _differences(x, y, grad.shape)
-    grad, distances = (ops.reshape(each, (*grad.shape, 1)) for each in (grad, distances))
+    grad, distances = (ops.reshape(value, (*grad.shape, 1)) for value in (grad, distances))
     sizes, signs = ops.elementwise("abs", differences), arithmetic.sign(differences)
     if p == math.inf:
         terms = ops.select(sizes.equals(distances), signs, 0) * grad

@@ -1,4 +1,4 @@
-"""Ops whose results have a size that data decides. Until then, their context knows no result's type."""
+"""Ops whose output shapes depend on data, such as `nonzero`. Their `Context` does not know the result types."""
 
 from typing import Any
 

@@ -84,7 +84,7 @@ def _embedding_bag_backward(context: Context, grad: Node, ids: Node, offsets: No
         cells = ops.select(
             _column(sizes) > 0, ops.cast(chosen, DType.I64) * ops.size_value(width) + ops.iota(grad.shape, 1), -1
         )
-        flat = [ops.reshape(each, [grad.numel]) for each in (grad, cells)]
+        flat = [ops.reshape(x, [grad.numel]) for x in (grad, cells)]
         return ops.reshape(ops.scatter_reduce("add", flat[0], flat[1], length * width), context.shape)
     bags = _bags(ids, offsets)
     rows = indexing.take(_divided(grad, sizes) if mode == _MEAN else grad, bags, 0)

@@ -86,12 +86,12 @@ class _Selection:
     """Indexing by a list of integer tensors and None, as in `x[rows, :, columns]`."""
 
     def __init__(self, context: Context, x: Node, indices: list[Node | None], error: type[Exception]) -> None:
-        given = {axis: each for axis, each in enumerate(indices) if each}
+        given = {axis: index for axis, index in enumerate(indices) if index}
         self.axes, self.other_axes = list(given), [axis for axis in range(x.rank) if axis not in given]
-        self.index_shape = ops.broadcast_shapes(*(each.shape for each in given.values()))
+        self.index_shape = ops.broadcast_shapes(*(index.shape for index in given.values()))
         self.indices = [
-            fit(checked_index(context, each, x.shape[axis], error, wraps=True), self.index_shape)
-            for axis, each in given.items()
+            fit(checked_index(context, index, x.shape[axis], error, wraps=True), self.index_shape)
+            for axis, index in given.items()
         ]
         # The indices' axes take the place of adjacent indexed axes, and otherwise come first.
         self.start = self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
@@ -123,7 +123,7 @@ def _scatter_rows(base: Node, targets: Node, rows: Node, combiner: str | None) -
 
 
 def _has_mask(indices: list[Node | None]) -> bool:
-    return any(each and each.dtype in (DType.BOOL, DType.U8) for each in indices)
+    return any(index and index.dtype in (DType.BOOL, DType.U8) for index in indices)
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")

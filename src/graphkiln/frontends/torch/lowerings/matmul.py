@@ -58,7 +58,7 @@ def _trilinear(context: Context, *args: Any) -> Any:
         paired = "".join(term for number, (term, _) in enumerate(terms) if number != last)
         return "".join(letter for letter in letters if letter in paired and letter in terms[last][0] + result)
 
-    last = min(range(3), key=lambda each: hint_of(product(sizes[letter] for letter in kept(each))))
+    last = min(range(3), key=lambda operand: hint_of(product(sizes[letter] for letter in kept(operand))))
     (left, a), (right, b) = terms[:last] + terms[last + 1 :]
     pair = ops.contract(f"{left},{right}->{kept(last)}", a, b)
     return ops.contract(f"{kept(last)},{terms[last][0]}->{result}", pair, terms[last][1])

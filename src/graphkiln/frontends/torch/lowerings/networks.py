@@ -30,7 +30,7 @@ _NO_REDUCTION, _MEAN = 0, 1
 def _along_dim(function: Callable[..., Node], context: Context, *args: Any) -> Any:
     if not context.dtype.is_float:  # Eager refuses it, unless it is empty.
         return NotImplemented
-    tensors = [at_least_1d(context.operand(each, context.dtype.widened)) for each in args if isinstance(each, Node)]
+    tensors = [at_least_1d(context.operand(arg, context.dtype.widened)) for arg in args if isinstance(arg, Node)]
     return ops.reshape(function(*tensors, args[len(tensors)] % tensors[0].rank), context.shape)
 
 
@@ -45,7 +45,7 @@ for _name, _function in (
 
 
 def _shaped(shape: Shape, *tensors: Node | None) -> list[Any]:
-    return [each and ops.reshape(wide(each), shape) for each in tensors]
+    return [tensor and ops.reshape(wide(tensor), shape) for tensor in tensors]
 
 
 def _as_results(context: Context, *values: Node | None) -> list[Node | None]:
@@ -96,7 +96,7 @@ def _group_norm_backward(context: Context, grad: Node, x: Node, mean: Node, inve
 def _per_channel(x: Node, *vectors: Node | None) -> list[Any]:
     """Empty ones, which stand for statistics that were not taken, become None."""
     shape = (1, x.shape[1], *[1] * (x.rank - 2))
-    return _shaped(shape, *(None if each and each.shape == (0,) else each for each in vectors))
+    return _shaped(shape, *(None if vector and vector.shape == (0,) else vector for vector in vectors))
 
 
 def _batch_axes(x: Node) -> tuple[int, ...]:
@@ -170,17 +170,15 @@ def _binary_cross_entropy(context: Context, x: Node, target: Node, weight: Node 
     if x.dtype is not target.dtype or x.numel != target.numel or not x.dtype.is_float:
         return NotImplemented
     x, target = _shaped(x.shape, x, target)
-    for name, each in (("input", x), ("target", target)):
+    for name, operand in (("input", x), ("target", target)):
         message = f"all elements of {name} should be between 0 and 1"
-        context.effects.check((each >= 0) & (each <= 1), RuntimeError, message)
-    hit, miss = (
-        ops.elementwise("max", each, -100) for each in (ops.elementwise("log", x), ops.elementwise("log1p", -x))
-    )
-    each = (target - 1) * miss - target * hit
-    each = each * fit(ops.cast(weight, x.dtype), x.shape) if weight else each
+        context.effects.check((operand >= 0) & (operand <= 1), RuntimeError, message)
+    hit, miss = (ops.elementwise("max", log, -100) for log in (ops.elementwise("log", x), ops.elementwise("log1p", -x)))
+    loss = (target - 1) * miss - target * hit
+    loss = loss * fit(ops.cast(weight, x.dtype), x.shape) if weight else loss
     if reduction != _NO_REDUCTION:
-        each = (statistics.mean if reduction == _MEAN else statistics.total)(each, range(x.rank))
-    return ops.reshape(each, context.shape)
+        loss = (statistics.mean if reduction == _MEAN else statistics.total)(loss, range(x.rank))
+    return ops.reshape(loss, context.shape)
 
 
 @lowers("smooth_l1_loss_backward.default")
@@ -215,10 +213,10 @@ def _nll_loss(context: Context, x: Node, labels: Node, weight: Any, reduction: i
     shape, labels, weights = _labels_and_weights(x, labels, weight, ignored)
     valid = indexing.in_range(labels, shape[1]) | labels.equals(ignored)
     context.effects.check(valid, IndexError, "Target is out of bounds.")
-    each = losses.negative_log_likelihood(ops.reshape(wide(x), shape), labels, weights, ignored)
-    total, total_weight = (ops.reduce("add", value, range(value.rank)) for value in (each, weights))
+    loss = losses.negative_log_likelihood(ops.reshape(wide(x), shape), labels, weights, ignored)
+    total, total_weight = (ops.reduce("add", value, range(value.rank)) for value in (loss, weights))
     if reduction == _NO_REDUCTION:
-        return ops.reshape(each, context.shape), None if x.rank > 1 else total_weight
+        return ops.reshape(loss, context.shape), None if x.rank > 1 else total_weight
     return total / total_weight if reduction == _MEAN else total, total_weight
 
 

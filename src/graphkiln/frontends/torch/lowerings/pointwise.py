@@ -120,7 +120,7 @@ def _same_dtype(function: Callable[..., Node], context: Context, *operands: Oper
 
 def _predicate(function: Callable[..., Node], context: Context, *operands: Operand) -> Node:
     dtype = _common_dtype(*operands)
-    return function(*(context.operand(each, dtype) for each in operands))
+    return function(*(context.operand(operand, dtype) for operand in operands))
 
 
 for _name, _function in _SAME_DTYPE.items():
@@ -250,7 +250,7 @@ def _clamp_above(context: Context, x: Node, high: Operand) -> Any:
 
 @lowers("where.self prims.where")
 def _where(context: Context, condition: Node, if_true: Operand, if_false: Operand) -> Node:
-    choices = (fit(as_node(each, context.dtype), context.shape) for each in (if_true, if_false))
+    choices = (fit(as_node(choice, context.dtype), context.shape) for choice in (if_true, if_false))
     return ops.select(context.operand(condition, DType.BOOL), *choices)
 
 

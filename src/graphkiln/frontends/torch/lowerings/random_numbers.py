@@ -1,4 +1,4 @@
-"""Random draws. Each takes a stream of its own from the run's one seed."""
+"""Random number ops. Each uses a separate stream of a counter-based generator, keyed by the call's one seed."""
 
 import math
 from typing import Any
@@ -63,7 +63,7 @@ def _randn(context: Context, *_: Any) -> Node:
 def _normal(context: Context, mean: Operand, deviation: Operand, *_: Any, generator: Any = None) -> Any:
     if generator:
         return NotImplemented
-    mean, deviation = (context.operand(each, context.dtype.widened) for each in (mean, deviation))
+    mean, deviation = (context.operand(operand, context.dtype.widened) for operand in (mean, deviation))
     context.effects.check(deviation >= 0, RuntimeError, "normal expects std >= 0.0")
     return _randn(context) * deviation + mean
 
@@ -106,7 +106,7 @@ def _cauchy(context: Context, _: Node, median: float, sigma: float, generator: A
 
 @lowers("randint.low")
 def _randint(context: Context, low: Number, high: Number, *_: Any) -> Any:
-    if context.dtype is not DType.I64 and not all(_is_held(each, context.dtype) for each in (low, high)):
+    if context.dtype is not DType.I64 and not all(_is_held(bound, context.dtype) for bound in (low, high)):
         return NotImplemented
     start, end = as_node(low, DType.I64), as_node(high, DType.I64)
     context.effects.check(start < end, RuntimeError, "random_ expects 'from' to be less than 'to'")

@@ -9,7 +9,7 @@ from graphkiln.ir.library import recurrent
 
 
 def _weights(given: tuple[Node, ...]) -> recurrent.Weights:
-    return recurrent.Weights(*(each and wide(each) for each in given))
+    return recurrent.Weights(*(weight and wide(weight) for weight in given))
 
 
 def _of_batch(state: Node, x: Node) -> Node:
@@ -18,15 +18,15 @@ def _of_batch(state: Node, x: Node) -> Node:
 
 @lowers("graphkiln.recurrent")
 def _layer(context: Context, x: Node, h: Node, c: Node | None, *rest: Any) -> list[Node]:
-    states = [_of_batch(each, x) for each in (h, c) if each]
+    states = [_of_batch(state, x) for state in (h, c) if state]
     outputs, last, saved = recurrent.layer(context.effects, rest[-2], wide(x), states, _weights(rest[:-2]), rest[-1])
     return [outputs, *last, *saved]
 
 
 @lowers("graphkiln.recurrent_backward")
 def _layer_backward(context: Context, gradients: list[Node], saved: list[Node], x: Node, *rest: Any) -> list[Node]:
-    d_outputs, *saved = (fit(wide(each), (*x.shape[:2], each.shape[2])) for each in (gradients[0], *saved))
-    given = [d_outputs, *(_of_batch(each, x) for each in gradients[1:])]
+    d_outputs, *saved = (fit(wide(value), (*x.shape[:2], value.shape[2])) for value in (gradients[0], *saved))
+    given = [d_outputs, *(_of_batch(gradient, x) for gradient in gradients[1:])]
     dx, d_states, d_weights = recurrent.layer_backward(
         context.effects, rest[-2], given, wide(x), saved, _weights(rest[:-2]), rest[-1]
     )

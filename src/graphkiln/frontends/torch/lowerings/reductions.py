@@ -46,7 +46,7 @@ def _extreme_and_position(combiner: str, context: Context, x: Node, dim: int | N
         return NotImplemented
     _require_elements(context, x, [axis], IndexError)
     results = statistics.arg_extreme(wide(x), combiner, axis)[-len(context.results) :]
-    return [ops.reshape(each, context.shape) for each in results]
+    return [ops.reshape(result, context.shape) for result in results]
 
 
 def _scan(combiner: str, context: Context, x: Node, dim: int) -> Node:
@@ -59,7 +59,7 @@ def _running_extreme(combiner: str, context: Context, x: Node, dim: int) -> list
     reaches = x.equals(ops.scan(combiner, x, dim)) | arithmetic.is_nan(x)
     positions = ops.scan("max", ops.select(reaches, ops.iota(x.shape, dim), 0), dim)
     picks: list[Node | int] = [positions if axis == dim % x.rank else axis for axis in range(x.rank)]
-    return [ops.reshape(each, context.shape) for each in (ops.gather(x, picks, x.shape), positions)]
+    return [ops.reshape(result, context.shape) for result in (ops.gather(x, picks, x.shape), positions)]
 
 
 for _function, _combiner, _names in (
@@ -88,7 +88,7 @@ def _log_cumulative_sum_exp(context: Context, x: Node, dim: int) -> Any:
         return NotImplemented
     x = ops.cast(x, DType.F32 if x.dtype.is_half else DType.F64)
     for step in range(max(length - 1, 0).bit_length()):
-        shift = [2**step if each == axis else 0 for each in range(x.rank)]
+        shift = [2**step if other == axis else 0 for other in range(x.rank)]
         earlier = ops.place(ops.constant(-math.inf, x.dtype, x.shape), x, shift)
         larger = ops.elementwise("max", x, earlier)
         gap = ops.select(x.equals(earlier), 0, ops.elementwise("min", x, earlier) - larger)
@@ -106,7 +106,7 @@ def _spread(root: bool, context: Context, x: Node, dims: Dims, correction: Any =
         return NotImplemented
     mean, variance = statistics.moments(wide(x), axes_of(x, dims), 1 if correction is None else correction)
     spread = ops.elementwise("sqrt", variance) if root else variance
-    return [ops.reshape(each, context.shape) for each in (spread, mean)]
+    return [ops.reshape(result, context.shape) for result in (spread, mean)]
 
 
 lowers("var.correction var_mean.correction")(functools.partial(_spread, False))

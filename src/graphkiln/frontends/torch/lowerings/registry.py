@@ -36,7 +36,7 @@ class Live:
 
 @dataclass(frozen=True)
 class Body:
-    """A branch, or a loop's body."""
+    """The body of a branch or loop, as a function that builds its IR."""
 
     run: Callable[..., list[Node]]
     gaps: list[bool]  # which of its results are None, and so left out by `run`
@@ -55,8 +55,8 @@ def overloads_named(names: str) -> list[Overload]:
         if isinstance(target, OpOverload):
             found.append(target)
             continue
-        for overload in (getattr(target, each) for each in target.overloads()):
-            is_out = any(each.is_out for each in schema_of(overload).arguments) and written_names(overload)
+        for overload in (getattr(target, variant) for variant in target.overloads()):
+            is_out = any(argument.is_out for argument in schema_of(overload).arguments) and written_names(overload)
             if not is_out and has_kernel(overload.name()) and not is_composite(overload):
                 found.append(overload)
     return found
@@ -67,12 +67,16 @@ def is_composite(op: Overload) -> bool:
     return has_kernel_for_key(op.name(), "CompositeImplicitAutograd") and not has_kernel_for_key(op.name(), "CPU")
 
 
-def lowers(names: str) -> Callable[[Lowering], Lowering]:
+def register_in(table: dict[Overload, Any], overloads: Sequence[Overload]) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(overloads_named(names), function))
+        table.update(dict.fromkeys(overloads, function))
         return function
 
     return register
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    return register_in(LOWERINGS, overloads_named(names))
 
 
 def fit(x: Node, shape: Shape) -> Node:
@@ -104,7 +108,7 @@ def wide(x: Node) -> Node:
 
 
 def is_static(*values: Any) -> bool:
-    return not any(isinstance(each, Expr | Live) for each in values)
+    return not any(isinstance(value, Expr | Live) for value in values)
 
 
 def overflows(value: Any, dtype: DType) -> bool:

@@ -46,7 +46,7 @@ class _Axis(NamedTuple):
         taps = resampling.taps_around(
             ops.elementwise("max", position, 0) if _REACH[mode] == 1 else position, _REACH[mode]
         )
-        return [index(each.place) for each in taps], [each.weight for each in taps]
+        return [index(tap.place) for tap in taps], [tap.weight for tap in taps]
 
 
 def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
@@ -69,7 +69,7 @@ def _upsample(
     old, new = (context.shape, x.shape) if backward else (x.shape, context.shape)
     axes = [_Axis(i, old[i], new[i], scale if scale and scale > 0 else None) for i, scale in enumerate(scales, 2)]
     # For the nearest float64, eager's kernels also differ in how they round positions.
-    is_unsure = not _REACH[mode] and x.dtype is DType.F64 and not all(each.copies(mode) for each in axes)
+    is_unsure = not _REACH[mode] and x.dtype is DType.F64 and not all(axis.copies(mode) for axis in axes)
     if is_unsure or (not is_unambiguous and any(axis.is_ambiguous() for axis in axes)):
         return NotImplemented
     x, dtype = wide(x), DType.F64 if x.dtype is DType.F64 else DType.F32
@@ -89,7 +89,7 @@ def _upsample(
 
 
 def _aten_upsample(mode: str, backward: bool, context: Context, x: Node, *options: Any) -> Any:
-    aligned = any(each is True for each in options)
+    aligned = any(option is True for option in options)
     return _upsample(context, x, None, mode, aligned, options[2 - x.rank :], backward)
 
 
@@ -103,9 +103,9 @@ def _replication_pad_backward(context: Context, grad: Node, x: Node, amounts: li
     grad = wide(grad)
     for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
         size, padded, at = x.shape[axis], grad.shape[axis], indexing.along(ops.iota([x.shape[axis]]), axis, x.rank)
-        starts = [-before if each == axis else 0 for each in range(x.rank)]
+        starts = [-before if other == axis else 0 for other in range(x.rank)]
         total = ops.place(ops.constant(0, grad.dtype, _with_size(grad.shape, axis, size)), grad, starts)
-        first, last = (maximum(0, minimum(each, padded)) for each in (before, after))
+        first, last = (maximum(0, minimum(amount, padded)) for amount in (before, after))
         for edge, start, count in ((0, 0, first), (size - 1, padded - last, last)):
             copies = statistics.total(ops.narrow(grad, axis, start, count), [axis])
             total += ops.select(at.equals(ops.size_value(edge)), copies, 0)
@@ -115,13 +115,13 @@ def _replication_pad_backward(context: Context, grad: Node, x: Node, amounts: li
 
 @lowers("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
 def _reflection_pad_backward(context: Context, grad: Node, x: Node, amounts: list[Size]) -> Any:
-    if not all(at_most(0, each) for each in amounts):
+    if not all(at_most(0, amount) for amount in amounts):
         return NotImplemented
     grad = wide(grad)
     for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
         size, total = x.shape[axis], ops.narrow(grad, axis, before, x.shape[axis])
         for start, last, count in ((1, before - 1, before), (size - 1 - after, grad.shape[axis] - 1, after)):
-            starts = [start if each == axis else 0 for each in range(x.rank)]
+            starts = [start if other == axis else 0 for other in range(x.rank)]
             total += ops.place(
                 ops.constant(0, grad.dtype, total.shape), ops.narrow(grad, axis, last, count, -1), starts
             )

@@ -1,4 +1,4 @@
-"""Ops that order elements, or search among them."""
+"""Sorting, selection by rank, and binary search."""
 
 import functools
 from typing import Any

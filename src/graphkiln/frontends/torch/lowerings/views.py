@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout
 from graphkiln.frontends.torch.aten.schemas import Overload
-from graphkiln.frontends.torch.lowerings.registry import Lowering, fit, overloads_named
+from graphkiln.frontends.torch.lowerings.registry import Lowering, fit, overloads_named, register_in
 from graphkiln.ir import Node, ops
 from graphkiln.ir.library import indexing
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, maximum, minimum
@@ -37,7 +37,7 @@ def scattered(read: Callable[[Node], Node]) -> View:
 
     def write(whole: Node, part: Node) -> Node:
         positions = read(ops.reshape(ops.iota([whole.numel]), whole.shape))
-        flat = [ops.reshape(each, [each.numel]) for each in (whole, positions, part)]
+        flat = [ops.reshape(x, [x.numel]) for x in (whole, positions, part)]
         return ops.reshape(indexing.put_rows(*flat), whole.shape)
 
     return View(read, write, may_repeat=True)
@@ -52,11 +52,7 @@ def is_view(op: Overload) -> bool:
 
 
 def _views(names: str) -> Callable[[Lowering], Lowering]:
-    def register(function: Lowering) -> Lowering:
-        VIEWS.update(dict.fromkeys(overloads_named(names), function))
-        return function
-
-    return register
+    return register_in(VIEWS, overloads_named(names))
 
 
 def resolved_start(start: Size | None, size: Size) -> Size:
@@ -161,7 +157,7 @@ def _unbind(results: list[Layout], x: Node, dim: int) -> list[View]:
 def _split(results: list[Layout], x: Node, _: Any, dim: int) -> list[View]:
     views = []
     start: Size = 0
-    for each in results:
-        views.append(sliced(dim % x.rank, start, each.shape[dim]))
-        start += each.shape[dim]
+    for result in results:
+        views.append(sliced(dim % x.rank, start, result.shape[dim]))
+        start += result.shape[dim]
     return views

@@ -1,4 +1,4 @@
-"""Turns views and in-place writes into pure values.
+"""Functionalization: turns views and in-place writes into pure values.
 
 Each storage has a current value. A view is a chain of steps from it, and a write runs that chain backwards.
 """
@@ -15,7 +15,7 @@ def strided(layout: Layout) -> View:
 
 
 class Alias:
-    """One tensor. A root holds its storage's value, and every other one is a view of its parent."""
+    """One tensor during functionalization. A root holds its storage's value, and any other is a view of its parent."""
 
     def __init__(self, value: Node, layout: Layout, parent: "tuple[Alias, View] | None" = None) -> None:
         self.layout = layout

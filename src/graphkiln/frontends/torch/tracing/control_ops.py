@@ -1,4 +1,4 @@
-"""Records PyTorch's higher-order ops. Each body runs once, on stand-ins for what changes between its runs."""
+"""Records higher-order ops (`cond`, `while_loop`, `scan`, `map`). Each body is traced once, on fake operands."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -17,11 +17,13 @@ from graphkiln.compat.operators import (
 )
 from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.fx_graphs import run_graph
+from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
 from graphkiln.frontends.torch.tracing.recorded_ops import Recording, Snapshot
 
 
 class Recorder(Protocol):
+    """What recording a higher-order op needs of the dispatch mode that records."""
+
     def body(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Recording: ...
     def add(self, op: Any, args: Sequence[Any], result: Any, kwargs: dict[str, Any] | None = None) -> Any: ...
     def new_number(self) -> Any: ...
@@ -61,26 +63,26 @@ def _stand_in(recorder: Recorder, value: Any) -> Any:
 
 
 def _rows(sequences: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [each.new_empty(each.shape[1:]) for each in sequences]
+    return [sequence.new_empty(sequence.shape[1:]) for sequence in sequences]
 
 
 def _stacks(rows: Sequence[Any], count: Any) -> list[Any]:
-    if not all(isinstance(each, Snapshot | None) for each in rows):
+    if not all(isinstance(row, Snapshot | None) for row in rows):
         raise Unsupported("a loop stacks Python numbers")
-    return [each and each.fake.new_empty((count, *each.shape)) for each in rows]
+    return [row and row.fake.new_empty((count, *row.shape)) for row in rows]
 
 
 def _cond(recorder: Recorder, op: Any, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
-    branches = [_body(recorder, each, [], operands) for each in (if_true, if_false)]
+    branches = [_body(recorder, branch, [], operands) for branch in (if_true, if_false)]
     return recorder.add(op, [predicate, *branches], op(predicate, if_true, if_false, operands))
 
 
 def _while_loop(
     recorder: Recorder, op: Any, condition: Any, body: Any, carries: Sequence[Any], fixed: Sequence[Any], **_: Any
 ) -> Any:
-    bodies = [_body(recorder, each, [_stand_in(recorder, x) for x in carries], fixed) for each in (condition, body)]
+    bodies = [_body(recorder, part, [_stand_in(recorder, x) for x in carries], fixed) for part in (condition, body)]
     if op is while_loop_op:
-        results = [_stand_in(recorder, each) for each in bodies[1].results]
+        results = [_stand_in(recorder, result) for result in bodies[1].results]
     else:
         results = _stacks(bodies[1].results, recorder.new_number())
     return recorder.add(op, [*bodies, carries], tuple(results))
@@ -95,11 +97,11 @@ def _scan(
     additional_inputs: Sequence[Any],
     mutated_arg_indices: str = "",
 ) -> Any:
-    changing, count = [*(_stand_in(recorder, each) for each in carries), *_rows(sequences)], len(carries)
+    changing, count = [*(_stand_in(recorder, carry) for carry in carries), *_rows(sequences)], len(carries)
     # Since PyTorch 2.14 a map may write to its rows. They are stand-ins, so they are stacked and copied back.
     written = [position for position in range(count, len(changing)) if str(position) in mutated_arg_indices.split(",")]
     recording = _body(recorder, body, changing, additional_inputs, written)
-    last = [_stand_in(recorder, each) for each in recording.results[:count]]
+    last = [_stand_in(recorder, result) for result in recording.results[:count]]
     stacks = _stacks(recording.results[count:], sequences[0].shape[0])
     results = list(recorder.add(scan_op, [recording, carries, sequences], (*last, *stacks)))
     with recorder:

@@ -1,4 +1,4 @@
-"""Tensors that a branch or loop changes in place. They go in and out of its bodies as the builder's variables."""
+"""Turns the tensors that a branch or loop mutates into variables of the builder, which carries them through it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from graphkiln.ir import Builder, Node
 
 
 class BodyState:
-    """`fixed` holds the other storages from outside that the bodies use."""
+    """The outer storages that one op's bodies use. The mutated ones become variables, and the rest are `fixed`."""
 
     def __init__(
         self, bodies: Sequence[Recording], aliases: Mapping[Snapshot, Alias], builder: Builder, known: dict[int, Node]
@@ -22,7 +22,7 @@ class BodyState:
             x.storage for op, named, _ in calls for name in written_names(op) for x in leaves(named.get(name)) if x
         }
         used = (x for _, _, call in calls for x in leaves([call.args, call.kwargs]) if isinstance(x, Snapshot))
-        roots = {each.storage: aliases[each].root for each in used if each in aliases}
+        roots = {tensor.storage: aliases[tensor].root for tensor in used if tensor in aliases}
         for storage in filter(written.__contains__, roots):
             if storage not in known:
                 known[storage] = builder.variable(roots[storage].read().tensor)

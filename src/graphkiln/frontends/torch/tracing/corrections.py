@@ -1,4 +1,4 @@
-"""Stand-ins for ops whose traced form in PyTorch differs from its eager kernel, in checks, shapes or strides."""
+"""Replacements for the ops that PyTorch traces with other checks, shapes or strides than its eager kernels have."""
 
 import functools
 import operator
@@ -105,7 +105,7 @@ def _max_unpool(x: torch.Tensor, positions: torch.Tensor, sizes: Any) -> Any:
 
 def _unique_slices(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Eager makes the axis outermost in memory."""
-    named = dict(zip((each.name for each in schema_of(op).arguments[1:]), args, strict=False)) | kwargs
+    named = dict(zip((argument.name for argument in schema_of(op).arguments[1:]), args, strict=False)) | kwargs
     if not (dim := named.get("dim")):
         return NotImplemented
     values, *rest = op(x.movedim(dim, 0), **named | {"dim": 0})

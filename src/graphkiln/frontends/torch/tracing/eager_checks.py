@@ -1,4 +1,4 @@
-"""Calls that eager's kernels may refuse though fake tensors accept them. They are left to eager, which decides."""
+"""Argument checks that eager's kernels make and fake tensors skip. A call that fails one is left to eager."""
 
 import operator
 from typing import Any
@@ -13,16 +13,19 @@ from graphkiln.compat.tensors import is_non_overlapping_and_dense_or_false, sugg
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import example_of, op_name
 from graphkiln.frontends.torch.aten.layouts import Layout
-from graphkiln.frontends.torch.aten.schemas import Overload, by_name, leaves, written_names
+from graphkiln.frontends.torch.aten.schemas import Overload, by_name, tensors_in, written_names
 from graphkiln.frontends.torch.tracing.fake_inputs import example_size
 from graphkiln.ir import DType
 
 aten = torch.ops.aten
-_WRITING_OPERATORS = {operator.setitem, *(each for name, each in vars(operator).items() if name.startswith("__i"))}
+_WRITING_OPERATORS = {
+    operator.setitem,
+    *(function for name, function in vars(operator).items() if name.startswith("__i")),
+}
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
-    return [each for each in leaves(values) if isinstance(each, torch.Tensor) and each.layout is torch.strided]
+    return [tensor for tensor in tensors_in(values) if tensor.layout is torch.strided]
 
 
 def _share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -46,16 +49,16 @@ def require_accepted(op: Overload, args: Any, kwargs: Any) -> None:
     if written := written_names(op):
         named = by_name(op, args, kwargs)
         targets = _tensors([named.get(name) for name in written])
-        sources = _tensors([each for name, each in named.items() if name not in written])
+        sources = _tensors([value for name, value in named.items() if name not in written])
         is_checked = op.namespace == "aten" and "_foreach" not in op.name()
         if is_checked and any(_clash(op, target, source) for target in targets for source in sources):
             raise Unsupported(f"{op} writes over a part of its own operand")
         needed = args[0].dtype if op is aten.aminmax.out else torch.int64 if op is aten.multinomial.out else None
-        if needed and any(each.dtype != needed for each in targets):
+        if needed and any(target.dtype != needed for target in targets):
             raise Unsupported(f"{op} writes to another dtype")
     if op in (aten.index_add.default, aten.index_add_.default) and args[3].ndim:
         x, axis, source = args[0], args[1] % max(args[0].ndim, 1), args[3]
-        others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (x, source)]
+        others = [(*tensor.shape[:axis], *tensor.shape[axis + 1 :]) for tensor in (x, source)]
         if len(others[0]) != len(others[1]) or not guard_or_true(sym_eq(*others)):
             raise Unsupported(f"{op} is given a source of another shape")
     needs_no_gaps = op is aten.native_group_norm.default and GROUP_NORM_REFUSES_GAPS
@@ -94,7 +97,7 @@ def _is_window(node: Any) -> bool:
 def require_distinct_outputs(module: fx.GraphModule) -> None:
     """AOTAutograd gives a wrong gradient through a result whose windows overlap. An expanded one is safe."""
     for x in _tensors([example_of(node) for node in module.graph.output_node().all_input_nodes]):
-        shape, strides = (tuple(map(example_size, each)) for each in (x.shape, x.stride()))
+        shape, strides = (tuple(map(example_size, sizes)) for sizes in (x.shape, x.stride()))
         moving = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
         if x.requires_grad and Layout(DType.U8, moving, strides).may_overlap:
             raise Unsupported("a result that takes a gradient has overlapping elements")
@@ -109,7 +112,7 @@ def require_accepted_writes(module: fx.GraphModule) -> None:
         if node.op.startswith("call") and writes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), example_of)
             target, *others = _tensors([kwargs.get("out"), args, {**kwargs, "out": None}]) or [torch.empty(0)]
-            if any(_share_storage(target, each) for each in others):
+            if any(_share_storage(target, other) for other in others):
                 function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
                 with torch.no_grad(), _Checker():  # type: ignore[no-untyped-call]
                     function(*args, **kwargs)

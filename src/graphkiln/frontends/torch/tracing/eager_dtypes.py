@@ -20,7 +20,7 @@ from graphkiln.compat.dispatch import (
 )
 from graphkiln.compat.operators import OpOverload, schema_of
 from graphkiln.compat.pytrees import tree_flatten, tree_unflatten
-from graphkiln.frontends.torch.aten.schemas import Overload, by_name, leaves, map_leaves
+from graphkiln.frontends.torch.aten.schemas import Overload, by_name, leaves, map_leaves, tensors_in
 
 
 class _Operand(NamedTuple):
@@ -66,7 +66,7 @@ def _without_draws(op: Overload) -> dict[str, Any]:
 def _is_doubtful(op: Overload, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
     if not _can_be_asked(op) or kwargs.get("dtype") or kwargs.get("device"):
         return False
-    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in((args, kwargs))
     if not tensors or any(tensor.layout is not torch.strided for tensor in tensors):
         return False
     dtypes = {tensor.dtype for tensor in tensors}

@@ -12,15 +12,14 @@ from graphkiln.compat.dispatch import modes_disabled
 from graphkiln.compat.operators import schema_of
 from graphkiln.compat.pytrees import tree_map
 from graphkiln.compat.tensors import suggest_memory_format
-from graphkiln.frontends.torch.aten.schemas import Overload, leaves, map_leaves
+from graphkiln.frontends.torch.aten.schemas import Overload, map_leaves, tensors_in
 from graphkiln.frontends.torch.lowerings.registry import overloads_named
 from graphkiln.frontends.torch.tracing.fake_inputs import example_size
 
 _GUESSED = frozenset(
     overloads_named(
         "index.Tensor log_sigmoid_forward floor_divide native_batch_norm _native_batch_norm_legit "
-        "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional "
-        "logical_and.default logical_or.default logical_xor.default"
+        "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional"
     )
 )
 
@@ -29,18 +28,25 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     result = op(*args, **kwargs)
     if op is torch.ops.aten.native_group_norm.default and args[0].is_cpu:  # PyTorch 2.14 forgets channels-last.
         return torch.empty_like(result[0], memory_format=suggest_memory_format(args[0])), *result[1:]
-    is_map = torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable
-    if op not in _GUESSED and not is_map:
+    is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable
+    if op not in _GUESSED and not is_pointwise:
         return result
-    tensors = [each for each in leaves(args) if isinstance(each, torch.Tensor)]
-    if op not in _GUESSED and (len(tensors) < 2 or not any(map(_is_expanded, tensors))):
+    tensors = tensors_in(args)
+    if op not in _GUESSED and not _broadcasts(op, tensors):
         return result
-    if not all(each.is_cpu for each in tensors) or all(axis_order(each) == list(range(each.ndim)) for each in tensors):
+    if not all(x.is_cpu for x in tensors) or all(axis_order(x) == list(range(x.ndim)) for x in tensors):
         return result
-    small = map_leaves(lambda each: _Miniature(each) if isinstance(each, torch.Tensor) else each, args)
+    small = map_leaves(lambda leaf: _Miniature(leaf) if isinstance(leaf, torch.Tensor) else leaf, [args, kwargs])
     with modes_disabled():
-        real = op(*map_leaves(_made, small), **kwargs)
+        small_args, small_kwargs = map_leaves(_made, small)
+        real = op(*small_args, **small_kwargs)
     return tree_map(_laid_out_as, result, real)
+
+
+def _broadcasts(op: Overload, tensors: list[torch.Tensor]) -> bool:
+    """A user's kernel may have effects, so it is run only for operands that are expanded already."""
+    shapes = {tuple(map(example_size, tensor.shape)) for tensor in tensors}
+    return (len(shapes) > 1 and op.namespace == "aten") or (len(tensors) > 1 and any(map(_is_expanded, tensors)))
 
 
 def _is_expanded(x: torch.Tensor) -> bool:
@@ -53,7 +59,7 @@ def axis_order(x: torch.Tensor) -> list[int]:
 
 
 class _Miniature:
-    """Keeps a tensor's order of axes, its gaps and its repeats."""
+    """The layout of a tensor of at most two elements an axis, with the same axis order, gaps and broadcasts."""
 
     def __init__(self, x: torch.Tensor) -> None:
         sizes, self.dtype = list(map(example_size, x.shape)), x.dtype

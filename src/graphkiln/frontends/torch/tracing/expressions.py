@@ -57,7 +57,7 @@ class Translator:
         name = type(expression).__name__
         if name in _ROUNDINGS and expression.free_symbols <= self._given:
             return self._rounded(_ROUNDINGS[name], expression.args[0])
-        parts: list[Size] = [self.size(each) for each in expression.args]
+        parts: list[Size] = [self.size(part) for part in expression.args]
         if name in _SIZE_FOLDS:
             return functools.reduce(_SIZE_FOLDS[name], parts)
         if name in _SIZE_DIVISIONS and at_most(0, parts[1]):
@@ -143,9 +143,9 @@ class Translator:
             return ops.size_value(self.size(expression))
         if expression.is_Number:
             return ops.constant(float(expression), DType.F64)
-        name, parts = type(expression).__name__, [self.scalar(each) for each in expression.args]
-        if name in _FLOAT_FUNCTIONS or name == "ToFloat" or any(each.dtype.is_float for each in parts):
-            parts = [ops.cast(each, DType.F64) for each in parts]
+        name, parts = type(expression).__name__, [self.scalar(part) for part in expression.args]
+        if name in _FLOAT_FUNCTIONS or name == "ToFloat" or any(part.dtype.is_float for part in parts):
+            parts = [ops.cast(part, DType.F64) for part in parts]
         if expression.is_Relational:
             nodes_compare = {"==": Node.equals, "!=": Node.differs}
             result: Node = {**RELATIONS, **nodes_compare}[expression.rel_op](*parts)

@@ -1,4 +1,4 @@
-"""Stand-ins for a call's inputs, with symbols of our own wherever the examples have any."""
+"""Makes fake tensors for a call's inputs, with a new symbol for each dynamic size, and collects the trace's guards."""
 
 from collections.abc import Sequence
 from typing import Any, TypeGuard
@@ -64,7 +64,10 @@ def _orders(condition: Any) -> bool:
 
 
 class FakeInputs:
-    """With `specialised`, every size is a constant, and so is every number read out of a 0-d input."""
+    """The fake inputs of one trace, with their shape environment.
+
+    With `specialised`, every size is a constant, and so is every number read out of a 0-d input.
+    """
 
     def __init__(self, inputs: Sequence[Any], examples: Sequence[Any], specialised: bool) -> None:
         self.shape_env = ShapeEnv(duck_shape=False)
@@ -124,26 +127,26 @@ class FakeInputs:
 
     def translator(self) -> Translator:
         """Call it after tracing, when the symbols' ranges are final."""
-        values = {each: value for each, (_, value) in self._symbols.items()}
-        hints = {each: size_hint(value) for each, value in values.items()}
+        values = {name: value for name, (_, value) in self._symbols.items()}
+        hints = {name: size_hint(value) for name, value in values.items()}
         # Where an inequality fails, a size such as `n - 5` may be negative, and no plan can be made for it.
-        if any(each.expr.xreplace(hints) == sympy.false for each in self.shape_env.guards if _orders(each.expr)):
+        if any(guard.expr.xreplace(hints) == sympy.false for guard in self.shape_env.guards if _orders(guard.expr)):
             hints = values
-        lows = {each: int(self.shape_env.var_to_range[each].lower) for each in values}
-        return Translator({each: symbol(f"s{n}", lows[each], hints[each]) for n, each in enumerate(values)})
+        lows = {name: int(self.shape_env.var_to_range[name].lower) for name in values}
+        return Translator({name: symbol(f"s{n}", lows[name], hints[name]) for n, name in enumerate(values)})
 
     def signature(self, translator: Translator) -> Signature:
         def size(number: Any) -> Size:
             return translator.size(number.node.expr) if isinstance(number, torch.SymInt) else int(number)
 
         guards: list[Guard] = []
-        for each in self._symbols:
-            bounds = self.shape_env.var_to_range[each]
-            guards.append((">=", translator.size(each), int(bounds.lower)))
+        for name in self._symbols:
+            bounds = self.shape_env.var_to_range[name]
+            guards.append((">=", translator.size(name), int(bounds.lower)))
             if bounds.upper.is_Integer:
-                guards.append(("<=", translator.size(each), int(bounds.upper)))
-        guards += [translator.guard(each.expr) for each in self.shape_env.guards]
-        names = {slot: str(translator.size(each)) for each, (slot, _) in self._symbols.items()}
+                guards.append(("<=", translator.size(name), int(bounds.upper)))
+        guards += [translator.guard(guard.expr) for guard in self.shape_env.guards]
+        names = {slot: str(translator.size(name)) for name, (slot, _) in self._symbols.items()}
         layouts = [
             Layout(dtype_of(x.dtype), tuple(map(size, x.shape)), tuple(map(size, x.stride())), 0, str(x.device))
             if isinstance(x, torch.Tensor)
@@ -154,6 +157,6 @@ class FakeInputs:
             tuple(layouts),
             tuple(self._watched),
             tuple(map(names.get, self._watched)),
-            tuple(each if isinstance(each, str) else size(each) for each in self._watched.values()),
+            tuple(value if isinstance(value, str) else size(value) for value in self._watched.values()),
             tuple(dict.fromkeys(guards)),
         )

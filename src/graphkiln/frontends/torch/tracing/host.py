@@ -1,4 +1,4 @@
-"""Runs an op that has no lowering through PyTorch. The call is written as JSON, so a cache can hold it."""
+"""Host ops: ops with no lowering, which call back into PyTorch. Each call is described in JSON, so it can be cached."""
 
 import functools
 import json
@@ -110,20 +110,20 @@ def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> t
 
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
-            return [decode(each) for each in value] if isinstance(value, list) else value
+            return [decode(item) for item in value] if isinstance(value, list) else value
         ((kind, (which, device, axes, strides)),) = value.items()
         if kind in ("torch", "size"):
             return getattr(torch, which) if kind == "torch" else int(sizes[which])
         tensor = _permuted(_as_tensor(operands[which]), axes).to(device)
         if strides:
-            tensor = _with_strides(tensor, [int(sizes[each]) for each in strides])
+            tensor = _with_strides(tensor, [int(sizes[place]) for place in strides])
         if kind == "written":
             written.append(tensor := tensor.clone())
         return tensor.item() if kind == "number" else tensor
 
-    flat = list(leaves(op(*decode(args), **{name: decode(each) for name, each in kwargs.items()})))
-    values = [*(_permuted(flat[each], axes) for each, axes in kept), *written]
+    flat = list(leaves(op(*decode(args), **{name: decode(item) for name, item in kwargs.items()})))
+    values = [*(_permuted(flat[place], axes) for place, axes in kept), *written]
     if not late:
         return op, values
     _first_half.results = op, values
-    return op, [torch.tensor(size, device="cpu") for each in late for size in flat[each].shape]
+    return op, [torch.tensor(size, device="cpu") for place in late for size in flat[place].shape]

@@ -78,6 +78,8 @@ def _placed(layout: Layout) -> Layout:
 
 
 class _Importer:
+    """Lowers the calls of a recording in order, and tracks views and mutation through `Alias`."""
+
     def __init__(self, recording: Recording, fakes: FakeInputs, names: Sequence[str]) -> None:
         self._recording, self._fakes = recording, fakes
         self._translator = fakes.translator()
@@ -127,15 +129,15 @@ class _Importer:
                 self._bind(recording.inputs, values)
                 self._import_all(recording)
                 state.store()
-                results = [node_of(self._argument(each)) for each in recording.results if each is not None]
+                results = [node_of(self._argument(result)) for result in recording.results if result is not None]
             self._aliases, self._fixed_roots = outer
             return results
 
         draws = any(torch.Tag.nondeterministic_seeded in getattr(x.op, "tags", ()) for x in recording.all_calls())
-        return Body(run, [each is None for each in recording.results], draws)
+        return Body(run, [result is None for result in recording.results], draws)
 
     def _import_control(self, call: RecordedOp) -> None:
-        bodies = [each for each in call.args if isinstance(each, Recording)]
+        bodies = [argument for argument in call.args if isinstance(argument, Recording)]
         state = BodyState(bodies, self._aliases, self._context.effects, self._variables)
         args = [self._body(x, state) if isinstance(x, Recording) else map_leaves(self._argument, x) for x in call.args]
         state.store()
@@ -165,7 +167,7 @@ class _Importer:
             return Live(self._translator.scalar(value.node.expr))
 
     def _import(self, call: RecordedOp) -> None:
-        if any(isinstance(each, Recording) for each in call.args):
+        if any(isinstance(argument, Recording) for argument in call.args):
             self._import_control(call)
             return
         if call.op is not aten.select.int:
@@ -179,9 +181,9 @@ class _Importer:
             self._import_view(call, args)
             return
         context, values = self._context, NotImplemented
-        context.begin([self._known_type(each) for each in call.results])
+        context.begin([self._known_type(result) for result in call.results])
         if call.op in LOWERINGS:
-            options = {name: each for name, each in call.kwargs.items() if name not in _PLACEMENT}
+            options = {name: option for name, option in call.kwargs.items() if name not in _PLACEMENT}
             values = LOWERINGS[call.op](context, *args, **map_leaves(self._argument, options))
         if values is NotImplemented:
             self._import_host_op(call)
@@ -245,7 +247,7 @@ class _Importer:
         """For a view that starts at this index along the axis in its second argument."""
         (base, axis, *_), (view,) = (*call.args, 0), call.results
         if isinstance(view.offset, torch.SymInt):
-            offset, stride = (node_of(self._argument(each)) for each in (base.offset, base.strides[axis]))
+            offset, stride = (node_of(self._argument(number)) for number in (base.offset, base.strides[axis]))
             self._unbacked.define(view.offset, offset + start * stride)
 
     def _require_inside(self, base: Alias, layout: Layout, absolute: bool) -> None:
@@ -259,11 +261,11 @@ class _Importer:
         sizes: list[Size] = []
         written: list[Snapshot] = []
         named = by_name(call.op, call.args, call.kwargs)
-        targets = [each for name in written_names(call.op) for each in leaves(named.get(name)) if each]
-        roots = [self._aliases[each].root for each in leaves(named) if isinstance(each, Snapshot)]
-        if any(roots.count(self._aliases[each].root) > 1 for each in targets):
+        targets = [leaf for name in written_names(call.op) for leaf in leaves(named.get(name)) if leaf]
+        roots = [self._aliases[leaf].root for leaf in leaves(named) if isinstance(leaf, Snapshot)]
+        if any(roots.count(self._aliases[target].root) > 1 for target in targets):
             raise Unsupported(f"{call.op} writes to a tensor that shares memory with another argument")
-        if any(each is not None and not isinstance(each, Snapshot) for each in call.results):
+        if any(result is not None and not isinstance(result, Snapshot) for result in call.results):
             raise Unsupported(f"{call.op} returns a Python value")
 
         def given(original: Any) -> Any:
@@ -287,18 +289,20 @@ class _Importer:
             operands[-1] = ops.transpose(value, order)  # as it lies in memory, so a transposed weight is not copied
             return Given("tensor", len(operands) - 1, original.device, tuple(ops.inverse_order(order)))
 
-        made = {position: each for position, each in enumerate(call.results) if each and each not in self._aliases}
-        late = [position for position, each in made.items() if self._unbacked.waits_for_data(each)]
+        made = {
+            position: result for position, result in enumerate(call.results) if result and result not in self._aliases
+        }
+        late = [position for position, result in made.items() if self._unbacked.waits_for_data(result)]
         kept = {
-            position: (position not in late and self._layout(each).memory_order) or tuple(range(len(each.shape)))
-            for position, each in made.items()
+            position: (position not in late and self._layout(result).memory_order) or tuple(range(len(result.shape)))
+            for position, result in made.items()
         }
         name, effects = "print" if call.op is print_op else str(call.op), self._context.effects
         text = describe_call(name, map_leaves(given, call.args), map_leaves(given, call.kwargs), kept, late)
         if late:
             self._learn_shapes([call.results[position] for position in late], name, text, operands, sizes)
             text, operands, sizes = SECOND_HALF, [], []
-        types = [self._layout(each).tensor for each in (*made.values(), *written)]
+        types = [self._layout(tensor).tensor for tensor in (*made.values(), *written)]
         for number, order in enumerate(kept.values()):
             types[number] = Tensor(types[number].dtype, tuple(types[number].shape[axis] for axis in order))
         values = effects.host(name, text, operands, types, sizes)
@@ -309,7 +313,7 @@ class _Importer:
     def _learn_shapes(
         self, late: list[Snapshot], name: str, text: str, operands: list[Node], sizes: list[Size]
     ) -> None:
-        numbers = [number for each in late for number in each.shape]
+        numbers = [number for tensor in late for number in tensor.shape]
         found = self._context.effects.host(name, text, operands, [Tensor(DType.I64, ())] * len(numbers), sizes)
         for number, value in zip(numbers, found, strict=True):
             if isinstance(number, torch.SymInt):

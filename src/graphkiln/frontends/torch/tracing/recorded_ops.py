@@ -1,4 +1,4 @@
-"""What the first phase of a trace hands to the second."""
+"""The list of ATen calls that recording produces and the importer consumes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,19 +39,21 @@ class RecordedOp:
 
 @dataclass(frozen=True, slots=True)
 class Assumption:
-    """What PyTorch takes for granted from here on, about numbers that data decides."""
+    """A condition on data-dependent numbers that PyTorch assumes from here on, and that the program must check."""
 
     condition: Any  # a SymPy expression
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """The calls of a function, or of the body of a branch or loop, in order."""
+
     inputs: list[Any]
     calls: list[RecordedOp | Assumption]
     results: list[Any]
 
     def all_calls(self) -> list[RecordedOp]:
         """Those of its bodies too."""
-        calls = [each for each in self.calls if isinstance(each, RecordedOp)]
-        bodies = [each for call in calls for each in leaves(call.args) if isinstance(each, Recording)]
+        calls = [call for call in self.calls if isinstance(call, RecordedOp)]
+        bodies = [leaf for call in calls for leaf in leaves(call.args) if isinstance(leaf, Recording)]
         return calls + [call for body in bodies for call in body.all_calls()]

@@ -16,7 +16,7 @@ from graphkiln.compat.dispatch import (
 )
 from graphkiln.compat.operators import HigherOrderOperator, decomposition_table
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.fx_graphs import current_source
+from graphkiln.frontends.torch.aten.fx_interpreter import current_source
 from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES, require_supported
 from graphkiln.frontends.torch.aten.schemas import (
     Overload,
@@ -55,7 +55,7 @@ def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recordi
 @contextmanager
 def _modes_kept() -> Iterator[None]:
     """A graph enters and leaves `no_grad` and `autocast` by separate nodes, and an error may come between them."""
-    dtypes, caches = {each: torch.get_autocast_dtype(each) for each in DEVICE_TYPES}, torch.is_autocast_cache_enabled()
+    dtypes, caches = {kind: torch.get_autocast_dtype(kind) for kind in DEVICE_TYPES}, torch.is_autocast_cache_enabled()
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     one_thread = torch.autograd.set_multithreading_enabled(False)  # A GPU's backward pass has a thread of its own.
@@ -78,6 +78,8 @@ def _is_narrower(part: Any, whole: Any) -> bool:
 
 
 class _Recorder(BareDispatchMode):
+    """A dispatch mode that lists ATen calls, and decomposes those that have no lowering."""
+
     supports_higher_order_operators = True
 
     def __init__(self, fakes: FakeInputs) -> None:
@@ -86,7 +88,7 @@ class _Recorder(BareDispatchMode):
         self._assumed: set[Any] = set()
         self._assumption_count = 0
         self._fakes = fakes
-        self._input_positions = {id(each): position for position, each in enumerate(fakes.values)}
+        self._input_positions = {id(value): position for position, value in enumerate(fakes.values)}
         self._snapshots: dict[int, Snapshot] = {}
         self._forward_sources: dict[int | None, str] = {}  # by autograd's sequence number
         self._decomposing: set[Overload] = set()
@@ -103,19 +105,19 @@ class _Recorder(BareDispatchMode):
 
     def new_snapshots(self, results: Any) -> list[Any]:
         flat = list(leaves(results))
-        for each in flat:
-            if isinstance(each, torch.Tensor):
-                require_supported(each)
-                self._snapshots[id(each)] = Snapshot(each)
-        return [self._snapshot(each) for each in flat]
+        for leaf in flat:
+            if isinstance(leaf, torch.Tensor):
+                require_supported(leaf)
+                self._snapshots[id(leaf)] = Snapshot(leaf)
+        return [self._snapshot(leaf) for leaf in flat]
 
     def note_assumptions(self) -> None:
         shape_env = self._fakes.shape_env
         shape_env.pending_fresh_unbacked_symbols.clear()  # PyTorch's own tracing of a body would look for them.
         if shape_env.num_deferred_runtime_asserts > self._assumption_count:
             self._assumption_count = shape_env.num_deferred_runtime_asserts
-            conditions = [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group]
-            self.calls += [Assumption(each) for each in conditions if each not in self._assumed]
+            conditions = [check.expr for group in shape_env.deferred_runtime_asserts.values() for check in group]
+            self.calls += [Assumption(condition) for condition in conditions if condition not in self._assumed]
             self._assumed.update(conditions)
 
     def new_number(self) -> Any:
@@ -141,8 +143,8 @@ class _Recorder(BareDispatchMode):
 
     def _is_foreign(self, op: Overload, args: Any, kwargs: Any) -> bool:
         """PyTorch makes examples of its own while it differentiates a body. Nothing of ours comes from them."""
-        fakes = (each for each in leaves((args, kwargs)) if type(each) is FakeTensor)
-        return any(id(each) not in self._snapshots for each in fakes) and not written_names(op)
+        fakes = (leaf for leaf in leaves((args, kwargs)) if type(leaf) is FakeTensor)
+        return any(id(fake) not in self._snapshots for fake in fakes) and not written_names(op)
 
     def _source(self) -> str | None:
         if source := current_source.get():
@@ -189,10 +191,10 @@ class _Recorder(BareDispatchMode):
         self.note_assumptions()
         if written_names(op):
             written = [by_name(op, given, options).get(name) for name in written_names(op)]
-            if any(each and tuple(each.fake.shape) != each.shape for each in leaves(written)):
+            if any(leaf and tuple(leaf.fake.shape) != leaf.shape for leaf in leaves(written)):
                 raise Unsupported(f"{op} resizes a tensor")
             known = self._snapshots
-            results = [known.get(id(each)) or self.new_snapshots(each)[0] for each in leaves(result)]
+            results = [known.get(id(leaf)) or self.new_snapshots(leaf)[0] for leaf in leaves(result)]
         else:
             results = self.new_snapshots(result)
         self.calls.append(RecordedOp(op, given, options, results, self._source()))
@@ -230,9 +232,9 @@ class _Recorder(BareDispatchMode):
             result = rewrite(op, args, kwargs)
         finally:
             self._decomposing.remove(op)
-        calls = [each for each in self.calls[start:] if isinstance(each, RecordedOp)]
-        if result is NotImplemented or not all(each.op in LOWERINGS or is_view(each.op) for each in calls):
-            self.calls[start:] = [each for each in self.calls[start:] if isinstance(each, Assumption)]
+        calls = [call for call in self.calls[start:] if isinstance(call, RecordedOp)]
+        if result is NotImplemented or not all(call.op in LOWERINGS or is_view(call.op) for call in calls):
+            self.calls[start:] = [call for call in self.calls[start:] if isinstance(call, Assumption)]
             return NotImplemented
         return result
 
@@ -244,7 +246,7 @@ class _Recorder(BareDispatchMode):
         functional: Overload = functional_variant(op)
         args = (*args, *positional_defaults(op)[len(args) :])  # The variant may have fewer defaults.
         with self:
-            value = functional(*args, **{key: each for key, each in kwargs.items() if key != name})
+            value = functional(*args, **{key: value for key, value in kwargs.items() if key != name})
             if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
                 return NotImplemented
             return aten.copy_.default(target, value)

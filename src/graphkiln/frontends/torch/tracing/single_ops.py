@@ -9,16 +9,12 @@ import torch
 
 from graphkiln.compat.dispatch import TorchDispatchMode
 from graphkiln.compat.operators import schema_of
-from graphkiln.frontends.torch.aten.schemas import Overload, is_query, leaves, map_leaves
+from graphkiln.frontends.torch.aten.schemas import Overload, is_query, leaves, map_leaves, tensors_in
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.tracing.trace import Executable, Unsupported, trace
 
 _MAX_PROGRAMS = 4096
 _programs: dict[Hashable, Executable | str] = {}  # A text says why there is none.
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
 
 
 def _compile(op: Overload, args: Any, kwargs: Any, call: str) -> Executable:
@@ -27,9 +23,9 @@ def _compile(op: Overload, args: Any, kwargs: Any, call: str) -> Executable:
         arguments, options = map_leaves(lambda x: next(given) if isinstance(x, torch.Tensor) else x, [args, kwargs])
         return list(leaves(op(*arguments, **options)))
 
-    if len(schema_of(op).returns) > 1 and any("List" in str(each.type) for each in schema_of(op).returns):
+    if len(schema_of(op).returns) > 1 and any("List" in str(result.type) for result in schema_of(op).returns):
         raise Unsupported("it gives a list among other results")
-    tensors = [each.data for each in _tensors([args, kwargs])]
+    tensors = [x.data for x in tensors_in([args, kwargs])]
     key = call if op.namespace in ("aten", "graphkiln") else None
     executable = trace(function, tensors, [None] * len(tensors), key=key).finish()
     if executable.fallbacks:
@@ -39,8 +35,8 @@ def _compile(op: Overload, args: Any, kwargs: Any, call: str) -> Executable:
 
 def run_alone(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs one op below autograd, or raises `Unsupported` with nothing changed."""
-    tensors = _tensors([args, kwargs])
-    if any(each.layout is not torch.strided or each.is_nested or each.is_neg() for each in tensors):
+    tensors = tensors_in([args, kwargs])
+    if any(x.layout is not torch.strided or x.is_nested or x.is_neg() for x in tensors):
         raise Unsupported("sparse, nested and lazily negated tensors are not supported")
     # The text tells 1 from 1.0 and True, and 0.0 from -0.0.
     call = repr((str(op), map_leaves(lambda x: ... if isinstance(x, torch.Tensor) else x, [args, kwargs])))
@@ -56,9 +52,9 @@ def run_alone(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _programs[key] = program
     if isinstance(program, str):
         raise Unsupported(program)
-    inputs = [each.data for each in tensors]  # Autograd counts the versions itself.
+    inputs = [x.data for x in tensors]  # Autograd counts the versions itself.
     originals = {id(alias): tensor for alias, tensor in zip(inputs, tensors, strict=True)}
-    results = [originals.get(id(each), each) for each in program(inputs)]
+    results = [originals.get(id(result), result) for result in program(inputs)]
     returns = schema_of(op).returns
     return tuple(results) if len(returns) > 1 else results if returns and "List" in str(returns[0].type) else results[0]
 
@@ -118,6 +114,6 @@ class op_by_op(TorchDispatchMode):
         if copies:
             expected = op(*copies[0], **copies[1])
             pairs = zip(leaves([result, args, kwargs]), leaves([expected, *copies]), strict=True)
-            distances = (_distance(*each) for each in pairs if all(isinstance(x, torch.Tensor) for x in each))
+            distances = (_distance(*pair) for pair in pairs if all(isinstance(x, torch.Tensor) for x in pair))
             self.differences[name] = max(self.differences.get(name, 0.0), *distances, 0.0)
         return result

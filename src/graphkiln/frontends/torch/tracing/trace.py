@@ -15,7 +15,8 @@ from graphkiln.compat.autograd import are_transforms_active
 from graphkiln.compat.dynamo import compile_lock
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported, as_unsupported
-from graphkiln.frontends.torch.aten.fx_graphs import examples_of, run_graph
+from graphkiln.frontends.torch.aten.fx_graphs import examples_of
+from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
 from graphkiln.frontends.torch.aten.layouts import Layout
 from graphkiln.frontends.torch.tracing import trace_cache
 from graphkiln.frontends.torch.tracing.aliases import Alias
@@ -112,7 +113,7 @@ class Trace:
         for position, output in imported.mutations:
             self._inputs[position].root.write(self._values[output])
         self.results: list[Any] = [
-            each.value if each.kind == "constant" else self._values[each.value] for each in imported.results
+            result.value if result.kind == "constant" else self._values[result.value] for result in imported.results
         ]
 
     def to_json(self) -> str:
@@ -154,7 +155,7 @@ class Trace:
         for node in extra_outputs:
             results.append(Result("tensor", len(outputs)))
             outputs.append((node, Layout.row_major(node.tensor)._replace(device=self.imported.device)))
-        views = symbols_in(tuple(tuple(each.layout) for each in results if each.layout))
+        views = symbols_in(tuple(tuple(result.layout) for result in results if result.layout))
         if late := views and views & late_symbols(Graph([], [], self._tokens)):
             # A run tells of late sizes only when it asks for an output that has one.
             empty = ops.constant(0, DType.U8, (0, maximum(of_atom(min(late, key=str)), 0)))
@@ -171,7 +172,7 @@ class Trace:
         outputs: list[tuple[Node, Layout]] = []
         results = []
         numbers: dict[int, int] = {}
-        sharers = Counter(memory for memory, _ in {(each.memory, each.position) for each in chosen})
+        sharers = Counter(memory for memory, _ in {(result.memory, result.position) for result in chosen})
 
         def output(key: int, node: Node, layout: Layout | None = None) -> int:
             if key not in numbers:
@@ -179,18 +180,18 @@ class Trace:
                 outputs.append((node, layout or Layout.row_major(node.tensor)))
             return numbers[key]
 
-        for each in chosen:
-            if each.kind == "number":
-                each = Result("number", output(each.value, self._values[each.value]))
-            elif each.kind == "tensor":
-                layout = each.layout
+        for result in chosen:
+            if result.kind == "number":
+                result = Result("number", output(result.value, self._values[result.value]))
+            elif result.kind == "tensor":
+                layout = result.layout
                 assert layout
-                if sharers[each.memory] == 1 and (order := layout.memory_order) is not None:
-                    node = ops.transpose(self._values[each.value], order)
-                    each = Result("tensor", output(each.memory, node, layout._replace(offset=0)))
+                if sharers[result.memory] == 1 and (order := layout.memory_order) is not None:
+                    node = ops.transpose(self._values[result.value], order)
+                    result = Result("tensor", output(result.memory, node, layout._replace(offset=0)))
                 else:
-                    memory = self._values[each.memory]
+                    memory = self._values[result.memory]
                     whole = Layout.row_major(memory.tensor)._replace(device=layout.device)
-                    each = Result("tensor", output(each.memory, memory, whole), layout)
-            results.append(each)
+                    result = Result("tensor", output(result.memory, memory, whole), layout)
+            results.append(result)
         return outputs, results

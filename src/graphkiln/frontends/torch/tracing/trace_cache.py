@@ -1,4 +1,4 @@
-"""Keeps imported functions in memory and on disk."""
+"""Caches traces in memory and on disk, keyed by the FX graph, its inputs' metadata and PyTorch's global state."""
 
 import hashlib
 import inspect
@@ -85,7 +85,7 @@ def graph_key(module: fx.GraphModule, *also: object) -> str | None:
             return None
         if body := body_of(node):
             return graph_key(body)
-        arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: {"node": numbers[each]})
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda operand: {"node": numbers[operand]})
         return node.op, operators.target_name(node.target), arguments, source_of(node)
 
     return hashlib.sha256(repr(([describe(node) for node in nodes], also)).encode()).hexdigest()
@@ -101,7 +101,7 @@ def _global_state() -> object:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_anomaly_enabled(),
-        [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in DEVICE_TYPES],
+        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in DEVICE_TYPES],
         torch.is_autocast_cache_enabled(),
         torch.backends.cudnn.enabled,
         torch.cuda.is_initialized() and (torch.cuda.current_device(), torch.cuda.get_device_capability()),

@@ -1,6 +1,7 @@
-"""PyTorch's unbacked symbols while a recording is imported: numbers that only the run will know.
+"""Gives IR values to PyTorch's unbacked symbols, the numbers that depend on data, such as the size of `nonzero`.
 
-Each starts as a scalar in the graph, and becomes a size only where a shape needs it, since that stops the run.
+Each starts as a scalar in the graph. It becomes a size only where a shape needs it, because the program must then
+pause to allocate.
 """
 
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ def _is_at_least_one(expression: Any) -> bool:
 
 
 class UnbackedSymbols:
+    """The values of the unbacked symbols during one import, and the run-time checks of what PyTorch assumed of them."""
+
     def __init__(self, shape_env: ShapeEnv, translator: Translator, builder: Builder) -> None:
         self._shape_env, self._translator, self._builder = shape_env, translator, builder
         self._waiting: list[Any] = []  # assumptions about numbers that have no value yet
@@ -46,7 +49,7 @@ class UnbackedSymbols:
         return any(holds(u, n) is sympy.true and holds(u, n - 1) is sympy.false for u, n in self._indexed)
 
     def is_known(self, expression: Any) -> bool:
-        return all(each in self._translator.items for each in free_unbacked_symbols(expression))
+        return all(name in self._translator.items for name in free_unbacked_symbols(expression))
 
     def waits_for_data(self, tensor: Snapshot) -> bool:
         return any(type(size) is not int and not self.is_known(original_expression(size)) for size in tensor.shape)
@@ -58,7 +61,7 @@ class UnbackedSymbols:
         """PyTorch steps over an empty axis as if it held one element, which only an empty tensor could show."""
         if type(number) is int or not free_unbacked_symbols(number):
             return self.size(number)
-        return self._size(number.node.expr.replace(_is_at_least_one, lambda each: each.args[1]))
+        return self._size(number.node.expr.replace(_is_at_least_one, lambda clamp: clamp.args[1]))
 
     def offset(self, number: Any) -> Size:
         """Few views need their offset, so it never stops the run."""
@@ -70,12 +73,12 @@ class UnbackedSymbols:
     def _size(self, expression: Any) -> Size:
         """Makes a size of each scalar that the expression needs."""
         translator = self._translator
-        for each in sorted(free_unbacked_symbols(expression), key=str):
-            if each in translator.items and each not in translator.sizes and each.is_integer:
-                bounds = self._shape_env.var_to_range[each]
+        for name in sorted(free_unbacked_symbols(expression), key=str):
+            if name in translator.items and name not in translator.sizes and name.is_integer:
+                bounds = self._shape_env.var_to_range[name]
                 low = max(int(bounds.lower), _LOWEST) if bounds.lower.is_Integer else _LOWEST
                 hint = min(int(bounds.upper), 1 << 16) if bounds.upper.is_Integer else 64
-                translator.sizes[each] = self._builder.read_size(translator.items[each], low, hint, RuntimeError)
+                translator.sizes[name] = self._builder.read_size(translator.items[name], low, hint, RuntimeError)
         return translator.size(expression)
 
     def define(self, number: Any, value: Node) -> None:
@@ -101,8 +104,8 @@ class UnbackedSymbols:
                 raise Unsupported("a size is assumed equal to one that data decides later")
             self._require(value.equals(ops.cast(self._translator.scalar(replacement), value.dtype)), name, replacement)
         waiting, self._waiting = self._waiting, []
-        for each in waiting:
-            self.assume(each)
+        for condition in waiting:
+            self.assume(condition)
 
     def assume(self, condition: Any) -> None:
         if not self.is_known(condition):
