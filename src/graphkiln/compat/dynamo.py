@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
 
-from graphkiln.compat.patches import PatchPoint, Replacement, compile_lock, patch_point
+from graphkiln.compat.patches import PatchPoint, Replacement, compile_lock, decomposition_patched, patch_point
 from graphkiln.compat.probes import probe, require, require_in_source
 
 with probe():
@@ -130,6 +130,11 @@ with probe():
         """Puts a replacement in force whenever Dynamo compiles a frame, until Dynamo is reset."""
         if (start := _start_callback(point, replacement)) not in callback_handler.start_callbacks:
             callback_handler.register_start_callback(start)
+
+
+def patch_recurrent_rule(kind: str, replacement: Replacement) -> AbstractContextManager[None]:
+    """Replaces the rule that unrolls an op such as "lstm" while Dynamo finds the shapes of its results."""
+    return decomposition_patched(getattr(torch.ops.aten, kind).input, replacement)
 
 
 def recompile_reason() -> str | None:

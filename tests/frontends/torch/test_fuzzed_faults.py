@@ -145,6 +145,11 @@ def test_the_gradient_through_a_result_whose_windows_overlap():
     assert gradient.tolist() == [0, 4, 12, 21, 30, 39, 30, 17]
 
 
+@pytest.mark.parametrize("op", [torch.add, torch.maximum, torch.eq])
+def test_a_pointwise_op_that_broadcasts_has_eagers_strides(op):
+    assert_matches_eager(op, lambda: (torch.randn(32).as_strided((1, 1, 4), (2, 4, 8)), torch.randn(1, 3).T))
+
+
 @pytest.mark.parametrize("op", [torch.logical_and, torch.logical_or, torch.logical_xor])
 def test_a_logical_op_on_a_permuted_tensor_has_eagers_strides(op):
     assert_matches_eager(op, lambda: (torch.randint(2, (1, 1, 1)), torch.randint(2, (2, 3)).T))

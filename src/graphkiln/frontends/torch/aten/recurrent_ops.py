@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.compat import operators
-from graphkiln.compat.patches import decomposition_patched
+from graphkiln.compat import dynamo, operators
 from graphkiln.frontends.torch.aten.custom_ops import define
 from graphkiln.ir.library.recurrent import CELLS
 
@@ -103,6 +102,7 @@ def lengths_kept_symbolic() -> Iterator[None]:
     """While Dynamo finds a result's shape, PyTorch's own rule would unroll the network and so fix its length."""
     with ExitStack() as patches:
         for kind in CELLS:
-            op = getattr(torch.ops.aten, kind).input
-            patches.enter_context(decomposition_patched(op, lambda _, *args, kind=kind: run_network(kind, *args)))
+            patches.enter_context(
+                dynamo.patch_recurrent_rule(kind, lambda _, *args, kind=kind: run_network(kind, *args))
+            )
         yield

@@ -1,4 +1,4 @@
-"""Random number ops. Each uses a separate stream of a counter-based generator, keyed by the call's one seed."""
+"""Random number ops. Each draws from a separate stream, which derives from the call's one seed."""
 
 import math
 from typing import Any
