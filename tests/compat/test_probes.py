@@ -14,12 +14,11 @@ import pytest
 import torch
 
 from graphkiln import compat
-from graphkiln.compat import inductor, operators
+from graphkiln.compat import dynamo, operators
 from graphkiln.compat.patches import patch_point
 from graphkiln.compat.probes import NEWEST_TESTED, OLDEST_TESTED, IncompatibleTorchError, getter, require_in_source
 
 MODULES = [module.name for module in pkgutil.iter_modules(compat.__path__)]
-NEEDS_CUDA = {"cuda"}
 
 
 def imported_again(name):
@@ -41,7 +40,7 @@ def probed_imports(name):
                         yield owner, alias.name, alias.asname or alias.name
 
 
-@pytest.mark.parametrize("name", MODULES if torch.version.cuda else sorted(set(MODULES) - NEEDS_CUDA))
+@pytest.mark.parametrize("name", MODULES)
 def test_every_probe_passes_on_this_release(name):
     failures = vars(importlib.import_module(f"graphkiln.compat.{name}")).get("__getattr__")
     assert not getattr(failures, "differences", None)
@@ -50,10 +49,10 @@ def test_every_probe_passes_on_this_release(name):
 def test_no_optional_op_is_missing_from_this_release():
     names = "cond_op", "scan_op", "map_impl", "while_loop_op", "while_loop_stack_output_op", "with_effects", "print_op"
     assert all(isinstance(getattr(operators, name), torch._ops.HigherOrderOperator) for name in names)
-    assert inductor.FUSED_MULTIPLY_ADD
+    assert dynamo.FUSED_MULTIPLY_ADD
 
 
-@pytest.mark.parametrize("name", ["dispatch", "dynamo", "hook_guards", "operators", "pytrees", "tensors"])
+@pytest.mark.parametrize("name", ["dispatch", "dynamo", "operators", "pytrees", "tensors"])
 def test_each_removed_import_is_named_when_it_is_read(name, monkeypatch):
     imports = list(probed_imports(name))
     assert imports

@@ -10,7 +10,7 @@ with probe():
     if torch.backends.cuda.is_built():
         current_raw_stream: Callable[[int], int] = require(torch._C, "_cuda_getCurrentRawStream")
 with probe():
-    spin_on_current_stream: Callable[[int], None] = torch.cuda._sleep  # Takes a number of the GPU's cycles.
+    spin_on_current_stream: Callable[[int], None] = require(torch.cuda, "_sleep")  # Takes GPU cycles.
 with probe():
     storage_at = torch._C._construct_storage_from_data_pointer
 with probe():

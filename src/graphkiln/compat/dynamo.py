@@ -152,3 +152,43 @@ def past_graph_breaks() -> list[Any]:
 def call_before_first_trace(backend: Callable[..., Any], function: Callable[[], None]) -> None:
     """From PyTorch 2.15, `torch.compile` calls the function when it is given this backend."""
     vars(backend)["_dynamo_backend_init"] = function
+
+
+GLOBAL_HOOKS = (
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+
+
+with probe():
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def guard_module_hooks() -> None:
+        """Makes Dynamo compile again when a module gains a hook. By default it goes on without calling it.
+
+        Call it from a backend. It affects only the graph that is being compiled.
+        """
+        try:
+            translator = require(InstructionTranslator, "current_tx")()
+        except AttributeError:  # Dynamo is not tracing, and says so by this or by None.
+            return
+        skipped = require(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT")
+        guards = translator.output.guards if translator else ()
+        if sources := {guard.originating_source for guard in guards if guard.create_fn is skipped}:
+            for name in GLOBAL_HOOKS:
+                require(torch.nn.modules.module, name)
+            modules = translator.import_source("torch.nn.modules.module")
+            sources |= {AttrSource(modules, name) for name in GLOBAL_HOOKS}
+            install_guard(*(source.make_guard(require(GuardBuilder, "SEQUENCE_LENGTH")) for source in sources))
+
+
+# The one op of Inductor's that Dynamo puts in the graphs of any backend. If it is not defined, it needs no lowering.
+FUSED_MULTIPLY_ADD = ""
+with suppress(ImportError):
+    import torch._inductor.inductor_prims
+
+    FUSED_MULTIPLY_ADD = "prims.fma" if hasattr(torch.ops.prims, "fma") else ""

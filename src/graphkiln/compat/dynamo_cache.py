@@ -4,7 +4,9 @@ import types
 import weakref
 from typing import Any
 
-from graphkiln.compat.probes import probe, require_in_source
+import torch
+
+from graphkiln.compat.probes import probe, require, require_in_source
 
 with probe():
     from torch._C._dynamo.eval_frame import reset_code
@@ -47,3 +49,19 @@ with probe():
                 cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
                 return cells["self"].cell_contents
         return getattr(compiled, "dynamo_ctx", None)
+
+
+with probe():
+    require(torch.compiler.disable(torch.nn.Identity()), "_orig_mod")
+
+    def unwrapped_name(name: str) -> str:
+        """The name of a wrapper's parameter or buffer in the module that it wraps."""
+        return name.removeprefix("_orig_mod.")
+
+
+with probe():
+    require(torch.compiler.disable(lambda: None), "_torchdynamo_orig_callable")
+
+    def wrapped_function(wrapper: Any) -> Any:
+        """None if it wraps no function."""
+        return getattr(wrapper, "_torchdynamo_orig_callable", None)

@@ -6,7 +6,7 @@ import operator
 import torch
 from torch.nn.modules import module as all_modules
 
-from graphkiln.compat.hook_guards import GLOBAL_HOOKS
+from graphkiln.compat.dynamo import GLOBAL_HOOKS
 from graphkiln.compat.probes import getter, probe, require
 
 # An optimizer's attribute. A learning-rate scheduler warns if it steps before that is set.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.compat import compiled_wrappers, pytrees
+from graphkiln.compat import dynamo_cache, pytrees
 from graphkiln.diagnostics.checking.comparison import Coarsening, Results, precision_errors
 from graphkiln.diagnostics.checking.shadow_execution import Shadow
 from graphkiln.diagnostics.checking.verdict import Verdict, verdict_against_interpreter, verdict_on
@@ -30,7 +30,7 @@ def module_tensors(*roots: Any) -> Tensors:
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for module in reachable_modules(*roots):
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            found.setdefault(id(tensor), (compiled_wrappers.unwrapped_name(name), tensor))
+            found.setdefault(id(tensor), (dynamo_cache.unwrapped_name(name), tensor))
     named: Tensors = {}
     for name, tensor in found.values():
         named[f"{name}#{len(named)}" if name in named else name] = tensor
@@ -97,7 +97,7 @@ def check_callable(compiled: Callable[..., Any], args: Sequence[Any], kwargs: di
         given, named = pytrees.tree_map(lambda leaf: aliases.get(id(leaf), leaf), (args, kwargs))
         results = named_tensors("result", compiled(*given, **named))
         inputs = named_tensors("args", args) | named_tensors("kwargs", kwargs)
-        inputs |= module_tensors(compiled, compiled_wrappers.wrapped_function(compiled), args, kwargs)
+        inputs |= module_tensors(compiled, dynamo_cache.wrapped_function(compiled), args, kwargs)
         outputs = [tensor for tensor in results.values() if tensor.requires_grad]
         trained = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
         if outputs and trained:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphkiln.compat import aot_autograd, dynamo, hook_guards, operators, tensors
+from graphkiln.compat import aot_autograd, dynamo, operators, tensors
 from graphkiln.compat.dispatch import FakeTensor, autocast_disabled
 from graphkiln.compat.dynamo import compile_lock
 from graphkiln.compat.probes import IncompatibleTorchError
@@ -72,7 +72,7 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
     parts = CompiledParts(graph_breaks=dynamo_events.graph_breaks(gm), recompiles=dynamo_events.recompiles(gm))
     if translator := dynamo.translator_of(gm):
         note_compiled(translator.f_code, parts)
-    hook_guards.guard_module_hooks()
+    dynamo.guard_module_hooks()
     prepared = prepare(gm)
     names = input_names(prepared)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.compat.inductor import FUSED_MULTIPLY_ADD
+from graphkiln.compat.dynamo import FUSED_MULTIPLY_ADD
 from graphkiln.compat.operators import CLAMP_IGNORES_WIDE_BOUNDS
 from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, dtype_of
 from graphkiln.frontends.torch.lowerings.registry import (
