@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -36,10 +37,20 @@ def guarded_tensor(shape, strides, dtype, at_end=True):
 def guarded_programs(at_end):
     """Gives compiled programs guarded and poisoned outputs and workspaces."""
     from graphkiln.backends.cpu.executor import workspace as workspaces
-    from graphkiln.frontends.torch.tracing import executable
+    from graphkiln.frontends.torch.tracing.executable import Binding
 
-    def output(shape, strides, dtype, device):
-        return guarded_tensor(shape, strides, dtype, at_end)
+    def output(allocate):
+        usual = allocate()
+        return guarded_tensor(usual.shape, usual.stride(), usual.dtype, at_end)
+
+    def guarded(allocators):
+        return allocators and [partial(output, allocate) for allocate in allocators]
+
+    def run(binding, *arguments, run=Binding.run):
+        """A binding outlives this context, so its allocators are replaced for one call only."""
+        fixed, late = binding._allocators, binding._allocators_at
+        with mock.patch.multiple(binding, _allocators=guarded(fixed), _allocators_at=lambda at: guarded(late(at))):
+            return run(binding, *arguments)
 
     def mapping(size):
         memory = guarded_bytes(size)
@@ -52,7 +63,7 @@ def guarded_programs(at_end):
         return workspace
 
     with (
-        mock.patch.object(executable, "_empty_strided", output),
+        mock.patch.object(Binding, "run", run),
         mock.patch.object(workspaces, "_map", mapping),
         mock.patch.object(workspaces.WorkspacePool, "lease", lease),
     ):
