@@ -10,14 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphkiln.frontends.errors import MALFORMED, ModelError
-from graphkiln.frontends.limits import (
-    DEEPEST_NESTING,
-    MOST_AXES,
-    MOST_ELEMENTS,
-    MOST_NODES,
-    length_of,
-    require_tame,
-)
+from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
 from graphkiln.frontends.model import Condition, Interface, Model, Port
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.graph import require
@@ -200,30 +193,22 @@ class _Reader:
         return np.require(self._extents[extent].view(kind.dtype.numpy).reshape(shape), requirements=["A"])
 
     def model(self, manifest: Mapping[str, Any], weight_extents: Sequence[int]) -> Model:
-        graph, inputs, outputs = (
-            self._graph(manifest["graph"]),
-            *(_each(_port, manifest[x]) for x in ("inputs", "outputs")),
-        )
+        graph = self._graph(manifest["graph"])
+        inputs, outputs = _each(_port, manifest["inputs"]), _each(_port, manifest["outputs"])
         first_weight = len(graph.parameters) - _count(len(weight_extents), len(graph.parameters) - len(inputs))
-        require(
-            [x.type for x in graph.parameters[len(inputs) : first_weight]] in ([], [_SEED]), "a parameter has no value"
-        )
+        between = [parameter.type for parameter in graph.parameters[len(inputs) : first_weight]]
+        require(between in ([], [_SEED]), "a parameter has no value")
         require(len({port.name for port in inputs}) == len(inputs), "two inputs have one name")
         for port, node in zip((*inputs, *outputs), (*graph.parameters[: len(inputs)], *graph.outputs), strict=True):
             require(port.dtype is node.dtype, f"{port.name!r:.80} is declared with another dtype than it has")
-        for port, node in zip(inputs, graph.parameters, strict=False):
-            require(
-                port.shape is None or len(port.shape) == node.rank, f"{port.name!r:.80} is declared with another rank"
-            )
-        return Model(
-            graph,
-            Interface(inputs, outputs, {key: _typed(text, str) for key, text in manifest["metadata"].items()}),
-            tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:]))),
-            _each(
-                lambda entry: Condition(self._size(entry["slack"]), _typed(entry["reason"], str)),
-                manifest["conditions"],
-            ),
-        )
+        for (name, _, shape), node in zip(inputs, graph.parameters, strict=False):
+            require(shape is None or len(shape) == node.rank, f"{name!r:.80} is declared with another rank")
+        interface = Interface(inputs, outputs, {key: _typed(text, str) for key, text in manifest["metadata"].items()})
+        weights = tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:])))
+        return Model(graph, interface, weights, _each(self._condition, manifest["conditions"]))
+
+    def _condition(self, given: Any) -> Condition:
+        return Condition(self._size(given["slack"]), _typed(given["reason"], str))
 
     def _graph(self, given: Any) -> Graph:
         self._nodes, self._depth = self._nodes + len(given["nodes"]), self._depth + 1

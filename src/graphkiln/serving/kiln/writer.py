@@ -138,11 +138,8 @@ class _Writer:
     def graph(self, graph: Graph) -> dict[str, Any]:
         body = _Body(self, len(graph.parameters))
         outputs = body.add(graph, range(len(graph.parameters)), None)
-        return {
-            "parameters": [self.value(parameter.type) for parameter in graph.parameters],
-            "nodes": body.nodes,
-            "outputs": outputs,
-        }
+        parameters = [self.value(parameter.type) for parameter in graph.parameters]
+        return {"parameters": parameters, "nodes": body.nodes, "outputs": outputs}
 
 
 class _Body:

@@ -1,9 +1,9 @@
 """Runs a compiled trace on PyTorch tensors. Work that depends only on sizes is done once for each set of them."""
 
-import functools
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -95,15 +95,11 @@ class Home(NamedTuple):
 
 
 def _allocators(outputs: Sequence[Layout], sizes: Mapping[str, int]) -> list[Callable[[], torch.Tensor]]:
-    return [
-        functools.partial(
-            torch.empty_strided,
-            *layout.evaluated(sizes)[:2],
-            dtype=TORCH_DTYPES[layout.dtype],
-            device=torch.device(layout.device),
-        )
-        for layout in outputs
-    ]
+    allocators: list[Callable[[], torch.Tensor]] = []
+    for layout in outputs:
+        (shape, strides, _), dtype, device = layout.evaluated(sizes), TORCH_DTYPES[layout.dtype], layout.device
+        allocators.append(partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device(device)))
+    return allocators
 
 
 class Binding(BoundCall[torch.Tensor]):
@@ -149,10 +145,8 @@ class Executable:
         self.input_bytes = [layout.physical.nbytes for layout in layouts.values()]
         self.written_tensors = {number for number, position in enumerate(layouts) if position in self.written}
         self._written_of = picker(written)
-        seed = functools.partial(draw_seed, home.device) if needs_seed else None
-        self.convention = CallingConvention(
-            _address_of, functools.partial(_allocators, self.outputs), seed, run_host_op
-        )
+        seed = partial(draw_seed, home.device) if needs_seed else None
+        self.convention = CallingConvention(_address_of, partial(_allocators, self.outputs), seed, run_host_op)
         self._readers = [slot.read for slot in signature.slots]
         self._bindings = BindingCache[Binding | None](_MAX_BINDINGS)
 
