@@ -52,14 +52,14 @@ class KernelStep(NamedTuple):
     locations: tuple[Location, ...]
     code: int
     sizes: tuple[Size, ...]
-    tiles: Size | None  # set in a tiled region, which is all of its phase
+    tiles: Size | None  # set in a tile group, which is all of its phase
     writes_state: bool
     sources: tuple[str, ...]  # the costliest first
     result_sources: tuple[str | None, ...]
 
     @property
     def arguments(self) -> tuple[Location, ...]:
-        """If the tiles vary, a last location follows these: where the region's values lie when threads share them."""
+        """If the tiles vary, a last location follows these: where the group's values lie when threads share them."""
         return self.locations[:-1] if isinstance(self.tiles, Expr) else self.locations
 
 
@@ -211,7 +211,7 @@ class Plan(NamedTuple):
         return [[step for step in members if isinstance(step, KernelStep)] for _, members in phases]
 
     def scratch_bytes(self, size: Evaluator) -> int:
-        """One thread's: a region's slices, then what the kernel itself needs."""
+        """One thread's: a tile group's slices, then what the kernel itself needs."""
         most = 0
         for steps in self.kernels_by_phase():
             own = max((evaluate(self.codes[s.code].scratch_bytes, self.sizes_of(s, size)) for s in steps), default=0)
@@ -220,7 +220,7 @@ class Plan(NamedTuple):
         return most
 
     def is_tiled(self, step: KernelStep, size: Evaluator) -> bool:
-        """Whether it is in a region that has a tile for every thread."""
+        """Whether it is in a tile group that has a tile for every thread."""
         return step.tiles is not None and size(step.tiles) >= self.threads
 
     def without_repeats(self) -> "Plan":
@@ -241,7 +241,7 @@ class Plan(NamedTuple):
         return dict(zip(self.codes[step.code].symbols, map(in_chunk(size, chunk), step.sizes), strict=True))
 
     def slices(self, steps: Sequence[KernelStep], size: Evaluator, chunk: int = 0) -> dict[Location, int]:
-        """The bytes of one tile's part of each value that stays inside a region."""
+        """The bytes of one tile's part of each value that stays inside a tile group."""
         size = in_chunk(size, chunk)
         return {
             location: (size(self.tiles[location.number]) + size(location.offset)) // max(size(step.tiles), 1)

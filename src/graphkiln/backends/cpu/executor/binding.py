@@ -158,7 +158,7 @@ class Tasks:
         self._add_launches(together)
 
     def _launches(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> list[Launch]:
-        """One, unless a region has too few tiles for the threads. They then share each of its kernels in turn."""
+        """One, unless a tile group has too few tiles for the threads. They then share each of its kernels in turn."""
         is_tiled = self._plan.is_tiled(steps[0], self.size)
         if steps[0].tiles is not None:
             self._place_slices(first, steps, chunk)
@@ -209,11 +209,11 @@ class Tasks:
 
     def _launch(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> Launch:
         template, threads = self.template, self._plan.threads
-        region_tiles = steps[0].tiles if self._plan.is_tiled(steps[0], self.size) else None
+        group_tiles = steps[0].tiles if self._plan.is_tiled(steps[0], self.size) else None
         calls, tiles, cycles = [], 0, 0
         for number, step in enumerate(steps, first):
             units, step_cycles = self._units_and_cycles(number, step, chunk.number)
-            tiles = units if region_tiles is None else max(self.size(region_tiles), 0)
+            tiles = units if group_tiles is None else max(self.size(group_tiles), 0)
             span = range(template.spans[number].start + chunk.shift, template.spans[number].stop + chunk.shift)
             calls.append(KernelCall(template.functions[step.code], span, units // (tiles or 1)))
             cycles += step_cycles

@@ -30,7 +30,7 @@ class _Row(NamedTuple):
 
 
 def launched_together(plan: Plan) -> dict[int, list[KernelStep]]:
-    """The kernels by the number of the first step of each launch. A tiled region is one launch."""
+    """The kernels by the number of the first step of each launch. A tile group is one launch."""
     groups: dict[int, list[KernelStep]] = {}
     latest: list[KernelStep] = []
     for number, step in enumerate(plan.steps):
@@ -63,7 +63,7 @@ class Template:
     """The kernel arguments of all steps, as rows with symbolic offsets.
 
     `spans` gives each step's rows: its locations, and for a kernel its sizes, scratch and status too. The row before a
-    tiled region's span is its shared buffer.
+    tile group's span is its shared buffer.
     """
 
     def __init__(self, plan: Plan, functions: Sequence[int], literals: Sequence[int]) -> None:
@@ -97,7 +97,7 @@ class Template:
         self._buffers = np.array([row.buffer for row in rows], np.int64)
 
     def arguments(self, offsets: Sequence[int], size: Callable[[Size], int]) -> ArgumentRows:
-        """A value that stays inside a region is still to be given its place in scratch."""
+        """A value that stays inside a tile group is still to be given its place in scratch."""
         rows = self._fixed.reshape(-1, 3).copy()
         rows[:, 1] += np.array(list(map(size, self._first_sizes)), np.int64)[self._size_numbers]
         rows[:, 1] += np.array([*offsets, 0], np.int64)[self._buffers]

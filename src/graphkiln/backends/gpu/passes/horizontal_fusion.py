@@ -122,7 +122,7 @@ class _Packer:
 
 
 def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:
-    """Gives every kernel a region with no tiles. No kernel moves past a step of another kind."""
+    """Gives every kernel a tile group with no tiles. No kernel moves past a step of another kind."""
     runs: list[list[Node]] = [[]]
     others: list[Node] = []
     for node in graph.nodes:
