@@ -1,5 +1,6 @@
 """Conversions between element types, with the results that PyTorch gives on x86."""
 
+from graphkiln.backends.cpu.codegen import avx512
 from graphkiln.backends.cpu.codegen.emitter import Register, llvm_type
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir.dtypes import DType
@@ -41,23 +42,14 @@ def _float_to_integer(value: Register, dtype: DType) -> Register:
     # A float32 beyond 32 bits has a zero low byte, so for uint8 the quicker conversion gives the same.
     needs_64_bits = dtype.highest > DType.I32.highest or (dtype is DType.U8 and value.dtype is DType.F64)
     carrier = DType.I64 if needs_64_bits else DType.I32
-    if (value.dtype, carrier) == (DType.F32, DType.I32) and value.lanes % 16 == 0 and value.function.cpu.has("avx512f"):
-        return cast(_truncated(value), dtype)
+    if carrier is DType.I32 and avx512.applies_to(value):
+        return cast(avx512.truncated(value), dtype)
     fits = abs(value) < -carrier.lowest
     result = cast(fits.select(value.convert("fptosi", carrier), carrier.lowest), dtype)
     if dtype is DType.U64:
         in_upper_half = (value >= 2.0**63) & (value < 2.0**64)
         return in_upper_half.select(value.convert("fptoui", dtype), result)
     return result
-
-
-def _truncated(value: Register) -> Register:
-    """The instruction gives the lowest integer by itself, where LLVM's conversion would give poison."""
-    if (half := value.lanes // 2) >= 16:
-        low, high = (_truncated(value.shuffle(value, range(first, first + half))) for first in (0, half))
-        return low.shuffle(high, range(value.lanes))
-    unmasked = [value.function.constant(0, DType.I32, 16), "i16 -1", "i32 4"]
-    return value.function.call("llvm.x86.avx512.mask.cvttps2dq.512", [value, *unmasked], DType.I32, 16)
 
 
 def _from_bfloat16(value: Register) -> Register:

@@ -2,6 +2,7 @@
 
 import math
 
+from graphkiln.backends.cpu.codegen import avx512
 from graphkiln.backends.cpu.codegen.emitter import Register
 from graphkiln.backends.cpu.codegen.vector_math.float_bits import (
     EXPONENT_BIAS,
@@ -61,10 +62,13 @@ _VANISHES = {DType.F32: -104.0, DType.F64: -746.0}
 
 def exp(x: Register) -> Register:
     dtype, bias = x.dtype, EXPONENT_BIAS[x.dtype]
+    if avx512.applies_to(x):
+        r, n, _ = _reduce(x.at_most(_OVERFLOWS[dtype]), 0)
+        return avx512.scaled(evaluate(_EXP, r).fma(r, 1), n, ~(x < _VANISHES[dtype]))
     # Both scales below are exactly zero at this argument, so nothing underflows, which would be slow.
     zero_scales = x.like(-2 * bias * _LN2)
     bounded = (x < _VANISHES[dtype]).select(zero_scales, x.at_most(_OVERFLOWS[dtype]))
-    r, exponent_sum = _reduce(bounded, 2 * bias)
+    r, _, exponent_sum = _reduce(bounded, 2 * bias)
     # 2^n comes as two factors, since the largest and the subnormal results lie beyond any one.
     half = exponent_sum >> 1
     return evaluate(_EXP, r).fma(r, 1) * power_of_two(half, dtype) * power_of_two(exponent_sum - half, dtype)
@@ -75,7 +79,7 @@ def expm1(x: Register) -> Register:
     precision = FRACTION_BITS[dtype] + 2
     bounded = x.at_least(-precision).at_most(_OVERFLOWS[dtype])
     # Half of the result is formed first, since 2^n may overflow where the result does not.
-    r, exponent = _reduce(bounded, EXPONENT_BIAS[dtype] - 1)
+    r, _, exponent = _reduce(bounded, EXPONENT_BIAS[dtype] - 1)
     scale = power_of_two(exponent, dtype)
     half = scale.fma(_expm1_near_zero(r), scale - 0.5)
     return (abs(x) < 2.0**-precision).select(x, half + half)
@@ -88,11 +92,11 @@ def expm1_of_moderate(x: Register) -> Register:
     return scale.fma(_expm1_near_zero(n.fma(-_LN2, x)), scale - 1)
 
 
-def _reduce(x: Register, offset: int) -> tuple[Register, Register]:
-    """Gives r, and an integer whose low bits hold n + `offset`."""
+def _reduce(x: Register, offset: int) -> tuple[Register, Register, Register]:
+    """Gives r, n, and an integer whose low bits hold n + `offset`."""
     n, exponent = round_product(x, 1 / _LN2, offset)
     high, low = LN2_PARTS[x.dtype]
-    return n.fma(-low, n.fma(-high, x)), exponent
+    return n.fma(-low, n.fma(-high, x)), n, exponent
 
 
 def _expm1_near_zero(r: Register) -> Register:
