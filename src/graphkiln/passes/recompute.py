@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import filterfalse
 
-from graphkiln.ir import Graph, Kind, Node, located, ops
+from graphkiln.ir import DType, Graph, Kind, Node, located, ops
 from graphkiln.ir.graph import reachable
 from graphkiln.ir.ops.effects import CHECKPOINT
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
@@ -48,13 +48,13 @@ class Recomputation:
         edges = {view_chain(mark.inputs[0])[-1] for mark in marks}
         ends = {view_chain(mark.inputs[0])[-1] for mark in marks if mark.attrs["is_output"]}
         self._checkpointed = self._sources_of(ends, edges) - edges
+        self._saved = {node for node in self._graph.nodes if self._clock.lives_long(node)}
+        self._saved |= self._half_precision_sources()
         self._cheap = self._nearly_free() - edges
         self._kept = {
             node
             for node in self._graph.nodes
-            if is_large(node, self._size)
-            and self._clock.lives_long(node)
-            and not (_is_given(node) or node.op.source_index)
+            if is_large(node, self._size) and node in self._saved and not (_is_given(node) or node.op.source_index)
         } - (self._cheap | self._checkpointed | self._outputs)
 
     def droppable(self) -> list[Node]:
@@ -78,6 +78,18 @@ class Recomputation:
 
         return set(reachable(values, lambda node: filterfalse(is_at_hand, data_inputs(node))))
 
+    def _half_precision_sources(self) -> set[Node]:
+        """Where a saved float32 value is a map of one half-precision tensor, saving that takes half the memory."""
+        sources: dict[Node, Node] = {}
+        for node in self._graph.nodes:
+            if (node.op.kind is Kind.MAP or node.op.source_index) and is_large(node, self._size):
+                large = [x for x in node.inputs if is_large(view_chain(x)[-1], self._size)]
+                if len(large) != 1 or node.dtype is not DType.F32 or node.numel != large[0].numel:
+                    continue
+                if source := view_chain(large[0])[-1] if large[0].dtype.is_half else sources.get(large[0]):
+                    sources[node] = source
+        return {source for node, source in sources.items() if node in self._saved}
+
     def _nearly_free(self) -> set[Node]:
         """Short recipes on small values, inputs, and values that stay alive anyway."""
         graph, times = self._graph, self._clock.times
@@ -86,12 +98,7 @@ class Recomputation:
         def is_at_hand(node: Node) -> bool:
             if node.op.source_index or node in recipes:
                 return node in recipes
-            return (
-                _is_given(node)
-                or self._clock.lives_long(node)
-                or node in self._outputs
-                or not is_large(node, self._size)
-            )
+            return _is_given(node) or node in self._saved or node in self._outputs or not is_large(node, self._size)
 
         for node in graph.nodes:
             is_cheap_kind = node.op.source_index or (

@@ -6,18 +6,20 @@ from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import CONTRACT
-from graphkiln.ir.ops.views import view_chain
 
 
 def _weight_casts(graph: Graph) -> set[Node]:
     """Roundings of inputs that only contractions read, such as autocast's. Storing one would cost a pass of its own."""
+    inputs: set[Node] = set()
+    for node in graph.nodes:
+        if is_in_memory(node) or ((node.op.source_index or node.op is RECOMPUTE) and node.inputs[0] in inputs):
+            inputs.add(node)
     operands: set[Node] = set()
     for node in reversed(graph.nodes):
         readers = (user.op is CONTRACT or (user in operands and user.op is not CAST) for user in graph.users[node])
         if (node.op.source_index or node.op in (CAST, RECOMPUTE)) and all(readers):
             operands.add(node)
-    roundings = (node for node in operands if node.op is CAST and node.dtype.is_half)
-    return {node for node in roundings if is_in_memory(view_chain(node.inputs[0])[-1])}
+    return {node for node in operands if node.op is CAST and node.dtype.is_half and node.inputs[0] in inputs}
 
 
 class CpuPreferences(Preferences):
