@@ -9,6 +9,7 @@ import pickletools
 import re
 import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -166,3 +167,12 @@ def test_only_old_modules_are_found():
 def test_the_fixtures_name_no_folder():
     for path in HERE.glob("*/*.p[it]*"):
         assert not re.search(rb"(?<![\w.>-])/[\w.-]+/[\w./-]+\.py", path.read_bytes()), path
+
+
+def test_a_model_may_hold_its_own_step():
+    model, step, batches, expected = stored(NEWEST, "step_accumulating")
+    vars(model)["step"] = step
+    for twin in (pickle.loads(ForkingPickler.dumps(model)), copy.deepcopy(model), copy.deepcopy(step).loss_fn):
+        for batch in batches:
+            twin.step(batch)
+        assert_close(twin.state_dict(), expected)
