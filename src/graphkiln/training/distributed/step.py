@@ -16,7 +16,6 @@ from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.rules import RULES
 from graphkiln.training.optimizers.sharding import split_tables
 from graphkiln.training.steps.checkpoints import PART
-from graphkiln.training.steps.piecewise import PiecewiseStep
 from graphkiln.training.steps.step import TrainStep
 from graphkiln.training.steps.whole_graph import WholeStep
 
@@ -56,7 +55,8 @@ class DistributedStep(TrainStep):
     def _new_whole_step(self) -> WholeStep:
         return DistributedWholeStep(self._replicas, self._context)
 
-    def _new_piecewise_step(self) -> PiecewiseStep:
+    @functools.cached_property
+    def _pieces(self) -> DistributedPiecewiseStep:
         return DistributedPiecewiseStep(self._replicas, self._context)
 
     def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
@@ -79,13 +79,12 @@ class DistributedStep(TrainStep):
 
     def whole_state_dict(self) -> dict[str, Any]:
         with self._lock, self._replicas.round():
-            state, pieces = self.state_dict(), self._pieces
+            state = self.state_dict()
             self._replicas.require_equal_counts("a checkpoint", state["calls"])
             if state["batches"]:
                 raise ValueError("The step holds this rank's own batches. Let each rank save its step.state_dict().")
-            assert isinstance(pieces, DistributedPiecewiseStep)
             state.pop(PART, None)
-            return state | {"gradients": pieces.whole_sums()}
+            return state | {"gradients": self._pieces.whole_sums()}
 
     def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: object) -> Any:
         raise ValueError(f"{SHARED_BY_RANKS} Check a step with no process_group.")

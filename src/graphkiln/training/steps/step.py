@@ -83,13 +83,10 @@ class TrainStep(Inspectable):
 
     @functools.cached_property
     def _pieces(self) -> PiecewiseStep:
-        return self._new_piecewise_step()
+        return PiecewiseStep(self._context)
 
     def _new_whole_step(self) -> WholeStep:
         return WholeStep(self._context)
-
-    def _new_piecewise_step(self) -> PiecewiseStep:
-        return PiecewiseStep(self._context)
 
     @_outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
