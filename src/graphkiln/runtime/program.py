@@ -58,6 +58,8 @@ class Program(ABC):
         self.plan, self.late_sizes, self.has_late_outputs = plan, plan.late_sizes, plan.has_late_outputs
         self.origin: Origin | None = None  # The driver sets it.
         self.failure_record: Path | None = None
+        self._typical_placement = functools.cache(plan.typical_placement)
+        self._without_repeats = functools.cache(plan.without_repeats)
 
     @abstractmethod
     def bind(self, sizes: Mapping[str, int]) -> "BoundProgram":
@@ -81,23 +83,15 @@ class Program(ABC):
         if host and any(map(is_collective, self.plan.steps)):
             host(SETTLE, (), (), ())
 
-    @functools.cached_property
-    def _without_repeats(self) -> Plan:
-        return self.plan.without_repeats()
-
     def scratch_bytes(self, size: Callable[[Size], int]) -> int:
-        return self._without_repeats.scratch_bytes(size)
-
-    @functools.cached_property
-    def _typical_placement(self) -> tuple[list[Buffer], Placement]:
-        return self.plan.typical_placement()
+        return self._without_repeats().scratch_bytes(size)
 
     @functools.cached_property
     def _stacking(self) -> Stacking:
-        return Stacking(*self._typical_placement)
+        return Stacking(*self._typical_placement())
 
     def placement(self, nbytes: list[int]) -> Placement:
-        buffers, typical = self._typical_placement
+        buffers, typical = self._typical_placement()
         return typical if nbytes == [buffer.size for buffer in buffers] else self._stacking.resize(nbytes)
 
 

@@ -38,8 +38,7 @@ def runtime_function(emit: Callable[[LlvmFunction], None]) -> int:
     """The address of a function of the runtime's own, whose body `emit` writes. It is never unmapped."""
     cpu, name = host_cpu(), f"graphkiln_{emit.__name__.removeprefix('_emit_')}"
     key = cache_key(emit.__module__, name, repr(cpu))
-    code = read("runtime", key)
-    if code is None:
+    if (code := read("runtime", key)) is None:
         function = LlvmFunction(name, cpu)
         emit(function)
         code = assemble(function.module_text(), cpu)

@@ -4,7 +4,7 @@ The kernels passed on the way form a trace, which can be captured as one CUDA gr
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphkiln.ir.symbolic import Size
@@ -82,7 +82,7 @@ class Unroller:
             following = at._replace(step=at.step + 1)
             match step:
                 case KernelStep():
-                    blocks.append([self._placed(kernel, at, size) for kernel in self._kernels_from(at.step)])
+                    blocks.append(list(self._kernels_from(at, size)))
                     has_checks |= any(x.space == "check" for placed in blocks[-1] for x in placed.step.locations)
                     at, walked = at._replace(step=at.step + len(blocks[-1])), walked + len(blocks[-1])
                 case LabelStep():
@@ -100,11 +100,8 @@ class Unroller:
                     break
         return blocks, at
 
-    def _kernels_from(self, number: int) -> list[KernelStep]:
-        later = itertools.takewhile(
-            lambda step: isinstance(step, KernelStep), itertools.islice(self._steps, number, None)
-        )
-        return [step for step in later if isinstance(step, KernelStep)]
-
-    def _placed(self, step: KernelStep, at: Position, size: Callable[[Size], int]) -> Placed:
-        return Placed(step, tuple(self.place(location, at, size) for location in step.locations))
+    def _kernels_from(self, at: Position, size: Callable[[Size], int]) -> Iterator[Placed]:
+        for step in itertools.islice(self._steps, at.step, None):
+            if not isinstance(step, KernelStep):
+                return
+            yield Placed(step, tuple(self.place(location, at, size) for location in step.locations))
