@@ -78,3 +78,18 @@ def _keep_gradients_absent(function: Any) -> None:
         return stock(context, *inputs)
 
     function.forward = staticmethod(forward)
+
+
+with probe():
+    from torch.nn.modules.module import _global_buffer_registration_hooks
+
+    @contextmanager
+    def export_hooks_removed() -> Iterator[None]:
+        """A failed export in PyTorch 2.11 leaves its hook on all modules, which then breaks Dynamo's graphs."""
+        earlier = set(_global_buffer_registration_hooks)
+        try:
+            yield
+        finally:
+            for key in _global_buffer_registration_hooks.keys() - earlier:
+                if getattr(_global_buffer_registration_hooks[key], "__module__", "").startswith("torch."):
+                    del _global_buffer_registration_hooks[key]

@@ -17,6 +17,8 @@ PAGE_BYTES = mmap.PAGESIZE
 HUGE_PAGE_BYTES = 2 << 20
 MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 libc = ctypes.CDLL(None)
+SignalAction = ctypes.c_char * 256  # room for a `struct sigaction`
+sigaction = ctypes.PyDLL(None).sigaction
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _OPENMP_LIBRARY = re.compile(rb" (/.*/lib[gi]?omp[^/]*\.so[^/]*)$")

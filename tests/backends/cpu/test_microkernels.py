@@ -153,3 +153,8 @@ def test_an_instruction_that_differs_from_its_model_is_not_used(monkeypatch):
     nodes = [tensor(14, 83, dtype=DType.U8), tensor(83, 37, dtype=DType.I8)]
     with pytest.warns(RuntimeWarning, match="wrong sums"):
         check(nodes, [integer_matmul(*nodes, None, None)], arrays=extreme_arrays(nodes))
+
+
+def test_bytes_that_are_widened_to_floats_get_no_integer_instruction():
+    a, b = tensor(9, 40, dtype=DType.I8), tensor(40, 20, dtype=DType.I8)
+    check([a, b], [ops.contract("mk,kn->mn", wide(a), wide(b))], cpu=replace(HOST, modelled=("sdot",)))

@@ -1,4 +1,4 @@
-"""A kernel's description to LLVM IR."""
+"""Generates the LLVM IR of one fused kernel, and estimates its cost."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
 
 from graphkiln.compat import pytrees, symbolic_shapes
+from graphkiln.compat.aot_autograd import export_hooks_removed
 from graphkiln.compat.dispatch import FakeTensorMode
 from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.compiler.driver import collector_paused
@@ -186,7 +187,7 @@ def _program(
         truncations.append(number)
         return stock(number)
 
-    with symbolic_shapes.patch_guard_production(_without_roundings):
+    with symbolic_shapes.patch_guard_production(_without_roundings), export_hooks_removed():
         try:
             with (
                 specialization.watching_comparisons() as comparisons,

@@ -1,7 +1,6 @@
 """Defers Python's signal handlers, so that an update and its bookkeeping are atomic."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, which costs microseconds.
-import ctypes
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +8,11 @@ from itertools import compress
 from types import FrameType
 from typing import Any
 
+from graphkiln.compat.system import SignalAction, sigaction
 from graphkiln.runtime.observers import on_pause
 
 Handler = Callable[[int, FrameType | None], Any]
 _SIGNALS = tuple(range(1, _signal.NSIG))
-_NativeAction = ctypes.c_char * 256  # room for a `struct sigaction`
-_sigaction = ctypes.PyDLL(None).sigaction
 
 
 class SignalDeferral:
@@ -32,9 +30,9 @@ class SignalDeferral:
         if not self._is_active and threading.current_thread() is threading.main_thread():
             self._is_active = True
             for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                handler, action = _signal.getsignal(number), _NativeAction()
+                handler, action = _signal.getsignal(number), SignalAction()
                 stand_in = partial(self._receive, handler)
-                _sigaction(number, None, action)
+                sigaction(number, None, action)
                 self._restorations.append(partial(_replace, number, stand_in, handler, action))
                 _replace(number, handler, stand_in, action)
             token = on_pause.set(self._deliver_at_pause if until_pause else None)
@@ -62,11 +60,11 @@ class SignalDeferral:
             self.begin(until_pause=True)
 
 
-def _replace(number: int, old: Handler, new: Handler, action: "ctypes.Array[ctypes.c_char]") -> None:
+def _replace(number: int, old: Handler, new: Handler, action: object) -> None:
     """Python resets the native action too, which would lose `siginterrupt`, or a native handler before its own."""
     if _signal.getsignal(number) is old:
         _signal.signal(number, new)
-        _sigaction(number, action, None)
+        sigaction(number, action, None)
 
 
 def _run_all(calls: list[Callable[[], None]]) -> None:

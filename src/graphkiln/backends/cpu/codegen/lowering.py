@@ -87,7 +87,7 @@ class _Lowering:
         self._status = self._argument(buffer_count + len(sizes) + 1).load_pointer()
 
     def kernel(self, program: Program) -> None:
-        self._streams = not any(isinstance(each, Intrinsic) for each in statements_below(program.body))
+        self._streams = not any(isinstance(statement, Intrinsic) for statement in statements_below(program.body))
         self._hoist(program.body)
         with self.function.loop(self._first_unit, self._stop_unit) as unit, self._scope(program.unit):
             self._indices.scope[program.unit] = unit
@@ -131,7 +131,7 @@ class _Lowering:
             return for_all_lanes
         if value.op == "select" and _is_zero_outside_mask(*value.operands):
             return self.value(value.operands[1])
-        operands = [self.value(each) for each in value.operands]
+        operands = [self.value(operand) for operand in value.operands]
         if value.op == "cast":
             return casts.cast(operands[0], value.dtype)
         return operands[0].bitcast(value.dtype) if value.op == "bitcast" else elementwise.apply(value.op, operands)
@@ -141,7 +141,7 @@ class _Lowering:
         lanes = self._indices.lanes
         if not (lanes and isinstance(left, Index) and isinstance(right, Index) and left.dtype.bits == 64):
             return None
-        (first, offsets), (bound, varying) = (self._indices.separate(each.positions[0]) for each in (left, right))
+        (first, offsets), (bound, varying) = (self._indices.separate(side.positions[0]) for side in (left, right))
         if (offsets, varying) != (of_atom(lanes.lane), 0) or not all(
             is_multiple(x, lanes.count) for x in (first, bound)
         ):
@@ -181,7 +181,7 @@ class _Lowering:
 
     def _unsettled(self, statements: Sequence[Statement]) -> tuple[list[Value], list[Size]]:
         inner = statements_below(statements)
-        roots, positions = values_used(inner), [position for each in inner for position in _positions(each)]
+        roots, positions = values_used(inner), [position for statement in inner for position in _positions(statement)]
 
         def is_closed(value: Value) -> bool:
             return value.free <= self._bound or value in self._reloads
@@ -218,7 +218,7 @@ class _Lowering:
                     with self.function.when(self.value(statement.condition)), self._scope():
                         self._block(statement.body)
                 case Intrinsic():
-                    pointers = [self._address(*each).start for each in statement.addresses]
+                    pointers = [self._address(*place).start for place in statement.addresses]
                     self.function.call_void(statement.name, [*pointers, *map(self._indices.scalar, statement.numbers)])
 
     def _store(self, store: Store) -> None:
@@ -247,11 +247,14 @@ class _Lowering:
     def _loop(self, loop: Loop) -> None:
         self._hoist([loop])
         values, stored_at = self._unsettled([loop])
-        changing = [each for each in values if not each.free <= self._bound]
+        changing = [value for value in values if not value.free <= self._bound]
         lanes = choose_lanes(self.function.cpu, loop.over, changing, stored_at, len(loop.reductions))
         count, outer = lanes.count, self._indices.lanes
         assert not (outer and count > 1), "tiled loops do not nest"
-        totals = [Variable(self._empty_total(each, count, outer.count if outer else count)) for each in loop.reductions]
+        totals = [
+            Variable(self._empty_total(reduction, count, outer.count if outer else count))
+            for reduction in loop.reductions
+        ]
         stop = self._indices.number(loop.over.stop)
         if count == 1:
             with self.function.loop(0, stop) as index, self._scope(loop.over.symbol):

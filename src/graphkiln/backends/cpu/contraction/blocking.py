@@ -1,4 +1,4 @@
-"""Cache blocks for a contraction. Only the depth changes the result's bits, and it does not depend on threads."""
+"""Cache blocking for a GEMM. Only the depth of a block changes the result's bits, and threads do not affect it."""
 
 from dataclasses import dataclass
 
@@ -84,6 +84,6 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     heights = choices(rows, _TALLEST, problem.row_multiple or (microkernel.rows if rows > _FEW_ROWS or is_open else 2))
     height, width = min(
         ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple * together)),
-        key=lambda each: cycles(*each),
+        key=lambda sides: cycles(*sides),
     )
     return Blocks(height, width, block_depth)

@@ -1,4 +1,4 @@
-"""The routine around a microkernel. Contractions share it, so each variant is compiled once."""
+"""The GEMM inner loop around a microkernel. Kernels share it, so each variant is compiled once."""
 
 import itertools
 from collections.abc import Iterator
@@ -182,7 +182,9 @@ class DotWriter:
                     cell.store(casts.cast(total.get(), dtype).fma(factor, cell.load(dtype, microkernel.lanes)))
             return
         if self._unrolled:
-            with self._spans.each(panels[0]) if self._spans else nullcontext((zero, self._unrolled)) as (start, stop):
+            with (
+                self._spans.of_panel(panels[0]) if self._spans else nullcontext((zero, self._unrolled)) as (start, stop)
+            ):
                 span(start, stop)
         with function.loop(self._unrolled or zero, self._steps) as k:
             self._step(k, b_columns, totals)

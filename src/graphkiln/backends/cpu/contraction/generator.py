@@ -1,4 +1,4 @@
-"""The one contraction: producers fuse into packing, and the epilogue runs on each panel while it is in cache."""
+"""Generates a GEMM kernel. Producers fuse into operand packing, and the epilogue runs on each panel while in cache."""
 
 import functools
 import itertools
@@ -100,7 +100,7 @@ class _Contraction:
         self._skips_zeros = total.is_float and not (self._prepacked and left.stride is not None)
         self._skips_zeros &= bool(roles.batch) or hint_of(self._depth) >= _SHALLOWEST_SEARCHED
         self._skips_zeros &= not self._left_in_place and microkernel.engine is not Engine.AMX
-        depth_run = next((each.run for each in (left, right) if each.runs_along_depth and each.run), None)
+        depth_run = next((operand.run for operand in (left, right) if operand.runs_along_depth and operand.run), None)
         is_unmoved = self._right_in_place or self._prepacked
         problem = Problem(
             microkernel,
@@ -108,7 +108,9 @@ class _Contraction:
             self._rows,
             self._columns,
             self._depth,
-            row_multiple=max((each.attrs["block"] for each in body.outputs if each.op is BLOCK_REDUCE), default=0),
+            row_multiple=max(
+                (output.attrs["block"] for output in body.outputs if output.op is BLOCK_REDUCE), default=0
+            ),
             column_multiple=column_run or self._panel_width,
             depth_multiple=math.lcm(depth_run or 32, self._group, self._scale_block or 1),
             left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
@@ -125,7 +127,7 @@ class _Contraction:
         """The index of a term, from a flat index for each group of letters."""
         found: dict[str, Size] = {}
         for group, position in parts.items():
-            sizes = tuple(self._roles.sizes[each] for each in group)
+            sizes = tuple(self._roles.sizes[letter] for letter in group)
             found |= zip(group, unflatten(bounded(position, product(sizes)), sizes), strict=True)
         return tuple(found[letter] for letter in letters)
 
@@ -140,7 +142,9 @@ class _Contraction:
 
         if self._prepacked and side:
             return Operand(element, dtype, False, None, None, 0)
-        batch, outer, depth = (tuple(map(roles.sizes.__getitem__, each)) for each in (roles.batch, own, roles.summed))
+        batch, outer, depth = (
+            tuple(map(roles.sizes.__getitem__, letters)) for letters in (roles.batch, own, roles.summed)
+        )
         return probe(element, self.program, (batch, outer, depth), self._lanes)
 
     def _place(self, node: Node, *index: Size) -> Place:

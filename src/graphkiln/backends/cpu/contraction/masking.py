@@ -1,4 +1,4 @@
-"""Finds the masks in a contraction's epilogue, under which the sum makes no difference."""
+"""Finds attention masks in a contraction's epilogue, so that fully masked tiles need not be computed."""
 
 import numpy as np
 

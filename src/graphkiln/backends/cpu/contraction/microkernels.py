@@ -199,6 +199,8 @@ def choose_microkernel(
     """
 
     def fits(dot: DotInstruction) -> bool:
+        if dot.right.is_float != total.is_float:
+            return False
         if scaled:  # Nibbles are the same numbers, signed or not.
             return dot.engine is Engine.VECTOR and (
                 dot.left is left if nibbles else dot.right is right and dot.left is not DType.U8

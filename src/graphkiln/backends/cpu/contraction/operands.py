@@ -34,36 +34,38 @@ class Operand:
 
 def _scatter(value: Value, along: Range, lanes: int) -> int:
     """Zero if every load that moves along the range is contiguous, and larger the further apart its lanes lie."""
-    loads = [each for each in values_below([value]) if isinstance(each, Load) and along.symbol in each.free]
+    loads = [load for load in values_below([value]) if isinstance(load, Load) and along.symbol in load.free]
     strides = (Lanes(along, lanes).stride(load.position) for load in loads)
-    return sum(_SCATTERED if each is None else max(min(abs(hint_of(each)), _SCATTERED) - 1, 0) for each in strides)
+    return sum(
+        _SCATTERED if stride is None else max(min(abs(hint_of(stride)), _SCATTERED) - 1, 0) for stride in strides
+    )
 
 
 def _divides_index(value: Value, along: Range) -> bool:
-    return bool(divisors_of(along.symbol, (position for each in values_below([value]) for position in each.positions)))
+    return bool(divisors_of(along.symbol, (position for part in values_below([value]) for position in part.positions)))
 
 
 def _runs(axes: Shape) -> Iterator[int]:
     """Lengths of trailing axes, longest first. A long one is cut into pieces that whole vectors fill."""
     for first in range(1, len(axes)):
         if isinstance(run := product(axes[first:]), int) and run > 1:
-            piece = next((each for each in _PIECES if run % each == 0), run)
+            piece = next((length for length in _PIECES if run % length == 0), run)
             if piece <= _LONGEST_RUN:
                 yield piece
 
 
 def probe(element: Element, program: Program, sizes: tuple[Shape, Shape, Shape], lanes: int) -> Operand:
     """`sizes` holds the axes that make up each of the three indices."""
-    ranges = batch, outer, depth = [program.range(product(each)) for each in sizes]
+    ranges = batch, outer, depth = [program.range(product(axes)) for axes in sizes]
     value = element(batch.index, outer.index, depth.index)
-    cost = sum(each.cost for each in values_below([value]) if {outer.symbol, depth.symbol} <= each.free) - 1
+    cost = sum(part.cost for part in values_below([value]) if {outer.symbol, depth.symbol} <= part.free) - 1
     scatters = {2: _scatter(value, depth, lanes), 1: _scatter(value, outer, lanes)}
     axis = min(scatters, key=scatters.__getitem__)
     if scatters[axis] or _divides_index(value, ranges[axis]):
         options = [(scatters[axis], True, axis, 0)]
         for tried in (2, 1):
             for run in _runs(sizes[tried]):
-                within, at = program.range(run), [each.index for each in ranges]
+                within, at = program.range(run), [over.index for over in ranges]
                 at[tried] = program.range(ranges[tried].stop // run).index * run + within.index
                 inner = element(*at)
                 options.append((_scatter(inner, within, lanes), _divides_index(inner, within), tried, run))

@@ -1,4 +1,4 @@
-"""Lists the cache lines that a contraction needs next, which the dot routine fetches while it multiplies.
+"""Software prefetching: lists the cache lines that a GEMM needs next, for its inner loop to fetch.
 
 Spread among the multiply-adds, a fetch from memory or from another core's cache costs nothing.
 """
@@ -30,7 +30,7 @@ def accesses_in(values: Iterable[Value], statements: Iterable[Statement] = ()) -
     """Reads first, since a late write stalls nothing."""
     statements = list(statements)
     loads = [(x.buffer, x.position) for x in values_below([*values, *values_used(statements)]) if isinstance(x, Load)]
-    stores = [(each.buffer, each.position) for each in statements if isinstance(each, Store)]
+    stores = [(store.buffer, store.position) for store in statements if isinstance(store, Store)]
     return [access for access in loads + stores if access[0].argument is not None]
 
 
@@ -47,7 +47,7 @@ class PrefetchList:
             per_line = _LINE_BYTES // buffer.dtype.itemsize
             lines = -(-width // per_line)
             first = substitute(position, {column.symbol: 0})
-            reads_data = any(isinstance(each, Load) for each in values_below([Index(first)]))
+            reads_data = any(isinstance(value, Load) for value in values_below([Index(first)]))
             is_plain = position == first + column.index and not reads_data
             if not is_plain or (rows > 1 and row.symbol not in symbols_of(first)):
                 continue

@@ -1,4 +1,4 @@
-"""Finds the parts of a dot that can be left out, as long as its operands hold nothing huge and no NaN.
+"""Zero skipping: finds the steps of a GEMM's inner loop that can be left out without hiding a NaN or an infinity.
 
 Steps in which the left operand is all zeros add nothing. Masked keys, padded taps and the gradients of padding tokens
 all show up as such. Leaving them out changes no sum, so the result does not depend on which rows share a tile.
@@ -23,8 +23,9 @@ class LiveSpans:
     """For each panel, ranges of steps that cover all that matter below `steps`.
 
     `left(k, count)` lazily loads some steps of the left operand, and `right(panel, k, count)` of the right one.
-    The caller zeroes the first word of `note` for each right operand: it counts the steps forgone until a check is
-    worth its cost, and then holds the outcome. The second word is how many panels are not wholly masked.
+    Skipping is safe only if the right operand is finite, and checking that has a cost. So the first word of `note`,
+    which the caller zeroes for each right operand, counts the steps that could have been skipped until they would have
+    paid for a check, and then holds its outcome. The second word is how many panels are not wholly masked.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class LiveSpans:
         self._count.set((start < stop).select(count + 2, count))
 
     @contextmanager
-    def each(self, panel: Register) -> Iterator[tuple[Register, Register]]:
+    def of_panel(self, panel: Register) -> Iterator[tuple[Register, Register]]:
         with self._function.loop(0, (panel < self._unmasked.get()).select(self._count.get(), 0), 2) as number:
             start, stop = (self._edges.offset(number + end, DType.I64).load(DType.I64) for end in (0, 1))
             yield start, stop

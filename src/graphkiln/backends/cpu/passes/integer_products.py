@@ -9,7 +9,7 @@ from graphkiln.ir.ops.maps import CAST, COPY, SUB
 from graphkiln.ir.ops.packed import packed
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
-from graphkiln.ir.ops.views import BROADCAST
+from graphkiln.ir.ops.views import transpose_by_letters, without_broadcast
 from graphkiln.passes.weights.constants import constant_nodes
 
 _SHORTEST_BLOCK = 16  # terms, which every microkernel takes in whole unrolled steps
@@ -32,7 +32,7 @@ class _Centred(NamedTuple):
     @staticmethod
     def of(operand: Node, term: str, summed: str) -> "_Centred | None":
         wide, zero = operand.inputs if operand.op is SUB else (operand, ops.constant(0, operand.dtype))
-        zero = zero.inputs[0] if zero.op is BROADCAST else zero
+        zero = without_broadcast(zero)
         is_steady = all(size == 1 for letter, size in zip(term, zero.shape, strict=False) if letter in summed)
         if wide.op is not CAST or wide.inputs[0].dtype not in (DType.U8, DType.I8) or not is_steady:
             return None
@@ -48,7 +48,7 @@ class _Centred(NamedTuple):
             return x
         kept = [letter for letter in self.term if letter in result]
         sums = ops.reduce("add", x, [axis for axis, letter in enumerate(self.term) if letter not in result])
-        ordered = ops.transpose(sums, [kept.index(letter) for letter in result if letter in kept])
+        ordered = transpose_by_letters(sums, kept, result)
         return ops.reshape(ordered, [sums.shape[kept.index(letter)] if letter in kept else 1 for letter in result])
 
 

@@ -1,4 +1,4 @@
-"""Packs the weights that a loop multiplies by before the loop, so that no trip has to."""
+"""Loop-invariant code motion for packing: the weights that a loop multiplies by are packed once, before it."""
 
 from graphkiln.backends.cpu.passes.narrow_operands import narrow_operands
 from graphkiln.backends.cpu.passes.packing import Formats, pack_weights
@@ -25,9 +25,9 @@ def pack_before_loops(graph: Graph, formats: Formats) -> Graph:
         )
         varying = loop.attrs["carries"] + loop.attrs["sequences"]
         given = dict(zip(body.parameters, inputs[1:], strict=True))
-        weights = [each for each in body.parameters[varying:] if isinstance(each.numel, int)]
+        weights = [parameter for parameter in body.parameters[varying:] if isinstance(parameter.numel, int)]
         once, kept, rest = split_constants(pack_weights(body, weights, formats), weights)
-        if all(each.op is not PANELS for each in rest.nodes) or sum(map(typical_bytes, once.outputs)) > _MOST_BYTES:
+        if all(node.op is not PANELS for node in rest.nodes) or sum(map(typical_bytes, once.outputs)) > _MOST_BYTES:
             return None
         fixed = len(kept) + len(once.outputs)
         given |= zip(rest.parameters[len(kept) : fixed], once.inlined([given[x] for x in weights]), strict=True)

@@ -7,7 +7,11 @@ from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
 from graphkiln.ir.ops.regions import COMPOSITE
 from graphkiln.ir.ops.sources import CONSTANT
 from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, without_reshapes
+from graphkiln.ir.symbolic import at_most
 from graphkiln.passes.precision import before_widening, rounded
+
+_KEY_POSITIONS = {"attention": 1, "attention_backward": 2}  # among the operands
+_MOST_UNROUNDED_KEYS = 16  # So short a sum gains no speed, and too little of its rounding cancels.
 
 
 def _with_rounded_contractions(composite: Node, inputs: list[Node]) -> Node:
@@ -21,10 +25,10 @@ def round_attention_probabilities(graph: Graph, formats: Formats) -> Graph:
     """Attention on bfloat16 rounds its probabilities and their gradients, as eager's does, where that is quicker."""
 
     def rewrite(node: Node, inputs: list[Node]) -> Node | None:
-        is_attention = node.op is COMPOSITE and node.attrs["name"] in ("attention", "attention_backward")
-        if not is_attention or any(
-            before_widening(x).dtype is not DType.BF16 for x in map(without_reshapes, inputs[:3])
-        ):
+        if node.op is not COMPOSITE or (keys := _KEY_POSITIONS.get(node.attrs["name"])) is None:
+            return None
+        dtypes = {before_widening(without_reshapes(operand)).dtype for operand in inputs[: keys + 2]}
+        if dtypes != {DType.BF16} or at_most(inputs[keys].shape[2], _MOST_UNROUNDED_KEYS):
             return None
         return _with_rounded_contractions(node, inputs)
 

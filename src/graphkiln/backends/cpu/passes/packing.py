@@ -1,4 +1,4 @@
-"""Lays out the operands of a contraction so that the CPU's kernel reads them where they lie."""
+"""Weight prepacking: stores a contraction's operand as the panels that its microkernel reads, ahead of time."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -8,6 +8,7 @@ from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.packed import packed
 from graphkiln.ir.ops.reductions import CONTRACT, Roles, roles_of
+from graphkiln.ir.ops.views import transpose_by_letters
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.weights.constants import constant_nodes
 
@@ -36,17 +37,13 @@ class Formats(Protocol):
 
 def is_wide(node: Node, roles: Roles) -> bool:
     fastest = next((letter for letter in reversed(node.attrs["result"]) if roles.sizes[letter] != 1), None)
-    narrowest = min(hint_of(roles.extent(each)) for each in (roles.columns, roles.summed))
+    narrowest = min(hint_of(roles.extent(letters)) for letters in (roles.columns, roles.summed))
     return bool(fastest and fastest in roles.columns and narrowest >= _NARROWEST)
-
-
-def _ordered(x: Node, term: str, order: str) -> Node:
-    return ops.transpose(x, [term.index(letter) for letter in order])
 
 
 def _matrices(x: Node, term: str, roles: Roles, rows: str, columns: str) -> Node:
     groups = roles.batch, rows, columns
-    return ops.reshape(_ordered(x, term, "".join(groups)), list(map(roles.extent, groups)))
+    return ops.reshape(transpose_by_letters(x, term, "".join(groups)), list(map(roles.extent, groups)))
 
 
 def _column_side(node: Node) -> int | None:
@@ -88,7 +85,7 @@ def pack_weights(graph: Graph, weights: Collection[Node], formats: Formats) -> G
             weight = ops.reshape(panels, [roles.sizes[letter] for letter in order])
         else:
             order = roles.batch + roles.rows + summed
-            weight = COPY(_ordered(weight, own, order))
+            weight = COPY(transpose_by_letters(weight, own, order))
         return CONTRACT(x, weight, **{**node.attrs, "left": other, "right": order})
 
     return graph.rewritten(rewrite) if chosen else graph

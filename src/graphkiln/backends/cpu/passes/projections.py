@@ -7,7 +7,7 @@ from graphkiln.ir import Graph, Kind, Node, ops
 from graphkiln.ir.ops.maps import ADD
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import CONTRACT
-from graphkiln.ir.ops.views import BROADCAST, RESHAPE
+from graphkiln.ir.ops.views import RESHAPE, without_broadcast
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.weights.constants import constant_nodes
 
@@ -31,7 +31,7 @@ def _projection(graph: Graph, node: Node, constants: set[Node]) -> _Projection |
         end = users[0]
     if len(users) == 1 and users[0].op is ADD:
         for operand in users[0].inputs:
-            bias = operand.inputs[0] if operand.op is BROADCAST else operand
+            bias = without_broadcast(operand)
             if bias in constants and bias.numel == width and bias.shape[-1:] == (width,):
                 return _Projection(node, bias, users[0])
     return _Projection(node, None, node)
@@ -45,9 +45,8 @@ def _joined(weights: Sequence[Node], axis: int) -> Node:
     """Quantised weights stay so."""
     first = weights[0]
     if first.op in (DEQUANTIZE, NIBBLES):
-        return first.op(
-            *(_joined(parts, axis) for parts in zip(*(x.inputs for x in weights), strict=True)), **first.attrs
-        )
+        operands = zip(*(weight.inputs for weight in weights), strict=True)
+        return first.op(*(_joined(parts, axis) for parts in operands), **first.attrs)
     return ops.concat(weights, axis)
 
 
@@ -66,9 +65,8 @@ def merge_projections(graph: Graph, weights: Collection[Node]) -> Graph:
         found = _projection(graph, node, constants)
         is_short = found and hint_of(node.numel) <= _MOST_ROWS * hint_of(node.shape[-1])
         if found and is_short and not _has_epilogue(graph, found.result):
-            groups.setdefault(
-                (node.inputs[0], _storage(node.inputs[1]), *node.attrs.values(), not found.bias), []
-            ).append(found)
+            key = node.inputs[0], _storage(node.inputs[1]), *node.attrs.values(), not found.bias
+            groups.setdefault(key, []).append(found)
     groups_by_first = {group[0].product: group for group in groups.values() if len(group) > 1}
     slices: dict[Node, Node] = {}
 
@@ -79,9 +77,9 @@ def merge_projections(graph: Graph, weights: Collection[Node]) -> Graph:
             if biases := [ops.reshape(x.bias, x.bias.shape[-1:]) for x in group if x.bias]:
                 whole += ops.concat(biases, 0)
             start = 0 * node.numel
-            for each in group:
-                width = each.product.shape[-1]
-                slices[each.result] = ops.reshape(ops.narrow(whole, -1, start, width), each.result.shape)
+            for projection in group:
+                width = projection.product.shape[-1]
+                slices[projection.result] = ops.reshape(ops.narrow(whole, -1, start, width), projection.result.shape)
                 start += width
         return slices.get(node)
 
