@@ -13,6 +13,7 @@ from graphkiln.backends.cpu.executor.loader import Library
 from graphkiln.backends.cpu.executor.table import Argument, KernelCall, Launch, Table
 from graphkiln.backends.cpu.executor.workspace import SCRATCH_SLOT, Workspace
 from graphkiln.backends.cpu.host import host_cpu
+from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compat.system import default_threads
 from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import DType, Graph, Ref, Tensor, ops
@@ -61,7 +62,7 @@ def peak_flops() -> float:
 def _peak_bandwidth() -> float:
     state, effects = ops.parameter("state", Ref(Tensor(DType.F32, (_STREAMED_ELEMENTS,)))), ops.Effects()
     effects.assign(state, effects.load(state) + 1)
-    program = compile_program(Graph([state], [], effects.tokens())).bind({})
+    program = compile_program(Graph([state], [], effects.tokens()), CpuTarget()).bind({})
     array = np.zeros(_STREAMED_ELEMENTS, np.float32)
     return 2 * array.nbytes / _best_seconds(lambda: program.execute([array.ctypes.data]))
 
