@@ -68,3 +68,13 @@ def test_every_link_has_its_target_and_every_page_has_a_link():
                 broken.append(f"{name}: {link}")
     assert not broken
     assert set(PAGES.values()) <= linked
+
+
+def test_every_path_that_the_manual_names_exists():
+    """A path starts at the repository's root or at the package's."""
+    paths = {
+        path for page in PAGES.values() for path in re.findall(r"`([\w.]+/(?:[\w/]*\.py|[\w/]*/)?)`", prose_of(page))
+    }
+    roots = ROOT, ROOT / "src/graphkiln"
+    assert len(paths) > 50
+    assert not {path for path in paths if not any((root / path).exists() for root in roots)}
