@@ -150,7 +150,7 @@ class DotWriter:
 
         def steps(start: Register, stop: Register, is_listed: bool) -> None:
             with function.loop(start, stop, STEPS_PER_PREFETCH) as k:
-                if is_listed:
+                for _ in range(microkernel.prefetches * is_listed):
                     self._given.prefetch_next()
                 self._prefetch_later(later, k)
                 for offset in range(STEPS_PER_PREFETCH):
@@ -158,7 +158,8 @@ class DotWriter:
 
         def span(start: Register, stop: Register) -> None:
             if self._is_tall:
-                unlisted = start + (self._given.wanted_count - self._given.fetched.get()) * STEPS_PER_PREFETCH
+                listed = (self._given.wanted_count - self._given.fetched.get()) / microkernel.prefetches
+                unlisted = start + listed * STEPS_PER_PREFETCH
                 steps(start, start := unlisted.intrinsic("smin", stop), is_listed=True)
             steps(start, stop, is_listed=False)
 

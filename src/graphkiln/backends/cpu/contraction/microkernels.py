@@ -112,6 +112,11 @@ class Microkernel:
     def multiply_adds_per_cycle(self) -> int:
         return (16 if self.engine is Engine.AMX else 2) * self.lanes * self.group
 
+    @property
+    def prefetches(self) -> int:
+        """Listed cache lines for each unrolled group of steps. A quicker instruction needs its data sooner."""
+        return min(self.group, 2)
+
     def word(self, dtype: DType) -> DType:
         """The type that holds one group of an operand's terms."""
         return dtype if self.group == 1 else _WORDS[self.group * dtype.itemsize]
