@@ -14,6 +14,7 @@ _USUAL_DEPTH = 256
 _FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
 _FEWEST_PLANNED_ROWS = 48  # Blocks cut for fewer would be slow if a call brought many.
 _TALLEST = 1536
+_REMOTE_CYCLES_PER_BYTE = 0.1  # to read from another core's cache
 _UNIT_CYCLES = 600  # to claim and start a unit
 
 
@@ -70,6 +71,9 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
         tall, wide = min(height, rows), min(width, columns)
         packing = tall * problem.left_cycles + wide * problem.right_cycles * (not stays_in_cache)
         unit = depth * (tall * wide / microkernel.multiply_adds_per_cycle + packing) + _UNIT_CYCLES
+        # Where threads share rows, each reads some that another has just written.
+        sharing = max(1 - batch * _ceil(rows, height) / threads, 0)
+        unit += depth * tall * microkernel.left.itemsize * sharing * _REMOTE_CYCLES_PER_BYTE
         share = rows * columns / (tall * wide) * batch / threads
         rounds = _ceil(batch * _ceil(rows, height) * _ceil(columns, width), threads)
         # With many rounds, stealing evens out the short last blocks.
