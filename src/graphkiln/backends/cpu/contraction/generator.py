@@ -229,7 +229,8 @@ class _Contraction:
         """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
         program, blocks, left, right, height = self.program, self._blocks, self._left, self._right, self._height
         width, depth = min(blocks.columns, hint_of(self._columns)), min(blocks.depth, hint_of(self._depth))
-        wanted = PrefetchList(program, -(-width // self._panel_width) * (depth // self._group // STEPS_PER_PREFETCH) * self._microkernel.prefetches)
+        rounds = -(-width // self._panel_width) * (depth // self._group // STEPS_PER_PREFETCH)
+        wanted = PrefetchList(program, rounds * self._microkernel.prefetches)
         number = (panel.first - work.rows.first) // self._height
 
         def add(operand: Operand, batch: Size, outer: Span, inner: Span, share: Size, shares: int) -> None:
