@@ -186,6 +186,23 @@ with probe():
             install_guard(*(source.make_guard(require(GuardBuilder, "SEQUENCE_LENGTH")) for source in sources))
 
 
+with probe():
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+
+    def _match_sign_of_zero(builder: Any, guard: Any) -> None:
+        if type(value := builder.get(guard)) is float and value == 0:
+            text = CallFunctionNoArgsSource(AttrSource(guard.originating_source, "hex"))
+            builder.EQUALS_MATCH(text.make_guard(GuardBuilder.EQUALS_MATCH))
+
+    def guard_signs_of_zeros(module: fx.GraphModule) -> None:
+        """Makes Dynamo compile again when a constant 0.0 becomes -0.0. Its own guard compares with `==`."""
+        if translator := translator_of(module):
+            by_equality = require(GuardBuilder, "EQUALS_MATCH"), require(GuardBuilder, "CONSTANT_MATCH")
+            for guard in [guard for guard in translator.output.guards if guard.create_fn in by_equality]:
+                install_guard(guard.originating_source.make_guard(_match_sign_of_zero))
+
+
 # The one op of Inductor's that Dynamo puts in the graphs of any backend. If it is not defined, it needs no lowering.
 FUSED_MULTIPLY_ADD = ""
 with suppress(ImportError):

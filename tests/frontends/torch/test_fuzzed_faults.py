@@ -153,3 +153,22 @@ def test_a_pointwise_op_that_broadcasts_has_eagers_strides(op):
 @pytest.mark.parametrize("op", [torch.logical_and, torch.logical_or, torch.logical_xor])
 def test_a_logical_op_on_a_permuted_tensor_has_eagers_strides(op):
     assert_matches_eager(op, lambda: (torch.randint(2, (1, 1, 1)), torch.randint(2, (2, 3)).T))
+
+
+@pytest.mark.parametrize("rows", [5, 6, 7, 9])
+@pytest.mark.parametrize("op", [torch.logical_xor, torch.add])
+def test_overlapping_windows_that_broadcast_give_eagers_strides(op, rows):
+    def windowed(x, other):
+        return op(x.unfold(0, 4, 1), other), op(other, x.unfold(0, 4, 1))
+
+    assert_matches_eager(windowed, lambda: (torch.randn(rows, 6, 6), torch.randn(1, 6, 6, 4)))
+
+
+@pytest.mark.parametrize("zeros", [(0.0, -0.0, 0.0), (-0.0, 0.0, -0.0)])
+def test_a_constant_zero_that_changes_its_sign(zeros):
+    def reciprocal(x, number):
+        return 1 / torch.full_like(x, number)
+
+    compiled, x = kilned(reciprocal), torch.ones(3)
+    for zero in zeros:
+        assert torch.equal(compiled(x, zero), reciprocal(x, zero))

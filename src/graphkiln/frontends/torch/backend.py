@@ -73,6 +73,7 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
     if translator := dynamo.translator_of(gm):
         note_compiled(translator.f_code, parts)
     dynamo.guard_module_hooks()
+    dynamo.guard_signs_of_zeros(gm)
     prepared = prepare(gm)
     names = input_names(prepared)
 

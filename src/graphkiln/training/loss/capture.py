@@ -126,6 +126,7 @@ def _backend(
         # Other ranks would not follow one that starts again for a handler.
         if refusal := verdict.refusal or (has_ranks and verdict.handler):
             return functools.partial(_refuse, refusal)
+        dynamo.guard_signs_of_zeros(module)
         graph = LossGraph(module)
         graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.

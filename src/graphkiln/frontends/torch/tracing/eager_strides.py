@@ -4,6 +4,7 @@ Strides decide whether a later `reshape` copies, and so what a later write chang
 tensors that are laid out like the operands.
 """
 
+import bisect
 from typing import Any
 
 import torch
@@ -34,9 +35,14 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     tensors = tensors_in(args)
     if op not in _GUESSED and not _broadcasts(op, tensors):
         return result
-    if not all(x.is_cpu for x in tensors) or all(axis_order(x) == list(range(x.ndim)) for x in tensors):
+    if not all(x.is_cpu for x in tensors):
         return result
-    small = map_leaves(lambda leaf: _Miniature(leaf) if isinstance(leaf, torch.Tensor) else leaf, [args, kwargs])
+    has_ties = any(map(_has_equal_strides, tensors))
+    if not has_ties and all(axis_order(x) == list(range(x.ndim)) for x in tensors):
+        return result
+    # PyTorch orders axes of equal strides by their sizes, so those must keep their order too.
+    kept = sorted({example_size(size) for x in tensors for size in x.shape} - {0, 1}) if has_ties else []
+    small = map_leaves(lambda x: _Miniature(x, kept) if isinstance(x, torch.Tensor) else x, [args, kwargs])
     with modes_disabled():
         small_args, small_kwargs = map_leaves(_made, small)
         real = op(*small_args, **small_kwargs)
@@ -53,21 +59,34 @@ def _is_expanded(x: torch.Tensor) -> bool:
     return x.layout is torch.strided and 0 in map(example_size, x.stride())
 
 
+def _has_equal_strides(x: torch.Tensor) -> bool:
+    """Whether two axes take the same step, as in overlapping windows."""
+    steps = [example_size(x.stride(axis)) for axis in range(x.ndim) if example_size(x.shape[axis]) > 1]
+    return any(step and steps.count(step) > 1 for step in steps)
+
+
 def axis_order(x: torch.Tensor) -> list[int]:
     """The axes from outermost to innermost."""
     return sorted(range(x.ndim), key=lambda axis: (-example_size(x.stride(axis)), example_size(x.shape[axis]) == 1))
 
 
 class _Miniature:
-    """The layout of a tensor of at most two elements an axis, with the same axis order, gaps and broadcasts."""
+    """The layout of a tiny tensor with the same axis order, gaps and broadcasts.
 
-    def __init__(self, x: torch.Tensor) -> None:
+    An axis has at most two elements, and one more for each of `ordered_sizes` that its size exceeds.
+    """
+
+    def __init__(self, x: torch.Tensor, ordered_sizes: list[int]) -> None:
         sizes, self.dtype = list(map(example_size, x.shape)), x.dtype
-        self.shape, self.strides = [min(max(size, 1), 2) for size in sizes], [0] * x.ndim
+        self.shape = [min(max(size, 1), 2) + bisect.bisect_left(ordered_sizes, size) for size in sizes]
+        self.strides = [0] * x.ndim
         step = dense_step = 1
+        small_strides: dict[int, int] = {}
         for axis in reversed(axis_order(x)):
             if stride := example_size(x.stride(axis)):
-                self.strides[axis] = step = step + (stride > dense_step)
+                step += stride > dense_step
+                is_tied = ordered_sizes and sizes[axis] > 1
+                self.strides[axis] = small_strides.setdefault(stride, step) if is_tied else step
                 step, dense_step = step * self.shape[axis], stride * sizes[axis]
 
 
