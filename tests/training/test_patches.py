@@ -18,6 +18,7 @@ from twins import Twins, batch
 from graphkiln.compat.patches import IncompatibleTorchError, configured, patched
 from graphkiln.compat.training_dynamo import SETATTR
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
+from graphkiln.frontends.torch.backend import compiled_parts
 from graphkiln.training.steps.whole_graph import WholeStep
 
 
@@ -58,6 +59,9 @@ def test_first_calls_that_overlap_leave_pytorch_as_it_was(monkeypatch):
         second.check(*inputs)
     first_call.result()
     assert state_of_pytorch() == before
+    compiled = torch.compile(lambda x: x + 1, backend="graphkiln")
+    compiled(torch.ones(2))
+    assert compiled_parts(compiled).executables
 
 
 def test_settings_come_back_in_whatever_order_threads_leave():

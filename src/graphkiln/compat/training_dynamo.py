@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from graphkiln.compat import dynamo_cache
 from graphkiln.compat.patches import configured, patch_point, patched
-from graphkiln.compat.probes import probe, require
+from graphkiln.compat.probes import TORCH_VERSION, probe, require
 
 # PyTorch 2.11 tries to write `ignore_logging_functions` into its own metrics, and prints a traceback when it cannot.
 logging.getLogger("torch._dynamo.metrics_context").addFilter(lambda entry: "_lru_cache_wrap" not in str(entry.exc_info))
@@ -46,6 +47,26 @@ with probe():
             "recompile_limit": 2 * config.recompile_limit,  # Varying sizes alone can take five compilations.
         }
         return configured(config, settings)
+
+
+with probe():
+    from torch._dynamo import eval_frame
+
+    _fullgraph_calls: list[None] = []
+
+    @contextmanager
+    def fullgraph_call() -> Iterator[None]:
+        """Surrounds a call with `fullgraph=True`, for which PyTorch 2.11 switches Dynamo off in the whole process.
+
+        Each call puts back what it found, so two that overlap would leave it off.
+        """
+        _fullgraph_calls.append(None)
+        try:
+            yield
+        finally:
+            _fullgraph_calls.pop()
+            if TORCH_VERSION < "2.12" and not _fullgraph_calls:
+                require(eval_frame, "set_eval_frame_override")(require(eval_frame, "_EvalFrameOverride").NONE)
 
 
 with probe():

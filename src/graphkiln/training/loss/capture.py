@@ -90,6 +90,7 @@ class Capture:
             raise Obstacle(*self._latest_break)
         try:
             with (
+                training_dynamo.fullgraph_call(),
                 training_dynamo.complete_guards(),
                 training_dynamo.whole_step_settings(),
                 lengths_kept_symbolic(),
