@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks import engines, suites
-from benchmarks.agreement import FIRST_STEPS, Trial, require_agreement, trial
+from benchmarks.agreement import FIRST_STEPS, Tolerances, Trial, require_agreement, trial
 from benchmarks.timing import median_seconds, resident_bytes, seconds_of
 from graphkiln.backends.cpu.target import release_compiler_memory
 
@@ -29,7 +29,9 @@ def check(suite: str, name: str, engine: str, autocast: torch.dtype | None) -> N
             workload.inputs = tuple(x.double() if x.is_floating_point() else x for x in workload.inputs)
         return trial(engines.load(which, name, workload, None if exact else autocast))
 
-    require_agreement(trial_on(engine), trial_on("eager"), exact=lambda: trial_on("eager", exact=True))
+    # A loss is only as exact as the logits that it comes from, in eager too.
+    tolerances = Tolerances(results=torch.finfo(autocast).eps) if autocast else Tolerances()
+    require_agreement(trial_on(engine), trial_on("eager"), tolerances, exact=lambda: trial_on("eager", exact=True))
 
 
 class FlopCounter(TorchDispatchMode):
