@@ -123,6 +123,8 @@ def main() -> None:
                     worker.submit(quantizers.write_quantized, folder, options.precision).result()
             if options.suite == "opening":
                 compare_opening(folder)
+            elif options.precision == "int4" and not quantizers.has_int4_weights(folder):
+                print(f"{name:20}ONNX Runtime's quantiser leaves this model in float32")
             else:
                 gains.append(compare(options, name, folder))
     for engine in gains[0] if gains else ():

@@ -34,3 +34,9 @@ def write_quantized(folder: Path, precision: str) -> None:
         quantization.quantize_static(
             model, target, calls, per_channel=True, activation_type=quantization.QuantType.QUInt8
         )
+
+
+def has_int4_weights(folder: Path) -> bool:
+    """The quantiser takes only `MatMul` nodes, so it leaves a model of `Gemm` and `Conv` as it is."""
+    graph = onnx.load(folder / "int4.onnx", load_external_data=False).graph
+    return any(node.op_type == "MatMulNBits" for node in graph.node)
