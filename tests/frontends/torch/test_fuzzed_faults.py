@@ -172,3 +172,15 @@ def test_a_constant_zero_that_changes_its_sign(zeros):
     compiled, x = kilned(reciprocal), torch.ones(3)
     for zero in zeros:
         assert torch.equal(compiled(x, zero), reciprocal(x, zero))
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_running_total_in_a_float64_scalar(needs_grad):
+    def accumulate(total, x):
+        total.add_(x.sum().detach())
+        return x * 2
+
+    compiled, total = kilned(accumulate, strict=False), torch.ones((), dtype=torch.float64)
+    for _ in range(3):
+        compiled(total, torch.ones(2, requires_grad=needs_grad))
+    assert total == 7

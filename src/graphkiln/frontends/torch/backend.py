@@ -118,6 +118,7 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
         if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_inference() and tensors.version_of(x)
     ]
     try:
+        _require_no_written_scalars(gm)
         require_accepted_writes(prepared)
         require_distinct_outputs(prepared)
         keep_output_strides(prepared)
@@ -181,6 +182,14 @@ def _with_fallback(
         return module.forward(*inputs)  # AOTAutograd's graph would not do: it takes the inputs to be separate.
 
     return run
+
+
+def _require_no_written_scalars(module: fx.GraphModule) -> None:
+    """AOTAutograd takes such an input for a Python float, and has Dynamo trace again with the write left out."""
+    for x in examples_of(module):
+        is_scalar = isinstance(x, torch.Tensor) and x.is_cpu and x.dtype is torch.float64 and x.ndim == 0
+        if is_scalar and not x.is_inference() and tensors.version_of(x):
+            raise Unsupported("a graph with gradients changes a float64 tensor of no axes in place")
 
 
 def _require_own_storage(inputs: Sequence[Any], position: int) -> None:
