@@ -58,7 +58,7 @@ def wide_and_deep(weights: Weights, ids: Array, clicked: Array) -> Array:
 LOSSES: dict[str, Callable[..., Array]] = {"mlp": mlp, "recurrent": recurrent, "wide-deep": wide_and_deep}
 
 
-def jax_runner(name: str, workload: Workload) -> Runner:
+def jax_runner(name: str, workload: Workload, waits: bool = True) -> Runner:
     """Starts from the PyTorch workload's weights, inputs and AdamW settings."""
     assert workload.optimizer
     settings = workload.optimizer(workload.model.parameters()).defaults
@@ -88,7 +88,7 @@ def jax_runner(name: str, workload: Workload) -> Runner:
             first, second = (jax.tree.map(jnp.zeros_like, initial) for _ in range(2))
             state = initial, first, second, jnp.zeros((), jnp.float32)
         state, loss = update(state, *inputs)
-        return loss.block_until_ready()
+        return loss.block_until_ready() if waits else loss
 
     return Runner(
         step,

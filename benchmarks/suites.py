@@ -22,9 +22,17 @@ def build(suite: str, name: str, dropout: bool = True, scale: int = 1) -> Worklo
     """The same weights and inputs at every call."""
     torch.manual_seed(0)
     workload = TRAINING[name](scale) if suite == "training" else SUITES[suite][name]()
-    for module in () if dropout else workload.model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        rates = [name for name, value in vars(module).items() if name.endswith("dropout") and isinstance(value, float)]
-        vars(module).update(dict.fromkeys(rates, 0.0))  # Some layers keep only the rate.
+    if not dropout:
+        drop_dropout(workload.model)
     return workload
+
+
+def drop_dropout(model: nn.Module) -> bool:
+    """Sets every rate to zero, and tells whether any was not."""
+    found = False
+    for module in model.modules():
+        rates = [name for name, value in vars(module).items() if name.endswith("dropout") and isinstance(value, float)]
+        rates += ["p"] * isinstance(module, nn.Dropout)  # Some layers keep only the rate.
+        found |= any(vars(module)[name] for name in rates)
+        vars(module).update(dict.fromkeys(rates, 0.0))
+    return found

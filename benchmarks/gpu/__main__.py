@@ -1,118 +1,115 @@
-"""Cases compile side by side, one process each. While one is timed, all the others are stopped."""
+"""Times training steps on a GPU. Results accumulate in a file, and a run does only the jobs that the file lacks."""
 
 import argparse
-import contextlib
 import itertools
 import json
+import math
 import os
-import signal
 import statistics
-import subprocess
 import sys
-import tempfile
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from benchmarks.gpu.worker import READY, Case
+from benchmarks.agreement import Tolerances, relative_error
+from benchmarks.gpu.engines import OURS, PEERS, REFERENCE, supports
+from benchmarks.gpu.jobs import Job, Pool, Result
+from benchmarks.gpu.models import LARGE
 from benchmarks.workloads import TRAINING
+from graphkiln.backends.gpu.executor.peak_rates import peak_rates
 
-OURS, PEERS = "graphkiln", ("eager", "inductor", "reduce-overhead")
-_DRAIN_SECONDS = 0.1  # for the work that stopped processes have queued
-Results = dict[str, dict[str, Any]]  # by engine
-
-
-class Workers:
-    def __init__(self, module: str, engines: list[str], folder: str) -> None:
-        self._module, self._engines, self._lock = module, engines, threading.Lock()
-        self._running: set[int] = set()
-        caches = {name: f"{folder}/{name}" for name in ("GRAPHKILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        self._environment = {**caches, **os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
-
-    def _signal_others(self, own: int, number: int) -> None:
-        for worker in self._running - {own}:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(worker, number)
-
-    def run(self, case: Case) -> Results:
-        results, command = {}, [sys.executable, "-m", self._module, *map(str, case), *self._engines]
-        with tempfile.TemporaryFile("w+") as errors:
-            with self._lock:
-                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-                worker = subprocess.Popen(command, env=self._environment, text=True, process_group=0, **pipes)
-                self._running.add(worker.pid)
-            assert worker.stdin and worker.stdout
-            while line := worker.stdout.readline():
-                if line.strip() != READY:
-                    continue
-                with self._lock:
-                    self._signal_others(worker.pid, signal.SIGSTOP)
-                    try:
-                        os.killpg(worker.pid, signal.SIGCONT)
-                        time.sleep(_DRAIN_SECONDS)
-                        print(file=worker.stdin, flush=True)
-                        result = json.loads(worker.stdout.readline() or "{}")
-                    finally:
-                        self._signal_others(worker.pid, signal.SIGCONT)
-                results |= {result["engine"]: result} if result else {}
-            with self._lock:
-                self._running.remove(worker.pid)
-            if worker.wait():
-                errors.seek(0)
-                print(f"{case} failed:\n{errors.read()[-1500:]}", file=sys.stderr, flush=True)
-        return results
+ENGINES = (OURS, *PEERS)
+PRECISIONS = {"float32": Tolerances(2e-3, 0.1), "bfloat16": Tolerances(3e-2, 0.5)}
+_SPARE_GIGABYTES = 6
 
 
-def _ratios(results: Results) -> tuple[float, float] | None:
-    """Speed over the fastest peer, and memory over the leanest."""
-    peers = [results[peer] for peer in PEERS if peer in results]
-    if OURS not in results or not peers:
-        return None
-    seconds, nbytes = (min(peer[figure] for peer in peers) for figure in ("seconds", "bytes"))
-    return seconds / results[OURS]["seconds"], results[OURS]["bytes"] / nbytes
+def disagreement(result: Result, reference: Result | None, precision: str) -> str | None:
+    """With dropout off, the first losses and the change in the weights must be eager's."""
+    if "error" in result:
+        return "failed"
+    if not reference or "error" in reference:
+        return "unchecked"
+    for part, limit in PRECISIONS[precision]._asdict().items():
+        if not (error := relative_error(np.array(result[part]), np.array(reference[part]))) <= limit:
+            return f"{part} off {error:.2g}"
+    return None
 
 
-def print_table(found: dict[Case, Results], engines: list[str]) -> None:
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}: ms a step (MB)")
-    print(f"{'workload':11}{'batch':>6} {'precision':10}", *(f"{engine:>18}" for engine in engines), "  speed  memory")
-    for case, results in found.items():
-        cells = [
-            f"{x['seconds'] * 1e3:.3f} ({x['bytes'] / 1e6:.0f})" if (x := results.get(e)) else "failed" for e in engines
-        ]
-        ratios = "{:6.2f}x{:8.2f}".format(*pair) if (pair := _ratios(results)) else ""
-        print(f"{case.name:11}{case.scale:5}x {case.precision:10}", *(f"{cell:>18}" for cell in cells), ratios)
-    if pairs := list(filter(None, map(_ratios, found.values()))):
-        speeds, memories = zip(*pairs, strict=True)
-        speed, memory = map(statistics.geometric_mean, (speeds, memories))
-        print(
-            f"geometric mean of {len(pairs)}: speed {speed:.2f}x "
-            f"(lowest {min(speeds):.2f}x), memory {memory:.2f} (highest {max(memories):.2f})"
-        )
+def _cell(result: Result) -> str:
+    return f"{result['seconds'] * 1e3:.3f}" + (f" ({result['bytes'] / 1e6:.0f})" if result["bytes"] else "")
 
 
-def main(worker: str = "benchmarks.gpu.worker") -> int:
+def print_table(found: dict[Job, Result], workloads: list[str], precision: str, peak: float) -> None:
+    """Speed is over the fastest peer, and memory over the leanest. Only results that pass the check count."""
+    ratios = []
+    print(f"\n{precision:14}", *(f"{engine:>17}" for engine in ENGINES), "  speed  memory  of peak")
+    for workload in workloads:
+        results = {x: result for x in ENGINES if (result := found.get(Job(workload, precision, x)))}
+        faults = {x: disagreement(result, results.get(REFERENCE), precision) for x, result in results.items()}
+        cells = [f"{faults[x] or _cell(results[x]) if x in results else '':>17}" for x in ENGINES]
+        peers = [results[x] for x in PEERS if x in results and not faults[x]]
+        if peers and OURS in results and not faults[OURS]:
+            ours = results[OURS]
+            seconds, nbytes = (min(peer[x] for peer in peers if peer[x]) for x in ("seconds", "bytes"))
+            ratios.append((seconds / ours["seconds"], ours["bytes"] / nbytes))
+            share = results[REFERENCE]["flops"] / ours["seconds"] / peak
+            cells.append("{:6.2f}x{:8.2f}".format(*ratios[-1]) + (f"{share:9.0%}" if precision == "bfloat16" else ""))
+        print(f"{workload:14}", *cells)
+    if ratios:
+        speed, memory = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        print(f"geometric mean of {len(ratios)}: speed {speed:.2f}x, memory {memory:.2f}")
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=TRAINING, default=list(TRAINING))
-    parser.add_argument("--scales", nargs="+", type=int, default=[1, 16], help="factors for the batch")
-    parser.add_argument("--precisions", nargs="+", choices=("float32", "bfloat16"), default=["float32", "bfloat16"])
-    parser.add_argument("--engines", nargs="+", choices=(OURS, *PEERS), default=[OURS, *PEERS])
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
-    options = parser.parse_args()
+    parser.add_argument("--workloads", nargs="+", choices=[*LARGE, *TRAINING], default=[*LARGE, *TRAINING])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--json", type=Path, default=Path("build/gpu-results.json"), metavar="FILE")
+    parser.add_argument("--again", nargs="+", choices=ENGINES, default=(), help="forget these engines' results")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
+    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--kernels", action="store_true", help="also save the time of each kernel")
+    return parser.parse_args()
+
+
+def _card() -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU, and a build of PyTorch for it.")
-    cases = list(itertools.starmap(Case, itertools.product(options.workloads, options.scales, options.precisions)))
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        run = Workers(worker, options.engines, folder).run
-        futures = {case: pool.submit(run, case) for case in reversed(cases)}  # The slowest to compile come last.
-        found = {case: futures[case].result() for case in cases}
-    print_table(found, options.engines)
-    if options.json:
-        options.json.write_text(json.dumps([[*case, results] for case, results in found.items()], indent=1))
-    return any(len(results) < len(options.engines) for results in found.values())
+    return {"name": torch.cuda.get_device_name(), "torch": torch.__version__, "peak": peak_rates(0)[0]}
+
+
+def main() -> int:
+    options = _arguments()
+    saved = json.loads(options.json.read_text()) if options.json.exists() else {"card": _card(), "jobs": []}
+    card, found = saved["card"], {Job(*job): result for job, result in saved["jobs"]}
+    wanted = [
+        Job(workload, precision, engine)
+        for engine, workload, precision in itertools.product(options.engines, options.workloads, options.precisions)
+        if supports(engine, workload, precision) and (workload not in LARGE or precision == "bfloat16")
+    ]
+    jobs = [job for job in wanted if job not in found or "error" in found[job] or job.engine in options.again]
+
+    def finish(job: Job, result: Result) -> None:
+        found[job] = result
+        print(*job, result.get("error") or _cell(result), file=sys.stderr, flush=True)
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps({"card": card, "jobs": list(found.items())}))
+
+    if jobs and options.seconds:
+        if (name := _card()["name"]) != card["name"]:
+            sys.exit(f"{options.json} holds results from an {card['name']}, and this is an {name}.")
+        gigabytes = torch.cuda.mem_get_info()[0] / 1e9 - _SPARE_GIGABYTES
+        pool = Pool(options.processes, gigabytes, ["--kernels"] * options.kernels)
+        pool.run(sorted(jobs, key=lambda job: -job.gigabytes), options.seconds, finish)
+    print(f"\n{card['name']}, torch {card['torch']}, {card['peak'] / 1e12:.0f} TFLOP/s in bfloat16: ms a step (MB)")
+    for group, precision in itertools.product((LARGE, TRAINING), PRECISIONS):
+        if workloads := [name for name in group if any(job[:2] == (name, precision) for job in found)]:
+            print_table(found, workloads, precision, card["peak"])
+    references = {job: found.get(job._replace(engine=REFERENCE)) for job in wanted}
+    return any(job not in found or disagreement(found[job], references[job], job.precision) for job in wanted)
 
 
 if __name__ == "__main__":

@@ -1,67 +1,33 @@
-"""Checks, compiles and times one case on each engine in turn. It prints JSON lines, and waits for leave to time."""
+"""Runs one job: takes the first steps for the check, waits for leave to time, and prints its figures as JSON."""
 
 import gc
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import graphkiln
 from benchmarks import suites
-from benchmarks.agreement import Array, Tolerances, require_agreement, trial
-from benchmarks.runner import weights_of
+from benchmarks.agreement import FIRST_STEPS, trial
+from benchmarks.gpu import engines
+from benchmarks.gpu.jobs import READY, Job, Result
+from benchmarks.gpu.models import LARGE
+from benchmarks.runner import Runner
+from benchmarks.workloads import TRAINING, Workload
 
-READY = "ready"
-_WARM_STEPS, _WINDOWS, _WINDOW_SECONDS = 6, 5, 0.04
-_TOLERANCES = {"float32": Tolerances(2e-3, 0.1), "bfloat16": Tolerances(3e-2, 0.5)}
-
-
-class Case(NamedTuple):
-    name: str
-    scale: int
-    precision: str
+_WARM_STEPS, _WINDOWS, _WINDOW_SECONDS = 3, 5, 0.05
 
 
-class Trainer:
-    def __init__(self, case: Case, engine: str, dropout: bool = True) -> None:
-        workload = suites.build("training", case.name, dropout, case.scale)
-        assert workload.optimizer
-        self.model, self._inputs = workload.model.cuda(), [tensor.cuda() for tensor in workload.inputs]
-        self.optimizer = workload.optimizer(self.model.parameters(), fused=True)
-        self._autocast = torch.autocast("cuda", torch.bfloat16) if case.precision == "bfloat16" else None
-        self._engine = engine
-        self.call: Callable[..., torch.Tensor] = self.model
-        if engine == "graphkiln":
-            self.call = graphkiln.train_step(self.model, self.optimizer, strict=True)
-        elif engine != "eager":
-            self.call = torch.compile(self.model, mode="reduce-overhead" if engine == "reduce-overhead" else None)
-
-    def step(self) -> torch.Tensor:
-        if self._engine == "reduce-overhead":
-            torch.compiler.cudagraph_mark_step_begin()
-        if self._autocast:
-            with self._autocast:
-                loss = self.call(*self._inputs)
-        else:
-            loss = self.call(*self._inputs)
-        if self._engine != "graphkiln":
-            loss.backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        return loss
-
-    def weights(self) -> list[Array]:
-        return weights_of(self.model)
-
-
-def check(case: Case) -> None:
-    """With dropout off, the first losses and the change in the weights must be eager's."""
-    ours, eagers = (trial(Trainer(case, engine, dropout=False)) for engine in ("graphkiln", "eager"))
-    require_agreement(ours, eagers, _TOLERANCES[case.precision])
+def build(name: str) -> Workload:
+    """The same weights and inputs at every call."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return LARGE[name].build() if name in LARGE else TRAINING[name]()
 
 
 def _idle_in_graph_pools() -> int:
@@ -70,34 +36,77 @@ def _idle_in_graph_pools() -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
 
 
-def _seconds_a_step(trainer: Trainer, steps: int) -> float:
+def _seconds_a_step(runner: Runner, steps: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(steps):
-        trainer.step()
+        loss = runner.step()
+    float(loss)
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / steps
 
 
-def measure(case: Case, engine: str) -> dict[str, Any]:
-    """Memory is the peak during steady steps, less what was held before the first and less the optimizer's state."""
-    trainer = Trainer(case, engine)
-    before = torch.cuda.memory_allocated() + _idle_in_graph_pools()
-    _seconds_a_step(trainer, _WARM_STEPS)
+def _peak_bytes(runner: Runner) -> int:
+    """In steady steps, less the optimizer's state."""
     gc.collect()
-    idle, resting = _idle_in_graph_pools(), torch.cuda.memory_allocated()
+    resting = torch.cuda.memory_allocated() + _idle_in_graph_pools()
     torch.cuda.reset_peak_memory_stats()
-    _seconds_a_step(trainer, 1)
-    peak = max(torch.cuda.max_memory_allocated(), resting + idle)
-    state = sum(x.nbytes for entries in trainer.optimizer.state.values() for x in entries.values() if x.is_cuda)
+    _seconds_a_step(runner, 1)
+    state = sum(tensor.nbytes for tensor in runner.state() if tensor.is_cuda)
+    return int(max(torch.cuda.max_memory_allocated(), resting) - state)
+
+
+def _flops(job: Job, workload: Workload) -> int:
+    with FlopCounterMode(display=False) as counter, torch.autocast("cuda", torch.bfloat16, job.precision == "bfloat16"):
+        workload.model(*workload.inputs).backward()
+    return int(counter.get_total_flops())
+
+
+def _kernels(job: Job, runner: Runner, call: object) -> list[tuple[Any, ...]]:
+    """The name, calls and seconds of each kernel in one step. graphkiln's also have their operations and bytes."""
+    if job.engine == engines.OURS:
+        with graphkiln.profile():
+            _seconds_a_step(runner, 3)
+        rows = graphkiln.explain(call).profile
+        return [(f"{x.kernel.name} {x.kernel.title}", x.calls, x.seconds, x.flops, x.bytes_moved) for x in rows]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _seconds_a_step(runner, 1)
+    events = Counter({(event.key, event.count): event.device_time_total for event in profile.key_averages()})
+    return [(*key, microseconds / 1e6) for key, microseconds in events.most_common()]
+
+
+def measure(job: Job, lists_kernels: bool) -> Result:
+    def loaded(workload: Workload) -> tuple[Runner, object]:
+        plain_calls = FIRST_STEPS if job.engine == engines.REFERENCE else 1
+        return engines.load(job.engine, job.workload, workload, job.precision == "bfloat16", plain_calls)
+
+    workload = build(job.workload)
+    has_dropout, before, start = suites.drop_dropout(workload.model), torch.cuda.memory_allocated(), time.monotonic()
+    runner, call = loaded(workload)
+    result: Result = {name: values.tolist() for name, values in trial(runner)._asdict().items()}
+    result["first_steps_seconds"] = time.monotonic() - start
+    if has_dropout:
+        del workload, runner, call
+        _forget()
+        workload = build(job.workload)
+        before, (runner, call) = torch.cuda.memory_allocated() + _idle_in_graph_pools(), loaded(workload)
+    _seconds_a_step(runner, _WARM_STEPS + FIRST_STEPS * has_dropout)
+    result["bytes"] = _peak_bytes(runner) - before if job.engine != "jax" else None
     print(READY, flush=True)
     input()
-    steps = max(int(_WINDOW_SECONDS / _seconds_a_step(trainer, 2)), 2)
-    seconds = statistics.median(_seconds_a_step(trainer, steps) for _ in range(_WINDOWS))
-    return {"engine": engine, "seconds": seconds, "bytes": peak - before - state}
+    steps = max(int(_WINDOW_SECONDS / _seconds_a_step(runner, 2)), 3)
+    result["seconds"] = statistics.median(_seconds_a_step(runner, steps) for _ in range(_WINDOWS))
+    if lists_kernels and job.engine != "jax":
+        result["kernels"] = _kernels(job, runner, call)
+    print(flush=True)
+    if job.engine == engines.REFERENCE:
+        del runner
+        _forget()
+        result["flops"] = _flops(job, workload)
+    return result
 
 
-def forget() -> None:
+def _forget() -> None:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.synchronize()
@@ -105,14 +114,6 @@ def forget() -> None:
     torch.cuda.empty_cache()
 
 
-def main(name: str, scale: str, precision: str, *engines: str) -> None:
-    case = Case(name, int(scale), precision)
-    if "graphkiln" in engines:
-        check(case)
-    for engine in engines:
-        forget()
-        print(json.dumps(measure(case, engine)), flush=True)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    torch.backends.cudnn.benchmark = True
+    print(json.dumps(measure(Job(*sys.argv[1:4]), lists_kernels="--kernels" in sys.argv)), flush=True)
