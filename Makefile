@@ -6,7 +6,7 @@ INTERNALS_TESTS := tests/serving/test_export.py \
 	$(patsubst %,tests/frontends/torch/test_%.py,result_dtypes torch_compile) \
 	$(patsubst %,tests/training/test_%.py,patches recurrent second_derivatives traps)
 
-.PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed check-install test-gpu bench-gpu
+.PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -70,6 +70,10 @@ bench-deploy: .venv/bench.installed
 # For example: make bench-distributed ARGS="--ranks 4 --jobs time"
 bench-distributed: .venv/dev.installed
 	$(BIN)/python -m benchmarks.distributed $(ARGS)
+
+# For example: make bench-scaling ARGS="--workloads resnet50 --threads 1 8 --seconds 100"
+bench-scaling: .venv/bench.installed
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # These two use the Python that has PyTorch for CUDA, and fetch nothing.
 ON_GPU := PYTHONPATH=src:build/gpu OMP_NUM_THREADS=1 $(PYTHON)

@@ -1,0 +1,1 @@
+"""Step time and latency at each thread count."""
