@@ -57,6 +57,25 @@ with probe():
     patch_mutation = patch_point(SideEffects, "mutation")
     patch_hook_registration = patch_point(TensorVariable, "_method_register_hook")
 with probe():
+    from torch._dynamo.variables import ConstantVariable, VariableTracker
+    from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+    from torch._dynamo.variables.higher_order_ops import dynamo_allow_side_effects_in_hop as side_effects_allowed
+
+    patch_checkpoint_call = patch_point(CheckpointHigherOrderVariable, "_call_function", "tx", "args", "kwargs")
+
+    def traced_attribute(tx: Any, owner: Any, name: str) -> Any:
+        """The variable for an attribute, as the trace has it now."""
+        return VariableTracker.build(tx, getattr).call_function(tx, [owner, ConstantVariable.create(name)], {})
+
+    def forget_attribute_store(effects: Any, owner: Any, name: str) -> None:
+        """The compiled code will not set the attribute, and later reads see the real object's."""
+        stores = require(effects, "store_attr_mutations")
+        del stores[owner][name]
+        if not stores[owner]:
+            del stores[owner]
+
+
+with probe():
     from torch._dynamo.variables import NumpyNdarrayVariable, builder
 
     patch_fake_value = patch_point(builder, "get_fake_value", "node")

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphkiln
+from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 
 SWEEP = bool(os.environ.get("GRAPHKILN_SWEEP"))
 # A whole step that meets one of these faults goes on in pieces, so that route adds little.
@@ -469,6 +470,25 @@ def test_a_checkpoint_that_writes_only_its_own_values_is_compiled(route):
         return nn.Sequential(nn.BatchNorm1d(2).eval(), nn.ReLU(inplace=True))
 
     assert_trains_as_eager(checkpointed(layer, False), route)
+
+
+@pytest.mark.parametrize("restores", [True, False])
+def test_a_checkpoint_may_set_an_attribute_that_it_restores(restores):
+    def make():
+        model, config = nn.Linear(2, 2), Config()
+        config.scales = None
+
+        def region(h):
+            previous, config.scales = config.scales, {"k": 2.0 if config.scales is None else 3.0}
+            h = (h * config.scales["k"]).sin()
+            if restores:
+                config.scales = previous
+            return h
+
+        return model, lambda x: checkpoint(region, model(x), use_reentrant=True).sum()
+
+    with whole_step_patches():
+        assert_trains_as_eager(make, "whole", None if restores else "changes `scales`", [torch.ones(1, 2)])
 
 
 # NumPy
