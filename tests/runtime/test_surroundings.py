@@ -18,10 +18,11 @@ BOUND = """
     import torch
     from graphkiln.backends.cpu.executor import threads
     from graphkiln.compat import system
+    from graphkiln.compat.system import cores
     torch.set_num_threads(2)
-    system._quota_cores = lambda: 99
+    cores.quota_cores = lambda: 99
     before = set(os.listdir("/proc/self/task"))
-    threads._OwnPool().team(2)
+    threads.Pool(may_borrow=False).address(2)
     started = [os.sched_getaffinity(int(task)) for task in set(os.listdir("/proc/self/task")) - before]
     print(system.default_threads(), len(os.sched_getaffinity(0)), *set(map(len, started)))
 """
@@ -31,7 +32,7 @@ BOUND = """
 @pytest.mark.parametrize(
     ("variables", "cores", "expected"),
     [
-        ({"OMP_PROC_BIND": "true"}, CORES[:2], "2 1 2"),
+        ({"OMP_PROC_BIND": "true"}, CORES[:2], "2 1 1"),
         ({"GOMP_CPU_AFFINITY": " ".join(map(str, CORES))}, CORES[:2], "2 1 2"),
         ({"OMP_PROC_BIND": "true"}, CORES[:1], "1 1 1"),
     ],

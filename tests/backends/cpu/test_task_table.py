@@ -29,11 +29,10 @@ FLAG, COUNTER = ROWS * ROW, ROWS * ROW + 1
 
 @pytest.fixture(params=["own pool", "OpenMP"])
 def backend(request, monkeypatch):
-    if request.param == "OpenMP":
+    if borrows := request.param == "OpenMP":
         pytest.importorskip("torch")
-        assert threads.team_address(2) == threads._openmp_team()
-    else:
-        monkeypatch.setattr(threads, "_openmp_team", lambda: None)
+        assert threads._openmp_functions()
+    monkeypatch.setattr(threads, "_pool", threads.Pool(borrows))
 
 
 @pytest.fixture(params=[1, 2, 7])
@@ -106,8 +105,8 @@ def test_random_loops_match_a_model(team_size, seed):
 def test_absent_and_late_members_hold_nobody_up(monkeypatch, members):
     word_type = ctypes.c_int64
 
-    @ctypes.CFUNCTYPE(None, *[word_type] * 4)
-    def one_after_another(team, entry, arguments, size):
+    @ctypes.CFUNCTYPE(None, *[word_type] * 5)
+    def one_after_another(team, entry, arguments, size, team_size):
         for member in members:
             ctypes.CFUNCTYPE(None, *[word_type] * 3)(entry)(arguments, member, size)
 

@@ -1,16 +1,23 @@
-import os
-import sys
-from types import SimpleNamespace
+import ctypes
+import threading
+import time
 
+import numpy as np
 import pytest
-from table_kernels import holds_in_forked_child, meeting_threads, output_of_script
+from differential import run_natively, tensor
+from table_kernels import count, holds_in_forked_child, launch, meet, meeting_threads, output_of_script, run, word
 
-from graphkiln.backends.cpu.executor import threads
-from graphkiln.compat import system
+from graphkiln.backends.cpu.executor import table, threads
+from graphkiln.backends.cpu.executor.fork_join import MailboxField, PoolField
+from graphkiln.backends.cpu.executor.table import Table
+from graphkiln.backends.cpu.executor.workspace import Workspace
+from graphkiln.backends.cpu.target import CpuTarget
+from graphkiln.compiler.driver import compile_program
+from graphkiln.ir import Graph
 
 
 def test_the_own_pool_keeps_its_threads_and_is_rebuilt_after_a_fork(monkeypatch):
-    monkeypatch.setattr(threads, "_openmp_team", lambda: None)
+    monkeypatch.setattr(threads, "_pool", threads.Pool(may_borrow=False))
     assert meeting_threads(2) < meeting_threads(3) == meeting_threads(3)
     assert holds_in_forked_child(lambda: len(meeting_threads(3)) == 3)
 
@@ -52,30 +59,55 @@ def test_a_process_without_torch_exits_cleanly_in_the_middle_of_a_run():
     assert output_of_script(script) == "False"
 
 
-@pytest.mark.parametrize(
-    ("torch_threads", "cores", "quota", "expected"),
-    [(None, 8, 99, 8), (4, 8, 99, 4), (16, 8, 99, 8), (4, 8, 3, 3), (None, 8, 1, 1)],
-)
-def test_default_threads(monkeypatch, torch_threads, cores, quota, expected):
-    torch = torch_threads and SimpleNamespace(get_num_threads=lambda: torch_threads)
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(cores)), raising=False)
-    monkeypatch.setattr(system, "_quota_cores", lambda: quota)
-    assert system.default_threads() == expected
+def test_callers_that_overlap_divide_the_cpus(monkeypatch):
+    """One caller waits inside its run, while the others ask for all six CPUs, or for two."""
+    monkeypatch.setattr(threads, "usable_cpus", lambda: 6)
+    monkeypatch.setattr(threads, "_pool", pool := threads.Pool(may_borrow=False))
+    workspace = Workspace(8, 0, 0, 2)
+    arrivals = workspace.arena.view(np.int64)
+    waiting = threading.Thread(target=Table([launch(meet, word(0), 99, tiles=2)]).run, args=(workspace, [], 2, None))
+    waiting.start()
+    try:
+        while arrivals[0] < 2:
+            time.sleep(0.001)
+        assert team_of(6) == 3
+        assert team_of(2) == 2
+        assert len(meeting_threads(3)) == 3
+        assert pool._words[PoolField.WORKERS] == 5
+    finally:
+        arrivals[0] = 99
+        waiting.join()
+    assert [team_of(6) for _ in range(5)][-2:] == [6, 6]
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "150000 100000\n"}, 2),
-        ("0::/", {"cpu.max": "max 100000\n"}, sys.maxsize),
-        ("0::/a/b", {"a/cpu.max": "300000 100000\n", "a/b/cpu.max": "800000 100000\n"}, 3),
-        ("2:cpu,cpuacct:/hidden", {"cpu/cpu.cfs_quota_us": "500\n", "cpu/cpu.cfs_period_us": "1000\n"}, 1),
-        ("2:cpu:/\n1:pids:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "9\n"}, sys.maxsize),
-    ],
-)
-def test_quotas_of_control_groups(tmp_path, membership, files, expected):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert system._quota_cores(tmp_path / "membership", tmp_path) == expected
+def team_of(wanted):
+    """The number of members that `fork_join` settles on."""
+    counts, team = [], threads.team_address(wanted)
+    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda arguments, thread, count: counts.append(count))
+    fork_join = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(ctypes.c_int64.from_address(team).value)
+    fork_join(team, entry, None, wanted, wanted)
+    return counts[0]
+
+
+def test_a_refused_thread_leaves_its_share_to_the_others(monkeypatch):
+    monkeypatch.setattr(threads, "start_thread", lambda function, argument: False)
+    monkeypatch.setattr(threads, "_pool", threads.Pool(may_borrow=False))
+    assert run([launch(count, word(0), tiles=5)], threads=4, words=5) == (0, [1] * 5)
+
+
+def test_a_sleeping_worker_wakes_for_each_call(monkeypatch):
+    monkeypatch.setattr(threads, "_pool", pool := threads.Pool(may_borrow=False))
+    for _ in range(3):
+        assert len(meeting_threads(2)) == 2
+        while not pool._words[PoolField.MAILBOXES + MailboxField.IS_ASLEEP]:
+            time.sleep(0.001)
+
+
+@pytest.mark.parametrize("wanted", [1, 3])
+def test_a_target_can_keep_its_thread_count(monkeypatch, wanted):
+    counts, x = [], tensor(1 << 16)
+    monkeypatch.setattr(table, "team_address", lambda size: counts.append(size) or threads.team_address(size))
+    graph = Graph([x], [x * 2])
+    (doubled,) = run_natively(compile_program(graph, CpuTarget.with_threads(wanted)), graph, [np.ones(1 << 16, "f")])
+    assert (doubled == 2).all()
+    assert counts == [wanted] * (wanted > 1)

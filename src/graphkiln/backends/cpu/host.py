@@ -6,7 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from graphkiln.compat.system import l2_cache_bytes, request_amx
+from graphkiln.compat.system import arm_features, l2_cache_bytes, request_amx
 from graphkiln.ir.dtypes import DType
 
 _SMALL_L2_BYTES = 512 * 1024
@@ -35,6 +35,10 @@ class Cpu:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
 
@@ -55,10 +59,15 @@ class Cpu:
 
 @cache
 def host_cpu() -> Cpu:
-    features = llvm.get_host_cpu_features().flatten()
-    cpu = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, l2_cache_bytes() or _SMALL_L2_BYTES)
-    if cpu.has("amx-tile") and not request_amx():
-        cpu = replace(cpu, features=features.replace("+amx", "-amx"))
+    cpu = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), "", l2_cache_bytes() or _SMALL_L2_BYTES)
+    if not (cpu.is_x86 or cpu.is_arm):
+        raise NotImplementedError(f"graphkiln generates code for x86-64 and 64-bit ARM, and this is {cpu.triple}.")
+    features = llvm.get_host_cpu_features()
+    if cpu.is_arm:
+        features.update(arm_features())
+    elif features.get("amx-tile") and not request_amx():
+        features.update({name: False for name in features if name.startswith("amx")})
+    cpu = replace(cpu, features=features.flatten())
     if not (limit := os.environ.get("GRAPHKILN_MAX_ISA")):
         return cpu
     if limit not in INSTRUCTION_SETS:

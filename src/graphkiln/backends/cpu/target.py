@@ -47,6 +47,13 @@ class CpuTarget(Target):
 
     cpu: Cpu = field(default_factory=host_cpu)
     threads: int = field(default_factory=default_threads)
+    # Otherwise `threads` only sizes the blocks, and each call takes the process's default of that moment.
+    keeps_threads: bool = field(default=False, repr=False)
+
+    @staticmethod
+    def with_threads(threads: int | None) -> "CpuTarget":
+        """Its programs always run on so many threads, or with None, on the process's default."""
+        return CpuTarget(threads=threads, keeps_threads=True) if threads else CpuTarget()
 
     @property
     def title(self) -> str:
@@ -89,7 +96,7 @@ class CpuTarget(Target):
         return _LlvmCompiler(self.cpu, self.threads)
 
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
-        return CpuProgram(plan, objects)
+        return CpuProgram(plan, objects, self.threads if self.keeps_threads else None)
 
     def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
         def text(code: Code) -> str:

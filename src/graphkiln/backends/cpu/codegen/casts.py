@@ -116,7 +116,7 @@ def _carried_to_nearest_even(bits: Register, count: int) -> Register:
 
 def _converts_float16(cpu: Cpu) -> bool:
     """Elsewhere LLVM would call compiler-rt, which is not there to link."""
-    return cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64"))
+    return cpu.has("f16c") or cpu.is_arm
 
 
 def _half_type(lanes: int) -> str:

@@ -41,9 +41,9 @@ def _has_vnni(cpu: Cpu) -> bool:
     return cpu.has("avx512vnni") or (cpu.has("avxvnni") and cpu.vector_bytes == 32)
 
 
-def _is_neoverse_with(feature: str) -> Callable[[Cpu], bool]:
+def _has_quick(feature: str) -> Callable[[Cpu], bool]:
     """Apple's cores run these no faster than their plainer instructions."""
-    return lambda cpu: cpu.has(feature) and cpu.name.startswith("neoverse")
+    return lambda cpu: cpu.has(feature) and not cpu.name.startswith("apple")
 
 
 # For each pair of operand types, the first that suits a CPU is its quickest.
@@ -61,13 +61,11 @@ DOT_INSTRUCTIONS = (
         "llvm.x86.avx512bf16.dpbf16ps.{bits}",
         lambda cpu: cpu.has("avx512bf16") and cpu.has("sse4a"),
     ),
-    DotInstruction(
-        "bfmmla", DType.BF16, DType.BF16, 4, "llvm.aarch64.neon.bfmmla", _is_neoverse_with("bf16"), Engine.PAIRS
-    ),
+    DotInstruction("bfmmla", DType.BF16, DType.BF16, 4, "llvm.aarch64.neon.bfmmla", _has_quick("bf16"), Engine.PAIRS),
     DotInstruction("vpdpbusd", DType.U8, DType.I8, 4, "llvm.x86.avx512.vpdpbusd.{bits}", _has_vnni),
     DotInstruction("vpdpbusd", DType.I8, DType.U8, 4, "llvm.x86.avx512.vpdpbusd.{bits}", _has_vnni),
     DotInstruction(
-        "smmla", DType.I8, DType.I8, 8, "llvm.aarch64.neon.smmla.v4i32.v16i8", _is_neoverse_with("i8mm"), Engine.PAIRS
+        "smmla", DType.I8, DType.I8, 8, "llvm.aarch64.neon.smmla.v4i32.v16i8", _has_quick("i8mm"), Engine.PAIRS
     ),
     DotInstruction("sdot", DType.I8, DType.I8, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", lambda cpu: cpu.has("dotprod")),
     # Without a dot instruction, only 16-bit products add up exactly.

@@ -10,11 +10,12 @@ from graphkiln.ir.dtypes import DType
 _SPINS = 256  # About 10 microseconds.
 _YIELDS_BEFORE_NAPPING = 4096
 _NAP_MICROSECONDS = 50
+_FULL_SYSTEM = 15
 
 
 @dataclass(frozen=True)
 class Words:
-    """Emits accesses to an array of 64-bit words. The atomic ones are sequentially consistent."""
+    """Emits accesses to an array of 64-bit words. The atomic ones are sequentially consistent, unless they say less."""
 
     start: Pointer
 
@@ -44,6 +45,17 @@ class Words:
     def observe(self, index: Register | int) -> Register:
         return self.start.function.emit(f"load atomic i64, {self.at(index)} seq_cst, align 8", DType.I64)
 
+    def glimpse(self, index: Register | int) -> Register:
+        """Reads in no order with other words. `acquire` must follow before anything relies on the value."""
+        return self.start.function.emit(f"load atomic i64, {self.at(index)} monotonic, align 8", DType.I64)
+
+    def publish(self, index: Register | int, value: Register | int) -> None:
+        """Whoever reads the value also sees this thread's earlier writes. The thread does not wait for the store."""
+        self.start.function.statement(f"store atomic {self._register(value)}, {self.at(index)} release, align 8")
+
+    def raise_to(self, index: Register | int, least: Register | int) -> None:
+        self.start.function.instruction(f"atomicrmw max {self.at(index)}, {self._register(least)} seq_cst")
+
     def add(self, index: Register | int, amount: Register | int) -> Register:
         """Adds atomically, and returns the old value."""
         text = f"atomicrmw add {self.at(index)}, {self._register(amount)} seq_cst"
@@ -59,6 +71,10 @@ class Words:
         return value if isinstance(value, Register) else self.start.function.constant(value)
 
 
+def acquire(function: LlvmFunction) -> None:
+    function.statement("fence acquire")
+
+
 def call_address(address: Register, *arguments: Register | Pointer) -> None:
     callee = Words.at_address(address).start.name
     address.function.statement(f"call void {callee}({', '.join(map(str, arguments))})")
@@ -69,8 +85,8 @@ def spin(function: LlvmFunction, is_ready: Callable[[], Register], attempts: Reg
     with _polling(function, is_ready, attempts):
         if function.cpu.is_x86:
             function.call_void("llvm.x86.sse2.pause", [])
-        elif function.cpu.triple.startswith(("aarch64", "arm64")):
-            function.call_void("llvm.aarch64.hint", [function.constant(1, DType.I32)])
+        else:  # ARM's `yield` does nothing on most cores, and this takes about as long as `pause`.
+            function.call_void("llvm.aarch64.isb", [function.constant(_FULL_SYSTEM, DType.I32)])
 
 
 def wait_until(function: LlvmFunction, is_ready: Callable[[], Register]) -> None:

@@ -36,7 +36,7 @@ class Library:
 @cache
 def runtime_function(emit: Callable[[LlvmFunction], None]) -> int:
     """The address of a function of the runtime's own, whose body `emit` writes. It is never unmapped."""
-    cpu, name = host_cpu(), f"graphkiln_{emit.__name__.removeprefix('_emit_')}"
+    cpu, name = host_cpu(), f"graphkiln_{emit.__name__.partition('emit_')[2]}"
     key = cache_key(emit.__module__, name, repr(cpu))
     if (code := read("runtime", key)) is None:
         function = LlvmFunction(name, cpu)

@@ -1,6 +1,5 @@
 """Times each launch from inside the task table, so that Python's own time is no part of it."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from graphkiln.backends.cpu.executor.atomics import Words
 from graphkiln.backends.cpu.executor.loader import runtime_function
 from graphkiln.backends.cpu.executor.table import Argument, Barrier, KernelCall, Launch, Task
 from graphkiln.backends.cpu.executor.workspace import ZERO_SLOT
+from graphkiln.compat.system import MONOTONIC_CLOCK
 from graphkiln.ir import DType
 from graphkiln.runtime.observers import Lap
 
@@ -22,7 +22,7 @@ def _emit_add_clock(function: LlvmFunction) -> None:
     The third is a log: a count, then pairs of the first argument and the clock.
     """
     arguments, time_parts = Words(function.pointer_parameter()), Words(function.allocate("[2 x i64]"))
-    function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, DType.I32), time_parts.start], DType.I32)
+    function.call("clock_gettime", [function.constant(MONOTONIC_CLOCK, DType.I32), time_parts.start], DType.I32)
     total, log = Words.at_address(arguments[0]), Words.at_address(arguments[2])
     now, count = time_parts[0] * 10**9 + time_parts[1], log[0]
     total[0], total[1] = total[0] + now * arguments[1], total[1] + 1

@@ -32,8 +32,10 @@ _workspaces = WorkspacePool()  # Programs that take turns, such as a forward and
 
 
 class CpuProgram(Program):
-    def __init__(self, plan: Plan, objects: Mapping[str, bytes]) -> None:
+    def __init__(self, plan: Plan, objects: Mapping[str, bytes], threads: int | None = None) -> None:
+        """Without `threads`, each call takes the process's default."""
         super().__init__(plan)
+        self.threads = threads
         self.segment = functools.cache(functools.partial(segment_from, plan))
         self.late_schedules: dict[Hashable, tuple[Schedule, int]] = {}  # each with the scratch that it needs
         self._library = Library(objects) if objects else None
@@ -79,19 +81,21 @@ class BoundCpuProgram(BoundProgram):
         return copied
 
     def execute(self, addresses: Sequence[int], host: HostHandler | None = None) -> Sequence[Lap]:
-        program, plan, threads = self.program, self.program.plan, 1 if self._tuner.is_alone else default_threads()
+        program, plan = self.program, self.program.plan
+        team_size = program.threads or default_threads()
+        threads = team_size >> self._tuner.halvings or 1
         if program.has_late_outputs or len(addresses) != len(plan.callers):
             self._check_addresses(addresses)
         stopwatch, schedule = self._timed_schedule() if is_profiling() else (None, self._schedule)
         workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, program.template.registers.slots, threads)
         try:
-            run = _Run(plan, workspace, threads, host)
+            run = _Run(plan, workspace, threads, team_size, host)
             if program.late_sizes:
                 self._run_in_segments(run, schedule, list(addresses), stopwatch)
             else:
                 start = time.perf_counter()
                 run.walk(schedule, addresses)
-                self._tuner.note(time.perf_counter() - start)
+                self._tuner.note(time.perf_counter() - start, threads)
         except BaseException:
             program.settle(host)
             raise
@@ -153,6 +157,7 @@ class _Run(NamedTuple):
     plan: Plan
     workspace: Workspace
     threads: int
+    team_size: int
     host: HostHandler | None
 
     def walk(self, schedule: Schedule, addresses: Sequence[int]) -> int | None:
@@ -165,7 +170,7 @@ class _Run(NamedTuple):
             else:
                 stops.append(number)
 
-        if status := schedule.table.run(self.workspace, addresses, self.threads, on_host):
+        if status := schedule.table.run(self.workspace, addresses, self.threads, on_host, self.team_size):
             raise self.plan.failure(status)
         return stops[0] if stops else None
 

@@ -21,16 +21,16 @@ _FEWEST_SHARED_CYCLES = 40_000  # A shorter run is over before a second thread h
 _MOST_CYCLES = 2_000_000
 
 
-def _walker(table: Table, workspace: Workspace, cycles: int) -> Callable[[], None]:
+def _walker(table: Table, workspace: Workspace, cycles: int, fixed_threads: int | None) -> Callable[[], None]:
     """The one native call of `Table.run`, for a table that never returns to Python on its way."""
     run, address = table._run, table._address
     if not table._is_parallel or cycles < _FEWEST_SHARED_CYCLES:
-        converted: list[Any] = list(map(ctypes.c_void_p, (address, workspace.address, 0, 1, 0)))
+        converted: list[Any] = list(map(ctypes.c_void_p, (address, workspace.address, 0, 1, 0, 1)))
         return functools.partial(run, *converted)
 
     def walk() -> None:
-        threads = min(default_threads(), workspace.threads)
-        run(address, workspace.address, 0, threads, team_address(threads) if threads > 1 else 0)
+        threads = min(fixed_threads or default_threads(), workspace.threads)
+        run(address, workspace.address, 0, threads, team_address(threads) if threads > 1 else 0, threads)
 
     return walk
 
@@ -49,4 +49,5 @@ class StagedProgram(BoundCpuProgram):
         slots, threads = self.program.template.registers.slots, program.plan.threads
         self._workspace = Workspace(self.arena_bytes, self.scratch_bytes, slots, threads)
         self._workspace.set_addresses([array.ctypes.data for array in arrays])
-        self.walk, self.words = _walker(self._schedule.table, self._workspace, cycles), self._workspace.words
+        self.walk = _walker(self._schedule.table, self._workspace, cycles, self.program.threads)
+        self.words = self._workspace.words

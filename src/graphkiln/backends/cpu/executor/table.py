@@ -126,9 +126,17 @@ class Table:
         self._run = native_run()
 
     def run(
-        self, workspace: Workspace, addresses: Sequence[int], threads: int, on_host: Callable[[int], object]
+        self,
+        workspace: Workspace,
+        addresses: Sequence[int],
+        threads: int,
+        on_host: Callable[[int], object],
+        team_size: int = 0,
     ) -> int:
-        """Returns the status: zero, or the highest code that a check reported."""
+        """Returns the status: zero, or the highest code that a check reported.
+
+        `team_size` is how many threads the caller usually has, if that is more.
+        """
         if len(addresses) < self._address_count:
             raise ValueError(f"The table needs {self._address_count} addresses, but got {len(addresses)}.")
         if not 1 <= threads <= workspace.threads:
@@ -142,7 +150,7 @@ class Table:
         words[_STATUS] = phase = 0
         while True:
             team = team_address(threads) if threads > 1 else 0
-            self._run(self._address, workspace.address, phase, threads, team)
+            self._run(self._address, workspace.address, phase, threads, team, team_size or threads)
             status, phase = words[_STATUS], words[_STOPPED_AT]
             if status or not (phase >= PAUSED or phase in self._hosts):
                 return status

@@ -1,4 +1,4 @@
-"""Autotunes whether a short program runs on one thread or on all. No result depends on the choice.
+"""Autotunes how many of its threads a short program runs on. No result depends on the choice.
 
 Handing data between cores can take several times as long on one host as on another, or from one minute to the next.
 """
@@ -11,29 +11,32 @@ _LONGEST_SECONDS = 1e-3
 
 
 class ThreadTuner:
-    """Periodically times a few runs on all threads, then a few on one, and keeps the quicker way.
+    """Periodically times a few runs on all threads, then on half of them, and so on, and keeps the quickest way.
 
     Calls that overlap can only spoil a measurement, so there is no lock.
     """
 
     def __init__(self) -> None:
-        self.is_alone = False
-        self._team: list[float] = []
-        self._alone: list[float] = []
+        self.halvings = 0  # of the number of threads
+        self._times: list[float] = []
+        self._best = 0.0, 0  # seconds and halvings
         self._runs_to_next_trial = 0
 
-    def note(self, seconds: float) -> None:
-        """Takes the time of the run that `is_alone` was last read for."""
+    def note(self, seconds: float, threads: int) -> None:
+        """Takes the run that `halvings` was last read for."""
         if self._runs_to_next_trial > 0:
             self._runs_to_next_trial -= 1
-            self.is_alone &= self._runs_to_next_trial > 0
+            if self._runs_to_next_trial <= 0:
+                self.halvings = 0
             return
-        team, alone = self._team, self._alone
-        (alone if self.is_alone else team).append(seconds)
-        if len(team) < _TRIAL_RUNS:
+        times, best_seconds = self._times, self._best[0]
+        times.append(seconds)
+        is_hopeless = self.halvings > 0 and min(times) > 1.5 * best_seconds
+        if len(times) < _TRIAL_RUNS and not is_hopeless:
             return
-        usual = median(team)
-        self.is_alone = usual < _LONGEST_SECONDS and min(alone, default=0) < 2 * usual
-        if not self.is_alone or len(alone) >= _TRIAL_RUNS:
-            self.is_alone = self.is_alone and median(alone) < usual
-            self._team, self._alone, self._runs_to_next_trial = [], [], _PERIOD
+        self._times, trial = [], (median(times), self.halvings)
+        self._best = min(self._best, trial) if self.halvings else trial
+        if is_hopeless or threads == 1 or self._best[0] > _LONGEST_SECONDS:
+            self.halvings, self._runs_to_next_trial = self._best[1], _PERIOD
+        else:
+            self.halvings += 1

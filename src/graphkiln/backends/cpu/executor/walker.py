@@ -4,7 +4,9 @@ A table is a list of phases, each holding the launches between two barriers. A r
 order in which they are issued, across launches and loop iterations, so every shared word only grows:
 
 - A thread's queue word is the number after the last chunk claimed from its shares.
-- A phase is over when the count of finished chunks reaches the count issued, whoever ran them.
+- Its drained word is the count issued by the end of the latest phase in which it has nothing left to steal.
+- Each thread counts the chunks that it has finished. A phase is over when those counts add up to the count issued. No
+  word has two writers, so a barrier takes one transfer of a cache line, however many threads arrive at once.
 - The decision word holds the newest branch taken, and the count issued at that point.
 
 A late thread therefore finds its old work claimed and its old branches decided, and nobody waits for it.
@@ -17,9 +19,9 @@ from enum import IntEnum
 from functools import cache
 
 from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Register, Variable
-from graphkiln.backends.cpu.executor.atomics import Words, call_address, spin, wait_until
+from graphkiln.backends.cpu.executor.atomics import Words, acquire, call_address, spin, wait_until
 from graphkiln.backends.cpu.executor.loader import runtime_function
-from graphkiln.backends.cpu.executor.workspace import LINE_WORDS, SCRATCH_SLOT, Control
+from graphkiln.backends.cpu.executor.workspace import SCRATCH_SLOT, Control, ThreadWord
 from graphkiln.ir.dtypes import DType
 
 PHASE_BITS = 22  # The decision word's low bits name a phase, and the rest count chunks.
@@ -79,9 +81,9 @@ class Exit(IntEnum):
 
 
 @cache
-def native_run() -> Callable[[int, int, int, int, int], None]:
-    """`run(table, workspace, phase, threads, team)` walks until a phase stops. One thread needs no team."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(runtime_function(_emit_run))
+def native_run() -> Callable[[int, int, int, int, int, int], None]:
+    """`run(table, workspace, phase, threads, team, team_size)` walks until a phase stops. One thread needs no team."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(runtime_function(_emit_run))
 
 
 def walk_address() -> int:
@@ -91,15 +93,16 @@ def walk_address() -> int:
 def _emit_run(function: LlvmFunction) -> None:
     table, control = Words(function.pointer_parameter()), Words(function.pointer_parameter())
     phase, threads = function.integer_parameter(), function.integer_parameter()
-    team = Words(function.pointer_parameter())
-    control[Control.FINISHED] = control[Control.DECISION] = 0
+    team, team_size = Words(function.pointer_parameter()), function.integer_parameter()
+    control[Control.DECISION] = 0
     with function.loop(0, threads) as thread:
-        control[_queue(thread)] = 0
+        words = _words_of(control, thread)
+        words[ThreadWord.FINISHED] = words[ThreadWord.DRAINED] = words[ThreadWord.QUEUE] = 0
     job = Words.on_stack(function, [table.address(), control.address(), phase, _float_mode(function)])
     with function.when(threads.equals(1)):
         call_address(table[Header.WALK], job.start, function.constant(0), threads)
     with function.when(threads > 1):
-        call_address(team[0], team.start, table[Header.WALK], job.start, threads)
+        call_address(team[0], team.start, table[Header.WALK], job.start, threads, team_size)
 
 
 def _emit_walk(function: LlvmFunction) -> None:
@@ -129,8 +132,8 @@ def _set_float_mode(mode: Register) -> None:
         function.call_void("llvm.aarch64.set.fpcr", [mode])
 
 
-def _queue(thread: Register) -> Register:
-    return thread * LINE_WORDS + Control.QUEUES
+def _words_of(control: Words, thread: Register) -> Words:
+    return Words(control.at(thread * ThreadWord.SIZE + Control.THREADS))
 
 
 class _Walker:
@@ -145,7 +148,8 @@ class _Walker:
         arguments = function.instruction(f"alloca i64, {table[Header.MOST_ARGUMENTS]}, align 64")
         self.arguments = Words(Pointer(function, arguments))
         self.issued = Variable(function.constant(0))
-        self.unreported = Variable(function.constant(0))  # Finished here, and not yet in the shared count.
+        self.own = _words_of(control, thread)
+        self.finished = Variable(function.constant(0))
         self.cycles = Variable(function.constant(0))
         self.patience = Variable(function.constant(_SPINS_BEFORE_STEALING))
 
@@ -172,40 +176,53 @@ class _Walker:
         patience = self.patience.get()
         self.patience.set(_SPINS_BEFORE_STEALING)
 
-        def is_over() -> Register:
-            return self.control.observe(Control.FINISHED) >= self.issued.get()
-
         over = function.new_label()
         with function.loop(0, self.threads) as distance:
-            self._drain(phase, first_chunk, (self.thread + distance).binary("urem", self.threads))
-            with function.when(self.unreported.get() > 0):
-                self.control.add(Control.FINISHED, self.unreported.get())
-                self.unreported.set(0)
+            beyond = self.thread + distance
+            owner, before = (beyond < self.threads).select(beyond, beyond - self.threads), self.finished.get()
+            with function.when(_words_of(self.control, owner).glimpse(ThreadWord.DRAINED) < self.issued.get()):
+                self._drain(phase, first_chunk, owner)
+            with function.when(distance.equals(0) & (self.own[ThreadWord.DRAINED] < self.issued.get())):
+                self.own.publish(ThreadWord.DRAINED, self.issued.get())
+            with function.when(self.finished.get() > before):
+                self.own.publish(ThreadWord.FINISHED, self.finished.get())
                 # If the caller had to steal, a member may be absent: do not wait for it in every phase.
                 with function.when((distance > 0) & self.thread.equals(0)):
                     self.patience.set(0)
-            spin(function, is_over, distance.equals(0).select(patience, 0))
-            function.leave_if(is_over(), over)
-        wait_until(function, is_over)
+            with function.when(distance.equals(0)):
+                spin(function, self._is_over, patience)
+                function.leave_if(self._is_over(), over)
+        wait_until(function, self._is_over)
         function.jump(over)
         function.begin(over)
+        acquire(function)
+
+    def _is_over(self) -> Register:
+        """The counts only grow, so a sum of stale ones is never too high."""
+        total = Variable(self.function.constant(0))
+        with self.function.loop(0, self.threads) as thread:
+            total.set(total.get() + _words_of(self.control, thread).glimpse(ThreadWord.FINISHED))
+        return total.get() >= self.issued.get()
 
     def _drain(self, phase: Words, first_chunk: Register, owner: Register) -> None:
         """Claims and runs `owner`'s share of each launch, in order, so that its queue word skips nothing."""
-        function, queue = self.function, _queue(owner)
+        function, words = self.function, _words_of(self.control, owner)
         launch_start = Variable(first_chunk)
         with self._each(phase, len(LaunchField)) as launch:
             base, chunks = launch_start.get(), launch[LaunchField.CHUNKS]
             launch_start.set(base + chunks)
             # Rounding up gives a lone chunk to thread 0.
             first, stop = (base + (n * chunks + self.threads - 1) / self.threads for n in (owner, owner + 1))
+            is_own_last = owner.equals(self.thread) & launch_start.get().equals(self.issued.get())
             with function.repeat() as drained:
-                claimed = self.control.observe(queue)
+                claimed = words.observe(ThreadWord.QUEUE)
                 chunk = claimed.intrinsic("smax", first)
                 function.leave_if(chunk >= stop, drained)
-                with function.when(self.control.replace(queue, claimed, chunk + 1)):
+                with function.when(words.replace(ThreadWord.QUEUE, claimed, chunk + 1)):
+                    with function.when(is_own_last & (chunk + 1).equals(stop)):
+                        self.own.publish(ThreadWord.DRAINED, self.issued.get())
                     self._run_chunk(launch, chunk - base)
-                    self.unreported.set(self.unreported.get() + 1)
+                    self.finished.set(self.finished.get() + 1)
 
     def _run_chunk(self, launch: Words, chunk: Register) -> None:
         first, stop = (n * launch[LaunchField.TILES] / launch[LaunchField.CHUNKS] for n in (chunk, chunk + 1))
@@ -249,7 +266,8 @@ class _Walker:
             self.function.when(known.binary("lshr", PHASE_BITS) <= issued),
             self.function.when(self.control.replace(Control.DECISION, known, decision)),
         ):
-            self.control.add(Control.FINISHED, 1)
+            self.finished.set(self.finished.get() + 1)
+            self.own.publish(ThreadWord.FINISHED, self.finished.get())
         newest = self.control.observe(Control.DECISION)
         self.issued.set(newest.binary("lshr", PHASE_BITS))
         return newest & ((1 << PHASE_BITS) - 1)

@@ -32,9 +32,17 @@ class Control(IntEnum):
     SCRATCH_STRIDE = 1
     STOPPED_AT = 2
     STATUS = LINE_WORDS
-    FINISHED = 2 * LINE_WORDS
-    DECISION = 3 * LINE_WORDS
-    QUEUES = 4 * LINE_WORDS  # A line for each thread.
+    DECISION = 2 * LINE_WORDS
+    THREADS = 3 * LINE_WORDS  # Each thread's words follow.
+
+
+class ThreadWord(IntEnum):
+    """One thread's control words. The others poll its first line, so the claims have their own."""
+
+    FINISHED = 0
+    DRAINED = 1
+    QUEUE = LINE_WORDS
+    SIZE = 2 * LINE_WORDS
 
 
 class Workspace:
@@ -49,7 +57,7 @@ class Workspace:
         self.arena_bytes, self.scratch_bytes = arena_bytes, scratch_bytes
         self.slots, self.threads = slots, threads
 
-        slots_word = Control.QUEUES + threads * LINE_WORDS
+        slots_word = Control.THREADS + threads * ThreadWord.SIZE
         self._addresses_start = 8 * (slots_word + FIRST_FREE_SLOT)
         scratch_start = round_up(self._addresses_start + 8 * slots, PAGE_BYTES)
         scratch_stride = round_up(scratch_bytes + _OVERREAD_BYTES, PAGE_BYTES)
