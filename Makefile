@@ -6,7 +6,7 @@ INTERNALS_TESTS := tests/serving/test_export.py \
 	$(patsubst %,tests/frontends/torch/test_%.py,result_dtypes torch_compile) \
 	$(patsubst %,tests/training/test_%.py,patches recurrent second_derivatives traps)
 
-.PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-gpu bench-gpu
+.PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -49,6 +49,10 @@ fuzz: .venv/dev.installed
 # For example: make conformance ARGS="--only 'fft.*' --dtypes float32"
 conformance: .venv/dev.installed
 	$(BIN)/python -m conformance $(or $(ARGS),--table docs/reference/coverage.md)
+
+# For example: make zoo ARGS="--only 'qwen*' --routes train"
+zoo: .venv/dev.installed
+	$(BIN)/python -m conformance.zoo $(or $(ARGS),--table docs/reference/models.md)
 
 onnx-cases: .venv/dev.installed
 	GRAPHKILN_ALL_NODE_CASES=1 $(BIN)/pytest -q -rs tests/frontends/onnx/test_node_cases.py

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import warnings
-from typing import NamedTuple
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
@@ -11,40 +9,18 @@ from torch.testing._internal.common_utils import noncontiguous_like, set_default
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from conformance.comparing import Mismatch, Seen, compare
+from conformance.verdicts import COMPILED, FALLBACK, NOT_CAPTURED, REFUSED, SKIPPED, Verdict, summary
 from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.tracing.trace import Unsupported, examples_of, run_graph, trace
 
-COMPILED, FALLBACK = "compiled", "fallback"  # The result is eager's.
-REFUSED = "refused"  # with the type of exception that eager raises
-NOT_CAPTURED = "not captured"  # Dynamo raises before it runs any graph.
-SKIPPED = "skipped"  # Eager has no kernel for the dtype.
-FAULTS = WRONG, CRASHED = "wrong", "crashed"
 
-
-class Verdict(NamedTuple):
-    status: str
-    detail: str = ""
-
-
-def judge(case, symbolic=False):
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return _judge(case, symbolic)
-        except Mismatch as error:
-            return Verdict(WRONG, str(error))
-        except Exception as error:
-            return Verdict(CRASHED, _summary(error))
-        finally:
-            torch._dynamo.reset()
-
-
-def _judge(case, symbolic):
+def judge(case, symbolic):
     state, expected, refusal = torch.get_rng_state(), None, None
     try:
         expected = _observe(case, case.function)
     except NotImplementedError as error:
-        return Verdict(SKIPPED, _summary(error))
+        return Verdict(SKIPPED, summary(error))
     except Exception as error:
         refusal = error
     is_random = not torch.equal(state, torch.get_rng_state())
@@ -65,21 +41,17 @@ def _judge(case, symbolic):
         if type(error) is type(refusal):
             return Verdict(REFUSED)
         if not calls and not isinstance(error, BackendCompilerFailed):
-            return Verdict(NOT_CAPTURED, _summary(error))
-        raise Mismatch(f"raised {_summary(error)}" + (f", not {_summary(refusal)}" if refusal else "")) from error
+            return Verdict(NOT_CAPTURED, summary(error))
+        raise Mismatch(f"raised {summary(error)}" + (f", not {summary(refusal)}" if refusal else "")) from error
     if isinstance(refusal, TypeError):
         return Verdict(NOT_CAPTURED, "Dynamo rewrites a call that Python refuses")
     if refusal:
-        raise Mismatch(f"gave a result, not {_summary(refusal)}")
+        raise Mismatch(f"gave a result, not {summary(refusal)}")
     compare(actual, expected, case, case.has_values and not is_random, functools.partial(_reference, case))
     parts = whole if case.way.one_program else compiled_parts(compiled)
     fallbacks = {fallback.name for executable in parts.executables for fallback in executable.fallbacks}
     reasons = [*sorted(fallbacks), *parts.eager_reasons]
     return Verdict(FALLBACK, "; ".join(reasons)) if reasons else Verdict(COMPILED)
-
-
-def _summary(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def _tensors(arguments):

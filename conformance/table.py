@@ -8,7 +8,7 @@ import torch
 
 from conformance.cases import MODULES, OPS
 from conformance.comparing import ERROR_MULTIPLE
-from conformance.running import COMPILED, FALLBACK, FAULTS, NOT_CAPTURED, REFUSED, SKIPPED
+from conformance.verdicts import COMPILED, FALLBACK, FAULTS, NOT_CAPTURED, REFUSED, SKIPPED
 
 _PAGE = """\
 # Coverage
