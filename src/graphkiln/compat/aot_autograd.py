@@ -7,13 +7,30 @@ from typing import Any
 
 import torch
 
-from graphkiln.compat.patches import configured
+from graphkiln.compat.patches import configured, patched
 from graphkiln.compat.probes import IncompatibleTorchError, probe, require, require_in_source
 
 with probe():
     from torch._dynamo.backends.common import aot_autograd as make_backend
 with probe():
+    from torch._functorch import config
+    from torch._functorch.compile_utils import fx_graph_cse as without_common_subexpressions
     from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def min_cut_partition(*args: Any, **kwargs: Any) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
+        """It leaves common subexpressions to the caller."""
+        with configured(config, {"cse": False}):
+            return min_cut_rematerialization_partition(*args, **kwargs)
+
+
+with probe():
+    from torch._functorch._aot_autograd import graph_compile
+
+    def scalars_left_alone() -> AbstractContextManager[None]:
+        """Skips the pass that turns Python floats into tensors, or else into constants."""
+        return patched(graph_compile, "tensorify_python_scalars", lambda *_: None)
+
+
 with probe():
     from torch._guards import detect_fake_mode
 with probe():

@@ -1,6 +1,6 @@
 """The internals of Dynamo, the bytecode tracer behind `torch.compile`. Importing this module imports Dynamo."""
 
-import functools
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NoReturn
@@ -76,6 +76,16 @@ with probe():
 
 
 with probe():
+    from torch._dynamo.variables import RemovableHandleVariable
+
+    patch_hook_handle_call = patch_point(RemovableHandleVariable, "call_method")
+
+    def is_hook_in_graph(handle: Any) -> bool:
+        """Dynamo registers any other hook after the graph has run."""
+        return require(handle, "idx") is None
+
+
+with probe():
     from torch._dynamo.variables import NumpyNdarrayVariable, builder
 
     patch_fake_value = patch_point(builder, "get_fake_value", "node")
@@ -107,8 +117,8 @@ with probe():
 with probe():
     from torch._dynamo.exc import unimplemented
 
-    def break_graph(why: str, explanation: str) -> NoReturn:
-        unimplemented(gb_type=why, context="", explanation=explanation, hints=[])
+    def break_graph(why: str) -> NoReturn:
+        unimplemented(gb_type=why, context="", explanation="graphkiln leaves this to eager PyTorch.", hints=[])
 
 
 with probe():
@@ -123,7 +133,7 @@ with probe():
 
 
 with probe():
-    from torch._dynamo.callback import CallbackTrigger, callback_handler
+    from torch._dynamo.callback import callback_handler
 
     _frame_patches = ExitStack()  # Dynamo compiles one frame at a time.
 
@@ -137,18 +147,31 @@ with probe():
         callback_handler.remove_end_callback(_remove_patches)
         _frame_patches.close()
 
-    @functools.cache
-    def _start_callback(point: PatchPoint, replacement: Replacement) -> Callable[[Any], None]:
+
+with probe():
+    from torch._dynamo.callback import CallbackTrigger, callback_handler
+    from torch._dynamo.output_graph import OutputGraph
+
+    def call_before_each_frame(function: Callable[[str | None], None]) -> None:
+        """From now on, calls it with the backend's name before Dynamo first traces a frame."""
+
         def start(arguments: Any) -> None:
+            traces = itertools.count()
+
+            def new_graph(stock: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+                stock(graph, *args, **kwargs)
+                if not next(traces):
+                    function(getattr(graph.compiler_fn, "__name__", None))
+
             if arguments.callback_trigger is CallbackTrigger.DYNAMO:
-                patch_until_compiled(point, replacement)
+                patch_until_compiled(patch_point(OutputGraph, "__init__"), new_graph)
 
-        return start
-
-    def patch_every_frame(point: PatchPoint, replacement: Replacement) -> None:
-        """Puts a replacement in force whenever Dynamo compiles a frame, until Dynamo is reset."""
-        if (start := _start_callback(point, replacement)) not in callback_handler.start_callbacks:
+        def clear(stock: Callable[[], None] = callback_handler.clear) -> None:
+            stock()
             callback_handler.register_start_callback(start)
+
+        callback_handler.register_start_callback(start)
+        vars(callback_handler)["clear"] = clear  # `torch.compiler.reset` calls it.
 
 
 def patch_recurrent_rule(kind: str, replacement: Replacement) -> AbstractContextManager[None]:

@@ -176,11 +176,20 @@ def test_a_constant_zero_that_changes_its_sign(zeros):
 
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_a_running_total_in_a_float64_scalar(needs_grad):
-    def accumulate(total, x):
+    def accumulate(total, x, k):
         total.add_(x.sum().detach())
-        return x * 2
+        return x * k
 
-    compiled, total = kilned(accumulate, strict=False), torch.ones((), dtype=torch.float64)
-    for _ in range(3):
-        compiled(total, torch.ones(2, requires_grad=needs_grad))
+    compiled, total = kilned(accumulate), torch.ones((), dtype=torch.float64)
+    for k in (2.0, 3.0, 4.0):
+        assert compiled(total, torch.ones(2, requires_grad=needs_grad), k).tolist() == [k, k]
     assert total == 7
+
+
+def test_equal_results_have_their_own_storage():
+    def twice(x, w):
+        return F.batch_norm(x, None, None, training=True), F.batch_norm(x, None, None, training=True)[1], w * 2
+
+    first, second, _ = kilned(twice)(torch.ones(2, 3), torch.ones(1, requires_grad=True))
+    first.fill_(1)
+    assert second.tolist() == [0, 0, 0]

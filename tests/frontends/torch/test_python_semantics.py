@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphkiln
-from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 
 SWEEP = bool(os.environ.get("GRAPHKILN_SWEEP"))
 # A whole step that meets one of these faults goes on in pieces, so that route adds little.
@@ -312,6 +311,16 @@ def test_recomputation_sees_state_that_the_loss_changes(route):
 
 
 @routes
+def test_a_hook_that_is_removed_does_not_run(route):
+    def loss(h):
+        h.register_hook(lambda gradient: gradient * 3).remove()
+        return h.sum()
+
+    batches = [torch.ones(1, 2)]
+    assert_close(trained(linear_with(loss), route, batches)[0], trained(linear_with(loss), "eager", batches)[0])
+
+
+@routes
 def test_hooks_made_in_a_loop_share_its_variable(route):
     def loss(h):
         for k in (2.0, 3.0):
@@ -472,8 +481,9 @@ def test_a_checkpoint_that_writes_only_its_own_values_is_compiled(route):
     assert_trains_as_eager(checkpointed(layer, False), route)
 
 
+@routes
 @pytest.mark.parametrize("restores", [True, False])
-def test_a_checkpoint_may_set_an_attribute_that_it_restores(restores):
+def test_a_checkpoint_may_set_an_attribute_that_it_restores(route, restores):
     def make():
         model, config = nn.Linear(2, 2), Config()
         config.scales = None
@@ -487,8 +497,8 @@ def test_a_checkpoint_may_set_an_attribute_that_it_restores(restores):
 
         return model, lambda x: checkpoint(region, model(x), use_reentrant=True).sum()
 
-    with whole_step_patches():
-        assert_trains_as_eager(make, "whole", None if restores else "changes `scales`", [torch.ones(1, 2)])
+    reason = None if restores or route != "whole" else "changes `scales`"
+    assert_trains_as_eager(make, route, reason, [torch.ones(1, 2)])
 
 
 # NumPy
@@ -600,6 +610,19 @@ def test_strict_allows_a_handler_while_nothing_fails(route):
 
     batches = [torch.ones(2, 2)]
     assert_close(trained(linear_with(loss), route, batches, True)[0], trained(linear_with(loss), "eager", batches)[0])
+
+
+def test_a_handler_catches_an_error_of_shapes():
+    def product(x):
+        y = x + 1
+        try:
+            return y @ torch.ones(5, 5)
+        except RuntimeError:
+            return y * 2
+
+    assert kilned(product)(torch.ones(2)).tolist() == [4, 4]
+    with pytest.raises(IndexError, match="Dimension out of range"):
+        kilned(lambda x: x.sum(3))(torch.ones(2))
 
 
 def test_handlers_that_no_op_can_reach_change_nothing():

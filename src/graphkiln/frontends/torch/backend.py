@@ -25,7 +25,6 @@ from graphkiln.frontends.torch.aten.fallbacks import as_unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import body_of, example_of
 from graphkiln.frontends.torch.aten.naming import input_names
 from graphkiln.frontends.torch.capture import dynamo_events
-from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
 from graphkiln.frontends.torch.capture.eviction import note_compiled
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.capture.review import review
@@ -60,9 +59,6 @@ def compile_graph(
     return verdict.completed(_compile(gm, example_inputs, settings), gm, _forbidden)
 
 
-dynamo.call_before_first_trace(compile_graph, prepare_first_traces)
-
-
 def _forbidden(eager_code: Fallback) -> Unsupported:
     why = f"{eager_code.why} (at {eager_code.source})"
     return Unsupported(f"{why}. Without 'strict' and 'fullgraph', that code would run eagerly.")
@@ -73,7 +69,6 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
     if translator := dynamo.translator_of(gm):
         note_compiled(translator.f_code, parts)
     dynamo.guard_module_hooks()
-    dynamo.guard_signs_of_zeros(gm)
     prepared = prepare(gm)
     names = input_names(prepared)
 
@@ -111,14 +106,11 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
         direct = _Specialisations(prepared, names, settings, parts, guarded_by_dynamo=True, from_aot=False)
         return _with_fallback(lambda *inputs: direct.run(inputs), gm, parts, fall_back)
 
+    tensor_inputs = {position: x for position, x in enumerate(examples_of(gm)) if isinstance(x, torch.Tensor)}
+    written = {position: x for position, x in tensor_inputs.items() if not x.is_inference() and tensors.version_of(x)}
     # AOTAutograd copies into these after the program has run, so the program cannot check them for overlap.
-    written_later = [
-        position
-        for position, x in enumerate(examples_of(gm))
-        if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_inference() and tensors.version_of(x)
-    ]
+    written_later = [position for position, x in written.items() if x.requires_grad]
     try:
-        _require_no_written_scalars(gm)
         require_accepted_writes(prepared)
         require_distinct_outputs(prepared)
         keep_output_strides(prepared)
@@ -126,7 +118,11 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: Option
         if mode := aot_autograd.detect_fake_mode():
             give_eager_dtypes(mode)
         unused_outputs.tie_custom_gradients(prepared)
-        with aot_autograd.backward_outside_autocast(), aot_autograd.absent_gradients_passed(partition) as split:
+        with (
+            aot_autograd.backward_outside_autocast(),
+            aot_autograd.scalars_left_alone() if any(map(_looks_like_float, written.values())) else nullcontext(),
+            aot_autograd.absent_gradients_passed(partition) as split,
+        ):
             compiled = aot_autograd.make_backend(
                 fw_compiler=compile_forward,
                 bw_compiler=compile_backward,
@@ -184,12 +180,9 @@ def _with_fallback(
     return run
 
 
-def _require_no_written_scalars(module: fx.GraphModule) -> None:
-    """AOTAutograd takes such an input for a Python float, and has Dynamo trace again with the write left out."""
-    for x in examples_of(module):
-        is_scalar = isinstance(x, torch.Tensor) and x.is_cpu and x.dtype is torch.float64 and x.ndim == 0
-        if is_scalar and not x.is_inference() and tensors.version_of(x):
-            raise Unsupported("a graph with gradients changes a float64 tensor of no axes in place")
+def _looks_like_float(x: torch.Tensor) -> bool:
+    """AOTAutograd takes such an input for a Python float, and would have Dynamo trace again without writes to it."""
+    return x.is_cpu and x.dtype is torch.float64 and x.ndim == 0
 
 
 def _require_own_storage(inputs: Sequence[Any], position: int) -> None:

@@ -1,6 +1,7 @@
 """Splits AOTAutograd's joint graph into forward and backward by a minimum cut, and picks the saved tensors' layouts."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import fx
 
 from graphkiln.compat import aot_autograd
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
+from graphkiln.frontends.torch.lowerings import is_view
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -21,11 +23,27 @@ def partition(
         targets.add(node.target)
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta.pop("recompute", None)  # Saving a draw is how a checkpoint gets the same numbers.
-    min_cut = aot_autograd.min_cut_rematerialization_partition
-    forward, backward = min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    merged = aot_autograd.without_common_subexpressions(joint.graph)
+    if _count_output_storages(merged) == _count_output_storages(joint.graph):  # Equal results must stay separate.
+        joint.graph = merged
+    forward, backward = aot_autograd.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     if aten.convolution.default in targets and not any("as_strided" in str(target) for target in targets):
         _save_channels_last(forward, backward, num_fwd_outputs)
     return forward, backward
+
+
+def _storage_owner(node: Any) -> Hashable:
+    """The examples' own storages do not show what was merged."""
+    while True:
+        is_part = node.target is operator.getitem
+        maker = node.args[0] if is_part else node
+        if not is_view(maker.target):
+            return maker, node.args[1] if is_part else 0
+        node = maker.args[0]
+
+
+def _count_output_storages(graph: fx.Graph) -> int:
+    return len(set(map(_storage_owner, graph.output_node().all_input_nodes)))
 
 
 def _in_format(graph: fx.Graph, node: fx.Node, memory_format: torch.memory_format) -> fx.Node:

@@ -18,7 +18,6 @@ from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
 from graphkiln.frontends.torch.capture.retrace import Retrace
 
 _METHODS = "forward", "setup_context", "backward", "vjp", "jvp", "vmap"
-_BACKEND_NAMES = "graphkiln", "compile_graph", "graphkiln_train_step"
 
 
 def is_library_object(value: Any) -> bool:
@@ -72,14 +71,13 @@ def _apply(
     return dynamo.opaque_apply(variable, tx, args, kwargs)
 
 
-def _apply_in_first_trace(stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    is_ours = getattr(tx.output.compiler_fn, "__name__", None) in _BACKEND_NAMES
-    return (dynamo.opaque_apply if is_ours and _is_transforming() else stock)(variable, tx, args, kwargs)
+def apply_whole_if_transformed(stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """PyTorch 2.15 fails on a custom function under `vmap` before any backend is called."""
+    return (dynamo.opaque_apply if _is_transforming() else stock)(variable, tx, args, kwargs)
 
 
 def prepare_first_traces() -> None:
-    """PyTorch 2.15 fails on a custom function under `vmap` before any backend is called. It calls this beforehand."""
-    dynamo.patch_every_frame(dynamo.patch_function_apply, _apply_in_first_trace)
+    pass
 
 
 def keep_derivatives(retrace: Retrace, module: fx.GraphModule) -> None:

@@ -3,8 +3,7 @@
 Dynamo refuses such writes, because its recomputation would not repeat them. Those that are undone need no repeating.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphkiln.compat import dynamo
@@ -24,7 +23,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return a is b
 
 
-class _RestoredWrites:
+class RestoredWrites:
     """Follows the checkpoints of one trace."""
 
     def __init__(self) -> None:
@@ -41,7 +40,7 @@ class _RestoredWrites:
         for (item, name), original in region.originals.items():
             if not _is_same(effects.store_attr_mutations[item][name], original):
                 why = f"a checkpointed region changes `{name}`, and its recomputation must do so again"
-                dynamo.break_graph(why, "graphkiln leaves this to eager PyTorch.")
+                dynamo.break_graph(why)
             if (item, name) not in pending:
                 dynamo.forget_attribute_store(effects, item, name)
         return result
@@ -59,10 +58,3 @@ class _RestoredWrites:
             region.originals[item, name] = dynamo.traced_attribute(tx, item, name)
         with dynamo.side_effects_allowed(tx):
             return stock(effects, item, name, *args, **kwargs)
-
-
-@contextmanager
-def restored_writes_allowed() -> Iterator[None]:
-    writes = _RestoredWrites()
-    with dynamo.patch_checkpoint_call(writes.call_checkpoint), dynamo.patch_attribute_store(writes.store_attr):
-        yield

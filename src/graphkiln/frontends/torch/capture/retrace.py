@@ -52,7 +52,7 @@ class Retrace:
             self._refusals.setdefault(translator, refusal)
             return
         note_use(CompiledParts(eager_code=[refusal]))
-        dynamo.break_graph(why, "graphkiln leaves this to eager PyTorch.")
+        dynamo.break_graph(why)
 
     def refuse_calls(self, reasons: dict[fx.Node, str]) -> bool:
         """In the next trace, the graph breaks at these calls. Tells whether any of them is new."""

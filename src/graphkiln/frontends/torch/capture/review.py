@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from graphkiln.compat.dynamo import translator_of
+from graphkiln.compat.dynamo import guard_signs_of_zeros, translator_of
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch.capture import custom_functions, numpy_calls
+from graphkiln.frontends.torch.capture import custom_functions, first_trace, numpy_calls  # noqa: F401
 from graphkiln.frontends.torch.capture.backward_state import BackwardState, may_read_state_late
 from graphkiln.frontends.torch.capture.checkpoints import unfaithful_checkpoints
 from graphkiln.frontends.torch.capture.exception_handlers import dead_calls, handled_calls, reporting_failures
@@ -39,6 +39,7 @@ def review(module: fx.GraphModule, strict: bool, is_whole_step: bool = False) ->
     """
     if not (translator := translator_of(module)):
         return Verdict()
+    guard_signs_of_zeros(module)
     may_break = not (strict or translator.one_graph)
     refused, handled = unfaithful_checkpoints(module, is_whole_step), handled_calls(module, translator)
     if not is_whole_step:  # Only AOTAutograd drops an op that may fail because nothing uses its result.

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
-from graphkiln.frontends.torch.capture.restored_writes import restored_writes_allowed
 
 
 @contextmanager
 def whole_step_patches() -> Iterator[None]:
-    with lengths_kept_symbolic(), restored_writes_allowed():
+    with lengths_kept_symbolic():
         yield

@@ -1,0 +1,39 @@
+"""Corrections that must be in force from a frame's first trace, since Dynamo would fail before it calls a backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln.compat import dynamo
+from graphkiln.frontends.torch.capture.custom_functions import apply_whole_if_transformed
+from graphkiln.frontends.torch.capture.restored_writes import RestoredWrites
+
+_BACKEND_NAMES = "graphkiln", "compile_graph", "graphkiln_train_step", "_compile_piece"
+
+
+def _fake_value(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Eager raises the op's own error, where the program's handlers can catch it."""
+    try:
+        return stock(*args, **kwargs)
+    except dynamo.TorchRuntimeError:
+        if dynamo.current_translator().one_graph:
+            raise
+    dynamo.break_graph("an op fails on the shapes or dtypes of its operands")
+
+
+def _call_hook_handle(stock: Callable[..., Any], handle: Any, *args: Any, **kwargs: Any) -> Any:
+    if dynamo.is_hook_in_graph(handle):
+        dynamo.break_graph("a hook is removed from a tensor that the graph computes")
+    return stock(handle, *args, **kwargs)
+
+
+def _patch_frame(backend_name: str | None) -> None:
+    if backend_name in _BACKEND_NAMES:
+        writes = RestoredWrites()
+        dynamo.patch_until_compiled(dynamo.patch_checkpoint_call, writes.call_checkpoint)
+        dynamo.patch_until_compiled(dynamo.patch_attribute_store, writes.store_attr)
+        dynamo.patch_until_compiled(dynamo.patch_function_apply, apply_whole_if_transformed)
+        dynamo.patch_until_compiled(dynamo.patch_fake_value, _fake_value)
+        dynamo.patch_until_compiled(dynamo.patch_hook_handle_call, _call_hook_handle)
+
+
+dynamo.call_before_each_frame(_patch_frame)
