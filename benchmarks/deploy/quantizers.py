@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 
-class _Calls(quantization.CalibrationDataReader):  # type: ignore[misc]
+class Calls(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, feeds: Iterator[dict[str, Any]]) -> None:
         self._feeds = feeds
 
@@ -29,7 +29,7 @@ def write_quantized(folder: Path, precision: str) -> None:
         quantizer.model.save_model_to_file(str(target))
     elif precision == "qdq":
         call = np.load(folder / "call.npz")
-        calls = _Calls(iter([{port.name: call[f"arr_{n}"] for n, port in enumerate(model.graph.input)}]))
+        calls = Calls(iter([{port.name: call[f"arr_{n}"] for n, port in enumerate(model.graph.input)}]))
         # Unsigned activations are the quickest on x86.
         quantization.quantize_static(
             model, target, calls, per_channel=True, activation_type=quantization.QuantType.QUInt8

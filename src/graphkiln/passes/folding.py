@@ -7,7 +7,7 @@ from graphkiln.ir.dtypes import Scalar
 from graphkiln.ir.graph import COMPUTED_KINDS
 from graphkiln.ir.interpreter import run_node
 from graphkiln.ir.ops.effects import CHECK
-from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
+from graphkiln.ir.ops.quantized import EXPANDING
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of
 from graphkiln.ir.ops.sources import CONSTANT, LITERAL, RANDOM
 from graphkiln.ir.ops.views import GATHER
@@ -46,7 +46,7 @@ def check_that_holds(node: Node) -> Node | None:
 def view_of_constant(node: Node) -> Node | None:
     data = node.inputs[:1] if node.op is GATHER else node.inputs
     is_uniform = all(operand.op is CONSTANT for operand in data) and len({repr(constant_of(x)) for x in data}) == 1
-    if is_uniform and node.op not in (REPAIR, NIBBLES, DEQUANTIZE):
+    if is_uniform and node.op not in (REPAIR, *EXPANDING):
         return ops.constant(data[0].attrs["value"], node.dtype, node.shape)
     return None
 

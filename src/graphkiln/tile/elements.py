@@ -5,7 +5,7 @@ from collections.abc import Callable
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.ops.effects import CHECK
 from graphkiln.ir.ops.maps import CAST, COPY
-from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
+from graphkiln.ir.ops.quantized import DECODE, DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
 from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten, with_axis
@@ -165,6 +165,21 @@ class Elements:
         scale = self.at(node.inputs[1], (*index[:-1], index[-1] // node.attrs["block"]), mask).cast(node.dtype)
         return (code + -int(node.attrs["zero"])) * scale
 
+    def _decode(self, node: Node, index: Shape, mask: Mask) -> Value:
+        (codes, scales, *zeros), (row, column), bits = node.inputs, index, node.attrs["bits"]
+        byte = self.at(codes, (row // (8 // bits), column), mask).cast(DType.I32)
+        code = Apply("shr", [byte, Index(row % (8 // bits) * bits, DType.I32)]) & Constant(2**bits - 1, DType.I32)
+        block = row // (node.shape[0] // scales.shape[0]), column
+        # A tree of selects is quicker than a gather from so small a table.
+        values: list[Value] = [Constant(level, node.dtype) for level in node.attrs["levels"]]
+        for bit in range(0 if zeros else bits):
+            is_clear = (code & Constant(1 << bit, DType.I32)).equals(0)
+            values = [is_clear.select(*pair) for pair in zip(values[::2], values[1::2], strict=True)]
+        for zero in zeros:
+            offset = self.at(zero, block, mask) if zero.rank else self.at(zero, ())
+            values = [Apply("sub", [code.cast(node.dtype), offset.cast(node.dtype)])]
+        return values[0] * self.at(scales, block, mask).cast(node.dtype)
+
     def _reduce(self, node: Node, index: Shape, mask: Mask) -> Value:
         (x,), combiner = node.inputs, node.attrs["combiner"]
         if (width := row_length(node)) is not None:
@@ -214,6 +229,7 @@ _SPECIAL: dict[object, Callable[[Elements, Node, Shape, Mask], Value]] = {
     GATHER: Elements._gather,
     NIBBLES: Elements._nibbles,
     DEQUANTIZE: Elements._dequantize,
+    DECODE: Elements._decode,
     REDUCE: Elements._reduce,
     REPAIR: Elements._repair,
     SEGMENT_REDUCE: Elements._segment_reduce,

@@ -126,23 +126,25 @@ class Case:
         self.feed[name] = array
         return name
 
-    def node(self, *operands, kind=None, outputs=1, **attributes):
+    def node(self, *operands, kind=None, outputs=1, skipped=(), **attributes):
         """Gives its first output's name. The last node's outputs are the model's."""
         names = list(map(self._name, operands))
         while names and not names[-1]:
             names.pop()
-        results = [f"y{len(self.nodes)}_{number}" for number in range(outputs)]
-        self.nodes.append(helper.make_node(kind or self.kind, names, results, **attributes))
+        results = [f"y{len(self.nodes)}_{number}" * (number not in skipped) for number in range(outputs)]
+        domain, _, kind = (kind or self.kind).rpartition(".")
+        self.nodes.append(helper.make_node(kind, names, results, domain=domain, **attributes))
         return results[0]
 
     def model(self, results=None):
         """The outputs take their dtypes from `results`."""
-        names = self.nodes[-1].output
+        names = filter(None, self.nodes[-1].output)
         outputs = [helper.make_empty_tensor_value_info(name) for name in names]
         for output, result in zip(outputs, results or (), strict=False):
             output.type.tensor_type.elem_type = element_type(result.dtype)
         graph = helper.make_graph(self.nodes, "case", self.inputs, outputs, self.initializers)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", self.opset)])
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def expected(self):
         """ONNX Runtime's results, or None where it has no kernel for the case or refuses it."""

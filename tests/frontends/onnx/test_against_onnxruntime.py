@@ -7,6 +7,7 @@ Most cases run in the IR's interpreter, which tests the importer; some are compi
 import os
 import zlib
 
+import onnx_contrib_ops  # noqa: F401
 import onnx_layer_ops  # noqa: F401
 import onnx_tensor_ops  # noqa: F401
 import pytest

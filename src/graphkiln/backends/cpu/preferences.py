@@ -4,7 +4,7 @@ from graphkiln.fusion.clusters import Preferences
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_in_memory
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
-from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
+from graphkiln.ir.ops.quantized import EXPANDING
 from graphkiln.ir.ops.reductions import CONTRACT
 
 
@@ -24,5 +24,5 @@ def _weight_casts(graph: Graph) -> set[Node]:
 
 class CpuPreferences(Preferences):
     def roots(self, graph: Graph) -> set[Node]:
-        quantized = (node for node in graph.nodes if node.op in (NIBBLES, DEQUANTIZE))
+        quantized = (node for node in graph.nodes if node.op in EXPANDING)
         return choose_roots(graph, (), free_to_clone(graph).union(quantized, _weight_casts(graph)))

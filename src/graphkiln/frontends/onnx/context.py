@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.frontends.limits import length_of
@@ -14,6 +15,16 @@ from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.library.sampling import STREAMS_PER_DRAW
 from graphkiln.ir.symbolic import Expr, Shape, Size, at_most, hint_of, maximum, minimum, product
+
+
+@dataclass(frozen=True)
+class FourBitTensor:
+    """An initializer of int4 or uint4, which only the ops that dequantise can read."""
+
+    packed: Node  # a vector of bytes, the low half first
+    shape: Shape
+    is_signed: bool
+
 
 # A tensor, a sequence of tensors, or an optional that holds nothing.
 Value = Node | tuple[Node, ...] | None
@@ -45,6 +56,7 @@ class Context:
         self.outputs: tuple[str, ...] = ()
         self._proved, self._decided = Folder(weights), Folder(weights, assumptions)
         self._late: dict[Any, Any] = {}  # what has been read or computed in this region and those around it
+        self.before_rounding: dict[Node, Node] = {}  # the float32 value behind a half-precision op's result
         self._members: dict[Size, frozenset[Size]] = {}  # the sizes that each broadcast size was made from
 
     @contextmanager
@@ -62,6 +74,11 @@ class Context:
         if key not in self._late:
             self._late[key] = make()
         return self._late[key]
+
+    def rounded(self, x: Node, dtype: DType) -> Node:
+        """A cast that the model did not write."""
+        self.before_rounding[result := ops.cast(x, dtype)] = x
+        return result
 
     def new_stream(self) -> int:
         return next(self._draws)

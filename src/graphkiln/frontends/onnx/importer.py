@@ -17,7 +17,7 @@ from graphkiln.frontends.model import Condition, Model, Port, typical_size
 from graphkiln.frontends.onnx.assumptions import Assumptions, NeedsHints, suitable_hints
 from graphkiln.frontends.onnx.context import Context, NeedsValue, Value
 from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
-from graphkiln.frontends.onnx.lowerings import LOWERINGS
+from graphkiln.frontends.onnx.lowerings import EXTENSIONS, LOWERINGS
 from graphkiln.frontends.onnx.lowerings.registry import constant_node
 from graphkiln.frontends.onnx.schemas import function_of, has_body, schema_of
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
@@ -275,17 +275,18 @@ class _Importer:
         }
         if function := self._source.functions.get(operation.function_name):
             return self._call(function, inputs, attributes, "")
-        opset = frame.opsets[operation.domain]
-        if not (schema := schema_of(operation.domain, operation.kind, opset)):
+        opset, results = frame.opsets.get(operation.domain, 0), NotImplemented
+        if schema := None if operation.domain else schema_of("", operation.kind, opset):
+            lowering = LOWERINGS[operation.kind].function if operation.kind in LOWERINGS else None
+        elif not (lowering := EXTENSIONS.get((operation.domain, operation.kind))):
             raise ValueError(f"it needs the op {operation.kind}, which is not in opset {opset}")
         if operation.kind == "Constant" and isinstance(value := attributes.get("value"), np.ndarray):
             return [self._tensor(value)]
-        results: Any = NotImplemented
-        if lowering := LOWERINGS.get(operation.kind):
-            context = self.context
-            context.version, context.outputs, context.assumptions.place = schema.since_version, operation.outputs, place
+        if lowering:
+            context, version = self.context, schema.since_version if schema else opset
+            context.version, context.outputs, context.assumptions.place = version, operation.outputs, place
             context.run_block = lambda block, arguments: self._subgraph(block, arguments, frame)
-            results = lowering.function(context, *inputs, **attributes)
+            results = lowering(context, *inputs, **attributes)
         if results is not NotImplemented:
             return results if isinstance(results, list) else [results]
         called = operation._replace(attributes=attributes)

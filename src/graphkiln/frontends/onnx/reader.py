@@ -14,6 +14,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES, require_tame
 from graphkiln.frontends.model import Interface, Port
+from graphkiln.frontends.onnx.ordering import in_execution_order
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
 from graphkiln.frontends.onnx.wire_format import without_weights
 from graphkiln.ir import DType, GraphError
@@ -21,6 +22,7 @@ from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.files import mapped
 
 LARGEST_FILE = (1 << 31) - 1  # protobuf's own limit
+FOUR_BITS = "graphkiln", "FourBits"  # the op that stands for an initializer of int4 or uint4, whose bytes it takes
 ELEMENT_TYPES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 _DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
 
@@ -45,8 +47,9 @@ def read_source(model: Path | bytes) -> Source:
     if not proto.graph.output or not proto.opset_import:
         raise ModelError("this is not a whole ONNX model: it has no outputs, or names no opset")
     reader = Reader(None if isinstance(model, bytes) else model)
+    weights_names = {tensor.name for tensor in proto.graph.initializer}
     main = reader.block(proto.graph, 0, weights)
-    inputs = tuple(_port(info, "input") for info in proto.graph.input if info.name not in main.initializers)
+    inputs = tuple(_port(info, "input") for info in proto.graph.input if info.name not in weights_names)
     outputs = tuple(_port(info, "output") for info in proto.graph.output)
     if len({port.name for port in inputs}) < len(inputs):
         raise ModelError("two inputs have one name")
@@ -87,6 +90,17 @@ def _port(value: onnx.ValueInfoProto, role: str) -> Port:
         raise ModelError(f"{role} {value.name!r:.80}: {error}") from None
 
 
+def _as_bytes(tensor: TensorProto) -> Operation:
+    """Makes a tensor of 4-bit integers the vector of its bytes, and gives the op that restores it."""
+    name, attributes = tensor.name, {"shape": list(tensor.dims), "is_signed": int(tensor.data_type == TensorProto.INT4)}
+    tensor.name, tensor.data_type, tensor.dims[:] = (
+        f"{name} (bytes)",
+        TensorProto.UINT8,
+        [-(-math.prod(tensor.dims) // 2)],
+    )
+    return Operation(*FOUR_BITS, "", name, (tensor.name,), (name,), attributes)
+
+
 class Reader:
     """Converts protobuf messages to plain data. External data needs `path`, the model's file."""
 
@@ -99,15 +113,20 @@ class Reader:
             raise ModelError(f"graphs are nested deeper than the limit of {DEEPEST_NESTING}")
         if graph.sparse_initializer:
             raise ModelError("sparse initializers are not supported")
+        initializers, unpackings = {}, []
+        for tensor, raw in zip_longest(graph.initializer, raw_data):
+            if tensor.data_type in (TensorProto.INT4, TensorProto.UINT4):
+                unpackings.append(_as_bytes(tensor))
+            initializers[tensor.name] = self._array(tensor, raw)
+        inputs, outputs = (tuple(info.name for info in side) for side in (graph.input, graph.output))
         return Block(
-            tuple(info.name for info in graph.input),
-            tuple(info.name for info in graph.output),
-            self._operations_of(graph, depth),
-            {tensor.name: self._array(tensor, raw) for tensor, raw in zip_longest(graph.initializer, raw_data)},
+            inputs, outputs, in_execution_order((*unpackings, *self._operations_of(graph, depth))), initializers
         )
 
     def function(self, function: onnx.FunctionProto) -> LocalFunction:
-        body = Block(tuple(function.input), tuple(function.output), self._operations_of(function, 0), {})
+        body = Block(
+            tuple(function.input), tuple(function.output), in_execution_order(self._operations_of(function, 0)), {}
+        )
         defaults = {attribute.name: self.attribute(attribute) for attribute in function.attribute_proto}
         return LocalFunction(body, defaults, _opsets(function.opset_import))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES
-from graphkiln.frontends.onnx.lowerings import LOWERINGS
+from graphkiln.frontends.onnx.lowerings import EXTENSIONS, LOWERINGS
 from graphkiln.frontends.onnx.schemas import NEWEST_OPSET, has_body, schema_of
 from graphkiln.frontends.onnx.source import Block, FunctionName, Operation, Source
 
@@ -39,10 +39,10 @@ def require_supported(source: Source) -> None:
 def _lack(operation: Operation, opset: int) -> str | None:
     """How to name the op, if it is not supported."""
     name = repr(f"{operation.domain}.{operation.kind}".removeprefix("."))[1:-1][:80]
-    if operation.domain:
-        return name
-    if not (schema := schema_of("", operation.kind, opset)):
-        return f"{name} in opset {opset}"
+    if not (schema := None if operation.domain else schema_of("", operation.kind, opset)):
+        if (operation.domain, operation.kind) in EXTENSIONS:
+            return None
+        return name if operation.domain else f"{name} in opset {opset}"
     if operation.kind not in LOWERINGS:
         return None if has_body(schema) else name
     is_read = LOWERINGS[operation.kind].since <= schema.since_version <= NEWEST_OPSET

@@ -37,7 +37,7 @@ class _Block(NamedTuple):
         return ops.narrow(x, 2, self.start, self.length)
 
     def keys_of(self, x: Node, heads: Size) -> Node:
-        return _for_each_head(ops.narrow(x, 2, 0, self.keys), heads)
+        return for_each_head(ops.narrow(x, 2, 0, self.keys), heads)
 
     def scores_of(self, x: Node) -> Node:
         return ops.narrow(self.queries_of(x), 3, 0, self.keys)
@@ -60,7 +60,7 @@ def _blocks(queries: Size, keys: Size, options: Options) -> list[_Block]:
     return [_Block(edges[n], edges[n + 1] - edges[n], seen[n] if widths > 1 else keys) for n in range(count)]
 
 
-def _for_each_head(x: Node, heads: Size) -> Node:
+def for_each_head(x: Node, heads: Size) -> Node:
     """Repeats keys or values for the query heads that share them."""
     if x.shape[1] == heads:
         return x

@@ -8,7 +8,7 @@ from graphkiln.ir.attributes import map_sizes
 from graphkiln.ir.graph import COMPUTED_KINDS
 from graphkiln.ir.ops.maps import is_widening_cast
 from graphkiln.ir.ops.packed import PANELS
-from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
+from graphkiln.ir.ops.quantized import EXPANDING
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM
 from graphkiln.ir.ops.sources import LITERAL
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE, is_axis_symbol
@@ -46,7 +46,7 @@ def constant_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:
 
 def _is_better_unfolded(node: Node) -> bool:
     """Reading through it costs nothing, or saves memory."""
-    return not node.inputs or is_widening_cast(node) or node.op in (RESHAPE, BROADCAST, PANELS, NIBBLES, DEQUANTIZE)
+    return not node.inputs or is_widening_cast(node) or node.op in (RESHAPE, BROADCAST, PANELS, *EXPANDING)
 
 
 def split_constants(graph: Graph, weights: Sequence[Node], also_once: Sequence[Node] = ()) -> Split:

@@ -20,9 +20,8 @@ from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.symbolic import Shape
 
 OPSET = 2
-FIRST_OPSETS = dict.fromkeys(
-    ("nibbles", "dequantize", "quantized_matmul", "integer_convolution"), 2
-)  # Others are in 1.
+# The others are in op set 1.
+FIRST_OPSETS = dict.fromkeys(("nibbles", "dequantize", "quantized_matmul", "decode", "integer_convolution"), 2)
 _UNARY = "not neg abs floor ceil trunc round sqrt exp expm1 log log1p tanh erf sin cos tan"
 _BINARY = "add sub mul div rem pow max min atan2 and or xor shl shr eq ne lt le"
 COMBINERS = "add", "mul", "max", "min"
@@ -129,6 +128,7 @@ PRIMITIVES: dict[str, Entry] = {
     ),
     "nibbles": Entry({"axis": "integer"}, lambda x, axis: NIBBLES(x, axis=_axis_of(x, axis))),
     "dequantize": _primitive("dequantize", block="integer", zero="integer"),
+    "decode": _primitive("decode", bits="integer", levels="numbers"),
     "bucket": Entry({"count": "size"}, ops.bucket),
 }
 OTHERS: dict[str, Entry] = {

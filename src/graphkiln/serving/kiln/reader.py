@@ -137,6 +137,7 @@ class _Reader:
             "number": lambda value: (
                 float.fromhex(value) if type(value) is str else value if type(value) is bool else _typed(value, int)
             ),
+            "numbers": functools.partial(_each, float.fromhex),
             "integer": _count,
             "integers": functools.partial(_each, _count),
             "sources": functools.partial(_each, lambda value: None if value is None else _count(value)),

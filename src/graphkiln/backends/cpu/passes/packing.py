@@ -7,6 +7,7 @@ from typing import Protocol
 from graphkiln.ir import DType, Graph, Node, ops
 from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.packed import packed
+from graphkiln.ir.ops.quantized import DECODE
 from graphkiln.ir.ops.reductions import CONTRACT, Roles, roles_of
 from graphkiln.ir.ops.views import transpose_by_letters
 from graphkiln.ir.symbolic import hint_of
@@ -52,6 +53,7 @@ def _column_side(node: Node) -> int | None:
         node.op is not CONTRACT
         or not (node.dtype.is_float or "dtype" in node.attrs)
         or "block" in node.attrs
+        or any(operand.op is DECODE for operand in node.inputs)
         or not is_wide(node, roles := roles_of(node))
         or not roles.rows
     ):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from graphkiln.ir import Graph, Kind, Node, ops
 from graphkiln.ir.ops.maps import ADD
-from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
+from graphkiln.ir.ops.quantized import DECODE, DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import CONTRACT
 from graphkiln.ir.ops.views import RESHAPE, without_broadcast
 from graphkiln.ir.symbolic import hint_of
@@ -22,6 +22,8 @@ class _Projection(NamedTuple):
 
 def _projection(graph: Graph, node: Node, constants: set[Node]) -> _Projection | None:
     if node.op is not CONTRACT or not node.dtype.is_float or [x in constants for x in node.inputs] != [False, True]:
+        return None
+    if node.inputs[1].op is DECODE:
         return None
     left, right, result = (node.attrs[side] for side in ("left", "right", "result"))
     if [letter for letter in result if letter in right] != [result[-1:]] or result[-1] in left:

@@ -2,6 +2,7 @@
 
 from graphkiln.frontends.onnx.lowerings import (  # noqa: F401
     activations,
+    contrib,
     control,
     convolution,
     creation,
@@ -19,6 +20,6 @@ from graphkiln.frontends.onnx.lowerings import (  # noqa: F401
     signal,
     sorting,
 )
-from graphkiln.frontends.onnx.lowerings.registry import LOWERINGS
+from graphkiln.frontends.onnx.lowerings.registry import EXTENSIONS, LOWERINGS
 
-__all__ = ["LOWERINGS"]
+__all__ = ["EXTENSIONS", "LOWERINGS"]

@@ -1,7 +1,8 @@
 """Activation functions, as ops and as the gates of recurrent layers."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 
 from graphkiln.frontends.onnx.context import Context
 from graphkiln.frontends.onnx.lowerings.registry import chosen, clamp, lowers
@@ -56,6 +57,21 @@ ACTIVATIONS: dict[str, Callable[..., Node]] = {
     "Shrink": _shrink,
     "Gelu": _gelu,
 }
+_GATES: dict[str, Callable[..., Node]] = {
+    **{name.lower(): function for name, function in ACTIVATIONS.items()},
+    "affine": lambda x, alpha=1, beta=0: alpha * x + beta,
+    "scaledtanh": lambda x, alpha=1, beta=1: alpha * ops.elementwise("tanh", beta * x),
+}
+
+
+def gate_functions(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> Iterator[Callable[[Node], Node]]:
+    """Each function that takes an alpha or a beta uses up the next one."""
+    left = {"alpha": list(alphas), "beta": list(betas)}
+    for name in names:
+        taken = inspect.signature(function := chosen(name.lower(), _GATES)).parameters
+        yield functools.partial(function, **{key: rest.pop(0) for key, rest in left.items() if key in taken and rest})
 
 
 def _activated(function: Callable[..., Node], context: Context, x: Node, **attributes: float) -> Node:

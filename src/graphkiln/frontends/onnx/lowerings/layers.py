@@ -15,7 +15,7 @@ from graphkiln.ir.library import activations, arithmetic, attention, indexing, s
 from graphkiln.ir.library.masks import hides_later_keys
 from graphkiln.ir.library.normalization import affine, normalize, normalize_groups, standardize
 from graphkiln.ir.ops.views import without_reshapes
-from graphkiln.ir.symbolic import divides, product
+from graphkiln.ir.symbolic import Size, divides, product
 
 _EPSILON = 1e-5
 
@@ -48,7 +48,7 @@ for _name, _function in (
 
 
 @lowers("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     context: Context,
     x: Node,
     scale: Node,
@@ -136,29 +136,43 @@ def _attention(
         return NotImplemented
     if is_packed := query.rank == 3:
         counts = q_num_heads, kv_num_heads, kv_num_heads
-        query, key, value = map(functools.partial(_split_heads, context), (query, key, value), counts)
+        query, key, value = map(functools.partial(split_heads, context), (query, key, value), counts)
     if past[:2] and past[0] and past[1]:
         key, value = concatenate(context, past[0], key, axis=2), concatenate(context, past[1], value, axis=2)
+    if mask and context.version > 23:  # The keys past a short mask are hidden.
+        missing = context.at_least(0, key.shape[2] - mask.shape[-1], "the mask is longer than the keys")
+        mask = ops.pad(mask, [0] * mask.rank, [*[0] * (mask.rank - 1), missing], mask.dtype.lowest)
+    output = attend(context, query, key, value, mask, scale, bool(is_causal))[0]
+    return [merge_heads(output) if is_packed else output, key, value]
+
+
+def attend(
+    context: Context,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None,
+    scale: float | None,
+    is_causal: bool = False,
+) -> tuple[Node, Node, Node]:
+    """The library's attention, with the shapes checked."""
     batch, heads, queries, features = query.shape
     key = context.fit(key, (batch, *key.shape[1:3], features))
     value = context.fit(value, (*key.shape[:3], value.shape[3]))
     context.require_equal(heads % key.shape[1], 0, "the query heads are no multiple of the key heads")
-    mask = mask and _mask_for(context, mask if mask.dtype is DType.BOOL else ops.cast(mask, query.dtype), query, key)
+    if mask:
+        mask = mask if mask.dtype is DType.BOOL else ops.cast(mask, query.dtype)
+        mask = context.broadcast_to(mask, (batch, heads, queries, key.shape[2]))
     usual = arithmetic.rsqrt(arithmetic.size_as(features, query.dtype))
     factor = usual if scale is None else ops.constant(scale, query.dtype)
-    options = attention.Options(bool(is_causal), mask_is_causal=bool(mask and hides_later_keys(mask)))
-    output = attention.attention(query, key, value, mask, factor, None, options)[0]
-    if is_packed:
-        output = ops.reshape(ops.transpose(output, (0, 2, 1, 3)), (batch, queries, heads * value.shape[3]))
-    return [output, key, value]
+    options = attention.Options(is_causal, mask_is_causal=bool(mask and hides_later_keys(mask)))
+    return attention.attention(query, key, value, mask, factor, None, options)
 
 
-def _mask_for(context: Context, mask: Node, query: Node, key: Node) -> Node:
-    if context.version > 23:  # The keys past a short mask are hidden.
-        missing = context.at_least(0, key.shape[2] - mask.shape[-1], "the mask is longer than the keys")
-        mask = ops.pad(mask, [0] * mask.rank, [*[0] * (mask.rank - 1), missing], mask.dtype.lowest)
-    return context.broadcast_to(mask, (*query.shape[:3], key.shape[2]))
-
-
-def _split_heads(context: Context, x: Node, heads: int) -> Node:
+def split_heads(context: Context, x: Node, heads: Size) -> Node:
     return ops.transpose(reshaped(context, x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def merge_heads(x: Node) -> Node:
+    batch, heads, length, features = x.shape
+    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, heads * features))

@@ -39,13 +39,13 @@ def product_of(context: Context, a: Node, b: Node) -> Node:
 
 
 @lowers("MatMul", widens=True)
-def _matmul(context: Context, a: Node, b: Node) -> Node:
+def matmul(context: Context, a: Node, b: Node) -> Node:
     result = product_of(context, a, b)
     return patterns.attention(context, result) or result
 
 
 @lowers("Gemm", since=7, widens=True)
-def _gemm(
+def gemm(
     context: Context,
     a: Node,
     b: Node,

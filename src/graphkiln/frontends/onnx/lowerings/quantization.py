@@ -1,19 +1,21 @@
 """Ops on 8-bit and 16-bit integers with scales and zero points."""
 
+from collections.abc import Callable
 from typing import Any
 
-from graphkiln.frontends.onnx.context import Context
+from graphkiln.frontends.onnx.context import Context, FourBitTensor
 from graphkiln.frontends.onnx.lowerings.convolution import convolution_windows
 from graphkiln.frontends.onnx.lowerings.matmul import as_matrices
-from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, scalar, wide
-from graphkiln.frontends.onnx.reader import dtype_of
+from graphkiln.frontends.onnx.lowerings.registry import axis_in, extends, lowers, scalar, wide
+from graphkiln.frontends.onnx.reader import FOUR_BITS, dtype_of
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing
 from graphkiln.ir.library.quantized import centred, integer_matmul
 from graphkiln.ir.library.spatial.integer_convolution import integer_convolution
+from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.ops.views import with_axis
-from graphkiln.ir.symbolic import ceil_divide
+from graphkiln.ir.symbolic import ceil_divide, divides, product
 
 
 def _spread(context: Context, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -47,7 +49,7 @@ def _unless_all_zero(context: Context, zero: Node | None) -> Node | None:
 
 
 @lowers("QuantizeLinear")
-def _quantize(
+def quantize(
     context: Context,
     x: Node,
     scale: Node,
@@ -64,19 +66,38 @@ def _quantize(
     return _quantized(scaled, zero and _spread(context, zero, x, axis, block_size), dtype)
 
 
+@extends(FOUR_BITS[1], FOUR_BITS[0])
+def _four_bits(context: Context, packed: Node, shape: list[int], is_signed: int) -> FourBitTensor:
+    context.require_equal(packed.numel, ceil_divide(product(shape), 2), "its bytes do not fit its shape")
+    return FourBitTensor(packed, tuple(shape), bool(is_signed))
+
+
+def unpacked(x: Node | FourBitTensor, pick: Callable[[Node], Node] | None = None) -> Node:
+    """One byte for each number. `pick` chooses among the leading axes, and comes first if it can."""
+    if isinstance(x, Node):
+        return x
+    if pick and divides(2, x.shape[-1]):
+        rows = pick(ops.reshape(x.packed, (*x.shape[:-1], x.shape[-1] // 2)))
+        codes = NIBBLES(rows, axis=rows.rank - 1)
+    else:
+        codes = ops.reshape(ops.narrow(NIBBLES(x.packed, axis=0), 0, 0, product(x.shape)), x.shape)
+        codes = pick(codes) if pick else codes
+    return ops.bitcast(codes ^ 8, DType.I8) - 8 if x.is_signed else codes
+
+
 @lowers("DequantizeLinear")
-def _dequantize(
+def dequantize(
     context: Context, x: Node, scale: Node, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Node:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    zero = _unless_all_zero(context, zero)
+    x, zero = unpacked(x), _unless_all_zero(context, zero and unpacked(zero))
     scale, zero = (parameter and _spread(context, parameter, x, axis, block_size) for parameter in (scale, zero))
     require(x.dtype.is_integer, "it takes integers")
     return ops.cast(ops.cast(centred(x, zero), dtype.widened) * ops.cast(scale, dtype.widened), dtype)
 
 
 @lowers("DynamicQuantizeLinear")
-def _quantize_dynamically(context: Context, x: Node) -> list[Node]:
+def quantize_dynamically(context: Context, x: Node) -> list[Node]:
     low, high = (ops.elementwise(name, ops.reduce(name, x, range(x.rank)), 0) for name in ("min", "max"))
     scale = ops.select(high.equals(low), 1, (high - low) / DType.U8.highest)
     zero = _quantized(-low / scale, None, DType.U8)
@@ -92,28 +113,27 @@ def _per_line(context: Context, parameter: Node, matrices: Node, axis: int) -> N
 
 
 @lowers("MatMulInteger")
-def _integer_matmul(context: Context, a: Node, b: Node, a_zero: Any = None, b_zero: Any = None) -> Node:
+def summed_product(context: Context, a: Node, b: Node, a_zero: Any = None, b_zero: Any = None) -> Node:
     a, b, shape = as_matrices(context, a, b)
     zeros = a_zero and _per_line(context, a_zero, a, -2), b_zero and _per_line(context, b_zero, b, -1)
     return ops.reshape(integer_matmul(a, b, *zeros), shape)
 
 
-@lowers("QLinearMatMul")
-def _quantized_matmul(
-    context: Context,
-    a: Node,
-    a_scale: Node,
-    a_zero: Node,
-    b: Node,
-    b_scale: Node,
-    b_zero: Node,
-    scale: Node,
-    zero: Node,
+def scaled_product(
+    context: Context, a: Node, a_scale: Node, a_zero: Any, b: Node, b_scale: Node, b_zero: Any, divisor: Any = 1
 ) -> Node:
+    """In float32."""
     a, b, shape = as_matrices(context, a, b)
-    totals = ops.cast(_integer_matmul(context, a, b, a_zero, b_zero), DType.F32)
-    factor = _per_line(context, wide(a_scale), a, -2) * _per_line(context, wide(b_scale), b, -1) / scalar(wide(scale))
-    return ops.reshape(_quantized(totals * factor, scalar(zero), zero.dtype), shape)
+    totals = ops.cast(summed_product(context, a, b, a_zero, b_zero), DType.F32)
+    factor = _per_line(context, wide(a_scale), a, -2) * _per_line(context, wide(b_scale), b, -1) / divisor
+    return ops.reshape(totals * factor, shape)
+
+
+@lowers("QLinearMatMul")
+def _quantized_matmul(context: Context, *inputs: Node) -> Node:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    scaled = scaled_product(context, a, a_scale, a_zero, b, b_scale, b_zero, scalar(wide(scale)))
+    return _quantized(scaled, scalar(zero), zero.dtype)
 
 
 @lowers("ConvInteger")

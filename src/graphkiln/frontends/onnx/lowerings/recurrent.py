@@ -1,13 +1,12 @@
 """`RNN`, `GRU` and `LSTM`, each as one loop over time."""
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphkiln.frontends.onnx.context import Context
-from graphkiln.frontends.onnx.lowerings.activations import ACTIVATIONS
+from graphkiln.frontends.onnx.lowerings.activations import gate_functions
 from graphkiln.frontends.onnx.lowerings.indexing import reverse_sequence
 from graphkiln.frontends.onnx.lowerings.reductions import flipped
 from graphkiln.frontends.onnx.lowerings.registry import chosen, clamp, lowers, moved
@@ -15,27 +14,29 @@ from graphkiln.frontends.onnx.lowerings.sequences import stacked
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import indexing
 from graphkiln.ir.ops.views import with_axis
+from graphkiln.ir.symbolic import Size
 
 Activation = Callable[[Node], Node]
-_ACTIVATIONS: dict[str, Callable[..., Node]] = {
-    **{name.lower(): function for name, function in ACTIVATIONS.items()},
-    "affine": lambda x, alpha=1, beta=0: alpha * x + beta,
-    "scaledtanh": lambda x, alpha=1, beta=1: alpha * ops.elementwise("tanh", beta * x),
-}
+
+
+class Layer(NamedTuple):
+    """`project(direction, x, first, count)` takes `[..., features]` to `[..., count, hidden]`, for a run of gates."""
+
+    features: Size
+    project: Callable[[int, Node, int, int], Node]
 
 
 class _Cell(NamedTuple):
-    """One direction's recurrent weights `[gates, hidden, hidden]`, their biases, and its peepholes."""
+    """One direction's recurrent layer, its biases `[gates, hidden]`, and its peepholes."""
 
-    weights: Node
+    project: Callable[[Node, int, int], Node]
     biases: Node
     peepholes: Node | None
     functions: Sequence[Activation]
     clipped: Activation
 
     def recur(self, state: Node, first: int, count: int) -> list[Node]:
-        weights, biases = (ops.narrow(parameter, 0, first, count) for parameter in (self.weights, self.biases))
-        return _parts(ops.contract("bk,ghk->bgh", state, weights) + biases, 1)
+        return _parts(self.project(state, first, count) + ops.narrow(self.biases, 0, first, count), 1)
 
     def activate(self, number: int, x: Node) -> Node:
         return self.functions[number](self.clipped(x))
@@ -79,20 +80,30 @@ class _Kind(NamedTuple):
     activations: list[str]
 
 
-def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
-    """Each function that takes an alpha or a beta uses up the next one."""
-    left = {"alpha": list(alphas), "beta": list(betas)}
-    for name in names:
-        taken = inspect.signature(function := chosen(name.lower(), _ACTIVATIONS)).parameters
-        yield functools.partial(function, **{key: rest.pop(0) for key, rest in left.items() if key in taken and rest})
+def _in_floats(kind: _Kind, context: Context, x: Node, *inputs: Any, **attributes: Any) -> list[Node]:
+    width = attributes.get("hidden_size") or inputs[1].shape[2]
+    sides = 1 + (attributes.get("direction") == "bidirectional")
+
+    def layer(weights: Node, features: Size) -> Layer:
+        stored = context.fit(weights, (sides, kind.gates * width, features))
+        by_gate = _parts(ops.reshape(stored, (sides, kind.gates, width, features)), 0)
+
+        def project(side: int, values: Node, first: int, count: int) -> Node:
+            rows = "tb"[-(values.rank - 1) :]
+            return ops.contract(f"{rows}k,ghk->{rows}gh", values, ops.narrow(by_gate[side], 0, first, count))
+
+        return Layer(features, project)
+
+    layers = layer(inputs[0], inputs[0].shape[2]), layer(inputs[1], width)
+    return recurrent(kind, context, x, *layers, *inputs[2:], **attributes)
 
 
-def _recurrent(
+def recurrent(
     kind: _Kind,
     context: Context,
     x: Node,
-    weights: Node,
-    recurrence: Node,
+    from_input: Layer,
+    from_state: Layer,
     *optional: Node | None,
     hidden_size: int = 0,
     direction: str = "forward",
@@ -106,8 +117,8 @@ def _recurrent(
     backwards = chosen(direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     biases, lengths, *given, peepholes = (*optional, *[None] * 5)[: 3 + kind.states]
     x, *given = (moved(operand, 1, 0) if operand and layout else operand for operand in (x, *given))  # type: ignore[assignment]
-    width, sides, each_side = hidden_size or recurrence.shape[2], len(backwards), len(kind.activations)
-    x = context.fit(x, (*x.shape[:2], weights.shape[2]))
+    width, sides, each_side = from_state.features, len(backwards), len(kind.activations)
+    x = context.fit(x, (*x.shape[:2], from_input.features))
 
     def by_side(tensor: Node | None, split: tuple[int, ...], *sizes: Any) -> list[Node]:
         """One part for each direction, whose first axis is split by gate."""
@@ -121,19 +132,18 @@ def _recurrent(
     def turned(sequence: Node) -> Node:
         return reverse_sequence(context, sequence, lengths) if lengths else flipped(sequence, 0)
 
-    functions = list(_functions(activations or kind.activations * sides, activation_alpha, activation_beta))
+    functions = list(gate_functions(activations or kind.activations * sides, activation_alpha, activation_beta))
     results = []
     for side, is_backward in enumerate(backwards):
         input_bias, recurrent_bias = _parts(by_side(biases, (2, kind.gates), width)[side], 0)
         cell = _Cell(
-            by_side(recurrence, (kind.gates,), width, width)[side],
+            functools.partial(from_state.project, side),
             recurrent_bias,
             peepholes and by_side(peepholes, (3,), width)[side],
             functions[side * each_side :],
             clipped,
         )
-        own = by_side(weights, (kind.gates,), width, x.shape[2])[side]
-        gates = ops.contract("tbk,ghk->tbgh", turned(x) if is_backward else x, own) + input_bias
+        gates = from_input.project(side, turned(x) if is_backward else x, 0, kind.gates) + input_bias
         states = [by_side(state, (), x.shape[1], width)[side] for state in given]
         outputs, *last = _over_time(context, functools.partial(kind.step, cell, **options), gates, states, lengths)
         results.append([turned(outputs) if is_backward else outputs, *last])
@@ -160,9 +170,10 @@ def _over_time(
     return [outputs, *(ops.select(lengths > 0, state, 0) if lengths else state for state in last)]
 
 
-for _name, _kind in (
-    ("RNN", _Kind(_plain_step, 1, 1, ["tanh"])),
-    ("GRU", _Kind(_gru_step, 3, 1, ["sigmoid", "tanh"])),
-    ("LSTM", _Kind(_lstm_step, 4, 2, ["sigmoid", "tanh", "tanh"])),
-):
-    lowers(_name, since=7, widens=True)(functools.partial(_recurrent, _kind))
+KINDS = {
+    "RNN": _Kind(_plain_step, 1, 1, ["tanh"]),
+    "GRU": _Kind(_gru_step, 3, 1, ["sigmoid", "tanh"]),
+    "LSTM": _Kind(_lstm_step, 4, 2, ["sigmoid", "tanh", "tanh"]),
+}
+for _name, _kind in KINDS.items():
+    lowers(_name, since=7, widens=True)(functools.partial(_in_floats, _kind))

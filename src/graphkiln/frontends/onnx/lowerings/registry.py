@@ -26,6 +26,7 @@ class Lowering(NamedTuple):
 
 
 LOWERINGS: dict[str, Lowering] = {}
+EXTENSIONS: dict[tuple[str, str], Callable[..., Any]] = {}  # ONNX Runtime's own ops, by domain and name
 
 
 def lowers(names: str, since: int = 1, widens: bool = False) -> Callable[[Decorated], Decorated]:
@@ -39,12 +40,28 @@ def lowers(names: str, since: int = 1, widens: bool = False) -> Callable[[Decora
     return register
 
 
+def extends(names: str, domain: str = "com.microsoft", widens: bool = False) -> Callable[[Decorated], Decorated]:
+    """As `lowers`, for ops that ONNX has no schema for."""
+
+    def register(function: Decorated) -> Decorated:
+        lowering = functools.partial(_widened, function) if widens else function
+        EXTENSIONS.update({(domain, name): lowering for name in names.split()})
+        return function
+
+    return register
+
+
+def standard(name: str, context: Context, *inputs: Any, **attributes: Any) -> Any:
+    """Applies the lowering of one of ONNX's ops."""
+    return LOWERINGS[name].function(context, *inputs, **attributes)
+
+
 def _widened(function: Callable[..., Any], context: Context, *inputs: Node | None, **attributes: Any) -> Any:
     results = function(context, *(operand and wide(operand) for operand in inputs), **attributes)
     if results is NotImplemented or not inputs[0] or not (dtype := inputs[0].dtype).is_half:
         return results
     listed = results if isinstance(results, list) else [results]
-    return [ops.cast(result, dtype) if result.dtype.is_float else result for result in listed]
+    return [context.rounded(result, dtype) if result and result.dtype.is_float else result for result in listed]
 
 
 def wide(x: Node) -> Node:
@@ -65,6 +82,11 @@ def scalar(x: Node) -> Node:
 
 def clamp(x: Node, low: Node | float, high: Node | float) -> Node:
     return ops.elementwise("min", ops.elementwise("max", x, low), high)
+
+
+def plus(context: Context, x: Node, *terms: Node | None) -> Node:
+    """Adds the terms that are given, such as a bias. Each broadcasts to `x`."""
+    return sum((context.broadcast_to(term, x.shape) for term in terms if term), x)
 
 
 def flat(x: Node) -> Node:

@@ -1,0 +1,1 @@
+"""Published ONNX files and the packages that load them, on graphkiln and on ONNX Runtime."""
