@@ -1,6 +1,7 @@
 """The services that op lowerings use: constant values, shape unification, broadcasting and run-time checks."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from graphkiln.ir import Builder, DType, Node, Tensor, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.library.sampling import STREAMS_PER_DRAW
-from graphkiln.ir.symbolic import Expr, Shape, Size, at_most, hint_of, maximum, minimum, product
+from graphkiln.ir.symbolic import Expr, Shape, Size, at_most, hint_of, maximum, minimum, product, terms_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ Value = Node | tuple[Node, ...] | None
 # An operand that older opsets give as an attribute.
 Given = Node | int | float | Sequence[Any]
 _FAR = 1 << 48  # past any size, yet safe to add to
+_LONGEST_BROADCAST = 40  # A longer expression of sizes from data gets a symbol, or each later one would double it.
 _SEED_FACTOR = 0x5851F42D4C957F2D
 
 
@@ -57,6 +59,7 @@ class Context:
         self._proved, self._decided = Folder(weights), Folder(weights, assumptions)
         self._late: dict[Any, Any] = {}  # what has been read or computed in this region and those around it
         self.before_rounding: dict[Node, Node] = {}  # the float32 value behind a half-precision op's result
+        self.spectra: set[Node] = set()  # the results of Fourier transforms
         self._members: dict[Size, frozenset[Size]] = {}  # the sizes that each broadcast size was made from
 
     @contextmanager
@@ -77,7 +80,8 @@ class Context:
 
     def rounded(self, x: Node, dtype: DType) -> Node:
         """A cast that the model did not write."""
-        self.before_rounding[result := ops.cast(x, dtype)] = x
+        if (result := ops.cast(x, dtype)) is not x:
+            self.before_rounding[result] = x
         return result
 
     def new_stream(self) -> int:
@@ -187,13 +191,18 @@ class Context:
         sizes.sort(key=lambda size: (hint_of(size) == 1, isinstance(size, Expr), length_of(size)))
         if isinstance(sizes[0], int) or self.assumptions.may_guess(*sizes):
             return sizes[0]
+        if unstretched := [size for size in sizes if _is_never_one(size)]:
+            return unstretched[0]
         members = frozenset().union(*(self._members.get(size, {size}) for size in sizes))
         largest: Size = 0
         least: Size = 1
         for member in sorted(members, key=repr):
             largest, least = maximum(largest, member), minimum(least, member)
-        self._members[largest * least] = members
-        return largest * least
+        common = largest * least
+        if length_of(common) > _LONGEST_BROADCAST and not self.assumptions.covers(common):
+            common = self.once(common, lambda: self.read_size(ops.size_value(largest * least), hint_of(largest)))
+        self._members[common] = members
+        return common
 
     def broadcast_to(self, x: Node, shape: Sequence[Size]) -> Node:
         if x.shape == tuple(shape):
@@ -205,7 +214,7 @@ class Context:
         for axis, (old, new) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
             if old in (1, new):
                 kept.append(old)
-            elif isinstance(old, int) or self.assumptions.may_guess(old, new):
+            elif _is_never_one(old) or self.assumptions.may_guess(old, new):
                 kept.append(1 if hint_of(old) == 1 != hint_of(new) else new)
                 self.require_equal(old, kept[-1], problem)
             else:
@@ -221,6 +230,10 @@ class Context:
         """Operands for an elementwise op. A scalar stays one."""
         shape = self.broadcast_shapes(*(operand.shape for operand in operands))
         return [self.broadcast_to(operand, shape) if operand.rank else operand for operand in operands]
+
+
+def _is_never_one(size: Size) -> bool:
+    return at_most(2, size) or math.gcd(*(factor for _, factor in terms_of(size))) != 1
 
 
 def element_of(element: Unknown) -> Node:

@@ -14,10 +14,10 @@ from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import activations, arithmetic, statistics
 from graphkiln.ir.library import attention as library
 from graphkiln.ir.library.masks import hides_later_keys
-from graphkiln.ir.ops.maps import ADD, CAST, COPY, DIV, ERF, EXP, MUL, NE, SELECT, SQRT, SUB, TANH
+from graphkiln.ir.ops.maps import ADD, ATAN2, CAST, COPY, DIV, ERF, EXP, LOG, LT, MUL, NE, SELECT, SQRT, SUB, TANH
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.regions import ITEM, is_composite
-from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE, without_broadcast
+from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE, view_chain, without_broadcast
 
 _MOST_FACTORS = 8
 _LARGEST_FACTOR = 2**12  # Moving a more extreme one could cause an overflow, or hide one.
@@ -95,6 +95,54 @@ def normalization(context: Context, quotient: Node) -> Node | None:
         return None
     squares = summed.inputs[0]
     return x * (1 / root) if squares.op is MUL and all(_is_repeat(factor, x) for factor in squares.inputs) else None
+
+
+def mean_square(context: Context, x: Node) -> Node | None:
+    """A half-precision sum or mean of squares, perhaps plus an epsilon, in float32, where the squares cannot overflow.
+
+    ONNX Runtime's CPU kernels for these ops are float32, and it does not round between them.
+    """
+    epsilon = next((term for term in x.inputs if x.op is ADD and _number(context, term) is not None), None)
+    if not (mean := context.before_rounding.get(x.inputs[x.inputs[0] is epsilon] if epsilon else x)):
+        return None
+    if not (summed := _reduced(mean.inputs[0] if mean.op is DIV else mean, "add")):
+        return None
+    squares = _uncast(summed.inputs[0])
+    if (squares := context.before_rounding.get(squares, squares)).op is not MUL or not _is_repeat(*squares.inputs):
+        return None
+    root = ops.cast(squares.inputs[0], DType.F32)
+    total = ops.reduce("add", root * root, summed.attrs["axes"], keep_axes=True)
+    total = total / mean.inputs[1] if mean.op is DIV else total
+    return total + ops.cast(epsilon, DType.F32) if epsilon else total
+
+
+def logarithm(context: Context, quotient: Node) -> Node | None:
+    """`log(x) / log(base)`, rounded once, so that a whole power of the base gives its whole exponent."""
+    dividend, divisor = quotient.inputs
+    if dividend.op is not LOG or quotient.dtype is not DType.F32 or (_number(context, divisor) or 0) <= 0:
+        return None
+    unit = _number(context, divisor) or 0
+    base = round(math.exp(min(unit, 10)))
+    if base < 2 or not _is_close(unit, math.log(base)):
+        return None
+    return ops.cast(ops.elementwise("log", ops.cast(dividend.inputs[0], DType.F64)) / math.log(base), DType.F32)
+
+
+def atan2(context: Context, choice: Node) -> Node | None:
+    """PyTorch's `atan2(y, x)` is exported as `atan(y / x)`, moved by pi where `x < 0`. It is zero at the origin."""
+    is_left, moved, angle = choice.inputs
+    if angle.op is not ATAN2 or (ratio := angle.inputs[0]).op is not DIV or is_left.op is not LT:
+        return None
+    y, x = ratio.inputs
+    if is_left.inputs[0] is not x or _number(context, is_left.inputs[1]) != 0 or moved.op is not SELECT:
+        return None
+    turns = [turn for turn in moved.inputs[1:] if turn.op in (ADD, SUB) and turn.inputs[0] is angle]
+    if [_is_close(_number(context, turn.inputs[1]) or 0, math.pi) for turn in turns] != [True, True]:
+        return None
+    if view_chain(y)[-1] in context.spectra:
+        # The export gives -pi where y is zero. For a real signal's first bin, PyTorch and ONNX Runtime both give pi.
+        return ops.elementwise("atan2", *(ops.select(side.equals(0), 0, side) for side in (y, x)))
+    return ops.select(y.equals(0) & x.equals(0), 0, choice)
 
 
 def _is_repeat(a: Node, b: Node) -> bool:

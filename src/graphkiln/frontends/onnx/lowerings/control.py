@@ -46,8 +46,8 @@ def _if(context: Context, condition: Node, then_branch: Block, else_branch: Bloc
 
 @lowers("Loop")
 def _loop(context: Context, limit: Node | None = None, going: Node | None = None, *carries: Any, body: Block) -> Any:
-    require(bool(limit or going), "it never ends")
-    limit, going = limit and scalar(limit), going and scalar(going)
+    """As in ONNX Runtime, the body's condition ends the loop even if no first condition is given."""
+    limit, going = limit and scalar(limit), scalar(going) if going else ops.constant(True, DType.BOOL)
     try:
         with context.assumptions.trial():
             return _compiled_loop(context, limit, going, _tensors(carries), body)
@@ -60,7 +60,8 @@ def _compiled_loop(context: Context, limit: Any, going: Any, carries: list[Node]
 
     def trip(number: Node, *values: Node) -> tuple[list[Node], list[Node]]:
         goes_on, *results = _region(context, body, number, always, *values, trip=number)
-        return [scalar(goes_on) if going else always, number + 1, *results[:count]], results[count:]
+        require(bool(limit) or not context.number(goes_on), "it never ends")
+        return [scalar(goes_on), number + 1, *results[:count]], results[count:]
 
     def counted_trip(*values: Node) -> tuple[list[Node], list[Node]]:
         (goes_on, *following), rows = trip(*values)
@@ -72,25 +73,25 @@ def _compiled_loop(context: Context, limit: Any, going: Any, carries: list[Node]
         return goes_on & (number < limit) if limit else goes_on
 
     start = [ops.constant(0, DType.I64), *carries]
-    if limit and (not going or context.number(going)):
+    if limit and context.number(going):
         try:
             (trips,) = context.sizes(ops.elementwise("max", limit, 0), "its trip count")
             (_, *last), stacks = context.builder.scan(counted_trip, start, trips=trips)
             return [*last, *stacks]
         except _MayStop:
             pass
-    last, stacks = context.builder.stacking_while_loop(is_running, lambda _, *x: trip(*x), going or always, *start)
+    last, stacks = context.builder.stacking_while_loop(is_running, lambda _, *x: trip(*x), going, *start)
     return [*last[2:], *stacks]
 
 
 def _unrolled_loop(context: Context, limit: Any, going: Any, carries: Sequence[Value], body: Block, why: str) -> Any:
     """For carries that change in rank or are sequences, and rows whose size depends on the trip."""
     rows: list[list[Node]] = []
-    while (not limit or len(rows) < context.numbers(limit, why)[0]) and (not going or context.numbers(going, why)[0]):
+    while (not limit or len(rows) < context.numbers(limit, why)[0]) and context.numbers(going, why)[0]:
         require(len(rows) < _MOST_UNROLLED, f"it must be unrolled, and the limit for that is {_MOST_UNROLLED} trips")
         number = ops.constant(len(rows), DType.I64)
         goes_on, *results = context.run_block(body, [number, ops.constant(True, DType.BOOL), *carries])
-        going, carries = going and goes_on, results[: len(carries)]
+        going, carries = goes_on, results[: len(carries)]
         rows.append(_tensors(results[len(carries) :]))
     return [*carries, *(stacked(context, column, 0) for column in zip(*rows, strict=True))]
 

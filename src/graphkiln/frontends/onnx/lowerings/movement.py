@@ -8,10 +8,12 @@ from graphkiln.frontends.limits import MOST_ELEMENTS
 from graphkiln.frontends.onnx.context import Context, Given, element_of
 from graphkiln.frontends.onnx.folding import Unknown
 from graphkiln.frontends.onnx.lowerings.registry import axes_in, axis_in, chosen, lowers, scalar
-from graphkiln.ir import Node, ops
+from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Expr, Size, at_most, ceil_divide, maximum, minimum, product
+
+_TO_THE_END = DType.I32.highest, DType.I64.highest  # In ONNX Runtime, these ends mean that in either direction.
 
 
 def reshaped(context: Context, x: Node, shape: Sequence[Size]) -> Node:
@@ -64,8 +66,8 @@ def _flatten(context: Context, x: Node, axis: int = 1) -> Node:
 @lowers("Squeeze")
 def _squeeze(context: Context, x: Node, axes: Given | None = None) -> Node:
     dropped = axes_in(context, x.rank, axes)
-    if axes is None:
-        dropped = [axis for axis in dropped if context.is_one(x.shape[axis])]
+    if axes is None or not dropped:
+        dropped = [axis for axis in range(x.rank) if context.is_one(x.shape[axis])]
     x = context.fit(x, [1 if axis in dropped else size for axis, size in enumerate(x.shape)])
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
@@ -130,7 +132,8 @@ def _slice(context: Context, x: Node, starts: Given, ends: Given, axes: Any = No
         first, stop = (context.size(bound, signed=True, reach=size + 1) for bound in (start, end))
         if {first, stop} & {1, -1}:
             context.is_below(0, size)  # Where an axis is known not to be empty, its ends are simple.
-        back = int(step < 0)
+        if (back := int(step < 0)) and stop in _TO_THE_END:
+            stop = -MOST_ELEMENTS - 1
         first = _position(context, first, size, 0, size - back)
         stop = _position(context, stop, size, -back, size - back)
         count = maximum(ceil_divide(first - stop if back else stop - first, abs(step)), 0)

@@ -29,7 +29,7 @@ def _combined(name: str, context: Context, *operands: Node) -> Node:
 
 # Each is exact in its operands' dtype, or one primitive that rounds once.
 _PLAIN: dict[str, Callable[..., Node]] = {
-    **{name: _primitive(name.lower()) for name in ("Add", "Sub", "Abs", "Neg", "Floor", "Ceil", "Round", "Sqrt")},
+    **{name: _primitive(name.lower()) for name in ("Add", "Sub", "Abs", "Neg", "Floor", "Ceil", "Round")},
     **{name: _primitive(name.lower()) for name in ("Exp", "Expm1", "Log1p", "Erf", "Sin", "Cos", "Tan")},
     **{f"{name} Bitwise{name}": _primitive(name.lower()) for name in ("And", "Or", "Xor", "Not")},
     "Log": lambda x: patterns.log_softmax(x) or ops.elementwise("log", x),
@@ -38,7 +38,6 @@ _PLAIN: dict[str, Callable[..., Node]] = {
     "LessOrEqual": Node.__le__,
     "Greater": Node.__gt__,
     "GreaterOrEqual": Node.__ge__,
-    "Where": ops.select,
     "IsNaN": arithmetic.is_nan,
     "Reciprocal": lambda x: 1 / x,
     "Sign": lambda x: ops.select(arithmetic.is_nan(x), x, arithmetic.sign(x)),
@@ -65,6 +64,17 @@ def _mean(context: Context, *operands: Node) -> Node:
     return _combined("add", context, *operands) / len(operands)
 
 
+@lowers("Sqrt")
+def _square_root(context: Context, x: Node) -> Node:
+    return context.rounded(ops.elementwise("sqrt", patterns.mean_square(context, x) or x), x.dtype)
+
+
+@lowers("Where")
+def _where(context: Context, *operands: Node) -> Node:
+    choice = ops.select(*context.broadcast(*operands))
+    return patterns.atan2(context, choice) or choice
+
+
 @lowers("Mul")
 def _multiply(context: Context, x: Node, y: Node) -> Node:
     product = _combined("mul", context, x, y)
@@ -80,7 +90,7 @@ def _checked_divisor(context: Context, divisor: Node) -> Node:
 @lowers("Div")
 def _divide(context: Context, x: Node, y: Node) -> Node:
     quotient = _combined("div", context, x, _checked_divisor(context, y))
-    return patterns.normalization(context, quotient) or quotient
+    return patterns.normalization(context, quotient) or patterns.logarithm(context, quotient) or quotient
 
 
 @lowers("Mod", widens=True)

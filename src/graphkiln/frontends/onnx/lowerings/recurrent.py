@@ -167,7 +167,8 @@ def _over_time(
 
     last, (outputs,) = context.builder.scan(trip, states, [gates, ops.iota(gates.shape[:1])])
     # The last state of an empty sequence is not defined, and ONNX Runtime gives zeros.
-    return [outputs, *(ops.select(lengths > 0, state, 0) if lengths else state for state in last)]
+    has_steps = (lengths or ops.size_value(gates.shape[0])) > 0
+    return [outputs, *(ops.select(has_steps, state, 0) for state in last)]
 
 
 KINDS = {

@@ -105,7 +105,11 @@ _ROUNDINGS: dict[str, Callable[[Node], Node]] = {
 }
 
 
-@lowers("Resize", since=11)
+@lowers("Resize", since=10)
+def _resize_any(context: Context, x: Node, *given: Any, **attributes: Any) -> Node:
+    return (_upsample if context.version < 11 else _resize)(context, x, *given, **attributes)
+
+
 def _resize(
     context: Context,
     x: Node,
@@ -132,6 +136,7 @@ def _resize(
     plans = _resized_axes(context, [x.shape[axis] for axis in listed], scales, sizes, keep_aspect_ratio_policy)
     growth = sum(maximum(plan.new - plan.old, plan.old - plan.new) for plan in plans)
     working = DType.F64 if smoothing and dtype is DType.F64 else DType.F32
+    truncates, deferred = mode == "linear" and not antialias and not dtype.is_float and not crops, {}
     for number, (axis, plan) in enumerate(zip(listed, plans, strict=True)):
         old, scale, crop = plan.old, plan.scale, corners[number :: len(listed)]
         is_stretched = sizes and keep_aspect_ratio_policy == "stretch"
@@ -142,7 +147,9 @@ def _resize(
         if not crops:  # Nothing moves along an axis whose scale is one, or at any scale if no size changes.
             stays = scale.equals(1) | ops.size_value(growth).equals(0)
             sources = ops.select(stays, ops.cast(ops.iota([plan.new]), working), sources)
-        if smoothing:
+        if truncates and x.rank - 2 <= axis and x.rank in (2, 4) and dtype.bits <= 32:
+            deferred[axis] = sources
+        elif smoothing:
             stretch = min(context.numbers(scale, "its scales")[0], 1) if antialias else 1
             x = _interpolated(x, axis, sources, smoothing[0], smoothing[1], stretch, exclude_outside)
         else:
@@ -150,12 +157,34 @@ def _resize(
         if crops:
             is_inside = (sources >= 0) & (sources <= size_as(old - 1, working))
             x = ops.select(indexing.along(is_inside, axis, x.rank), x, extrapolation_value)
+    if deferred:
+        return ops.cast(clamp(ops.cast(_bilinear(x, deferred), DType.F64), dtype.lowest, dtype.highest), dtype)
     if smoothing and not dtype.is_float:
         whole = ops.elementwise("round", x)
         if mode == "linear" and not antialias:  # The cast truncates, as ONNX Runtime's does.
             whole = ops.select(ops.elementwise("abs", x - whole) < _WHOLE, whole, x)
         x = clamp(whole, dtype.lowest, dtype.highest)
     return ops.cast(x, dtype)
+
+
+def _bilinear(x: Node, sources: dict[int, Node]) -> Node:
+    """Along the last two axes, with each of ONNX Runtime's roundings, since truncating an integer image shows them."""
+
+    def taps(axis: int) -> list[Tap]:
+        last = size_as(x.shape[axis] - 1, DType.F32)
+        position = clamp(sources.get(axis) or ops.cast(ops.iota([x.shape[axis]]), DType.F32), 0, last)
+        low, high = _floor(position), ops.elementwise("min", _floor(position) + 1, last)
+        weights = (ops.select(low.equals(high), 0.5, distance) for distance in (high - position, position - low))
+        return [
+            (ops.cast(n, DType.I64), indexing.along(w, axis, x.rank)) for n, w in zip((low, high), weights, strict=True)
+        ]
+
+    terms = []
+    for (row, row_weight), (column, column_weight) in itertools.product(taps(x.rank - 2), taps(x.rank - 1)):
+        pixel = ops.cast(indexing.take(indexing.take(x, row, x.rank - 2), column, x.rank - 1), DType.F32)
+        term = column_weight * row_weight * pixel
+        terms.append(ops.select(term.equals(0), 0, term))  # The select keeps the product out of a fused multiply-add.
+    return sum(terms[1:], terms[0])
 
 
 def _interpolated(
@@ -176,9 +205,12 @@ def _interpolated(
 
 @lowers("Upsample", since=7)
 def _upsample(context: Context, x: Node, scales: Given, mode: str = "nearest") -> Node:
-    return _resize(
-        context, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-    )
+    """Also `Resize` in opset 10. ONNX Runtime rounds positions down where an axis grows, and up where it shrinks."""
+    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if mode == "nearest" and min(factors := context.numbers(scales, "its scales")) < 1:
+        x = _resize(context, x, None, [min(n, 1) for n in factors], **settings | {"nearest_mode": "ceil"})
+        scales = [max(n, 1) for n in factors]
+    return _resize(context, x, None, scales, mode=mode, **settings)
 
 
 def sampled(x: Node, leading: Sequence[Node | int], taps: Sequence[Sequence[Tap]], shape: Sequence[Size]) -> list[Node]:

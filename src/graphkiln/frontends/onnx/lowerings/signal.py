@@ -12,7 +12,7 @@ from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Size, minimum, product
 
 
-def _transform(x: Node, period: Size, inverse: bool, onesided: bool) -> Node:
+def _transform(context: Context, x: Node, period: Size, inverse: bool, onesided: bool) -> Node:
     """Along the last axis but one, which is cut to the period or padded with zeros."""
     require(x.shape[-1] in (1, 2), "its last axis must have size one or two")
     half, to_real = period // 2 + 1, inverse and onesided
@@ -30,7 +30,8 @@ def _transform(x: Node, period: Size, inverse: bool, onesided: bool) -> Node:
     if inverse:
         matrix /= size_as(period, DType.F64)
     rows = ops.reshape(ops.cast(x, DType.F64), (product(x.shape[:-2]), *x.shape[-2:]))
-    return ops.reshape(ops.cast(ops.contract("btp,tpfw->bfw", rows, matrix), x.dtype), (*x.shape[:-2], *shape[2:]))
+    context.spectra.add(spectrum := ops.cast(ops.contract("btp,tpfw->bfw", rows, matrix), x.dtype))
+    return ops.reshape(spectrum, (*x.shape[:-2], *shape[2:]))
 
 
 @lowers("DFT")
@@ -47,7 +48,9 @@ def _dft(
     size = x.shape[along]
     (period,) = context.sizes(length, "its length") if length else [2 * (size - 1) if inverse and onesided else size]
     context.require(period - 1, "its length must be positive")
-    return moved(_transform(moved(x, along, x.rank - 2), period, bool(inverse), bool(onesided)), x.rank - 2, along)
+    return moved(
+        _transform(context, moved(x, along, x.rank - 2), period, bool(inverse), bool(onesided)), x.rank - 2, along
+    )
 
 
 @lowers("STFT")
@@ -62,4 +65,4 @@ def _short_time(
     shape = with_axis(x.shape, 1, (x.shape[1] - period) // hop + 1, period)
     frames = ops.remap(x, shape, lambda batch, frame, time, part: (batch, frame * hop + time, part))
     weighted = frames * indexing.along(context.fit(window, [period]), 2, 4) if window else frames
-    return _transform(weighted, period, False, bool(onesided))
+    return _transform(context, weighted, period, False, bool(onesided))
