@@ -179,3 +179,9 @@ def test_quantize_dequantize_layers_run_on_integers(activations, per_channel):
     bodies = [code.body for code in session._latest.bound.program.plan.codes if "contract" in code.ops]
     contractions = [node for body in bodies for node in from_json(body).nodes if node.op is CONTRACT]
     assert [node.dtype for node in contractions] == [DType.I32] * 3
+
+
+def test_int4_keeps_eight_bits_for_a_table_that_is_not_tied():
+    torch.manual_seed(0)
+    table, ids = nn.Embedding(100, 256), torch.arange(100)
+    assert error(graphkiln.export(table, ids, precision="int4")(ids), table(ids).detach()) < LIMITS["int8"][0]

@@ -21,7 +21,6 @@ from graphkiln.passes.weights.constants import constant_nodes
 
 PRECISIONS = "bfloat16", "int8", "int4"
 _FEWEST_WEIGHTS = 4096  # A smaller layer saves nothing, and is often the one that errors hurt most.
-_WIDEST_FUNCTION_TABLE = 128  # Tables of sines and cosines are this narrow, and need more than four bits.
 _CONVOLUTIONS = "convolution", "convolution_transposed"
 
 
@@ -54,6 +53,7 @@ class _Narrowing:
 
     def __init__(self, precision: str) -> None:
         self._precision = precision
+        self._matrices: set[Node] = set()  # the weights that contractions read
         self.made: dict[Node, Node] = {}  # for each new parameter, its value from the model's weights
 
     def _stored(self, value: Node) -> Node:
@@ -68,6 +68,8 @@ class _Narrowing:
             if node in constants and node not in values:
                 values[node] = node.with_inputs([values[operand] for operand in node.inputs])
                 learned.update([node] * (not learned.isdisjoint(node.inputs)))
+            elif node.op is CONTRACT:
+                self._matrices.update(view_chain(values[x])[-1] for x in node.inputs if x in learned)
 
         def narrowed(node: Node, inputs: list[Node]) -> Node | None:
             if node in constants:  # A product of constants would keep its wide weights in the file.
@@ -144,8 +146,9 @@ class _Narrowing:
 
         if self._precision == "bfloat16":
             return ops.cast(picked(self._stored(ops.cast(table, DType.BF16))), node.dtype)
-        is_wide = hint_of(table.shape[1]) > _WIDEST_FUNCTION_TABLE
-        codes, scales, block = self._quantized(table, 4 if self._precision == "int4" and is_wide else 8)
+        # A lookup reads few rows, so four bits gain it no speed. A tied table shares the layer's codes.
+        is_tied = view_chain(table)[-1] in self._matrices
+        codes, scales, block = self._quantized(table, 4 if self._precision == "int4" and is_tied else 8)
         return ops.narrow(quantized.dequantized(picked(codes), picked(scales), block), -1, 0, table.shape[1])
 
     def _product(self, node: Node, inputs: list[Node], known: list[Node | None]) -> Node | None:
