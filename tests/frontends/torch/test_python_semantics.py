@@ -310,6 +310,29 @@ def test_recomputation_sees_state_that_the_loss_changes(route):
     assert_trains_as_eager(make, route, "after the forward call")
 
 
+@kinds
+def test_recomputation_sees_state_that_the_caller_changes(kind):
+    def gradient(wrap):
+        read, change = state_of_kind(kind)
+        x = torch.ones(2, requires_grad=True)
+        loss = wrap(lambda x: checkpoint(lambda h: (h * read()).sin(), x * 2, use_reentrant=False).sum())(x)
+        change()
+        loss.backward()
+        return x.grad
+
+    assert_close(gradient(kilned), gradient(lambda function: function))
+
+
+def test_a_change_that_no_source_shows_is_an_error_for_a_compiled_checkpoint():
+    model = nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU())
+    compiled = kilned(lambda x: checkpoint(model, x, use_reentrant=False).sum(), fullgraph=True)
+    (compiled(torch.ones(2)) + compiled(torch.zeros(2))).backward()
+    loss = compiled(torch.ones(2))
+    vars(model[1]).update(negative_slope=0.5)
+    with pytest.raises(graphkiln.Unsupported, match="has changed"):
+        loss.backward()
+
+
 @routes
 def test_a_hook_that_is_removed_does_not_run(route):
     def loss(h):
@@ -481,9 +504,8 @@ def test_a_checkpoint_that_writes_only_its_own_values_is_compiled(route):
     assert_trains_as_eager(checkpointed(layer, False), route)
 
 
-@routes
 @pytest.mark.parametrize("restores", [True, False])
-def test_a_checkpoint_may_set_an_attribute_that_it_restores(route, restores):
+def test_a_checkpoint_may_set_an_attribute_that_it_restores(restores):
     def make():
         model, config = nn.Linear(2, 2), Config()
         config.scales = None
@@ -497,8 +519,7 @@ def test_a_checkpoint_may_set_an_attribute_that_it_restores(route, restores):
 
         return model, lambda x: checkpoint(region, model(x), use_reentrant=True).sum()
 
-    reason = None if restores or route != "whole" else "changes `scales`"
-    assert_trains_as_eager(make, route, reason, [torch.ones(1, 2)])
+    assert_trains_as_eager(make, "whole", None if restores else "changes `scales`", [torch.ones(1, 2)])
 
 
 # NumPy

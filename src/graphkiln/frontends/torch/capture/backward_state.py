@@ -3,12 +3,11 @@
 State that is older than the frame may be changed by the caller before it runs the backward pass. State that the frame
 made itself, and any state in a whole step, can only be changed by code that is traced too.
 
-A checkpoint's recomputation reads state late as well. Every model reads its settings there, so only changes that the
-frame itself makes count.
+A checkpoint's recomputation reads state late as well. Every model reads its settings there, so the graph breaks only
+for state that the frame changes, or that the user's source reassigns. The backward pass checks the rest.
 """
 
 import inspect
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -20,23 +19,34 @@ from torch import fx
 from graphkiln.compat import dynamo
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
 from graphkiln.frontends.torch.aten.naming import is_library
+from graphkiln.frontends.torch.capture.checkpoints import has_recomputation
 from graphkiln.frontends.torch.capture.custom_functions import is_library_object
+from graphkiln.frontends.torch.capture.reassignments import reassigned_names
 from graphkiln.frontends.torch.capture.retrace import Retrace
-from graphkiln.frontends.torch.capture.state_watch import Reader, source_reader, watching
+from graphkiln.frontends.torch.capture.state_watch import (
+    CONTAINERS,
+    Reader,
+    source_reader,
+    watching,
+    watching_recomputation,
+)
 
-_CONTAINERS = list, dict, set, deque
-_DATA = int, float, complex, str, tuple, type(None), torch.Tensor, torch.dtype, np.ndarray, np.generic, *_CONTAINERS
+_DATA = int, float, complex, str, tuple, type(None), torch.Tensor, torch.dtype, np.ndarray, np.generic, *CONTAINERS
 _LOADS = "LOAD_", "BINARY_", "CALL", "UNPACK_"
 _SYMBOLS = torch.SymInt, torch.SymFloat
 
 
-def may_read_state_late(module: fx.GraphModule, translator: Any) -> bool:
+def may_read_state_late(module: fx.GraphModule, translator: Any, caller_runs_backward: bool) -> bool:
     names, effects = set(map(op_name, all_nodes(module))), translator.output.side_effects
     changed = (variable for variable in effects.id_to_variable.values() if effects.is_modified(variable))
-    # transformers sets and resets a context variable in every call, which is not worth a second trace.
-    changed = (variable for variable in changed if "ContextVar" not in _type_of(variable).__name__)
-    is_recomputed = "tag_activation_checkpoint" in names and any(map(_is_old, changed))
+    changed = (variable for variable in changed if not _is_context_variable(variable))
+    is_recomputed = has_recomputation(module) and (caller_runs_backward or any(map(_is_old, changed)))
     return is_recomputed or not names.isdisjoint(("autograd_function_apply", "register_hook"))
+
+
+def _is_context_variable(variable: Any) -> bool:
+    """transformers sets and resets one in every call, to collect outputs. No recomputed value depends on it."""
+    return "ContextVar" in _type_of(variable).__name__
 
 
 def _is_in_checkpoint(tx: Any) -> bool:
@@ -59,7 +69,7 @@ def _type_of(variable: Any) -> type:
 def _is_holder(variable: Any) -> bool:
     is_object = isinstance(variable, dynamo.UserDefinedObjectVariable) and not inspect.isroutine(variable.value)
     is_context = isinstance(variable, dynamo.AutogradFunctionContextVariable)
-    return (is_object and not is_context) or issubclass(_type_of(variable), _CONTAINERS)
+    return (is_object and not is_context) or issubclass(_type_of(variable), CONTAINERS)
 
 
 def _is_old(variable: Any) -> bool:
@@ -94,6 +104,7 @@ class _Accesses:
     is_overwritten: bool = False  # after it was read
     reads_own_state: bool = False
     callers_state: list[Reader | None] = field(default_factory=list)  # None for what cannot be found again
+    recomputed_state: set[str] = field(default_factory=set)  # the expressions for what checkpoints read
 
 
 class BackwardState:
@@ -102,6 +113,8 @@ class BackwardState:
     def __init__(self, retrace: Retrace, caller_runs_backward: bool) -> None:
         self._retrace, self._caller_runs_backward = retrace, caller_runs_backward
         self._accesses, self._refuses_all = _Accesses(None), False
+        files = {code.co_filename for code in dynamo.current_translator().output.tracing_context.traced_code}
+        self._reassigned = reassigned_names(files) if caller_runs_backward and retrace.may_break else set()
         self._tx: Any = None  # of the function whose instruction is being traced
         dynamo.patch_until_compiled(dynamo.patch_instruction_step, self._step)
         dynamo.patch_until_compiled(dynamo.patch_attribute_store, self._store_attr)
@@ -122,11 +135,13 @@ class BackwardState:
 
     def watched(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """For a graph that was kept whole, though its backward pass reads what the caller can change."""
-        accesses = self._accesses
+        accesses, frame_name = self._accesses, self._accesses.output.root_tx.f_code.co_name
+        if accesses.recomputed_state:
+            run = watching_recomputation(run, sorted(accesses.recomputed_state), frame_name)
         if not (readers := list(filter(None, accesses.callers_state))):
             return run
         names = [key for key in accesses.read if isinstance(key, str)]
-        return watching(run, readers, names, accesses.output.root_tx.f_code.co_name)
+        return watching(run, readers, names, frame_name)
 
     def _refuse(self, name: Any) -> None:
         state = f"`{name}`" if isinstance(name, str) else "Python state"
@@ -153,6 +168,8 @@ class BackwardState:
             return
         is_holder, read = _is_holder(value), self._accesses.read
         is_data = is_holder or issubclass(_type_of(value), (*_DATA, *_SYMBOLS))
+        if self._caller_runs_backward and not _is_in_backward(tx) and (is_data or _users_namespace(value)):
+            self._note_recomputed(tx, owner, value)
         if is_holder and (value.source or (operation.startswith("LOAD_") and "FAST" not in operation)):
             read[_identity(effects, value)] = value
             self._note_state(name, value.source is not None, lambda: source_reader(value.source))
@@ -173,6 +190,21 @@ class BackwardState:
                 read[name] = None
             if namespace and is_data:
                 self._note_state(name, True, lambda: lambda _: getattr(namespace, name, None))
+
+    def _note_recomputed(self, tx: Any, owner: Any, value: Any) -> None:
+        operation, name, accesses = tx.current_instruction.opname, tx.current_instruction.argval, self._accesses
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_old, spelling = owner.realize().source is not None, f".{name}"
+        elif operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            is_old, spelling = operation == "LOAD_GLOBAL" or _is_old(tx.symbolic_locals[name]), name
+        else:  # A call or a subscript may give a value that the frame has since replaced at its source.
+            is_old, spelling = not (operation.startswith("LOAD_") or accesses.written), None
+        if is_old and spelling in self._reassigned:
+            self._retrace.refuse(
+                f"a checkpoint's recomputation reads `{name}`, which may change after the forward call"
+            )
+        if is_old and value.source and name not in accesses.written and not tx.output.side_effects.is_modified(value):
+            accesses.recomputed_state.add(value.source.name)
 
     def _note_state(self, name: Any, is_old: bool, make_reader: Callable[[], Reader | None]) -> None:
         is_callers = is_old and self._caller_runs_backward and _is_in_backward(self._tx)
@@ -195,7 +227,7 @@ class BackwardState:
 
     def _note_write(self, holder: Any, key: str | int) -> None:
         accesses = self._accesses
-        if self._tx and not (_is_in_backward(self._tx) or _is_in_checkpoint(self._tx)):
+        if self._tx and not (_is_in_backward(self._tx) or _is_in_checkpoint(self._tx) or _is_context_variable(holder)):
             accesses.is_overwritten |= key in accesses.read and (_is_old(holder) or accesses.reads_own_state)
             if _is_old(holder):
                 accesses.written.add(key)

@@ -47,6 +47,10 @@ def _is_recomputed(node: fx.Node) -> bool:
     return any(getattr(result, "requires_grad", False) for result in tree_leaves(example_of(node)))
 
 
+def has_recomputation(module: fx.GraphModule) -> bool:
+    return any(map(_is_recomputed, filter(_is_checkpoint, all_nodes(module))))
+
+
 def _is_reentrant(node: fx.Node) -> bool:
     return node.kwargs.get("use_reentrant") is not False
 

@@ -55,7 +55,7 @@ def review(module: fx.GraphModule, strict: bool, is_whole_step: bool = False) ->
         return Verdict(retrace.refusal, handler, state)
     if not (
         refused
-        or may_read_state_late(module, translator)
+        or may_read_state_late(module, translator, caller_runs_backward=not is_whole_step)
         or numpy_calls.uses_numpy(module, translator)
         or custom_functions.may_be_transformed(module, translator)
     ):
