@@ -27,7 +27,9 @@ class Job(NamedTuple):
 
     @property
     def gigabytes(self) -> float:
-        return LARGE[self.workload].gigabytes if self.workload in LARGE else _SMALL_GIGABYTES
+        if self.workload not in LARGE:
+            return _SMALL_GIGABYTES
+        return LARGE[self.workload].gigabytes * (0.7 if self.engine == "graphkiln" else 1)
 
 
 class Pool:

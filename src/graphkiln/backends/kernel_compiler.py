@@ -20,6 +20,10 @@ def stored_objects(keys: Mapping[str, str]) -> dict[str, bytes]:
     return {name: code for name, key in keys.items() if (code := cache.read(_OBJECTS, key))}
 
 
+class KernelsReplaced(Exception):
+    """Some assembled kernels do not fit the device. The kernel compiler writes others if the graph is planned again."""
+
+
 class Generated(Protocol):
     """What a target says of one kernel. Sizes are in the body's own symbols."""
 

@@ -2,10 +2,10 @@
 
 import gc
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from graphkiln.backends.cpu.target import CpuTarget
-from graphkiln.backends.kernel_compiler import KernelCompiler, stored_objects
+from graphkiln.backends.kernel_compiler import KernelCompiler, KernelsReplaced, stored_objects
 from graphkiln.backends.target import Rewrite, Target
 from graphkiln.compat.system import unbound
 from graphkiln.compiler.linker import link
@@ -116,10 +116,12 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
     if is_verifying():
         verify(graph)
     kernel_compiler = target.kernel_compiler()
-    plan = plan_graph(graph, target, kernel_compiler, memory_budget, is_rewritten)
+    objects = None
+    while objects is None:
+        plan = plan_graph(graph, target, kernel_compiler, memory_budget, is_rewritten)
+        with unbound(), suppress(KernelsReplaced):
+            objects = stage(kernel_compiler.assemble, plan.objects)
     plan = plan._replace(names=tuple(parameter.attrs["name"] for parameter in graph.parameters))
-    with unbound():
-        objects = stage(kernel_compiler.assemble, plan.objects)
     if is_verifying():
         check_placement(*plan.typical_placement())
     return stage(target.load, plan, objects)

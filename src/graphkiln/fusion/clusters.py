@@ -94,6 +94,10 @@ class Preferences:
     def admits(self, cluster: Cluster, candidate: Candidate) -> bool:
         return True
 
+    def shares_reads(self, cluster: Cluster, candidate: Candidate) -> bool:
+        """Whether a map should join a cluster that reads one of its operands in a way that fusion cannot follow."""
+        return not (cluster.contraction or cluster.stitched)
+
 
 def _starts_cluster(root: Node) -> bool:
     return root.op.kind in (Kind.CONTRACT, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
@@ -117,7 +121,7 @@ class _Clustering:
     """Places each candidate, in topological order, in the first cluster that it can legally join, or in a new one."""
 
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
-        self._admits = preferences.admits
+        self._admits, self._shares_reads = preferences.admits, preferences.shares_reads
         roots = preferences.roots(graph)
         copies = {node.inputs[0]: loop_of(node) for node in graph.nodes if node.op is CHUNKS}
         self._loops = chunk_loops(graph) | copies
@@ -153,7 +157,8 @@ class _Clustering:
                 break
         else:
             index = self._loops.get(candidate.root)
-            cluster, scale = Cluster(extent=candidate.extent, time=self._clock.times[candidate.root], loop=index), 1
+            time = self._clock.times[candidate.root] + self._clock.gaps.get(candidate.root, 0)
+            cluster, scale = Cluster(extent=candidate.extent, time=time, loop=index), 1
             if index:
                 self._loop_clusters[index].append(cluster)
             self._order.append(cluster, needs)
@@ -231,7 +236,7 @@ class _Clustering:
                 siblings += [
                     cluster
                     for cluster in slicing
-                    if not (cluster.contraction or cluster.stitched) and len(cluster.candidates) < _MOST_SLICES
+                    if self._shares_reads(cluster, candidate) and len(cluster.candidates) < _MOST_SLICES
                 ]
         by_lateness = (sorted(found, key=attrgetter("position"), reverse=True) for found in (producers, siblings))
         return [cluster for found in by_lateness for cluster in found if not self._is_too_early(candidate, cluster)]

@@ -11,6 +11,7 @@ from graphkiln.fusion.topological_order import Ordered
 from graphkiln.ir import Graph, Kind, Node, Tensor, ops
 from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
+from graphkiln.ir.ops.reductions import CONTRACT
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
 from graphkiln.ir.symbolic import Size, of_atom
@@ -34,6 +35,17 @@ def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> 
     return Graph(graph.parameters, [fused.value(output) for output in graph.outputs], fused.effects)
 
 
+def contraction_kernels(graph: Graph, preferences: Preferences) -> list[Node]:
+    """The kernel that each contraction in turn would be in, so that a target can choose for it knowing its epilogue."""
+    graph = with_own_buffers(graph)
+    clusters = form_clusters(graph, preferences)
+    fused = _KernelGraph(graph, clusters, 1)
+    for cluster in clusters:
+        fused.add(cluster, None)
+    homes = {cluster.contraction: cluster for cluster in clusters}
+    return [fused.finished[homes[node]] for node in graph.nodes if node.op is CONTRACT]
+
+
 def _sources(nodes: set[Node]) -> tuple[str, ...]:
     """The one that costs most comes first. Those that only give a view count if there are no others."""
     costs = Counter[str]()
@@ -52,7 +64,7 @@ class _KernelGraph:
         self._start = ops.update_state()
         self._bodies = Bodies()
         self._values = {node: node for node in graph.parameters}
-        self._finished: dict[Ordered, Node] = {}
+        self.finished: dict[Ordered, Node] = {}
         self._stored = {without_reshapes(output) for output in graph.outputs}
         self._stored.update(*(cluster.reads.difference(cluster.held) for cluster in clusters))
         self._check_ranks = {node: rank for rank, node in enumerate(n for n in graph.nodes if n.op is CHECK)}
@@ -72,16 +84,16 @@ class _KernelGraph:
         token = self._token_before(cluster)
         if (first := cluster.candidates[0].root).op is HOST:
             host = first.with_inputs([token, *map(self.value, data_inputs(first))])
-            self._finished[cluster] = self._values[first] = host
+            self.finished[cluster] = self._values[first] = host
             self.effects.append(ops.item(host, 0))
         else:
-            self._finished[cluster] = self._add_kernel(cluster, token, group)
+            self.finished[cluster] = self._add_kernel(cluster, token, group)
 
     def _token_before(self, cluster: Ordered) -> Node:
         for need in cluster.needs:
-            if need not in self._finished:  # It has no kernel of its own.
-                self._finished[need] = self._token_before(need)
-        return ops.update_state(*(self._finished[need] for need in cluster.needs))
+            if need not in self.finished:  # It has no kernel of its own.
+                self.finished[need] = self._token_before(need)
+        return ops.update_state(*(self.finished[need] for need in cluster.needs))
 
     def _add_kernel(self, cluster: Cluster, token: Node, group: tuple[int, Size | None] | None) -> Node:
         roots = [candidate.root for candidate in cluster.candidates]

@@ -51,6 +51,7 @@ class Clock:
 
     def __init__(self, graph: Graph) -> None:
         self.times: dict[Node, int] = {}
+        self.gaps: dict[Node, int] = {}  # the time beyond one step that a contraction takes
         losses = {output for output in graph.outputs if not output.rank}
         now, step = 0, 1
         for node in graph.nodes:
@@ -58,7 +59,7 @@ class Clock:
             if node in losses:
                 losses, step = set(), LONG_GAP
             elif node.op.kind is Kind.CONTRACT:
-                now, step = now + step, 1
+                self.gaps[node], now, step = step - 1, now + step, 1
         self.urgent: set[Node] = set()
         self._last_use = dict(self.times)
         for node in reversed(graph.nodes):

@@ -14,6 +14,15 @@ class Gpu:
     deterministic: bool = False
 
     @property
+    def has_tma(self) -> bool:
+        """Whether the tensor memory accelerator can copy whole tiles to shared memory."""
+        return self.capability >= 90
+
+    @property
+    def has_fast_float64(self) -> bool:
+        return self.capability in (80, 90, 100)
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start while the one before it ends."""
         return self.capability >= 90

@@ -1,39 +1,39 @@
 """NVIDIA GPUs: Triton for most kernels, vendors' libraries for the rest, and CUDA graphs to launch them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
-from graphkiln.backends.gpu.codegen.assembler import TRITON_VERSION, assemble_all
+from graphkiln.backends.gpu.autotuner import LIBRARY_CALL, Autotuner
+from graphkiln.backends.gpu.codegen.assembler import TRITON_VERSION
+from graphkiln.backends.gpu.codegen.contraction import Product
+from graphkiln.backends.gpu.codegen.kernel import Schedule
 from graphkiln.backends.gpu.codegen.launches import (
-    POINTER_ALIGNMENT,
-    Source,
-    Uses,
-    generate,
-    is_plain_map,
     launch_name,
-    launch_text,
 )
-from graphkiln.backends.gpu.cost_model import GpuCuts, GpuPreferences, prefers_library
+from graphkiln.backends.gpu.codegen.memory_bound import is_plain_map
+from graphkiln.backends.gpu.cost_model import GpuCuts, GpuPreferences, needs_library, prefers_library, suits_library
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.executor.contexts import describe_gpu
 from graphkiln.backends.gpu.executor.program import GpuProgram
+from graphkiln.backends.gpu.kernel_compiler import TritonCompiler
 from graphkiln.backends.gpu.passes.buffers import gather_accumulators, with_room_for_streams
 from graphkiln.backends.gpu.passes.horizontal_fusion import pack_kernels
-from graphkiln.backends.gpu.passes.selection import put_operands_in_memory, select_layers, select_routines
+from graphkiln.backends.gpu.passes.padding import pad_products
+from graphkiln.backends.gpu.passes.routines import possible_calls, put_operands_in_memory, select_routines
+from graphkiln.backends.gpu.passes.selection import select_layers
+from graphkiln.backends.gpu.passes.sinking import sink_weight_gradients
+from graphkiln.backends.gpu.passes.variance import sum_squares_in_one_pass
+from graphkiln.backends.gpu.schedules import schedules_for
 from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.backends.target import Rewrite, Target
-from graphkiln.compat.system import thread_cores
-from graphkiln.fusion.kernels import fuse
-from graphkiln.fusion.roots import free_to_clone
+from graphkiln.fusion.kernels import contraction_kernels, fuse
 from graphkiln.fusion.tile_groups import UNTILED
 from graphkiln.ir import Graph, Node
-from graphkiln.ir.ops.effects import ASSIGN
-from graphkiln.ir.ops.regions import ITEM, KERNEL
-from graphkiln.ir.ops.target_ops import LIBRARY, flops_of
-from graphkiln.ir.ops.views import JOIN, without_reshapes
-from graphkiln.ir.symbolic import Symbol, divides
-from graphkiln.memory.buffers import Buffers, Overwrites
+from graphkiln.ir.ops.reductions import CONTRACT
+from graphkiln.ir.ops.regions import KERNEL
+from graphkiln.memory.buffers import Buffers
 from graphkiln.passes.chunking.chunks import Chunking, chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
@@ -44,11 +44,11 @@ from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 from graphkiln.passes.slices import narrow_contractions
 from graphkiln.passes.softmax_gradient import share_softmax_with_gradient
-from graphkiln.runtime import cache
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
+from graphkiln.runtime.settings import autotuning_seconds
 
-_CHUNKING = Chunking(32 << 20, 512, 8)
+_CHUNKING = Chunking(32 << 20, 512, most=4, rows_for_each_term=2)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,17 @@ class GpuTarget(Target):
 
     gpu: Gpu
     index: int | None
+    autotuning_seconds: float = 0
     triton_version: str = TRITON_VERSION
+
+    @cached_property
+    def autotuner(self) -> Autotuner:
+        return Autotuner(self.gpu, self.index, self.autotuning_seconds, self.machine)
+
+    @property
+    def machine(self) -> str:
+        """Whatever changes a kernel's machine code, beside its text."""
+        return repr((self.gpu, self.index is not None, self.triton_version))
 
     @property
     def title(self) -> str:
@@ -66,7 +76,7 @@ class GpuTarget(Target):
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         return [
             share_softmax_with_gradient,
-            select_layers,
+            partial(select_layers, gpu=self.gpu),
             expand_composites,
             commit_effects,
             widen_half_precision,
@@ -75,17 +85,44 @@ class GpuTarget(Target):
             simplify,
             narrow_contractions,
             merge_sums,
+            pad_products,
+            simplify,
             partial(chunk_huge_intermediates, chunks=_CHUNKING),
-            partial(select_routines, prefers_library=partial(prefers_library, gpu=self.gpu)),
+            partial(select_routines, is_wanted=partial(needs_library, gpu=self.gpu)),
             partial(shape_reductions, cuts=GpuCuts(self.gpu)),
+            partial(sum_squares_in_one_pass, gpu=self.gpu),
+            sink_weight_gradients,
         ]
 
     def fuse(self, graph: Graph) -> Graph:
-        graph = put_operands_in_memory(graph, free_to_clone(graph))
-        return pack_kernels(fuse(graph, threads=UNTILED, preferences=GpuPreferences()), is_plain_map)
+        """A product that leaves for the library frees its epilogue, which may change the choice for another."""
+        while chosen := self._better_in_library(graph):
+            graph = select_routines(graph, chosen.__contains__)
+        fused = fuse(put_operands_in_memory(graph), threads=UNTILED, preferences=GpuPreferences(self.gpu))
+        self.autotuner.tune([node for node in fused.nodes if node.op is KERNEL])
+        return pack_kernels(fused, is_plain_map)
+
+    def _better_in_library(self, graph: Graph) -> set[Node]:
+        if not (offered := list(filter(suits_library, possible_calls(graph)))):
+            return set()
+        trial = contraction_kernels(put_operands_in_memory(graph), GpuPreferences(self.gpu))
+        kernels = dict(zip((node for node in graph.nodes if node.op is CONTRACT), trial, strict=True))
+        self.autotuner.tune([kernels[node] for node in offered], has_routines=True)
+        bodies = {body for body in {kernels[node].attrs["body"] for node in offered} if self._prefers_library(body)}
+        return {node for node in offered if kernels[node].attrs["body"] in bodies}
+
+    def _prefers_library(self, body: Graph) -> bool:
+        if timings := self.autotuner.timings(body):
+            return min(timings, key=timings.__getitem__) == LIBRARY_CALL
+        return prefers_library(Product(body), self.schedules(body)[0], self.gpu)
+
+    def schedules(self, body: Graph) -> list[Schedule]:
+        """Best first, by measurement if there is one."""
+        timings = self.autotuner.timings(body)
+        return sorted(schedules_for(body, self.gpu), key=lambda schedule: timings.get(schedule, math.inf))
 
     def kernel_compiler(self) -> KernelCompiler:
-        return _TritonCompiler(self)
+        return TritonCompiler(self.gpu, self.index is not None, self.machine, self.schedules)
 
     def fit_buffers(self, buffers: Buffers) -> Buffers:
         gather_accumulators(buffers)
@@ -110,64 +147,4 @@ def gpu_target(index: int | None, allows_tf32: bool = False, deterministic: bool
         raise UnusableGpu(f"Triton {TRITON_VERSION} is too old: this target needs {needed[0]}.{needed[1]} or newer")
     if gpu.capability < 80:
         raise UnusableGpu(f"the GPU's compute capability is {gpu.capability / 10}, and 8.0 or more is needed")
-    return GpuTarget(replace(gpu, allows_tf32=allows_tf32, deterministic=deterministic), index)
-
-
-def _maker_of(value: Node) -> tuple[Graph, int]:
-    result = without_reshapes(value)
-    body: Graph = result.inputs[0].attrs["body"]
-    return body, len(body.parameters) + result.attrs["position"]
-
-
-class _TritonCompiler(KernelCompiler):
-    """An object is one launch, which may hold several kernels."""
-
-    def __init__(self, target: GpuTarget) -> None:
-        is_compiled = target.index is not None
-        super().__init__(repr((target.gpu, is_compiled, target.triton_version)), threads=1)
-        self._gpu, self._is_compiled = target.gpu, is_compiled
-        self._uses: dict[Graph, Uses] = {}
-        self._kernels: dict[str, Source] = {}
-        self._launches: list[str] = []
-
-    def generate(self, graph: Graph) -> Overwrites:
-        self._note_uses(graph)
-        overwrites = super().generate(graph)
-        for body, code in self.codes.items():
-            ops = tuple(
-                body.outputs[0].attrs["routine"] if op == LIBRARY.name else op for op in code.ops if op != ITEM.name
-            )
-            self.codes[body] = code._replace(flops=code.flops + sum(map(flops_of, body.nodes)), ops=ops)
-        packs: dict[object, set[str]] = {}
-        for node in graph.nodes:
-            if node.op is KERNEL:
-                packs.setdefault(node.attrs["region"], set()).add(self.codes[node.attrs["body"]].name)
-        self._launches = list(map(launch_name, packs.values()))
-        for name, kernels in zip(self._launches, packs.values(), strict=True):
-            if name not in self._texts:
-                self._texts[name] = launch_text([self._kernels[kernel] for kernel in kernels])
-        return overwrites
-
-    def _note_uses(self, graph: Graph) -> None:
-        assigned = (effect.inputs[1] for effect in graph.effects if effect.op is ASSIGN)
-        self._uses = {_maker_of(value)[0]: Uses(is_gated=True) for value in assigned}
-        for node in graph.nodes:
-            if node.op is JOIN and not all(divides(POINTER_ALIGNMENT, part.tensor.nbytes) for part in node.inputs):
-                for body, number in map(_maker_of, node.inputs):
-                    uses = self._uses.get(body, Uses())
-                    self._uses[body] = uses._replace(unaligned=tuple(sorted({*uses.unaligned, number})))
-
-    def _name(self, body: Graph, description: str) -> str:
-        return f"kernel_{cache.cache_key(super()._name(body, description), repr(self._uses.get(body)))[:16]}"
-
-    def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Source:
-        self._kernels[name] = generate(name, body, symbols, self._uses.get(body, Uses()), self._gpu)
-        return self._kernels[name]
-
-    def _object_names(self) -> list[str]:
-        return self._launches
-
-    def _assemble(self, texts: Sequence[str]) -> list[bytes]:
-        if not self._is_compiled:
-            return [text.encode() for text in texts]
-        return assemble_all(texts, self._gpu, len(thread_cores()))
+    return GpuTarget(replace(gpu, allows_tf32=allows_tf32, deterministic=deterministic), index, autotuning_seconds())

@@ -34,14 +34,14 @@ def _reduce_reference(x: Any, combiner: str, axes: tuple[int, ...]) -> Any:
     return np.asarray(_COMBINERS[combiner].reduce(wide, axes, wide.dtype, initial=initial)).astype(x.dtype)
 
 
-def _infer_block_reduce(x: Tensor, combiner: str, block: int) -> Tensor:
+def _infer_block_reduce(x: Tensor, combiner: str, block: int, dtype: DType | None = None) -> Tensor:
     require(len(x.shape) == 2, "takes a matrix")
-    return Tensor(x.dtype, (1 if block == ALL_ROWS else ceil_divide(x.shape[0], block), x.shape[1]))
+    return Tensor(dtype or x.dtype, (1 if block == ALL_ROWS else ceil_divide(x.shape[0], block), x.shape[1]))
 
 
-def _block_reduce_reference(x: Any, combiner: str, block: int) -> Any:
+def _block_reduce_reference(x: Any, combiner: str, block: int, dtype: DType | None = None) -> Any:
     if block == ALL_ROWS:
-        return _reduce_reference(x, combiner, (0,))[None]
+        return _reduce_reference(x.astype(dtype.numpy) if dtype else x, combiner, (0,))[None]
     rows = [_reduce_reference(x[start : start + block], combiner, (0,)) for start in range(0, len(x), block)]
     return np.array(rows, x.dtype).reshape(len(rows), x.shape[1])
 
@@ -136,6 +136,7 @@ def _scatter_in_order_reference(values: Any, targets: Any, combiner: str, count:
 
 REDUCE = Op("reduce", Kind.REDUCE, _infer_reduce, _reduce_reference, cost=1)
 # One partial result for each block of rows. Any kernel that walks those rows can carry it.
+# With `ALL_ROWS`, a `dtype` is that of the row to which the workers add their shares.
 BLOCK_REDUCE = Op("block_reduce", Kind.REDUCE, _infer_block_reduce, _block_reduce_reference, cost=2)
 # With a `dtype`, the operands may be narrower: they are widened to it exactly, and it is the result's.
 # With a `block`, it is "mk,kn->mn" on integers, and each block of the sum is scaled. Further operands are the left's

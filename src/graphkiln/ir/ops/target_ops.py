@@ -31,7 +31,8 @@ def _infer_key_gradient(query: Tensor, key: Tensor, value: Tensor, *_: Type, dty
     return _by_position(key, dtype), _by_position(value, dtype)
 
 
-# Each takes the query, key, value, mask, dropout factors and scale; a scalar mask or factor stands for none.
+# Each takes the query, key, value, mask, dropout factors and scale, and how many leading keys the mask allows each
+# query (for the keys' gradient, trailing queries each key). A scalar mask, factor or count stands for none.
 # Results in `dtype` are (batch, length, heads, features). The first gives the output, shift and factor.
 ATTEND = Op("attend", Kind.CONTRACT, _infer_attend, None)
 # Also takes the output's gradient, the shift, the factor and the output. Also gives each row's gradient times output.

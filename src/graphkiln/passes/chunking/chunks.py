@@ -35,18 +35,23 @@ class Chunking(NamedTuple):
     fewest_rows: int = 256  # Each chunk reads the weights again.
     most: int = 16  # that are written out
     can_loop: bool = False
+    rows_for_each_term: int = 0  # of the sum. Each chunk reads and writes a weight's whole gradient too.
+
+    def _fewest_rows(self, seed: Seed) -> int:
+        roles = roles_of(seed.node)
+        return max(self.fewest_rows, self.rows_for_each_term * hint_of(roles.extent(roles.summed)))
 
     def height(self, seed: Seed) -> Size:
         """The rows of one chunk. It never depends on the number of threads, since it orders the sums."""
         if seed.is_batched:
             return maximum(FEWEST_ROWS, MOST_SCORES // maximum(seed.columns, 1))
         row_bytes = product(with_axis(seed.node.shape, seed.axis, 1)) * seed.node.dtype.itemsize
-        return maximum(self.fewest_rows, self.nbytes // maximum(row_bytes, 1))
+        return maximum(self._fewest_rows(seed), self.nbytes // maximum(row_bytes, 1))
 
     def typical_count(self, seed: Seed) -> int:
         if seed.is_batched:
             return hint_of(ceil_divide(seed.rows, self.height(seed)))
-        return min(round(typical_bytes(seed.node) / self.nbytes), hint_of(seed.rows) // self.fewest_rows)
+        return min(round(typical_bytes(seed.node) / self.nbytes), hint_of(seed.rows) // self._fewest_rows(seed))
 
     def loops(self, seed: Seed) -> bool:
         if not self.can_loop or at_most(seed.rows, self.height(seed)):

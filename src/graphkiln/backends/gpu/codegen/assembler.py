@@ -23,6 +23,7 @@ from graphkiln.backends.gpu.codegen import intrinsics
 from graphkiln.backends.gpu.device import Gpu
 
 TRITON_VERSION: str = triton.__version__
+_TENSOR_MEMORY_COLUMNS = 512  # of a Blackwell multiprocessor
 _language = threading.Lock()  # The interpreter patches `triton.language` for all threads while it runs.
 Launch = dict[str, Any]  # as `launch_text` describes it
 
@@ -59,11 +60,14 @@ def triton_kernel(launch: Launch, gpu: Gpu) -> Any:
     # A fused multiply-add would make `x * s - max(x * s)` positive, and flushing loses subnormal results.
     options = {"num_warps": launch["warps"], "enable_fp_fusion": False, "enable_reflect_ftz": False}
     target = GPUTarget("cuda", gpu.capability, 32)
+    options["maxnreg"] = launch["registers"]
     for options["num_stages"] in range(launch["stages"], 0, -1):
         kernel = triton.compile(source, target, options)
         if kernel.metadata.shared <= gpu.shared_bytes:
             break
-    if stack_bytes(kernel):  # Left to itself, the assembler spills a little to fit more blocks.
+    if not launch["registers"] and stack_bytes(
+        kernel
+    ):  # Left to itself, the assembler spills a little to fit more blocks.
         options["maxnreg"] = min(255, 2048 // launch["warps"])
         return triton.compile(source, target, options)
     return kernel
@@ -78,9 +82,18 @@ def stack_bytes(kernel: Any) -> int:
 
 
 def compiled(launch: Launch, gpu: Gpu) -> Launch:
-    """Adds the machine code, and how much shared memory it takes."""
+    """Adds the machine code, and what one block of it takes."""
     kernel = triton_kernel(launch, gpu)
-    return {**launch, "code": base64.b64encode(kernel.asm["cubin"]).decode(), "shared": kernel.metadata.shared}
+    needs = kernel.metadata
+    memory = {"shared": needs.shared, "tensor_memory": needs.tmem_size or 0, "scratch": needs.global_scratch_size}
+    return {**launch, "code": base64.b64encode(kernel.asm["cubin"]).decode(), **memory}
+
+
+def fits(launch: Launch, gpu: Gpu) -> bool:
+    """Triton compiles a kernel that asks for more than the card has, and only its launch would fail."""
+    return bool(
+        launch.get("shared", 0) <= gpu.shared_bytes and launch.get("tensor_memory", 0) <= _TENSOR_MEMORY_COLUMNS
+    )
 
 
 def assemble_all(texts: Sequence[str], gpu: Gpu, threads: int) -> list[bytes]:

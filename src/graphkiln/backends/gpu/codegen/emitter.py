@@ -55,15 +55,12 @@ class Accumulate(Store):
     """Adds to memory atomically. The runtime zeroes it first."""
 
 
-class Computed(Value):
-    """A value that a kernel writes the text for by itself."""
+class Named(Value):
+    """A value that a kernel has already computed by itself, as the variable of this name."""
 
-    def __init__(self, dtype: DType, over: Iterable[Size], needs: Iterable[Value] = ()) -> None:
-        super().__init__(dtype, needs)
-        self.free = free_indices(*over)
-
-    def emit(self, emitter: "Emitter") -> str:
-        raise NotImplementedError
+    def __init__(self, name: str, dtype: DType, over: Iterable[Size]) -> None:
+        super().__init__(dtype)
+        self.name, self.free = name, free_indices(*over)
 
 
 class _Bound(NamedTuple):
@@ -103,19 +100,20 @@ class Emitter:
     def bind_scalar(self, symbol: Symbol, text: str) -> None:
         self._scope[symbol] = _Bound(self.let(text))
 
-    def bind_tile(self, over: Range, tile: Tile, start: str | None = None) -> None:
-        """The indices from `start` on."""
+    def bind_tile(self, over: Range, tile: Tile, start: str | None = None, is_inside: bool = False) -> None:
+        """The indices from `start` on. With `is_inside`, they are known to lie in the range."""
         indices = f"tl.arange(0, {tile.size}).to(INDEX)[{':, None' if tile.axis == 0 else 'None, :'}]"
         name = self.let(f"{start} + {indices}" if start else indices)
-        exact = divides(tile.size, over.stop) if start else over.stop == tile.size
+        exact = is_inside or (divides(tile.size, over.stop) if start else over.stop == tile.size)
         mask = None if exact else self.let(f"{name} < {self.index(over.stop)}")
         self._scope[over.symbol] = _Bound(name, mask, _joined([tile.extents, self.extents(free_indices(over.stop))]))
 
     @contextmanager
-    def counted(self, start: str, stop: str, step: int = 1) -> Iterator[str]:
+    def counted(self, start: str, stop: str, step: int = 1, flatten: bool = False) -> Iterator[str]:
         self._names += 1
         counter = f"c{self._names}"
-        self.line(f"for {counter} in range({start}, {stop}, {step}):")
+        bounds = f"{start}, {stop}, {step}"
+        self.line(f"for {counter} in {f'tl.range({bounds}, flatten=True)' if flatten else f'range({bounds})'}:")
         outer, self._scope, self._depth = self._scope, self._scope.new_child(), self._depth + 1
         yield self.let(f"tl.cast({counter}, INDEX)")
         self._scope, self._depth = outer, self._depth - 1
@@ -194,8 +192,8 @@ class Emitter:
                 return f"{self.index(value.positions[0], wide=not value.free)}.to({triton_type(value.dtype)})"
             case Load():
                 return self._load(value)
-            case Computed():
-                return value.emit(self)
+            case Named():
+                return value.name
             case Rarely():
                 return arithmetic.apply("select", list(map(self.value, value.operands)), value.dtype)
             case Reduction():

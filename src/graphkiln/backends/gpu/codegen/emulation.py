@@ -35,6 +35,7 @@ libdevice = SimpleNamespace(
     **{name: _elementwise(getattr(np, name)) for name in (*_NAMES, "tan")},
     erf=_elementwise(np.vectorize(math.erf, otypes=[float])),
 )
+exp2 = _elementwise(np.exp2)
 
 
 def to_bfloat16(x: Any) -> Any:

@@ -52,6 +52,11 @@ def _dot_in_parts(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total + tl.dot(a_high, b_high, tl.where(small == small, small, 0.0))
 
 
+def _exp2(x: tl.tensor) -> tl.tensor:
+    """One instruction, since subnormal results are zero."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
 def _await_earlier_kernels() -> None:
     cuda.gdc_wait()
     cuda.gdc_launch_dependents()
@@ -61,5 +66,5 @@ def _await_earlier_kernels() -> None:
 add, mul, max, min = map(JITFunction, (_add, _mul, _max, _min))
 to_bfloat16, from_bfloat16 = map(JITFunction, (_to_bfloat16, _from_bfloat16))
 leading_bits, parts, dot_in_parts = map(JITFunction, (_leading_bits, _parts, _dot_in_parts))
-await_earlier_kernels = JITFunction(_await_earlier_kernels)
+exp2, await_earlier_kernels = map(JITFunction, (_exp2, _await_earlier_kernels))
 reduce, scan, dot = tl.reduce, tl.associative_scan, tl.dot

@@ -14,18 +14,17 @@ from typing import Any, NamedTuple
 from graphkiln.backends.gpu.codegen.arithmetic import INTEGER_POWER, triton_type
 from graphkiln.backends.gpu.codegen.attention import attention_kernel
 from graphkiln.backends.gpu.codegen.contraction import contraction_kernel
-from graphkiln.backends.gpu.codegen.kernel import Body
+from graphkiln.backends.gpu.codegen.kernel import POINTER_ALIGNMENT, Body, Schedule, main_node
 from graphkiln.backends.gpu.codegen.memory_bound import map_kernel, rows_kernel, scan_kernel
 from graphkiln.backends.gpu.device import Gpu
-from graphkiln.ir import DType, Graph, Kind, Node, Tensor
-from graphkiln.ir.ops.reductions import BLOCK_REDUCE, CONTRACT, SCAN, row_length
+from graphkiln.ir import DType, Graph, Node, Tensor
+from graphkiln.ir.ops.reductions import CONTRACT, SCAN
 from graphkiln.ir.ops.target_ops import LIBRARY
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.serialization import to_json
 from graphkiln.ir.symbolic import Size, Symbol, divides, hint_of, of_atom
 
 LARGEST_NARROW_TOTAL = 1 << 30  # of a kernel's `cycles`, for 32-bit indices
-POINTER_ALIGNMENT = 16  # what kernels assume of every tensor whose bytes are a multiple of it
 
 
 class Uses(NamedTuple):
@@ -57,20 +56,14 @@ class Source:
         return self.body.overwrites if self.body else []
 
 
-def is_plain_map(body: Graph) -> bool:
-    """Such kernels have the same block size, whatever they compute."""
-    return not any(
-        node.op.kind in (Kind.CONTRACT, Kind.SCAN) or node.op is BLOCK_REDUCE or row_length(node) is not None
-        for node in body.nodes
-    )
-
-
-def _kernel_body(body: Graph, gpu: Gpu) -> Body:
-    if main := next((node for node in body.nodes if node.op.kind is Kind.CONTRACT), None):
-        return contraction_kernel(body, main, gpu) if main.op is CONTRACT else attention_kernel(body, main, gpu)
-    if body.outputs[0].op is SCAN:
-        return scan_kernel(body, gpu)
-    return map_kernel(body, gpu) if is_plain_map(body) else rows_kernel(body, gpu)
+def _kernel_body(body: Graph, uses: Uses, schedule: Schedule | None, gpu: Gpu) -> Body:
+    if not schedule:
+        return scan_kernel(body, gpu) if body.outputs[0].op is SCAN else map_kernel(body, gpu)
+    if not (main := main_node(body)):
+        return rows_kernel(body, schedule)
+    if main.op is CONTRACT:
+        return contraction_kernel(body, schedule, uses.unaligned, gpu)
+    return attention_kernel(body, main, schedule, gpu)
 
 
 def _argument(number: int, node: Node, unaligned: Collection[int]) -> str:
@@ -88,14 +81,16 @@ def _library_call(body: Graph, call: Node) -> dict[str, Any]:
     return {**call.attrs, "arguments": arguments, "dtypes": dtypes}
 
 
-def generate(name: str, body: Graph, sizes: Sequence[Symbol], uses: Uses, gpu: Gpu) -> Source:
+def generate(
+    name: str, body: Graph, sizes: Sequence[Symbol], uses: Uses, schedule: Schedule | None, gpu: Gpu
+) -> Source:
     arguments = [*body.parameters, *body.outputs]
     extents = dict.fromkeys(node.numel for node in body.nodes if isinstance(node.type, Tensor))
     figures = 1 + len(arguments) + len(sizes), sum([*extents, *map(of_atom, sizes)])
     nbytes = [argument.tensor.nbytes if isinstance(argument.type, Tensor) else 0 for argument in arguments]
     if body.outputs[0].op is LIBRARY:
         return Source(name, "", _library_call(body, body.outputs[0]), nbytes, None, *figures)
-    kernel = _kernel_body(body, gpu)
+    kernel = _kernel_body(body, uses, schedule, gpu)
     lines = [_argument(number, node, uses.unaligned) for number, node in enumerate(arguments)]
     lines += [f"{size.name} = tl.load(row + {number})" for number, size in enumerate(sizes, 1 + len(arguments))]
     lines += ["gate = tl.load(row).to(tl.pointer_type(tl.int64))"] * uses.is_gated
@@ -127,7 +122,9 @@ def launch_text(sources: Collection[Source]) -> str:
     main = f"@jit\ndef {entry}(table, {parameters}INDEX: tl.constexpr):\n" + textwrap.indent("\n".join(lines), "    ")
     functions = [source.text for source in sources]
     functions += [INTEGER_POWER] * any("integer_power(" in function for function in functions)
-    launch: dict[str, Any] = {"entry": entry, "warps": bodies[0].warps, "stages": bodies[0].stages}
+    schedule = bodies[0].schedule
+    launch: dict[str, Any] = {"entry": entry, "warps": schedule.warps, "stages": schedule.stages}
+    launch["registers"] = schedule.most_registers if schedule.resident else None
     launch["wide"] = any(hint_of(source.cycles) > LARGEST_NARROW_TOTAL for source in sources)
     launch["accumulators"] = {source.name: source.body.accumulators for source in sources if source.body}
     return json.dumps({**launch, "symbolic": symbolic, "text": "\n\n".join([*functions, main]) + "\n"})

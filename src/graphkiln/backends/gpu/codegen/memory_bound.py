@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from graphkiln.backends.gpu.codegen import arithmetic
 from graphkiln.backends.gpu.codegen.emitter import Accumulate, Emitter, Tile
-from graphkiln.backends.gpu.codegen.kernel import MAP_WARPS, Body, lower
+from graphkiln.backends.gpu.codegen.kernel import MAP_WARPS, Body, Schedule, lower
 from graphkiln.backends.gpu.device import Gpu, power_of_two
-from graphkiln.ir import Graph
+from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.reductions import ALL_ROWS, BLOCK_REDUCE, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import (
     Size,
+    at_most,
     ceil_divide,
     divides,
     evaluate,
@@ -41,9 +42,14 @@ from graphkiln.tile.rows import passes_along
 
 _THREADS = 32 * MAP_WARPS
 _LONGEST_HELD_ROW = 8192  # A row up to this long stays in registers between its passes.
-_ROW_PIECE = 4096
-_COLUMN_PIECE = 128
-_BLOCKS_PER_MULTIPROCESSOR = 4
+
+
+def is_plain_map(body: Graph) -> bool:
+    """Such kernels have the same block size, whatever they compute."""
+    return not any(
+        node.op.kind in (Kind.CONTRACT, Kind.SCAN) or node.op is BLOCK_REDUCE or row_length(node) is not None
+        for node in body.nodes
+    )
 
 
 def tiled_span(program: Program, number: Size, size: int, total: Size) -> tuple[Range, Size]:
@@ -59,7 +65,7 @@ def column_sum(elements: Elements, number: int, rows: Range, row: Size, block: S
     term = elements.flat(node.inputs[0], row * node.shape[1] + column)
     total, buffer = Reduction(node.attrs["combiner"], term, rows, after=column), elements.output_buffer(number)
     if node.attrs["block"] == ALL_ROWS:
-        return Accumulate(buffer, column, total)
+        return Accumulate(buffer, column, total.cast(node.dtype))
     return Store(buffer, flatten((block, column), node.shape), total)
 
 
@@ -115,7 +121,7 @@ def map_kernel(body: Graph, gpu: Gpu) -> Body:
         rows, row = tiled_span(program, row_piece, down, extent // width)
         columns, column = tiled_span(program, column_piece, across, width)
         program.add(Loop(rows, [Loop(columns, writes(row * width + column))]))
-        return lower(program, {rows.symbol: Tile(0, down), columns.symbol: Tile(1, across)}, MAP_WARPS)
+        return lower(program, {rows.symbol: Tile(0, down), columns.symbol: Tile(1, across)}, Schedule(down, across))
     spare_rows = 1
     if trips >= 16 and hint_of(extent) < 512 * gpu.multiprocessors:
         # Too few results to fill the GPU, so each reduction is spread over threads too.
@@ -124,71 +130,58 @@ def map_kernel(body: Graph, gpu: Gpu) -> Body:
     size = min(size, power_of_two(extent)) if isinstance(extent, int) else size
     over, position = tiled_span(program, program.grid(ceil_divide(extent, size)), size, extent)
     program.add(Loop(over, writes(position)))
-    return lower(program, {over.symbol: Tile(1, size)}, MAP_WARPS, spare_rows=spare_rows)
-
-
-def rows_per_block(rows: int, width: int, gpu: Gpu) -> int:
-    """How many rows one block takes, in a kernel that sums columns."""
-    fewest = max(2048 // power_of_two(width), 2)
-    return power_of_two(rows // (_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors), fewest)
+    return lower(program, {over.symbol: Tile(1, size)}, Schedule(spare_rows, size), spare_rows)
 
 
 def fits_in_registers(width: Size, beside_column_sums: bool) -> bool:
     return isinstance(width, int) and width <= _LONGEST_HELD_ROW // (2 if beside_column_sums else 1)
 
 
-def _warps_for(elements: int) -> int:
+def warps_for(elements: int) -> int:
     return power_of_two(elements // 256, 1, 16)
 
 
-class _RowTiling(NamedTuple):
-    block: int  # the rows of one unit
-    down: int
-    across: int
-    is_held: bool = True  # One tile spans a unit's columns.
+class Rows(NamedTuple):
+    """The matrix that a kernel of row reductions and column sums walks."""
+
+    count: Size
+    width: Size
+    is_stitched: bool  # It reduces along rows, and so keeps them whole.
+    column_sums: dict[int, Node]  # by the output's number
+
+    @staticmethod
+    def of(body: Graph) -> "Rows":
+        sums = {number: node for number, node in enumerate(body.outputs) if node.op is BLOCK_REDUCE}
+        for node in body.nodes:
+            if (width := row_length(node)) is not None:
+                return Rows(node.numel, width, True, sums)
+        count, width = next(iter(sums.values())).inputs[0].shape
+        return Rows(count, width, False, sums)
 
 
-def _row_tiling(count: int, width: Size, is_stitched: bool, block: int | None, gpu: Gpu) -> _RowTiling:
-    """`block` is that of the kernel's column sums, if it has any. Only a stitched kernel keeps its rows whole."""
-    is_held = not is_stitched or fits_in_registers(width, block is not None)
-    widest = _COLUMN_PIECE if not is_stitched else _LONGEST_HELD_ROW if is_held else _ROW_PIECE
-    across = power_of_two(hint_of(width), 1, widest)
-    if block is None:
-        down = power_of_two(count // (2 * gpu.multiprocessors), max(64 // across, 1), max(1024 // across, 1))
-        return _RowTiling(down, down, across, is_held)
-    if block == ALL_ROWS:
-        block = rows_per_block(count * (1 if is_stitched else max(hint_of(width) // across, 1)), across, gpu)
-    assert is_held, "fusion sums no columns beside long rows"
-    return _RowTiling(block, min(block, max((1024 if is_stitched else 2048) // across, 1)), across)
-
-
-def rows_kernel(body: Graph, gpu: Gpu) -> Body:
+def rows_kernel(body: Graph, schedule: Schedule) -> Body:
     """Reductions along rows and over blocks of rows, with the maps around them."""
-    stitch = next((node for node in body.nodes if row_length(node) is not None), None)
-    partials = {number: node for number, node in enumerate(body.outputs) if node.op is BLOCK_REDUCE}
-    partial = next(iter(partials.values()), None)
-    count, width = (stitch.numel, row_length(stitch)) if stitch else next(iter(partials.values())).inputs[0].shape
-    assert width is not None
-    tiling = _row_tiling(hint_of(count), width, bool(stitch), partial.attrs["block"] if partial else None, gpu)
-    program = Program()
-    elements = Elements(body, program)
-    counts = ceil_divide(count, tiling.block), 1 if stitch else ceil_divide(width, tiling.across)
+    (count, width, stitch, partials), program = Rows.of(body), Program()
+    elements, height = Elements(body, program), schedule.block or schedule.rows
+    counts = ceil_divide(count, height), 1 if stitch else ceil_divide(width, schedule.columns)
     block, piece = unflatten(program.grid(product(counts)), counts)
-    rows, row = tiled_span(program, block, tiling.block, count)
+    rows, row = tiled_span(program, block, height, count)
     columns = program.range(width, tiled=True)
-    columns, column = (columns, columns.index) if stitch else tiled_span(program, piece, tiling.across, width)
+    columns, column = (columns, columns.index) if stitch else tiled_span(program, piece, schedule.columns, width)
     elements.enter_row(row, columns)
     sums: list[Statement] = [column_sum(elements, number, rows, row, block, column) for number in partials]
     maps = {number: node for number, node in enumerate(body.outputs) if number not in partials}
     after = {number: elements.write(number, row) for number, x in maps.items() if stitch and loop_extent(x) == count}
     along = [elements.write(number, row * width + column) for number in maps if number not in after]
-    if tiling.is_held:
-        carried = [value for value in values_used(sums) if isinstance(value, Reduction)]
+    if not stitch or at_most(width, schedule.columns):
+        totals = values_below(values_used(sums), lambda value: isinstance(value, Reduction))
+        carried = [value for value in totals if isinstance(value, Reduction)]
         program.add(Loop(columns, [Loop(rows, [*along, *after.values()], carried), *sums]))
     else:
+        assert not sums, "fusion sums no columns beside long rows"
         program.add(Loop(rows, [*passes_along(columns, along, [*after.values()]), *after.values()]))
-    tiles = {rows.symbol: Tile(0, tiling.down), columns.symbol: Tile(1, tiling.across)}
-    return lower(program, tiles, _warps_for(tiling.down * tiling.across))
+    tiles = {rows.symbol: Tile(0, schedule.rows), columns.symbol: Tile(1, schedule.columns)}
+    return lower(program, tiles, schedule)
 
 
 def scan_kernel(body: Graph, gpu: Gpu) -> Body:
@@ -215,4 +208,4 @@ def scan_kernel(body: Graph, gpu: Gpu) -> Body:
         stored_at = Index(position).positions[0]
         emitter.store(elements.output_buffer(0), stored_at, result, frozenset([lines.symbol, steps.symbol]))
         emitter.line(f"{carry} = {arithmetic.apply(combiner, [carry, total], dtype)}")
-    return Body(emitter.lines, program.units, _warps_for(down * across))
+    return Body(emitter.lines, program.units, Schedule(down, across, warps_for(down * across)))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.backends.gpu.codegen.launches import POINTER_ALIGNMENT
+from graphkiln.backends.gpu.codegen.kernel import POINTER_ALIGNMENT
 from graphkiln.backends.gpu.executor.contexts import ExecutionContext, Signal
 from graphkiln.backends.gpu.executor.unroller import NUMBER, Place
 

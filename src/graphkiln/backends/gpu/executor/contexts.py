@@ -17,12 +17,13 @@ import numpy as np
 import torch
 
 from graphkiln.backends.gpu.codegen.assembler import Launch, compiled, interpreted
-from graphkiln.backends.gpu.device import Gpu
+from graphkiln.backends.gpu.device import Gpu, power_of_two
 from graphkiln.backends.gpu.executor import cuda
 from graphkiln.compat import cuda as torch_cuda
 from graphkiln.memory.streams import Task
 
 STREAMS = 4
+_IDENTITY = "text", "warps", "stages", "registers"  # of a launch's machine code
 _QUEUEING_CYCLES = 100_000  # for each launch
 # Queues work on a stream. With the flag, a generated kernel may start while the one before it ends.
 Issue = Callable[[int, bool], None]
@@ -148,7 +149,7 @@ class _CudaSignal(Signal):
         self._event.wait()
 
 
-_functions: dict[tuple[int, str, bool], tuple[c_void_p, int]] = {}  # never unloaded, as a graph may be in flight
+_functions: dict[tuple[int, str, bool], tuple[c_void_p, Launch]] = {}  # never unloaded, as a graph may be in flight
 
 
 class CudaExecutionContext(ExecutionContext):
@@ -166,6 +167,7 @@ class CudaExecutionContext(ExecutionContext):
         with self.driver_context:
             # Only captures use these, so the workspaces that libraries keep for them lie in the graphs' own pool.
             self._streams, self._handover = [cuda.new_stream() for _ in range(STREAMS)], cuda.Event()
+        self._scratch: list[torch.Tensor] = []
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def is_on_device(self, address: int, nbytes: int) -> bool:
@@ -186,12 +188,24 @@ class CudaExecutionContext(ExecutionContext):
         )
 
     def kernel(self, launch: Launch, wide: bool, blocks: int, table: torch.Tensor, numbers: Sequence[int]) -> Issue:
-        if (key := (self.device.index, launch["text"], wide)) not in _functions:
+        if (key := (self.device.index, repr([launch[part] for part in _IDENTITY]), wide)) not in _functions:
             built = launch if launch["wide"] == wide else compiled({**launch, "wide": wide}, self._gpu)
-            code, shared_bytes = base64.b64decode(built["code"]), built["shared"]
-            _functions[key] = cuda.load_function(code, launch["entry"], shared_bytes), shared_bytes
-        function, shared_bytes = _functions[key]
-        return cuda.launcher(function, blocks, 32 * launch["warps"], shared_bytes, [table.data_ptr(), *numbers])
+            _functions[key] = (
+                cuda.load_function(base64.b64decode(built["code"]), built["entry"], built["shared"]),
+                built,
+            )
+        function, built = _functions[key]
+        words, scratch = [table.data_ptr(), *numbers], self._scratch_by_stream(blocks * built["scratch"])
+        return cuda.launcher(function, blocks, 32 * launch["warps"], built["shared"], words, scratch)
+
+    def _scratch_by_stream(self, nbytes: int) -> dict[int, int]:
+        """The kernels of one stream share it. An outgrown buffer is kept, since graphs hold its address."""
+        if not nbytes:
+            return {}
+        if not self._scratch or self._scratch[-1].shape[1] < nbytes:
+            self._scratch.append(self.empty((STREAMS + 1) * power_of_two(nbytes, 1 << 16)).view(STREAMS + 1, -1))
+        rows = zip((self.caller_stream, *self._streams), self._scratch[-1], strict=True)
+        return {stream: row.data_ptr() for stream, row in rows}
 
     def _follow(self, stream: int, leader: int) -> None:
         self._handover.record(leader)

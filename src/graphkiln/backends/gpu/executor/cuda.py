@@ -1,7 +1,7 @@
 """The few calls of CUDA's driver that the runtime needs. Triton's own launcher would need a C compiler."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -73,14 +73,19 @@ def load_function(code: bytes, name: str, shared_bytes: int) -> c_void_p:
 
 
 def launcher(
-    function: c_void_p, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]
+    function: c_void_p, blocks: int, threads: int, shared_bytes: int, words: Sequence[int], scratch: Mapping[int, int]
 ) -> Callable[[int, bool], None]:
-    """A function of a stream, and of whether the kernel may start while the one before it ends."""
-    values = (c_uint64 * (len(words) + 2))(*words)  # Triton adds two pointers to scratch that is never used.
+    """A function of a stream, and of whether the kernel may start while the one before it ends.
+
+    Triton adds two pointers to a kernel's arguments. The first is for TMA's descriptors: `scratch` has one for each
+    stream, if the kernel needs it.
+    """
+    values = (c_uint64 * (len(words) + 2))(*words)
     pointers = (c_void_p * len(values))(*range(ctypes.addressof(values), ctypes.addressof(values) + 8 * len(values), 8))
     configuration = _Configuration((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, ctypes.pointer(_OVERLAP))
 
-    def launch(stream: int, overlaps: bool, _keep: object = values) -> None:
+    def launch(stream: int, overlaps: bool) -> None:
+        values[-2] = scratch[stream] if scratch else 0
         configuration.stream, configuration.attribute_count = stream, overlaps
         _call("cuLaunchKernelEx", byref(configuration), function, pointers, None)
 

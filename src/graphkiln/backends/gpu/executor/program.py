@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.backends.gpu.codegen.launches import POINTER_ALIGNMENT, launch_name
+from graphkiln.backends.gpu.codegen.kernel import POINTER_ALIGNMENT
+from graphkiln.backends.gpu.codegen.launches import launch_name
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.executor import contexts
 from graphkiln.backends.gpu.executor.arguments import LARGEST_SCALAR

@@ -12,6 +12,7 @@ from graphkiln.ir.types import Tensor
 from graphkiln.passes.lifetimes import typical_bytes
 
 _TINY_BYTES = 1 << 12
+_LARGEST_TWIN_BYTES = 1 << 23  # A larger kernel fills the GPU alone, and its twins would only take memory early.
 _MOST_BODIES = 16  # A launch compiles all of its kernels together.
 _LOOK_AHEAD = 64
 _LOOK_AHEAD_FOR_TWINS = 8
@@ -88,7 +89,7 @@ class _Packer:
         self._launch_by_levels(waiting)
 
     def _mates(self, kernel: Node, later: list[Node]) -> list[Node]:
-        if _routine_of(kernel):
+        if _routine_of(kernel) or (_made_bytes(kernel) > _LARGEST_TWIN_BYTES and not self._is_feeder(kernel)):
             return []
         ready = [other for other in later if other not in self._done and self._needs[other] <= self._done]
         if not self._is_feeder(kernel):

@@ -1,15 +1,16 @@
-"""Kernel selection for a GPU: which layers become one generated kernel, and which go to a vendor's library."""
+"""Layer selection for a GPU: attention becomes one kernel, and a convolution a product or a call of cuDNN."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from graphkiln.backends.gpu.device import Gpu
 from graphkiln.ir import DType, Graph, Node, Tensor, ops
 from graphkiln.ir.library.attention import Options
 from graphkiln.ir.library.sampling import dropout
 from graphkiln.ir.library.spatial.convolution import Geometry
 from graphkiln.ir.library.spatial.windows import channels_first, channels_last
-from graphkiln.ir.ops.maps import ADD, CAST, COPY, RECOMPUTE
-from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, roles_of
+from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM, OPERAND
 from graphkiln.ir.ops.target_ops import (
     ATTEND,
@@ -19,17 +20,34 @@ from graphkiln.ir.ops.target_ops import (
     narrowed,
     narrowest_type,
 )
-from graphkiln.ir.ops.views import BROADCAST, flatten, source_index, strides_of
-from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, dot, of_atom, substitute, symbols_of
+from graphkiln.ir.ops.views import BROADCAST, with_axis
+from graphkiln.ir.symbolic import Shape, Size, at_most, hint_of, product
 
 _WIDEST_HEAD_BYTES = 512
+_HEADS_IN_A_BLOCK = 192  # The smallest tiles take no more shared memory than this many positions' features.
+_SHORTEST_SUMMARIZED = 384  # A shorter mask is cheaper to read whole than to summarize.
 _BY_POSITION = 0, 2, 1, 3
 
 
-def _attention_operands(tensors: Sequence[Any], seed: Node | None, options: Options) -> tuple[list[Node], Any] | None:
+def _clear_counts(mask: Node | None, axis: int) -> Node:
+    """How many leading keys (axis 3) the mask allows each query, or trailing queries (axis 2) each key."""
+    if not mask or mask.dtype is not DType.BOOL or hint_of(mask.shape[axis]) < _SHORTEST_SUMMARIZED:
+        return ops.constant(0, DType.I32)
+    source = mask
+    while source.op is BROADCAST:
+        source = source.inputs[0]
+    distances = ops.iota(source.shape, axis)
+    distances = distances if axis == 3 else ops.size_value(source.shape[axis] - 1) - distances
+    distances = ops.select(source, DType.I32.highest, ops.cast(distances, DType.I32))
+    return ops.broadcast(ops.reduce("min", distances, [axis], keep_axes=True), with_axis(mask.shape, axis, 1))
+
+
+def _attention_operands(
+    tensors: Sequence[Any], seed: Node | None, options: Options, gpu: Gpu
+) -> tuple[list[Node], Any] | None:
     query, key, value, mask, scale = tensors
-    dtype = narrowest_type([query, key, value])
-    fits = all(isinstance(x.shape[3], int) and x.shape[3] * dtype.itemsize <= _WIDEST_HEAD_BYTES for x in (key, value))
+    dtype, widest = narrowest_type([query, key, value]), min(_WIDEST_HEAD_BYTES, gpu.shared_bytes // _HEADS_IN_A_BLOCK)
+    fits = all(isinstance(x.shape[3], int) and x.shape[3] * dtype.itemsize <= widest for x in (key, value))
     if not fits or query.dtype is not DType.F32 or 0 in (query.numel, key.numel, value.numel):
         return None
     kept = ops.constant(1, DType.F32, (*query.shape[:3], key.shape[2]) if seed else ())
@@ -42,22 +60,23 @@ def _by_head(results: Node, position: int) -> Node:
     return ops.cast(ops.transpose(ops.item(results, position), _BY_POSITION), DType.F32)
 
 
-def _attention(*arguments: Any) -> list[Node] | None:
+def _attention(gpu: Gpu, *arguments: Any) -> list[Node] | None:
     *tensors, seed, options = arguments
-    if not (found := _attention_operands(tensors, seed, Options(*options))):
+    if not (found := _attention_operands(tensors, seed, Options(*options), gpu)):
         return None
-    results = ATTEND(*found[0], **found[1])
+    results = ATTEND(*found[0], _clear_counts(tensors[3], 3), **found[1])
     return [_by_head(results, 0), ops.item(results, 1), ops.item(results, 2)]
 
 
-def _attention_backward(grad: Node, *arguments: Any) -> list[Node] | None:
+def _attention_backward(gpu: Gpu, grad: Node, *arguments: Any) -> list[Node] | None:
     query, key, value, output, shift, factor, mask, scale, seed, options = arguments
     seed = seed and ops.recompute(seed, grad)
-    if not (found := _attention_operands([query, key, value, mask, scale], seed, Options(*options))):
+    if not (found := _attention_operands([query, key, value, mask, scale], seed, Options(*options), gpu)):
         return None
     operands, attrs = found
-    for_query = ATTEND_QUERY_GRADIENT(*operands, grad, shift, factor, output, **attrs)
-    for_others = ATTEND_KEY_GRADIENT(*operands, grad, shift, factor, ops.item(for_query, 1), **attrs)
+    for_query = ATTEND_QUERY_GRADIENT(*operands, _clear_counts(mask, 3), grad, shift, factor, output, **attrs)
+    saved = grad, shift, factor, ops.item(for_query, 1)
+    for_others = ATTEND_KEY_GRADIENT(*operands, _clear_counts(mask, 2), *saved, **attrs)
     return [_by_head(for_query, 0), _by_head(for_others, 0), _by_head(for_others, 1)]
 
 
@@ -75,14 +94,59 @@ def _windowed(routine: str, operands: Sequence[Node], shapes: Sequence[Shape], g
     return [ops.cast(channels_first(result), dtype.widened)]
 
 
+def _is_one_product(sizes: Shape, taps: Shape, counts: Shape, geometry: Geometry) -> bool:
+    """Whether the windows lie inside the image and never overlap, as in a pointwise layer or a patch embedding."""
+    axes = zip(sizes, taps, counts, *geometry[:3], strict=True)
+    return geometry.groups == 1 and all(
+        low == 0 and (tap == 1 or (tap, gap) == (step, 1)) and at_most((count - 1) * step + tap, size)
+        for size, tap, count, step, low, gap in axes
+    )
+
+
+def _patches(x: Node, taps: Shape, counts: Shape, strides: Sequence[int], dtype: DType) -> Node:
+    """One row for each window, in the order of a weight's elements."""
+    rank, shape = len(taps), (x.shape[0], *counts, x.shape[1], *taps)
+
+    def index_map(image: Size, *at: Size) -> list[Size]:
+        return [image, *(at[n] * strides[n] + at[rank + 1 + n] for n in range(rank)), at[rank]]
+
+    if product(taps) == 1:
+        windows = ops.remap(channels_last(x), shape, index_map)
+    else:
+        windows = ops.cast(COPY(ops.remap(channels_last(narrowed(x, dtype)), shape, index_map)), x.dtype)
+    return ops.reshape(windows, (product(shape[: rank + 1]), product(shape[rank + 1 :])))
+
+
+def _rounded_product(equation: str, left: Node, right: Node, dtype: DType, shape: Shape) -> Node:
+    """Rounded at once, as the library's convolution is."""
+    return ops.cast(ops.reshape(ops.cast(ops.contract(equation, left, right), dtype), shape), dtype.widened)
+
+
+def _as_matrix(weight: Node) -> Node:
+    return ops.reshape(weight, (weight.shape[0], product(weight.shape[1:])))
+
+
+def _by_pixel(x: Node) -> Node:
+    return ops.reshape(channels_last(x), (product((x.shape[0], *x.shape[2:])), x.shape[1]))
+
+
 def _convolution(x: Node, weight: Node, geometry: Any, counts: Shape) -> list[Node] | None:
-    shape = (x.shape[0], weight.shape[0], *counts)
+    shape, dtype = (x.shape[0], weight.shape[0], *counts), narrowest_type([x, weight])
+    if _is_one_product(x.shape[2:], weight.shape[2:], counts, Geometry(*geometry)):
+        patches = _patches(x, weight.shape[2:], counts, geometry[0], dtype)
+        result = _rounded_product("mk,nk->mn", patches, _as_matrix(weight), dtype, (shape[0], *counts, shape[1]))
+        return [channels_first(result)]
     return _windowed("convolution", [x, weight], [x.shape, weight.shape, shape, shape], Geometry(*geometry))
 
 
 def _convolution_transposed(y: Node, weight: Node, geometry: Any, sizes: Shape) -> list[Node] | None:
     strides, padding, dilations, groups = geometry = Geometry(*geometry)
     shape = (y.shape[0], weight.shape[1] * groups, *sizes)
+    if product(weight.shape[2:]) == 1 and _is_one_product(sizes, weight.shape[2:], y.shape[2:], geometry):
+        dtype, used = narrowest_type([y, weight]), (y.shape[0], *y.shape[2:], shape[1])
+        result = _rounded_product("mk,kn->mn", _by_pixel(y), _as_matrix(weight), dtype, used)
+        nothing = ops.constant(0, result.dtype, (y.shape[0], *sizes, shape[1]))
+        return [channels_first(ops.place(nothing, result, (0,) * y.rank, (1, *strides, 1)))]
     rest = [gap * (taps - 1) - low for gap, taps, low in zip(dilations, weight.shape[2:], padding, strict=True)]
     if set(strides) == {1} == {groups} and all(isinstance(operand, int) and operand >= 0 for operand in rest):
         # Only the forward routine can write into the arena.
@@ -94,12 +158,13 @@ def _convolution_transposed(y: Node, weight: Node, geometry: Any, sizes: Shape) 
 
 
 def _convolution_weight_gradient(x: Node, dy: Node, geometry: Any, shape: Shape) -> list[Node] | None:
+    if _is_one_product(x.shape[2:], shape[2:], dy.shape[2:], Geometry(*geometry)):
+        patches = _patches(x, shape[2:], dy.shape[2:], geometry[0], dtype := narrowest_type([x, dy]))
+        return [_rounded_product("km,kn->mn", _by_pixel(dy), patches, dtype, shape)]
     return _windowed("convolution_weight_gradient", [dy, x], [x.shape, shape, dy.shape, shape], Geometry(*geometry))
 
 
-_LAYERS: dict[str, Callable[..., list[Node] | None]] = {
-    "attention": _attention,
-    "attention_backward": _attention_backward,
+_CONVOLUTIONS: dict[str, Callable[..., list[Node] | None]] = {
     "convolution": _convolution,
     "frozen_convolution": _convolution,
     "convolution_transposed": _convolution_transposed,
@@ -107,12 +172,16 @@ _LAYERS: dict[str, Callable[..., list[Node] | None]] = {
 }
 
 
-def select_layers(graph: Graph) -> Graph:
+def select_layers(graph: Graph, gpu: Gpu) -> Graph:
     """Runs before the expander, which opens whatever is left."""
+    layers = _CONVOLUTIONS | {
+        "attention": partial(_attention, gpu),
+        "attention_backward": partial(_attention_backward, gpu),
+    }
     results: dict[Node, list[Node]] = {}
 
     def select(node: Node, inputs: list[Node]) -> Node | None:
-        if node.op is COMPOSITE and (layer := _LAYERS.get(node.attrs["name"])):
+        if node.op is COMPOSITE and (layer := layers.get(node.attrs["name"])):
             operands = iter(inputs)
             arguments = [next(operands) if setting == OPERAND else setting for setting in node.attrs["settings"]]
             if found := layer(*arguments):
@@ -123,103 +192,3 @@ def select_layers(graph: Graph) -> Graph:
         return None
 
     return graph.rewritten(select)
-
-
-def _matrix_product(contraction: Node, dtype: DType, bias: Node | None = None) -> Node:
-    roles, result = roles_of(contraction), contraction.attrs["result"]
-    sides = list(zip(contraction.inputs, (contraction.attrs["left"], contraction.attrs["right"]), strict=True))
-    if not set(roles.rows) <= set(sides[0][1]) or not set(roles.columns) <= set(sides[1][1]):
-        sides.reverse()
-    wanted = (roles.batch, roles.rows, roles.summed), (roles.batch, roles.summed, roles.columns)
-    operands = [
-        ops.reshape(
-            ops.transpose(narrowed(x, dtype), list(map(own.index, "".join(parts)))), [*map(roles.extent, parts)]
-        )
-        for (x, own), parts in zip(sides, wanted, strict=True)
-    ]
-    letters = roles.batch + roles.rows + roles.columns
-    made = Tensor(dtype, tuple(map(roles.extent, roles[:3])))
-    product = LIBRARY(*operands, *filter(None, [bias]), routine="matmul", settings=(), result=made)
-    return ops.transpose(ops.reshape(product, [roles.sizes[x] for x in letters]), list(map(letters.index, result)))
-
-
-def _bias_of(addend: Node, contraction: Node, dtype: DType) -> Node | None:
-    roles = roles_of(contraction)
-    is_matrix = contraction.rank == 2 and len(roles.rows) == len(roles.columns) == 1
-    if is_matrix and addend.op is BROADCAST and addend.inputs[0].shape == (1, contraction.shape[1]):
-        return narrowed(addend.inputs[0], dtype) if narrowest_type(addend.inputs) is dtype else None
-    return None
-
-
-def select_routines(graph: Graph, prefers_library: Callable[[Node, DType], bool]) -> Graph:
-    """A half-precision product goes to the library only with the cast that rounds it."""
-    outputs, new = set(graph.outputs), {node: node for node in graph.parameters}
-
-    def is_private(node: Node) -> bool:
-        return len(graph.users[node]) == 1 and node not in outputs
-
-    def rounded_product(total: Node, dtype: DType) -> Node | None:
-        product, bias = total, None
-        if total.op is ADD and is_private(product := total.inputs[0]) and product.op is CONTRACT:
-            if not (bias := _bias_of(new[total.inputs[1]], product, dtype)):
-                return None
-        elif total.op is not CONTRACT:
-            return None
-        is_wanted = narrowest_type(product.inputs) is dtype and prefers_library(product, dtype)
-        return _matrix_product(new[product], dtype, bias) if is_wanted and new[product].op is CONTRACT else None
-
-    def select(node: Node, inputs: list[Node]) -> Node:
-        found = None
-        if node.op is BUCKET:
-            found = LIBRARY(*inputs, routine="bucket", settings=(), result=node.tensor)
-        elif node.op is CAST and node.dtype.is_half and is_private(node.inputs[0]):
-            found = rounded_product(node.inputs[0], node.dtype)
-        elif node.op is CONTRACT and node.dtype.is_float and not narrowest_type(node.inputs).is_half:
-            found = _matrix_product(node.with_inputs(inputs), node.dtype) if prefers_library(node, node.dtype) else None
-        new[node] = found or node.with_inputs(inputs)
-        return new[node]
-
-    return graph.rewritten(select)
-
-
-def strided_view(node: Node) -> tuple[Node, Shape, Size] | None:
-    """What lies behind a node's views, with the strides and offset that give the node, if any do."""
-    axes = [Symbol(f"axis{number}", limit=size) for number, size in enumerate(node.shape)]
-    start = index = tuple(0 if axis.limit == 1 else of_atom(axis) for axis in axes)
-    while node.op.source_index or node.op is RECOMPUTE:
-        node, index = node.inputs[0], index if node.op is RECOMPUTE else source_index(node, index)
-    position, origin = flatten(index, node.shape), dict.fromkeys(axes, 0)
-    offset = substitute(position, origin)
-    strides = tuple(substitute(position, origin | {axis: 1}) - offset for axis in axes)
-    is_linear = position == offset + dot(start, strides) and symbols_of(offset).isdisjoint(axes)
-    return (node, strides, offset) if is_linear and all(at_most(0, stride) for stride in strides) else None
-
-
-def _suits_routine(routine: str, operand: Node, strides: Shape) -> bool:
-    if routine == "matmul":
-        return 1 in strides[-2:] or 1 in operand.shape[-2:]
-    return all(n == 1 or a == b for n, a, b in zip(operand.shape, strides, strides_of(operand.shape), strict=True))
-
-
-def put_operands_in_memory(graph: Graph, cloned: Collection[Node]) -> Graph:
-    """The last pass. `cloned` holds the values that fusion would compute inside their users."""
-    new = {node: node for node in graph.parameters}
-    copies: dict[Node, Node] = {}
-
-    def resolve(node: Node, inputs: list[Node]) -> Node:
-        if node.op is not LIBRARY:
-            new[node] = node.with_inputs(inputs)
-            return new[node]
-        bases, views = [], []
-        for operand in node.inputs:
-            view = strided_view(operand)
-            if view and view[0] not in cloned and _suits_routine(node.attrs["routine"], operand, view[1]):
-                bases.append(new[view[0]])
-                views.append((operand.shape, *view[1:]))
-            else:
-                bases.append(copies.get(operand) or copies.setdefault(operand, COPY(new[operand])))
-                views.append((operand.shape, strides_of(operand.shape), 0))
-        new[node] = LIBRARY(*bases, **{**node.attrs, "views": tuple(views)})
-        return new[node]
-
-    return graph.rewritten(resolve) if any(node.op is LIBRARY for node in graph.nodes) else graph
