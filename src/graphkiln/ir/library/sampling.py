@@ -4,11 +4,13 @@ Some distributions use two streams: `stream` and the next.
 """
 
 import math
+from collections.abc import Callable
 
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.symbolic import Shape
 
 STREAMS_PER_DRAW = 2
+_GAMMA_TRIES = 8  # Each is accepted at least 95% of the time, so fewer than one draw in 10^10 runs out.
 _DIGITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 
 
@@ -53,6 +55,22 @@ def normal(seed: Node, shape: Shape, first_stream: int, second_stream: int, dtyp
     length, turn = (uniform(seed, shape, number, dtype.widened) for number in (first_stream, second_stream))
     radius = ops.elementwise("sqrt", ops.elementwise("log", 1 - length) * -2)
     return radius * ops.elementwise("cos", turn * (2 * math.pi))
+
+
+def gamma(seed: Node, concentration: Node, new_stream: Callable[[], int]) -> Node:
+    """At a rate of one, by Marsaglia and Tsang's rejection method. A concentration below one is raised by one."""
+    shape, dtype, is_small = concentration.shape, concentration.dtype, concentration < 1
+    centre = ops.select(is_small, concentration + 1, concentration) - 1 / 3
+    spread, draw = 1 / ops.elementwise("sqrt", 9 * centre), centre
+    for _ in range(_GAMMA_TRIES):
+        x = normal(seed, shape, new_stream(), new_stream(), dtype)
+        step = spread * x
+        # The logarithm of the cube less its excess over one, in a form that keeps its digits for a small step.
+        shortfall = 3 * (ops.elementwise("log1p", step) - step) - step * step * (3 + step)
+        is_accepted = -exponential(seed, shape, new_stream(), dtype) < 0.5 * x * x + centre * shortfall
+        draw = ops.select(is_accepted, centre * (1 + step) * (1 + step) * (1 + step), draw)
+    lowering = ops.elementwise("exp", -exponential(seed, shape, new_stream(), dtype) / concentration)
+    return ops.select(is_small, draw * lowering, draw)
 
 
 def integers(seed: Node, shape: Shape, stream: int, low: Node, high: Node) -> Node:

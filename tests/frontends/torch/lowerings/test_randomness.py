@@ -129,3 +129,26 @@ def test_stock_dropout_that_no_graph_showed():
     assert_rate(result == 2, 0.5)
     assert torch.equal(result, gradient)
     assert not traced.parts.executables[0].fallbacks
+
+
+def test_gamma_draws_follow_their_distribution():
+    concentrations = torch.tensor([0.05, 0.7, 1, 2.5, 40, 1e5]).expand(20_000, -1).contiguous()
+    torch.manual_seed(0)
+    draws = kilned(lambda a: torch.distributions.Gamma(a, 1.0).sample(), fullgraph=True)(concentrations)
+    quantiles = torch.special.gammainc(concentrations.double(), draws.double()).sort(0).values
+    assert (quantiles - torch.linspace(0, 1, 20_000)[:, None]).abs().max() < 0.015  # Kolmogorov-Smirnov, at 0.03%
+
+
+def test_beta_draws_are_separate_and_pass_gradients():
+    def draws(a):
+        beta = torch.distributions.Beta(a, 3.0)
+        return beta.rsample(), beta.sample() - beta.sample()
+
+    torch.manual_seed(0)
+    a, compiled = torch.full((20_000,), 2.0, requires_grad=True), kilned(draws, False, fullgraph=True)
+    first, difference = compiled(a)
+    first.sum().backward()
+    torch.testing.assert_close(
+        torch.stack([first.mean(), a.grad.mean()]), torch.tensor([0.4, 0.12]), atol=0.005, rtol=0
+    )
+    assert difference.std() > 0.25 and not compiled_parts(compiled).eager_reasons

@@ -21,10 +21,10 @@ def partition(
     targets = set()
     for node in joint.graph.nodes:
         targets.add(node.target)
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if _draws(node):
             node.meta.pop("recompute", None)  # Saving a draw is how a checkpoint gets the same numbers.
     merged = aot_autograd.without_common_subexpressions(joint.graph)
-    if _count_output_storages(merged) == _count_output_storages(joint.graph):  # Equal results must stay separate.
+    if _count_separate(merged) == _count_separate(joint.graph):
         joint.graph = merged
     forward, backward = aot_autograd.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     if aten.convolution.default in targets and not any("as_strided" in str(target) for target in targets):
@@ -42,8 +42,13 @@ def _storage_owner(node: Any) -> Hashable:
         node = maker.args[0]
 
 
-def _count_output_storages(graph: fx.Graph) -> int:
-    return len(set(map(_storage_owner, graph.output_node().all_input_nodes)))
+def _draws(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _count_separate(graph: fx.Graph) -> tuple[int, int]:
+    """The results' storages and the random draws, which must not be merged even where their ops are equal."""
+    return len(set(map(_storage_owner, graph.output_node().all_input_nodes))), sum(map(_draws, graph.nodes))
 
 
 def _in_format(graph: fx.Graph, node: fx.Node, memory_format: torch.memory_format) -> fx.Node:

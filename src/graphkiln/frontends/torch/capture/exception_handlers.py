@@ -22,7 +22,7 @@ from graphkiln.frontends.torch.tracing.eager_checks import written_tensors
 _RUN_TIME_ERRORS = RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError
 _CHECKS_VALUES = re.compile(
     r"linalg|cholesky|inverse|solve|svd|eig|lobpcg|lowrank|^lu|matrix_power|multinomial|bernoulli|normal_?$|poisson"
-    r"|binary_cross_entropy$|assert|check$|masked_scatter|quantile|histc|histogram|^item$"
+    r"|binary_cross_entropy$|assert|check$|masked_scatter|quantile|ctc_loss|histc|histogram|^item$"
 )
 # Any other op may take integers as indices, counts or divisors.
 _TAKES_ANY_INTEGERS = re.compile(

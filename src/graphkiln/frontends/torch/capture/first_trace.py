@@ -3,18 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import fx
+from torch.nn import functional
+
 from graphkiln.compat import dynamo
+from graphkiln.frontends.torch.aten.ctc_loss import ctc_loss
 from graphkiln.frontends.torch.capture.custom_functions import apply_whole_if_transformed
 from graphkiln.frontends.torch.capture.restored_writes import RestoredWrites
 
 _BACKEND_NAMES = "graphkiln", "compile_graph", "graphkiln_train_step", "_compile_piece"
 
 
-def _fake_value(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Eager raises the op's own error, where the program's handlers can catch it."""
+def _fake_value(stock: Callable[..., Any], node: fx.Node, *args: Any, **kwargs: Any) -> Any:
+    if node.op == "call_function" and node.target is functional.ctc_loss:
+        node.target = ctc_loss
     try:
-        return stock(*args, **kwargs)
-    except dynamo.TorchRuntimeError:
+        return stock(node, *args, **kwargs)
+    except dynamo.TorchRuntimeError:  # Eager raises the op's own error, where the program's handlers can catch it.
         if dynamo.current_translator().one_graph:
             raise
     dynamo.break_graph("an op fails on the shapes or dtypes of its operands")

@@ -3,7 +3,10 @@
 import math
 from typing import Any
 
+import torch
+
 from graphkiln.frontends.torch.aten import custom_ops  # noqa: F401
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES
 from graphkiln.frontends.torch.lowerings.registry import Context, Number, Operand, as_node, lowers, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import sampling, sorting
@@ -102,6 +105,28 @@ def _cauchy(context: Context, _: Node, median: float, sigma: float, generator: A
     if generator or not (context.dtype.is_float and sigma > 0):
         return NotImplemented
     return sampling.cauchy(context.seed, context.shape, context.new_stream(), context.dtype) * sigma + median
+
+
+def _gamma(context: Context, concentration: Node, dtype: DType) -> Node:
+    """As in eager, no draw is zero."""
+    draws = sampling.gamma(context.seed, ops.cast(concentration, dtype), context.new_stream)
+    return ops.elementwise("max", draws, torch.finfo(TORCH_DTYPES[dtype]).tiny)
+
+
+@lowers("_standard_gamma")
+def _standard_gamma(context: Context, concentration: Node, generator: Any = None) -> Any:
+    if generator or not context.dtype.is_float or context.dtype.is_half:
+        return NotImplemented
+    return _gamma(context, concentration, context.dtype)
+
+
+@lowers("_sample_dirichlet")
+def _dirichlet(context: Context, concentration: Node, generator: Any = None) -> Any:
+    if generator or not context.dtype.is_float or context.dtype.is_half or not concentration.rank:
+        return NotImplemented
+    draws, limits = _gamma(context, concentration, DType.F64), torch.finfo(TORCH_DTYPES[context.dtype])
+    shares = ops.cast(draws / ops.reduce("add", draws, [-1], keep_axes=True), context.dtype)
+    return ops.elementwise("min", ops.elementwise("max", shares, limits.tiny), 1 - limits.eps / 2)
 
 
 @lowers("randint.low")

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphkiln.frontends.torch.lowerings.registry import Context, at_least_1d, axes_of, is_static, lowers, wide
 from graphkiln.ir import DType, Node, ops
-from graphkiln.ir.library import arithmetic, statistics
+from graphkiln.ir.library import arithmetic, indexing, statistics
 from graphkiln.ir.symbolic import at_most
 
 Dims = int | list[int] | None
@@ -111,3 +111,20 @@ def _spread(root: bool, context: Context, x: Node, dims: Dims, correction: Any =
 
 lowers("var.correction var_mean.correction")(functools.partial(_spread, False))
 lowers("std.correction std_mean.correction")(functools.partial(_spread, True))
+
+
+@lowers("histc")
+def _histogram(context: Context, x: Node, bins: int, low: float, high: float) -> Any:
+    if not is_static(bins, low, high) or x.dtype.is_half or not (math.isfinite(high - low) and low <= high):
+        return NotImplemented
+    x = ops.reshape(x if x.dtype.is_float else ops.cast(x, DType.F64), [x.numel])
+    first, last = (ops.constant(end, x.dtype) for end in (low, high))
+    if low == high:
+        if not at_most(1, x.numel):
+            return NotImplemented
+        first, last = (ops.reduce(combiner, x, [0]) for combiner in ("min", "max"))
+        context.effects.check((last - first) < math.inf, RuntimeError, "histc: the range of values is not finite")
+        margin = ops.cast(first.equals(last), x.dtype)
+        first, last = first - margin, last + margin
+    places = ops.elementwise("min", ops.cast((x - first) * bins / (last - first), DType.I64), bins - 1)
+    return indexing.occurrences(ops.select((x >= first) & (x <= last), places, -1), bins)

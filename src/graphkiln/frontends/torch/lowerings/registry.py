@@ -24,6 +24,7 @@ from graphkiln.ir.symbolic import Expr, Shape
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[Overload, Callable[..., Any]] = {}
+FOREIGN_LOWERINGS: dict[str, Callable[..., Any]] = {}  # by name, since their packages may not be imported yet
 FIRST_GRAPH_STREAM = 1 << 20  # Streams from here on are given out by `prepare`.
 
 
@@ -77,6 +78,16 @@ def register_in(table: dict[Overload, Any], overloads: Sequence[Overload]) -> Ca
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:
     return register_in(LOWERINGS, overloads_named(names))
+
+
+def lowers_foreign(name: str) -> Callable[[Lowering], Lowering]:
+    return register_in(FOREIGN_LOWERINGS, [name])
+
+
+def is_lowered(op: Overload) -> bool:
+    if op not in LOWERINGS and op.namespace != "aten" and str(op) in FOREIGN_LOWERINGS:
+        LOWERINGS[op] = FOREIGN_LOWERINGS[str(op)]
+    return op in LOWERINGS
 
 
 def fit(x: Node, shape: Shape) -> Node:

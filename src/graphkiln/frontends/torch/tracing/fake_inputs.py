@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from graphkiln.compat.dispatch import FakeTensorMode, modes_disabled
 from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.frontends.size_constraints import Guard
+from graphkiln.frontends.torch.aten import fake_kernels  # noqa: F401
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain, require_supported
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes

@@ -30,7 +30,7 @@ from graphkiln.frontends.torch.aten.schemas import (
     written_names,
 )
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
-from graphkiln.frontends.torch.lowerings.registry import is_composite
+from graphkiln.frontends.torch.lowerings.registry import is_composite, is_lowered
 from graphkiln.frontends.torch.tracing import corrections
 from graphkiln.frontends.torch.tracing.control_ops import record_control
 from graphkiln.frontends.torch.tracing.eager_checks import require_accepted
@@ -170,7 +170,7 @@ class _Recorder(BareDispatchMode):
             return self._literal(args[0])
         if op is aten._local_scalar_dense.default and (number := self._constant_item(args[0])) is not None:
             return number
-        if op in LOWERINGS:
+        if is_lowered(op):
             return self._record(op, args, kwargs)
         if is_query(op) and op not in (aten.item.default, aten.is_nonzero.default):
             return op(*args, **kwargs)

@@ -18,6 +18,7 @@ from graphkiln.frontends.torch.aten.fx_graphs import body_of
 from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES
 from graphkiln.frontends.torch.aten.naming import source_of
 from graphkiln.frontends.torch.lowerings import LOWERINGS, VIEWS
+from graphkiln.frontends.torch.lowerings.registry import FOREIGN_LOWERINGS
 from graphkiln.frontends.torch.tracing.control_ops import CONTROL_OPS
 from graphkiln.frontends.torch.tracing.fake_inputs import size_hint, varying_slots
 from graphkiln.frontends.torch.tracing.importer import Imported
@@ -47,10 +48,14 @@ def _is_built_in(node: fx.Node) -> bool:
     if target in CONTROL_OPS:
         return True
     if isinstance(target, OpOverload | OpOverloadPacket):
-        return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES
+        return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES or _is_lowered_by_name(target)
     if inspect.isfunction(target) and getattr(inspect.getmodule(target), target.__name__, None) is not target:
         return False  # A closure's name does not tell what it does.
     return not isinstance(target, OperatorBase) and _is_stock(target)
+
+
+def _is_lowered_by_name(op: Any) -> bool:
+    return f"{str(op).removesuffix('.default')}.default" in FOREIGN_LOWERINGS
 
 
 def _is_stock(code: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Linear algebra that is built from contractions."""
