@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from graphkiln.frontends.errors import InputError, ModelError
     from graphkiln.frontends.torch.aten.fallbacks import Unsupported
     from graphkiln.frontends.torch.tracing.single_ops import op_by_op
+    from graphkiln.integrations.onnx_runtime import replace_onnxruntime
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
     from graphkiln.serving.export import export
@@ -47,6 +48,7 @@ __all__ = [
     "export",
     "op_by_op",
     "profile",
+    "replace_onnxruntime",
     "train_step",
     "watch",
     "whole_state_dict",
@@ -72,6 +74,7 @@ _HOMES = {
     "export": "graphkiln.serving.export",
     "op_by_op": "graphkiln.frontends.torch.tracing.single_ops",
     "profile": "graphkiln.diagnostics.timeline",
+    "replace_onnxruntime": "graphkiln.integrations.onnx_runtime",
     "train_step": "graphkiln.training.api",
     "watch": "graphkiln.diagnostics.debugging",
     "whole_state_dict": "graphkiln.training.distributed.state",

@@ -87,7 +87,7 @@ def test_any_layout_and_kind_of_input(session):
         ({"bias": floats(3, 200)}, r"Input 'bias' has size 3 on axis 0 \(batch\), .* expects 2, to match input 'ids'"),
         ({"ids": [[0.5], [1]]}, "Input 'ids' has dtype float64"),
         ({"ids": [[1, 2], [3]]}, "Input 'ids' is not an array"),
-        ({"ids": None}, "Input 'ids' has dtype object"),
+        ({"ids": None}, "Input 'ids' is missing"),
     ],
 )
 def test_a_wrong_input_is_named_with_what_was_expected(session, change, message):

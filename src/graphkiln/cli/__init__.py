@@ -25,6 +25,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _threads(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
 def _seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
@@ -45,6 +51,7 @@ def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
         command.add_argument("model", type=Path, help="an ONNX or .kiln file")
         narrow = "bfloat16", "int8", "int4"
         command.add_argument("--precision", choices=narrow, help="narrow the weights (default: the model's own)")
+        command.add_argument("--threads", type=_threads, metavar="N", help="default: OMP_NUM_THREADS, or every core")
         if takes_inputs:
             forms = "NAME=FILE.npy, a .npy file for the next input, or a .npz file of named arrays"
             command.add_argument("inputs", nargs="*", metavar="input", help=forms)

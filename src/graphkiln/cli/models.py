@@ -45,9 +45,9 @@ def _progress(doing: str) -> Iterator[None]:
             log.setLevel(level)
 
 
-def _open(path: Path, precision: str | None, sizes: Mapping[str, int] | None = None) -> Session:
-    with _progress(f"Compiling {path.name}"):
-        return Session(path, sizes=sizes, precision=precision)
+def _open(options: Namespace, sizes: Mapping[str, int] | None = None) -> Session:
+    with _progress(f"Compiling {options.model.name}"):
+        return Session(options.model, sizes=sizes, precision=options.precision, threads=options.threads)
 
 
 def _first_run(session: Session, feed: Mapping[str, Array], names: list[str] | None = None) -> list[Array]:
@@ -76,7 +76,7 @@ def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
 
 
 def run(options: Namespace) -> None:
-    session = _open(options.model, options.precision)
+    session = _open(options)
     names = options.only or [port.name for port in session.get_outputs()]
     if options.output:
         _require_room(options.output, names)
@@ -120,7 +120,7 @@ def _print_precision_errors(session: Session, samples: list[str]) -> None:
 
 
 def compile(options: Namespace) -> None:
-    session, target = _open(options.model, options.precision, dict(options.size)), options.output
+    session, target = _open(options, dict(options.size)), options.output
     if options.precision and not target and is_container(options.model):
         raise OSError(f"Narrowing {options.model} in place would lose its weights. Give -o a name.")
     if not target and is_container(options.model):
@@ -133,14 +133,14 @@ def compile(options: Namespace) -> None:
         _print_precision_errors(session, options.sample)
     session.save(target)
     del session
-    _open(target, None)  # Checks the file, and leaves its plan in the cache.
+    _open(Namespace(model=target, precision=None, threads=options.threads))  # Checks it, and caches its plan.
     print(f"Wrote {target} ({target.stat().st_size:,} bytes), and compiled it into the cache.")
 
 
 def explain(options: Namespace) -> None:
     if any(path and path.exists() and path.samefile(options.model) for path in (options.output, options.trace)):
         raise OSError(f"{options.model} is the model itself. Give the output another name.")
-    session = _open(options.model, options.precision)
+    session = _open(options)
     for title, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"{title:8}{printable(f'{port.name}: {port}')}")
@@ -160,7 +160,7 @@ def explain(options: Namespace) -> None:
 
 def bench(options: Namespace) -> None:
     start = time.perf_counter()
-    session = _open(options.model, options.precision)
+    session = _open(options)
     opened = time.perf_counter() - start
     _first_run(session, feed := _feed(session, options))
     _print_arrays("input", feed)

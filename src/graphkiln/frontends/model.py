@@ -1,6 +1,6 @@
 """A model for inference, from any frontend: a graph with its weights, inputs and outputs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,14 @@ class Port(NamedTuple):
         return f"{self.dtype.value}[{', '.join(sizes)}]"
 
 
+class OptionalPort(Port):
+    """An input that a call may leave out."""
+
+    @property
+    def type(self) -> str:
+        return f"optional({super().type})"
+
+
 class Interface(NamedTuple):
     """A model's declared inputs, outputs and metadata."""
 
@@ -43,6 +51,18 @@ class Condition(NamedTuple):
     reason: str
 
 
+class Premise(NamedTuple):
+    """A guard on an input of one integer or bool: the graph is valid only if it lies in a range, or outside it."""
+
+    position: int
+    low: int
+    high: int
+    is_inside: bool
+
+    def holds(self, value: int) -> bool:
+        return (self.low <= value <= self.high) == self.is_inside
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """The graph's parameters are the inputs, then a random seed if it draws numbers, then the weights."""
@@ -56,6 +76,23 @@ class Model:
     # Makes the graphs for sizes at which this one does not hold. They are seldom needed, so they are made on demand.
     fallbacks: Callable[[], Iterable["Model"]] = tuple
     precision: str | None = None  # that its weights have been narrowed to
+    premises: tuple[Premise, ...] = ()
+    is_seeded: bool = False  # Each session draws the same sequence of random numbers.
+
+    def refusal(self, arrays: Sequence[Array]) -> str | None:
+        """Why the values of these inputs do not suit the graph, if they do not."""
+        changed = [position for position, value in self.pinned.items() if value.tobytes() != arrays[position].tobytes()]
+        changed += [premise.position for premise in self.premises if not premise.holds(arrays[premise.position].item())]
+        return (
+            f"Input {self.interface.inputs[changed[0]].name!r} has another value than was compiled for."
+            if changed
+            else None
+        )
+
+    @property
+    def deciding_inputs(self) -> set[int]:
+        """The positions of the inputs whose values the graph depends on."""
+        return {*self.pinned, *(premise.position for premise in self.premises)}
 
     @property
     def inputs(self) -> tuple[Node, ...]:

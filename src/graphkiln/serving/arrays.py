@@ -28,6 +28,11 @@ def in_order(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[st
     raise InputError(f"{problem}. The model takes {', '.join(f'{x.name!r}: {x}' for x in ports) or 'no inputs'}.")
 
 
+def without_absent(named: Mapping[str, Any]) -> Mapping[str, Any]:
+    """None stands for an input that is left out, even one that the model does not have."""
+    return {name: value for name, value in named.items() if value is not None} if isinstance(named, Mapping) else named
+
+
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -38,20 +43,25 @@ def gpu_of(values: Sequence[Any]) -> str | None:
 
 
 def as_array(port: Port, value: Any) -> Array:
-    """Python's numbers and lists take the input's dtype if that keeps their values. An array keeps its own."""
+    """Python's numbers and lists take the input's dtype if that keeps their values. An array keeps its own.
+
+    Any array of one element may stand for a scalar.
+    """
     wanted = port.dtype.numpy
-    if type(value) is np.ndarray and value.dtype == wanted and value.flags.c_contiguous and value.flags.aligned:
-        return value
+    is_ready = type(value) is np.ndarray and value.dtype == wanted and value.flags.c_contiguous and value.flags.aligned
+    if is_ready and (port.shape != [] or not value.ndim):
+        return value  # type: ignore[no-any-return]
     try:
         if is_tensor(value):
             from graphkiln.frontends.torch.aten.arrays import to_array
 
             value = to_array(value)
-        array = np.asarray(value)
+        array = np.asarray(value.numpy() if type(value).__name__ == "OrtValue" else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Input {port.name!r} is not an array ({error}), and the model expects {port}.") from None
     if type(value) in (list, tuple, int, float) and array.dtype.kind in "iuf":
         with np.errstate(all="ignore"):
             converted = array.astype(wanted)
         array = converted if port.dtype.is_float or np.array_equal(converted, array) else array
+    array = array.reshape(()) if port.shape == [] and array.size == 1 else array
     return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])

@@ -24,11 +24,11 @@ def no_shortcut(given: Any) -> None:
     return None
 
 
-def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
-    """One for a dict of inputs, and one for a tuple."""
+def shortcuts(binding: Binding, arrays: Sequence[Array]) -> tuple[Shortcut, Shortcut]:
+    """One for a dict of inputs, and one for a tuple. `arrays` are those of a call that the binding serves."""
     model, frozen = binding.model, binding.program
     is_small = binding.passed_bytes <= _MOST_COPIED_BYTES and binding.bound.workspace_bytes <= _MOST_WORKSPACE_BYTES
-    if not is_small or model.pinned or model.takes_seed or frozen.program.has_late_outputs:
+    if not is_small or model.takes_seed or frozen.program.has_late_outputs:
         return no_shortcut, no_shortcut
     inputs = [allocate() for allocate in array_allocators(model.inputs, binding.sizes)]
     outputs = [allocate() for allocate in array_allocators(model.graph.outputs, binding.sizes)]
@@ -40,6 +40,7 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
 
     def by(kind: Any, keys: Sequence[Any]) -> Shortcut:
         count, places = len(keys), [(key, x.shape, x.dtype, x) for key, x in zip(keys, inputs, strict=True)]
+        flags = [(keys[position], arrays[position].tobytes()) for position in model.deciding_inputs]
 
         def shortcut(given: Any) -> list[Array] | None:
             if type(given) is not kind or len(given) != count or is_observed():
@@ -53,6 +54,9 @@ def shortcuts(binding: Binding) -> tuple[Shortcut, Shortcut]:
                     if type(array := given[key]) is not ndarray or array.shape != shape or array.dtype != dtype:
                         return None
                     place[...] = array
+                for key, value in flags:
+                    if given[key].tobytes() != value:
+                        return None
                 walk()
                 if words[STATUS]:
                     words[STATUS] = 0

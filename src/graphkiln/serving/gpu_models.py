@@ -1,7 +1,6 @@
 """Runs a session's model on the GPU that its inputs lie on."""
 
 import functools
-import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,8 +38,8 @@ def on_callers_stream(device: str, function: Callable[[], list[Any]]) -> Callabl
     return call
 
 
-def _draw_seed() -> torch.Tensor:
-    return torch.scalar_tensor(random.getrandbits(63), dtype=torch.int64, device="cpu")
+def _seed(draw: Callable[[], int]) -> torch.Tensor:
+    return torch.scalar_tensor(draw(), dtype=torch.int64, device="cpu")
 
 
 def _allocators(device: str, nodes: Sequence[Node], sizes: Mapping[str, int]) -> list[Callable[[], torch.Tensor]]:
@@ -51,13 +50,15 @@ def _allocators(device: str, nodes: Sequence[Node], sizes: Mapping[str, int]) ->
 class GpuModel:
     """A model's weights and program on one device. `graph` is the model's, with its bounds checks added."""
 
-    def __init__(self, model: Model, graph: Graph, device: str, settings: Settings) -> None:
+    def __init__(self, model: Model, graph: Graph, draw: Callable[[], int], device: str, settings: Settings) -> None:
         self._device, target = device, target_for(device, settings)
         weights = list(map(self._on_device, model.weights))
 
+        draw_seed = functools.partial(_seed, draw) if model.takes_seed else None
+
         def on_tensors(outputs: Sequence[Node]) -> CallingConvention[torch.Tensor]:
             allocators = functools.partial(_allocators, device, outputs)
-            return CallingConvention(_address_of, allocators, _draw_seed if model.takes_seed else None, model.host)
+            return CallingConvention(_address_of, allocators, draw_seed, model.host)
 
         def run_once(once: Graph) -> list[torch.Tensor]:
             bound = compile_program(once, target, is_rewritten=True).bind({})
@@ -78,7 +79,7 @@ class GpuModel:
         return call.bound, call.run(list(map(_address_of, tensors)))[0]
 
 
-def gpu_models(model: Model, graph: Graph) -> Callable[[str], GpuModel]:
+def gpu_models(model: Model, graph: Graph, draw: Callable[[], int]) -> Callable[[str], GpuModel]:
     """Gives the model for a device and PyTorch's present settings, and loads it on first use."""
-    load = functools.cache(functools.partial(GpuModel, model, graph))
+    load = functools.cache(functools.partial(GpuModel, model, graph, draw))
     return lambda device: load(device, current_settings())

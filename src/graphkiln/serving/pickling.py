@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from graphkiln.frontends.errors import ModelError
-from graphkiln.frontends.model import Condition, Interface, Model, Port
+from graphkiln.frontends.model import Condition, Interface, Model, OptionalPort, Port
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
 from graphkiln.ir import DType
 from graphkiln.ir.ops.collectives import HOSTED
@@ -78,11 +78,13 @@ def _interface(inputs: Any, outputs: Any, metadata: dict[str, str]) -> Interface
 
 
 def _onnx_state(model: Any) -> dict[str, Any]:
-    main, interface, opsets, functions = model.source
+    main, interface, opsets, functions, optional, about = model.source
     return {
         "graph": _plain(main),
         "interface": _plain_interface(portable_interface(interface)),
         "opsets": opsets,
+        "optional": [(port.name, port.dtype.value, port.shape) for port in optional],
+        "about": {name: value for name, value in about.items() if "description" not in name},
         "functions": {name: (_plain(body), _plain(defaults), own) for name, (body, defaults, own) in functions.items()},
     }
 
@@ -91,7 +93,12 @@ def _onnx_model(state: dict[str, Any]) -> Importable:
     from graphkiln.frontends.onnx.model import OnnxModel
 
     functions = {name: LocalFunction(*map(_parsed, parts)) for name, parts in state["functions"].items()}
-    return OnnxModel(Source(_parsed(state["graph"]), _interface(*state["interface"]), state["opsets"], functions))
+    main, interface = _parsed(state["graph"]), _interface(*state["interface"])
+    optional = tuple(
+        (Port if name in main.initializers else OptionalPort)(name, DType(dtype), shape)
+        for name, dtype, shape in state.get("optional", ())
+    )
+    return OnnxModel(Source(main, interface, state["opsets"], functions, optional, state.get("about", {})))
 
 
 def _plain(value: Any) -> Any:

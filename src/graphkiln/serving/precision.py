@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkiln.compiler.driver import compile_program
-from graphkiln.frontends.model import Interface, Model
+from graphkiln.frontends.model import Interface, Model, Port
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
@@ -44,6 +44,18 @@ class AtPrecision:
     @property
     def interface(self) -> Interface:
         return self.original.interface
+
+    @property
+    def optional(self) -> tuple[Port, ...]:
+        return () if isinstance(self.original, Model) else self.original.optional
+
+    @property
+    def about(self) -> Mapping[str, Any]:
+        return {} if isinstance(self.original, Model) else self.original.about
+
+    def taking(self, names: Collection[str]) -> Importable:
+        assert not isinstance(self.original, Model)
+        return AtPrecision(self.original.taking(names), self.precision)
 
     def imported(self, examples: Sequence[Array] | None) -> Model | str:
         if isinstance(original := self.original, Model):

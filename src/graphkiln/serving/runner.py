@@ -1,9 +1,13 @@
 """One compiled graph of a model, and its bindings to input shapes."""
 
 import functools
+import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compat.system import MEMORY_BYTES
 from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.frontends.errors import InputError, ModelError
@@ -19,13 +23,17 @@ if TYPE_CHECKING:
     from graphkiln.serving.gpu_models import GpuModel
 
 _MOST_BINDINGS = 512
+Draw = Callable[[], int]  # gives a call's random seed
 
 
 class Binding(BoundCall[Array]):
     """A runner at one set of input shapes."""
 
-    def __init__(self, model: Model, program: FrozenProgram, sizes: Mapping[str, int]) -> None:
-        super().__init__(program.bind(sizes), on_arrays(model.graph.outputs, model.takes_seed, model.host))
+    def __init__(self, model: Model, program: FrozenProgram, sizes: Mapping[str, int], draw: Draw) -> None:
+        convention = on_arrays(model.graph.outputs, host=model.host)
+        if model.takes_seed:
+            convention = convention._replace(draw_seed=lambda: np.array(draw(), np.int64))
+        super().__init__(program.bind(sizes), convention)
         self.model, self.program, self.sizes = model, program, sizes
         known_outputs = () if program.program.has_late_outputs else model.graph.outputs
         self.passed_bytes = sum(evaluate(node.tensor.nbytes, sizes) for node in (*model.inputs, *known_outputs))
@@ -36,31 +44,31 @@ class Binding(BoundCall[Array]):
 class Runner:
     """Compiles one graph of a model, and binds it to each set of input shapes that it meets."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, target: CpuTarget, seeded: random.Random) -> None:
+        self.model, self._reads_values = model, bool(model.deciding_inputs)
+        self._draw = functools.partial((seeded if model.is_seeded else random).getrandbits, 63)
         try:
             self._graph, conditions = secured(model.graph)
             self.signature = Signature(model, conditions)
         except GraphError as error:
             raise ModelError(f"the graph is not sound: {error}") from None
-        self.program = FrozenProgram(self._graph, dict(zip(model.weight_nodes, model.weights, strict=True)))
+        self.program = FrozenProgram(self._graph, dict(zip(model.weight_nodes, model.weights, strict=True)), target)
         self._bindings = BindingCache[Binding | str](_MOST_BINDINGS)
 
     @functools.cached_property
     def on_gpu(self) -> "Callable[[str], GpuModel]":
         from graphkiln.serving.gpu_models import gpu_models
 
-        return gpu_models(self.model, self._graph)
+        return gpu_models(self.model, self._graph, self._draw)
 
     def binding_for(self, arrays: Sequence[Array]) -> Binding | str:
         """Gives the reason, if the graph does not hold for these inputs."""
-        for position, value in self.model.pinned.items():
-            if value.tobytes() != arrays[position].tobytes():
-                return f"Input {self.model.interface.inputs[position].name!r} has another value than was compiled for."
+        if self._reads_values and (reason := self.model.refusal(arrays)):
+            return reason
         shapes = tuple([array.shape for array in arrays])
         if (found := self._bindings.get(shapes)) is None:
             try:
-                found = Binding(self.model, self.program, self.signature.sizes_for(shapes))
+                found = Binding(self.model, self.program, self.signature.sizes_for(shapes), self._draw)
             except InputError as error:
                 found = str(error)
             self._bindings.add(shapes, found)

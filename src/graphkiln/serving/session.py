@@ -4,12 +4,13 @@ import copy
 import functools
 import os
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,16 +23,18 @@ from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.fallbacks import HostOp
-from graphkiln.frontends.model import Model, Port
+from graphkiln.frontends.model import Model, OptionalPort, Port
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.runtime.calls import address_of
 from graphkiln.runtime.program import BoundProgram
-from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor
+from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor, without_absent
 from graphkiln.serving.fast_path import Shortcut, no_shortcut, shortcuts
 from graphkiln.serving.kiln.privacy import portable_model
 from graphkiln.serving.kiln.writer import save_model
+from graphkiln.serving.onnx_runtime.methods import Metadata, OnnxRuntimeMethods
+from graphkiln.serving.onnx_runtime.settings import review_providers, threads_of, unless_terminated, warn_once
 from graphkiln.serving.pickling import source_of, state_of
 from graphkiln.serving.precision import AtPrecision, at_precision, require_known
 from graphkiln.serving.runner import Binding
@@ -43,66 +46,82 @@ _REPEATS_FOR_A_SHORTCUT = 4
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
-class Metadata(NamedTuple):
-    custom_metadata_map: dict[str, str]
-
-
 @public
-class Session(Inspectable):
+class Session(Inspectable, OnnxRuntimeMethods):
     """A compiled model with fixed weights. It takes the place of ONNX Runtime's `InferenceSession`.
 
     Many threads may call it at once. It can be pickled, and works after a fork.
 
     Args:
-        model: The path or the bytes of an ONNX model or a `.kiln` file.
-        sess_options, providers, provider_options: ONNX Runtime's, which have no effect here.
+        model: The path or the bytes of an ONNX model or a `.kiln` file. It may also be passed as `path_or_bytes`.
+        sess_options: ONNX Runtime's `SessionOptions`. Its thread count, initializers and sizes are honoured.
+        providers, provider_options: ONNX Runtime's. A session runs on the CPU, and warns once of any other provider.
         sizes: Fixes free sizes of an ONNX model by name, such as `{"batch": 1}`, for code that is made for them.
         precision: "bfloat16", "int8" or "int4" narrows the weights. None keeps the model's own.
+        threads: How many threads each call runs on. None takes the process's default.
     """
 
     def __init__(
         self,
-        model: Given,
-        sess_options: object = None,
-        providers: object = None,
+        model: Given | None = None,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
         provider_options: object = None,
         *,
         sizes: Mapping[str, int] | None = None,
         precision: str | None = None,
+        threads: int | None = None,
+        path_or_bytes: Given | None = None,
+        disabled_optimizers: Collection[str] | None = None,
+        enable_fallback: object = None,
     ) -> None:
         require_known(precision)
+        review_providers(providers)
+        if disabled_optimizers:
+            warn_once("disabled_optimizers")
+        model, threads = path_or_bytes if model is None else model, threads_of(sess_options, threads)
+        path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        self._model_path, self._sess_options = path, sess_options
         try:
             with collector_paused():
-                self._open(at_precision(opened(model, sizes or {}), precision))
+                self._open(at_precision(opened(model, sizes or {}, sess_options), precision), threads)
         except ModelError as error:
-            name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
-            raise ModelError(f"Cannot open {name}: {error}.") from error.__cause__
+            raise ModelError(f"Cannot open {path or 'the model'}: {error}.") from error.__cause__
 
     @classmethod
-    def of(cls, source: Model | Importable) -> "Session":
+    def of(cls, source: Model | Importable, threads: int | None = None) -> "Session":
         session = cls.__new__(cls)
-        session._open(source)
+        session._open(source, threads)
         return session
 
     def __getstate__(self) -> dict[str, Any]:
-        return with_version(state_of(self._source))
+        added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}  # by a subclass
+        return with_version({**state_of(self._source), "threads": self._threads, "attributes": added})
 
     def __setstate__(self, state: dict[str, Any] | Importable) -> None:
         """The first release pickled an ONNX model as the object that it is."""
-        self._open(source_of(without_version(state)) if isinstance(state, dict) else state)
+        if isinstance(state, dict):
+            self._open(source_of(without_version(state)), state.get("threads"))
+            vars(self).update(state.get("attributes", {}))
+        else:
+            self._open(state, None)
 
-    def _open(self, source: Model | Importable) -> None:
-        self._source = source
+    def _open(self, source: Model | Importable, threads: int | None) -> None:
+        earlier = vars(self).keys() - {"_model_path", "_sess_options"}
+        self._source, self._threads = source, threads
+        self._optional, self._about = ((), {}) if isinstance(source, Model) else (source.optional, source.about)
+        self._variants: dict[frozenset[str], Session] = {}  # by the optional inputs that they take
         self._inputs, self._outputs, self._metadata = source.interface
         self._positions = {port.name: position for position, port in enumerate(self._outputs)}
         self._general = source if isinstance(source, Model) else source.imported(None)
-        self._graphs = Specializations(source, self._general)
+        self._graphs = Specializations(source, self._general, threads)
         self._latest: Binding | None = None
         self._reported: BoundProgram | None = None
         self._repeats = 0
         self._by_name: Shortcut = no_shortcut
         self._by_position: Shortcut = no_shortcut
         self._forget_threads()
+        self._own_attributes: set[str] = {*vars(self).keys() - earlier, "_own_attributes"}
         _sessions.add(self)
 
     def _forget_threads(self) -> None:
@@ -119,57 +138,85 @@ class Session(Inspectable):
         if not isinstance(self._source, AtPrecision):
             return {}
         arrays = list(map(as_array, self._inputs, in_order(self._inputs, args, kwargs)))
-        sessions = self, Session.of(self._source.original)
+        sessions = self, Session.of(self._source.original, self._threads)
         narrow, original = (dict(zip(self._positions, x._execute(arrays), strict=True)) for x in sessions)
         return precision_errors(narrow, original)
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `shape`, a `type` such as "tensor(float)", and a `dtype`."""
-        return [port._replace(shape=port.shape and list(port.shape)) for port in self._inputs]
+        return _copies((*self._inputs, *(port for port in self._optional if isinstance(port, OptionalPort))))
+
+    def get_overridable_initializers(self) -> list[Port]:
+        return _copies(port for port in self._optional if not isinstance(port, OptionalPort))
 
     def get_outputs(self) -> list[Port]:
-        return [port._replace(shape=port.shape and list(port.shape)) for port in self._outputs]
+        return _copies(self._outputs)
 
     def get_modelmeta(self) -> Metadata:
-        return Metadata(dict(self._metadata))
-
-    def get_providers(self) -> list[str]:
-        return ["CPUExecutionProvider"]
+        return Metadata(dict(self._metadata), **self._about)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Gives a lone output bare, and several as a tuple."""
-        outputs = (not named and self._by_position(inputs)) or self._run(None, in_order(self._inputs, inputs, named))
+        if named or not (outputs := self._by_position(inputs)):
+            session, given = self._taking(inputs, named)
+            outputs = session._run(None, given)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """Gives the named outputs, or all of them for None. They are tensors if any input is, on that input's GPU."""
-        if output_names is None and (outputs := self._by_name(input_feed)):
-            return outputs
-        return self._run(output_names, in_order(self._inputs, (), input_feed))
+        if run_options is not None:
+            return unless_terminated(run_options, functools.partial(Session.run, self, output_names, input_feed))
+        if outputs := self._by_name(input_feed):
+            return outputs if output_names is None else self._named(output_names, outputs)
+        session, given = self._taking((), input_feed)
+        return session._run(output_names, given)
 
-    def run_async(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> "Future[list[Any]]":
-        """`run` on a copy of the inputs. Runs finish in the order of their calls, and an error goes to the future."""
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object] | None = None,
+        user_data: Any = None,
+        run_options: Any = None,
+    ) -> "Future[list[Any]]":
+        """`run` on a copy of the inputs. Runs finish in the order of their calls, and an error goes to the future.
+
+        `callback` gets the outputs, `user_data`, and the error's message or an empty string.
+        """
         try:
-            given, names = in_order(self._inputs, (), input_feed), output_names and list(output_names)
-            if device := gpu_of(given):
-                return self._submit_to_gpu(names, given, device)
-            arrays = [array.copy() for array in map(as_array, self._inputs, given)]
+            session, given = self._taking((), input_feed)
+            run = session._deferred(output_names and list(output_names), given)
         except InputError as error:
-            return self._queue.submit(_raise, error)
-        return self._queue.submit(self._run_arrays, names, arrays, any(map(is_tensor, given)))
+            run = functools.partial(_raise, error)
+        run = run if run_options is None else functools.partial(unless_terminated, run_options, run)
+        return self._queue.submit(functools.partial(_reporting, run, callback, user_data) if callback else run)
+
+    def _taking(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple["Session", list[Any]]:
+        """The session for the optional inputs that a call gives, and the call's inputs in its order."""
+        named, session = without_absent(named), self
+        if self._optional and (added := frozenset(port.name for port in self._optional if port.name in named)):
+            assert not isinstance(self._source, Model)
+            with self._graphs.lock:
+                if added not in self._variants:
+                    self._variants[added] = Session.of(self._source.taking(added), self._threads)
+            session = self._variants[added]
+        return session, in_order(session._inputs, positional, named)
+
+    def _deferred(self, names: Sequence[str] | None, given: Sequence[Any]) -> Callable[[], list[Any]]:
+        if not (device := gpu_of(given)):
+            arrays = [array.copy() for array in map(as_array, self._inputs, given)]
+            return functools.partial(self._run_arrays, names, arrays, any(map(is_tensor, given)))
+        from graphkiln.serving.gpu_models import on_callers_stream
+
+        copies = [value.detach().clone() if is_tensor(value) else copy.deepcopy(value) for value in given]
+        return on_callers_stream(device, functools.partial(self._run, names, copies))
 
     def _run(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
         if device := gpu_of(given):
             return self._named(names, self._execute_on_gpu(given, device))
         return self._run_arrays(names, list(map(as_array, self._inputs, given)), any(map(is_tensor, given)))
-
-    def _submit_to_gpu(self, names: Sequence[str] | None, given: Sequence[Any], device: str) -> "Future[list[Any]]":
-        from graphkiln.serving.gpu_models import on_callers_stream
-
-        copies = [value.detach().clone() if is_tensor(value) else copy.deepcopy(value) for value in given]
-        return self._queue.submit(on_callers_stream(device, functools.partial(self._run, names, copies)))
 
     def _execute_on_gpu(self, given: Sequence[Any], device: str) -> list[Any]:
         from graphkiln.serving.gpu_models import stand_in
@@ -178,7 +225,8 @@ class Session(Inspectable):
         arrays = [value if isinstance(value, np.ndarray) else stand_in(value) for value in inputs]
         require_declared(self._inputs, arrays)
         # Only a model whose structure its inputs decide needs their values on the host.
-        binding = self._graphs.runners[0].binding_for(arrays) if isinstance(self._general, Model) else None
+        is_plain = isinstance(self._general, Model) and not self._general.deciding_inputs
+        binding = self._graphs.runners[0].binding_for(arrays) if is_plain else None
         if not isinstance(binding, Binding):
             binding = self._graphs.binding_for(list(map(as_array, self._inputs, given)))
         runner = next(runner for runner in self._graphs.runners if runner.model is binding.model)
@@ -205,13 +253,15 @@ class Session(Inspectable):
             self._by_name = self._by_position = no_shortcut
         self._repeats, self._reported = self._repeats + 1, binding.bound
         if self._repeats == _REPEATS_FOR_A_SHORTCUT:
-            self._by_name, self._by_position = shortcuts(binding)
+            self._by_name, self._by_position = shortcuts(binding, arrays)
         return binding.run(list(map(address_of, arrays)))[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, atomically."""
         if isinstance(self._general, str):
             raise ModelError(f"The model cannot be saved, since its graph differs between calls: {self._general}.")
+        if self._optional:
+            warnings.warn(f"{path} will not take optional inputs, such as {self._optional[0].name!r}.", stacklevel=2)
         save_model(portable_model(self._general), Path(path), f"graphkiln {__version__}")
 
     def report(self) -> Report:
@@ -236,6 +286,20 @@ class Session(Inspectable):
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{x.name}: {x}" for x in ports) for ports in (self._inputs, self._outputs))
         return f"<Session ({inputs}) -> ({outputs})>"
+
+
+def _copies(ports: Iterable[Port]) -> list[Port]:
+    return [port._replace(shape=port.shape and list(port.shape)) for port in ports]
+
+
+def _reporting(run: Callable[[], list[Any]], callback: Callable[..., object], user_data: Any) -> list[Any]:
+    try:
+        outputs = run()
+    except Exception as error:
+        callback([], user_data, str(error))
+        raise
+    callback(outputs, user_data, "")
+    return outputs
 
 
 def _raise(error: Exception) -> Any:

@@ -95,6 +95,8 @@ def _symbol_sources(sizes: Sequence[Size]) -> dict[Symbol, SymbolSource]:
 def fallback_for(model: Model, arrays: Sequence[Array]) -> Model:
     """The first of a model's other graphs that holds for these inputs."""
     for fallback in model.fallbacks():
+        if fallback.refusal(arrays):
+            continue
         with contextlib.suppress(InputError, GraphError):
             Signature(fallback, ()).sizes_for([array.shape for array in arrays])
             return fallback

@@ -1,11 +1,11 @@
 """Loads a session's model from an ONNX or `.kiln` file, given as a path or as bytes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from graphkiln.frontends.model import Interface, Model
+from graphkiln.frontends.model import Interface, Model, Port
 from graphkiln.ir.interpreter import Array
 from graphkiln.serving.kiln.container import is_container
 from graphkiln.serving.kiln.reader import load_model
@@ -19,11 +19,22 @@ class Importable(Protocol):
     @property
     def interface(self) -> Interface: ...
 
+    @property
+    def optional(self) -> tuple[Port, ...]:
+        """The inputs that a call may leave out, which the interface does not list."""
+
+    @property
+    def about(self) -> Mapping[str, Any]:
+        """The producer's name and the like."""
+
+    def taking(self, names: Collection[str]) -> "Importable":
+        """With some of the optional inputs as required ones."""
+
     def imported(self, examples: Sequence[Array] | None) -> Model | str:
         """With no examples, it may give the reason that it needs some."""
 
 
-def opened(given: Given, sizes: Mapping[str, int]) -> Model | Importable:
+def opened(given: Given | None, sizes: Mapping[str, int], options: Any = None) -> Model | Importable:
     if isinstance(given, bytes | bytearray | memoryview):
         file: Path | bytes = bytes(given)
     elif not isinstance(given, str | os.PathLike):
@@ -37,7 +48,7 @@ def opened(given: Given, sizes: Mapping[str, int]) -> Model | Importable:
         except ModuleNotFoundError as error:
             message = "This is not a .kiln file, and reading ONNX needs the onnx package. Run: pip install onnx"
             raise ModuleNotFoundError(message, name=error.name) from error
-        return OnnxModel.read(file, sizes)
+        return OnnxModel.read(file, sizes, options)
     if sizes:
         raise ValueError("`sizes` is for ONNX models. Those of a .kiln file are as it was saved.")
     return load_model(file)

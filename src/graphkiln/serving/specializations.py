@@ -1,9 +1,12 @@
 """The compiled graphs of one model: a general one, and others for inputs that the general one is not valid for."""
 
+import functools
+import random
 import threading
 from collections import deque
 from collections.abc import Sequence
 
+from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.fallbacks import Fallback
@@ -20,9 +23,10 @@ _MOST_REASONS = 64
 class Specializations:
     """Finds the graph for a call's inputs, or compiles one. `general` is a graph, or the reason that there is none."""
 
-    def __init__(self, source: Model | Importable, general: Model | str) -> None:
+    def __init__(self, source: Model | Importable, general: Model | str, threads: int | None) -> None:
         self._source, self._general = source, general
-        self.runners = [Runner(general)] if isinstance(general, Model) else []
+        self._runner = functools.partial(Runner, target=CpuTarget.with_threads(threads), seeded=random.Random(0))
+        self.runners = [self._runner(general)] if isinstance(general, Model) else []
         self.compilations = len(self.runners)
         self.recompiles: deque[Fallback] = deque(maxlen=_MOST_REASONS)
         self.lock = threading.Lock()
@@ -42,7 +46,7 @@ class Specializations:
                 source = self._source
                 model = fallback_for(source, arrays) if isinstance(source, Model) else source.imported(arrays)
                 assert isinstance(model, Model)
-                runner = Runner(model)
+                runner = self._runner(model)
             except ModelError as error:
                 inputs = zip(self._source.interface.inputs, arrays, strict=True)
                 given = ", ".join(f"{port.name!r} of shape {list(array.shape)}" for port, array in inputs)

@@ -4,12 +4,12 @@ A symbol's hint is its size in the example call, if there is one, and otherwise 
 every valid call. A guess holds for the hints, and specialises the graph to their case.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
-from graphkiln.frontends.model import Condition
+from graphkiln.frontends.model import Condition, Premise
 from graphkiln.ir.graph import require
 from graphkiln.ir.symbolic import (
     Size,
@@ -54,12 +54,16 @@ def suitable_hints(slack: Size, smallest: int = 2) -> dict[Symbol, int]:
 class Assumptions:
     """Collects the guards of one import. With `is_general`, it guesses only where the graph's structure needs it."""
 
-    def __init__(self, symbols: Collection[Symbol], has_example: bool, is_general: bool) -> None:
+    def __init__(
+        self, symbols: Collection[Symbol], has_example: bool, is_general: bool, flags: Mapping[int, int]
+    ) -> None:
+        """`flags` are the hints for inputs of one integer or bool, by position."""
         self._symbols, self._has_example, self.is_general = frozenset(symbols), has_example, is_general
         self._may_not_run = False
         self.guesses: dict[Size, None] = {}  # the slack of each comparison that was decided by the hints
         self._reasons: dict[Size, str] = {}
         self.learned: dict[Symbol, Size] = {}  # tighter symbols or equal sizes, with which a second import is simpler
+        self.flags, self.premises = dict(flags), dict[Premise, None]()
         self.place = ""  # what is being imported
 
     @property
@@ -139,6 +143,13 @@ class Assumptions:
             slack = self._guessed(maximum(difference, -difference) - 1)
             self.require(slack, "sizes are equal that were assumed to differ")
         return False
+
+    def decide(self, test: Premise) -> bool:
+        """Specialises the graph to the test's outcome for the input's hint. With no hint, the test holds."""
+        suitable = test.low if test.is_inside else test.high + 1
+        holds = test.holds(self.flags.setdefault(test.position, suitable))
+        self.premises[test._replace(is_inside=test.is_inside == holds)] = None
+        return holds
 
     def _guessed(self, slack: Size) -> Size:
         if not at_most(0, slack):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphkiln.frontends.limits import length_of
 from graphkiln.frontends.onnx.assumptions import Assumptions
 from graphkiln.frontends.onnx.folding import LARGEST_FOLDED, Folder, Unknown, is_small
@@ -32,7 +34,8 @@ Value = Node | tuple[Node, ...] | None
 # An operand that older opsets give as an attribute.
 Given = Node | int | float | Sequence[Any]
 _FAR = 1 << 48  # past any size, yet safe to add to
-_LONGEST_BROADCAST = 40  # A longer expression of sizes from data gets a symbol, or each later one would double it.
+_LONGEST_WRITTEN_OUT = 40
+_SEEDED_STREAMS = 1 << 32
 _SEED_FACTOR = 0x5851F42D4C957F2D
 
 
@@ -47,6 +50,7 @@ class NeedsValue(Exception):
 class Context:
     """The state of one import, which every lowering takes as its first argument."""
 
+    inputs: Sequence[Node] = ()  # of the model
     run_block: Callable[[Block, Sequence[Value]], list[Value]]  # imports a subgraph of the op being lowered
 
     def __init__(self, assumptions: Assumptions, weights: Mapping[Node, Array]) -> None:
@@ -54,6 +58,7 @@ class Context:
         self.seed = ops.parameter("seed", Tensor(DType.I64, ()))
         self.size_sources: list[Node] = []
         self._draws = itertools.count(step=STREAMS_PER_DRAW)
+        self.is_seeded = False
         self.version = 0  # the opset that last changed the op being lowered
         self.outputs: tuple[str, ...] = ()
         self._proved, self._decided = Folder(weights), Folder(weights, assumptions)
@@ -84,8 +89,12 @@ class Context:
             self.before_rounding[result] = x
         return result
 
-    def new_stream(self) -> int:
-        return next(self._draws)
+    def new_stream(self, seed: float | None) -> int:
+        """Ops with one seed draw the same numbers."""
+        if seed is None:
+            return next(self._draws)
+        self.is_seeded = True
+        return (_SEEDED_STREAMS + int(np.float32(seed).view(np.uint32))) * STREAMS_PER_DRAW
 
     def known(self, x: Node) -> Array | None:
         """The tensor, if it is small and the same at every call."""
@@ -143,6 +152,13 @@ class Context:
         self.size_sources.append(value)
         return self.builder.read_size(value, hint=hint)
 
+    def abbreviated(self, size: Size) -> Size:
+        """A long expression gets a symbol, or each later one would multiply its length."""
+        if length_of(size) <= _LONGEST_WRITTEN_OUT:
+            return size
+        short: Size = self.once(size, lambda: self.read_size(ops.size_value(size), hint_of(size)))
+        return short
+
     def require(self, slack: Size, problem: str) -> None:
         """`slack` must not be negative."""
         if self.assumptions.may_require(slack):
@@ -198,9 +214,7 @@ class Context:
         least: Size = 1
         for member in sorted(members, key=repr):
             largest, least = maximum(largest, member), minimum(least, member)
-        common = largest * least
-        if length_of(common) > _LONGEST_BROADCAST and not self.assumptions.covers(common):
-            common = self.once(common, lambda: self.read_size(ops.size_value(largest * least), hint_of(largest)))
+        common = self.abbreviated(largest * least)
         self._members[common] = members
         return common
 

@@ -1,6 +1,5 @@
 """Turns an ONNX model into a graph with symbolic sizes."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -26,7 +25,7 @@ from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.serialization import to_json
-from graphkiln.ir.symbolic import Shape, Size, Symbol, substitute, symbol
+from graphkiln.ir.symbolic import Shape, Size, Symbol, hint_of, substitute, symbol
 
 _MOST_ATTEMPTS = 16
 _MOST_FALLBACKS = 16
@@ -59,42 +58,72 @@ class _Settled(NamedTuple):
     model: Model
     shapes: Sequence[Shape]  # with the hints that decided its guesses
     guesses: Sequence[Size]
+    flags: Mapping[int, int]
 
 
 def _fallbacks(source: Source, usual: Model) -> Iterator[Model]:
-    """Graphs for the sizes that the usual one guessed against: one, or one for each structure that sizes can pick."""
-    pending, seen = [_input_shapes(source, None, trusts_names=False)], set[frozenset[str]]()
-    if not symbols_in(tuple(pending[0])):
+    """Graphs for the inputs that the usual one guessed against: one for each structure that sizes and flags can pick.
+
+    For each outcome of the flags, a graph that is made for the usual sizes comes before the general ones.
+    """
+    by_name, by_axis = (_input_shapes(source, None, trusts_names) for trusts_names in (True, False))
+    pending: list[tuple[Sequence[Shape], Mapping[int, int], bool]] = [(by_axis, {}, True)]
+    described, seen, problem = {_description(usual)}, set[object](), None
+    if not symbols_in(tuple(by_axis)) and not usual.premises:
         return
-    for shapes in pending:
+    pending[:0] = [(by_name, {}, False)] * bool(usual.premises)
+    for shapes, flags, is_general in pending:
         try:
-            model, hinted, guesses = _settled(source, shapes, None, is_general=True)
+            model, hinted, guesses, flags = _settled(source, shapes, None, is_general, flags)
         except (ModelError, NeedsExample) as error:
-            if seen:
-                continue  # The model cannot take such sizes.
-            if shapes != _input_shapes(source, None, trusts_names=True):
-                with contextlib.suppress(NeedsExample):
-                    yield _settled(source, shapes, None).model
-            raise ModelError(str(error)) from error
-        if (structure := frozenset(map(str, guesses))) in seen:
+            if is_general and shapes == by_axis:  # Other shapes are such as the model cannot take.
+                problem = problem or error
+                pending += [(by_axis, flags, False)] * (by_axis != by_name)
+            continue
+        if (structure := (frozenset(map(str, guesses)), model.premises, is_general)) in seen:
             continue
         if len(seen) == _MOST_FALLBACKS:
-            raise ModelError(f"its sizes pick between more than {_MOST_FALLBACKS} graphs")
+            raise ModelError(f"its inputs pick between more than {_MOST_FALLBACKS} graphs")
         seen.add(structure)
-        pending += [_with_hints(hinted, hints) for slack in guesses if (hints := suitable_hints(-slack - 1, 0))]
-        if to_json((model.graph, model.conditions)) != to_json((usual.graph, usual.conditions)):
+        start = by_axis if is_general else by_name
+        pending += [(start, other, is_general) for other in _other_flags(source, model, flags)]
+        for slack in guesses if is_general else ():
+            if hints := suitable_hints(-slack - 1, 0):
+                pending.append((_with_hints(hinted, hints), flags, True))
+        if (description := _description(model)) not in described:
+            described.add(description)
             yield model
+    if problem:
+        raise ModelError(str(problem)) from problem
+
+
+def _description(model: Model) -> str:
+    return to_json((model.graph, model.conditions, model.premises))
+
+
+def _other_flags(source: Source, model: Model, flags: Mapping[int, int]) -> Iterator[Mapping[int, int]]:
+    """Hints that break one premise each."""
+    for premise in model.premises:
+        dtype = source.interface.inputs[premise.position].dtype
+        for value in (premise.high + 1, premise.low - 1, premise.low, premise.high):
+            if dtype.lowest <= value <= dtype.highest and not premise.holds(value):
+                yield {**flags, premise.position: value}
 
 
 def _settled(
-    source: Source, shapes: Sequence[Shape], examples: Sequence[Array] | None, is_general: bool = False
+    source: Source,
+    shapes: Sequence[Shape],
+    examples: Sequence[Array] | None,
+    is_general: bool = False,
+    flags: Mapping[int, int] = {},
 ) -> _Settled:
     """Imports until the hints suit the model and all that its structure needs is known."""
     labelled, attempts = functools.partial(_with_labels, source.interface.inputs, shapes), itertools.count()
     pinned: dict[int, Array] = {}
     first: _Settled | None = None
+    flags = {position: x.item() for position, x in enumerate(examples or ()) if x.size == 1} or flags
     while True:
-        assumptions = Assumptions(symbols_in(tuple(shapes)), examples is not None, is_general)
+        assumptions = Assumptions(symbols_in(tuple(shapes)), examples is not None, is_general, flags)
         importer = _Importer(source, shapes, pinned, assumptions)
         try:
             model = importer.imported()
@@ -118,7 +147,7 @@ def _settled(
             shapes = _substituted(shapes, {size: size.hint for size in free})
             continue
         is_final = first is not None or not assumptions.learned
-        first = first or _Settled(model, shapes, list(assumptions.guesses))
+        first = first or _Settled(model, shapes, list(assumptions.guesses), assumptions.flags)
         if is_final:
             conditions = tuple(Condition(slack, labelled(reason)) for slack, reason in model.conditions)
             return first._replace(model=dataclasses.replace(model, conditions=conditions))
@@ -184,6 +213,13 @@ def _weights_of(source: Source) -> list[Array]:
     return [array for array in arrays if array.size > 1 or array.tobytes() not in common]
 
 
+def _unconstrained(parameter: Node, position: int) -> Node:
+    """For an input that nothing reads, such as the empty past of a merged decoder's first call."""
+    sizes = enumerate(parameter.shape)
+    shape = (n if isinstance(n, int) else symbol(f"unread{position}_{axis}", hint=hint_of(n)) for axis, n in sizes)
+    return ops.parameter(parameter.attrs["name"], Tensor(parameter.dtype, tuple(shape)))
+
+
 class _Frame(NamedTuple):
     """The scope of a graph or function body: the values, opsets and attributes that its nodes can refer to."""
 
@@ -205,9 +241,9 @@ class _Importer:
             for number, array in enumerate(_weights_of(source))
         }
         self._nodes = {id(array): node for node, array in self._weights.items()}
-        self._operations = itertools.count()
+        self._operations, self._read = itertools.count(), set[Value]()
         self.context = Context(assumptions, self._weights)
-        self.inputs = [
+        self.context.inputs = self.inputs = [
             ops.parameter(port.name, Tensor(port.dtype, shape))
             for port, shape in zip(source.interface.inputs, shapes, strict=True)
         ]
@@ -225,8 +261,12 @@ class _Importer:
         effects = context.builder.tokens()
         used = set(Graph([], outputs, effects).nodes)
         weights = {node: array for node, array in self._weights.items() if node in used}
-        graph = Graph([*self.inputs, *[context.seed] * (context.seed in used), *weights], outputs, effects)
-        return Model(graph, source.interface, tuple(weights.values()), context.assumptions.conditions, self._pinned)
+        inputs = [
+            x if x in self._read or n in self._pinned else _unconstrained(x, n) for n, x in enumerate(self.inputs)
+        ]
+        graph = Graph([*inputs, *[context.seed] * (context.seed in used), *weights], outputs, effects)
+        model = Model(graph, source.interface, tuple(weights.values()), context.assumptions.conditions, self._pinned)
+        return dataclasses.replace(model, premises=tuple(context.assumptions.premises), is_seeded=context.is_seeded)
 
     def causes_of(self, value: Node) -> tuple[list[int], set[Symbol]]:
         """The inputs and the free sizes that would make a value known."""
@@ -262,12 +302,14 @@ class _Importer:
                 problem = error if isinstance(error, ValueError) else f"its operands do not suit it ({error})"
                 raise ModelError(f"{place}: {problem}") from error
             values.update(zip(operation.outputs, results, strict=False))
-        return [values.get(name) for name in block.outputs]
+        self._read.update(results := [values.get(name) for name in block.outputs])
+        return results
 
     def _operation(self, operation: Operation, frame: _Frame, place: str) -> Sequence[Value]:
         for name in filter(None, operation.inputs):
             require(name in frame.values, f"no earlier node gives its input {name!r:.80}")
         inputs: list[Any] = [frame.values[name] if name else None for name in operation.inputs]
+        self._read.update(inputs)
         attributes = {
             name: frame.attributes[value.name] if isinstance(value, Reference) else value
             for name, value in operation.attributes.items()

@@ -1,9 +1,9 @@
 """An ONNX model that has been read, and can be imported for any inputs."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphkiln.frontends.model import Interface, Model, Port
 from graphkiln.frontends.onnx.importer import NeedsExample, import_model
@@ -17,9 +17,9 @@ class OnnxModel(NamedTuple):
     source: Source
 
     @staticmethod
-    def read(file: Path | bytes, sizes: Mapping[str, int]) -> "OnnxModel":
+    def read(file: Path | bytes, sizes: Mapping[str, int], options: Any = None) -> "OnnxModel":
         """`sizes` fixes free sizes by name."""
-        require_supported(source := read_source(file))
+        require_supported(source := read_source(file, options))
         inputs, outputs, metadata = source.interface
         free = list(dict.fromkeys(size for port in inputs for size in port.shape or () if isinstance(size, str)))
         for name, value in sizes.items():
@@ -39,6 +39,23 @@ class OnnxModel(NamedTuple):
     @property
     def interface(self) -> Interface:
         return self.source.interface
+
+    @property
+    def optional(self) -> tuple[Port, ...]:
+        return self.source.optional
+
+    @property
+    def about(self) -> Mapping[str, Any]:
+        return self.source.about
+
+    def taking(self, names: Collection[str]) -> "OnnxModel":
+        """With these optional inputs as required ones, after the others."""
+        main, interface = self.source.main, self.interface
+        inputs = *interface.inputs, *(Port(*port) for port in self.optional if port.name in names)
+        order = dict.fromkeys((*(port.name for port in inputs), *main.inputs))
+        defaults = {name: array for name, array in main.initializers.items() if name not in names}
+        main = main._replace(inputs=tuple(order), initializers=defaults)
+        return OnnxModel(self.source._replace(main=main, interface=interface._replace(inputs=inputs), optional=()))
 
     def imported(self, examples: Sequence[Array] | None) -> Model | str:
         try:

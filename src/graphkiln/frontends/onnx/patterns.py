@@ -9,12 +9,34 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from graphkiln.frontends.model import Premise
 from graphkiln.frontends.onnx.context import Context
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import activations, arithmetic, statistics
 from graphkiln.ir.library import attention as library
 from graphkiln.ir.library.masks import hides_later_keys
-from graphkiln.ir.ops.maps import ADD, ATAN2, CAST, COPY, DIV, ERF, EXP, LOG, LT, MUL, NE, SELECT, SQRT, SUB, TANH
+from graphkiln.ir.ops.maps import (
+    ADD,
+    ATAN2,
+    CAST,
+    COPY,
+    DIV,
+    EQ,
+    ERF,
+    EXP,
+    LE,
+    LOG,
+    LT,
+    MUL,
+    NE,
+    NOT,
+    SELECT,
+    SQRT,
+    SUB,
+    TANH,
+)
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE
 from graphkiln.ir.ops.regions import ITEM, is_composite
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE, TRANSPOSE, view_chain, without_broadcast
@@ -143,6 +165,37 @@ def atan2(context: Context, choice: Node) -> Node | None:
         # The export gives -pi where y is zero. For a real signal's first bin, PyTorch and ONNX Runtime both give pi.
         return ops.elementwise("atan2", *(ops.select(side.equals(0), 0, side) for side in (y, x)))
     return ops.select(y.equals(0) & x.equals(0), 0, choice)
+
+
+def flag_test(context: Context, condition: Node) -> Premise | None:
+    """A condition that is an input of one integer or bool, or compares such an input with a constant."""
+
+    def bare(x: Node) -> Node:
+        while x.inputs[:1] and x.inputs[0].numel == 1 and (x.op.source_index or (x.op is CAST and _keeps_values(x))):
+            x = x.inputs[0]
+        return x
+
+    if (test := bare(condition)).op is NOT and test.dtype is DType.BOOL:
+        found = flag_test(context, test.inputs[0])
+        return found and found._replace(is_inside=not found.is_inside)
+    x, (low, high), is_inside = test, (0, 0), False
+    if test.op is CAST:
+        x = bare(test.inputs[0])
+    elif test.op in (EQ, NE, LT, LE):
+        side = int(_number(context, test.inputs[0]) is not None)
+        x, number = bare(test.inputs[side]), _number(context, test.inputs[1 - side])
+        if number is None or x.dtype.is_float:
+            return None
+        if test.op in (EQ, NE):
+            low, high, is_inside = int(number), int(number), test.op is EQ
+        else:  # as `x <= high`, or its opposite
+            low, high, is_inside = int(x.dtype.lowest), int(number) - ((test.op is LT) != side), not side
+    is_flag = x in context.inputs and x.numel == 1 and not x.dtype.is_float
+    return Premise(context.inputs.index(x), low, high, is_inside) if is_flag else None
+
+
+def _keeps_values(cast: Node) -> bool:
+    return not cast.dtype.is_float and bool(np.can_cast(cast.inputs[0].dtype.numpy, cast.dtype.numpy))
 
 
 def _is_repeat(a: Node, b: Node) -> bool:

@@ -1,7 +1,7 @@
 """Reads ONNX's protocol buffers, and the external data that they name."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES, require_tame
-from graphkiln.frontends.model import Interface, Port
+from graphkiln.frontends.model import Interface, OptionalPort, Port
 from graphkiln.frontends.onnx.ordering import in_execution_order
+from graphkiln.frontends.onnx.session_options import Overrides, overrides_in
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
 from graphkiln.frontends.onnx.wire_format import without_weights
 from graphkiln.ir import DType, GraphError
@@ -22,6 +23,8 @@ from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.files import mapped
 
 LARGEST_FILE = (1 << 31) - 1  # protobuf's own limit
+_FIRST_WITH_DEFAULTS = 4  # Before this IR version, every initializer had to be listed as an input.
+_ABOUT = "producer_name", "graph_name", "domain", "description", "graph_description"
 FOUR_BITS = "graphkiln", "FourBits"  # the op that stands for an initializer of int4 or uint4, whose bytes it takes
 ELEMENT_TYPES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 _DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
@@ -35,7 +38,8 @@ def dtype_of(element_type: int) -> DType:
     return _DTYPES[element_type]
 
 
-def read_source(model: Path | bytes) -> Source:
+def read_source(model: Path | bytes, options: Any = None) -> Source:
+    """`options` are ONNX Runtime's `SessionOptions`."""
     if len(data := model if isinstance(model, bytes) else mapped(model)) > LARGEST_FILE:
         raise ModelError("an ONNX file holds at most 2 GiB; larger weights belong in external data")
     rest, weights = without_weights(memoryview(data))
@@ -46,20 +50,34 @@ def read_source(model: Path | bytes) -> Source:
         raise ModelError(f"this is neither a .kiln file nor an ONNX model, or {causes}") from None
     if not proto.graph.output or not proto.opset_import:
         raise ModelError("this is not a whole ONNX model: it has no outputs, or names no opset")
-    reader = Reader(None if isinstance(model, bytes) else model)
-    weights_names = {tensor.name for tensor in proto.graph.initializer}
-    main = reader.block(proto.graph, 0, weights)
-    inputs = tuple(_port(info, "input") for info in proto.graph.input if info.name not in weights_names)
-    outputs = tuple(_port(info, "output") for info in proto.graph.output)
-    if len({port.name for port in inputs}) < len(inputs):
+    reader, graph = Reader(None if isinstance(model, bytes) else model), proto.graph
+    overrides = overrides_in(options, graph, isinstance(model, Path)) if options else Overrides({}, {})
+    initialized = {tensor.name for tensor in graph.initializer}
+    main = reader.block(graph, 0, weights, overrides.initializers)
+    given = [_sized(_port(info, "input"), overrides.shapes) for info in graph.input if info.name not in initialized]
+    if len({port.name for port in given}) < len(given):
         raise ModelError("two inputs have one name")
+    inputs, optional = ([port for port in given if type(port) is kind] for kind in (Port, OptionalPort))
+    names = tuple(port.name for port in (*inputs, *optional))
+    if proto.ir_version >= _FIRST_WITH_DEFAULTS:
+        optional += [
+            _port(info, "input") for info in graph.input if info.name in initialized & main.initializers.keys()
+        ]
     metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
+    texts = proto.producer_name, graph.name, proto.domain, proto.doc_string, graph.doc_string
     return Source(
-        main._replace(inputs=tuple(port.name for port in inputs)),
-        Interface(inputs, outputs, metadata),
+        main._replace(inputs=names),
+        Interface(tuple(inputs), tuple(_port(info, "output") for info in graph.output), metadata),
         _opsets(proto.opset_import),
         {(_domain(local.domain), local.name, local.overload): reader.function(local) for local in proto.functions},
+        tuple(optional),
+        dict(zip(_ABOUT, map(_text, texts), strict=True), version=proto.model_version),
     )
+
+
+def _sized(port: Port, shapes: Mapping[str, Sequence[Any]]) -> Port:
+    pairs = zip(port.shape or (), shapes.get(port.name, port.shape or ()), strict=True)
+    return port._replace(shape=port.shape and [new if isinstance(new, int) and new >= 0 else old for old, new in pairs])
 
 
 def _text(text: str | bytes) -> str:
@@ -77,15 +95,18 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def _port(value: onnx.ValueInfoProto, role: str) -> Port:
     try:
-        if not value.type.HasField("tensor_type"):
+        is_optional = role == "input" and value.type.HasField("optional_type")
+        kind = value.type.optional_type.elem_type if is_optional else value.type
+        if not kind.HasField("tensor_type"):
             raise GraphError("it is not declared as a tensor, and a session takes and gives only tensors")
-        tensor = value.type.tensor_type
+        tensor = kind.tensor_type
         shape = [
             dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _text(dim.dim_param) or None
             for dim in tensor.shape.dim
         ]
         require_tame(tuple(size if isinstance(size, int) else 1 for size in shape))
-        return Port(_text(value.name), dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
+        fields = _text(value.name), dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None
+        return OptionalPort(*fields) if is_optional else Port(*fields)
     except GraphError as error:
         raise ModelError(f"{role} {value.name!r:.80}: {error}") from None
 
@@ -108,7 +129,13 @@ class Reader:
         self._path = path
         self._operations = 0
 
-    def block(self, graph: onnx.GraphProto, depth: int, raw_data: Sequence[memoryview | None] = ()) -> Block:
+    def block(
+        self,
+        graph: onnx.GraphProto,
+        depth: int,
+        raw_data: Sequence[memoryview | None] = (),
+        given: Mapping[str, Array] = {},
+    ) -> Block:
         if depth > DEEPEST_NESTING:
             raise ModelError(f"graphs are nested deeper than the limit of {DEEPEST_NESTING}")
         if graph.sparse_initializer:
@@ -117,7 +144,11 @@ class Reader:
         for tensor, raw in zip_longest(graph.initializer, raw_data):
             if tensor.data_type in (TensorProto.INT4, TensorProto.UINT4):
                 unpackings.append(_as_bytes(tensor))
-            initializers[tensor.name] = self._array(tensor, raw)
+            if (array := given.get(tensor.name)) is None:
+                array = self._array(tensor, raw)
+            elif (array.dtype, array.shape) != (dtype_of(tensor.data_type).numpy, tuple(tensor.dims)):
+                raise ModelError(f"the initializer that was added for {tensor.name!r:.80} has another dtype or shape")
+            initializers[tensor.name] = array
         inputs, outputs = (tuple(info.name for info in side) for side in (graph.input, graph.output))
         return Block(
             inputs, outputs, in_execution_order((*unpackings, *self._operations_of(graph, depth))), initializers

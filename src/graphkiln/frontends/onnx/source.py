@@ -1,8 +1,9 @@
 """An ONNX model as plain data."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from graphkiln.frontends.model import Interface
+from graphkiln.frontends.model import Interface, Port
 from graphkiln.ir.interpreter import Array
 
 FunctionName = tuple[str, str, str]  # domain, name and overload
@@ -57,3 +58,7 @@ class Source(NamedTuple):
     interface: Interface
     opsets: dict[str, int]
     functions: dict[FunctionName, LocalFunction]
+    optional: tuple[
+        Port, ...
+    ] = ()  # inputs that a call may leave out: optionals, and initializers that it may override
+    about: Mapping[str, Any] = {}  # the producer's name and the like

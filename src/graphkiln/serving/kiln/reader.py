@@ -11,7 +11,7 @@ import numpy as np
 
 from graphkiln.frontends.errors import MALFORMED, ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
-from graphkiln.frontends.model import Condition, Interface, Model, Port
+from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.interpreter import Array
@@ -121,6 +121,14 @@ def _port(given: Any) -> Port:
     return Port(_typed(given["name"], str), DType(given["dtype"]), None if sizes is None else list(sizes))
 
 
+def _premise(graph: Graph, inputs: Sequence[Port], given: Any) -> Premise:
+    position, low, high, is_inside = given
+    shape = inputs[_count(position)].shape
+    is_single = shape is not None and set(shape) <= {1} and not graph.parameters[position].dtype.is_float
+    require(is_single, "a premise is not on an input of one integer or bool")
+    return Premise(position, _typed(low, int), _typed(high, int), _typed(is_inside, bool))
+
+
 class _Reader:
     def __init__(self, sizes: Any, extents: list[Array], allows_host_ops: bool) -> None:
         self._own_attributes = _OWN_ATTRIBUTES | _HOST_ATTRIBUTES if allows_host_ops else _OWN_ATTRIBUTES
@@ -206,7 +214,9 @@ class _Reader:
             require(shape is None or len(shape) == node.rank, f"{name!r:.80} is declared with another rank")
         interface = Interface(inputs, outputs, {key: _typed(text, str) for key, text in manifest["metadata"].items()})
         weights = tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:])))
-        return Model(graph, interface, weights, _each(self._condition, manifest["conditions"]))
+        premises = _each(functools.partial(_premise, graph, inputs), manifest.get("premises", []))
+        model = Model(graph, interface, weights, _each(self._condition, manifest["conditions"]))
+        return dataclasses.replace(model, premises=premises, is_seeded=_typed(manifest.get("seeded", False), bool))
 
     def _condition(self, given: Any) -> Condition:
         return Condition(self._size(given["slack"]), _typed(given["reason"], str))

@@ -87,7 +87,9 @@ class _Writer:
 
     def model(self, model: Model) -> dict[str, Any]:
         conditions = [{"slack": self.value(slack), "reason": reason} for slack, reason in model.conditions]
-        return {"conditions": conditions, "graph": self.graph(model.graph), "sizes": self.sizes}
+        self.opset = 2 if model.premises else 1  # A reader that ignored them would run the wrong graph.
+        guards = {"conditions": conditions, "premises": list(map(list, model.premises)), "seeded": model.is_seeded}
+        return {**guards, "graph": self.graph(model.graph), "sizes": self.sizes}
 
     def extents(self, weights: Sequence[Array]) -> list[int]:
         known = set(map(id, self.tensors))

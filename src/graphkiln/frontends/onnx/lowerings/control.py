@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphkiln.frontends.errors import ModelError
+from graphkiln.frontends.onnx import patterns
 from graphkiln.frontends.onnx.context import Context, Value
 from graphkiln.frontends.onnx.lowerings.reductions import flipped
 from graphkiln.frontends.onnx.lowerings.registry import axis_in, lowers, moved, scalar
@@ -14,6 +15,8 @@ from graphkiln.ir import DType, GraphError, Node, ops
 from graphkiln.ir.graph import require
 
 _MOST_UNROLLED = 1024
+_LARGE_BRANCHES = 32  # nodes
+_MOST_FLAGS = 3  # Each one doubles the graphs that a model may need.
 
 
 class _MayStop(Exception):
@@ -31,16 +34,28 @@ def _region(context: Context, block: Block, *arguments: Node, trip: Node | None 
         return _tensors(context.run_block(block, arguments))
 
 
+def _node_count(block: Block) -> int:
+    inner = (x for operation in block.operations for x in operation.attributes.values() if isinstance(x, Block))
+    return len(block.operations) + sum(map(_node_count, inner))
+
+
 @lowers("If")
 def _if(context: Context, condition: Node, then_branch: Block, else_branch: Block) -> Sequence[Value]:
-    """Where the branches' results differ in rank, or one does not suit the sizes, the graph holds only the other."""
-    if (is_true := context.number(condition)) is None:
+    """The graph holds only one branch where a flag among the inputs picks between large ones, which then get packed
+    weights and exact sizes. So it does where the results differ in rank, or one branch does not suit the sizes.
+    """
+    test, assumptions = patterns.flag_test(context, condition), context.assumptions
+    flags = {premise.position for premise in (*assumptions.premises, test) if premise}
+    is_large = _node_count(then_branch) + _node_count(else_branch) >= _LARGE_BRANCHES
+    if test and is_large and len(flags) <= _MOST_FLAGS:
+        is_true = assumptions.decide(test)
+    elif (is_true := context.number(condition)) is None:
         try:
-            with context.assumptions.trial(may_not_run=True):
+            with assumptions.trial(may_not_run=True):
                 if_true, if_false = (functools.partial(_region, context, block) for block in (then_branch, else_branch))
                 return context.builder.cond(scalar(condition), if_true, if_false)
         except (GraphError, ModelError) as error:
-            (is_true,) = context.numbers(condition, f"its condition ({error})")
+            is_true = assumptions.decide(test) if test else context.numbers(condition, f"its condition ({error})")[0]
     return context.run_block(then_branch if is_true else else_branch, [])
 
 

@@ -85,11 +85,11 @@ def _one_hot(context: Context, indices: Node, depth: Node, values: Node, axis: i
 
 
 def _random(is_normal: bool, context: Context, like: Node | None = None, **given: Any) -> Node:
-    """`seed` is not used: ONNX leaves the generator to each runtime."""
+    """ONNX leaves the generator to each runtime, so a `seed` repeats the numbers, but gives none in particular."""
 
-    def draw(dtype: int = 0, shape: Shape = (), seed: float = 0, **moments: float) -> Node:
+    def draw(dtype: int = 0, shape: Shape = (), seed: float | None = None, **moments: float) -> Node:
         kind = dtype_of(dtype) if dtype else like.dtype if like else DType.F32
-        shape, stream = like.shape if like else tuple(shape), context.new_stream()
+        shape, stream = like.shape if like else tuple(shape), context.new_stream(seed)
         if is_normal:
             values = sampling.normal(context.seed, shape, stream, stream + 1, kind)
             return ops.cast(values * moments.get("scale", 1) + moments.get("mean", 0), kind)
@@ -104,16 +104,18 @@ lowers("RandomUniform RandomUniformLike")(functools.partial(_random, False))
 
 
 @lowers("Bernoulli")
-def _bernoulli(context: Context, chance: Node, dtype: int = 0, seed: float = 0) -> Node:
-    draws = sampling.uniform(context.seed, chance.shape, context.new_stream(), chance.dtype.widened)
+def _bernoulli(context: Context, chance: Node, dtype: int = 0, seed: float | None = None) -> Node:
+    draws = sampling.uniform(context.seed, chance.shape, context.new_stream(seed), chance.dtype.widened)
     return ops.cast(draws < ops.cast(chance, draws.dtype), dtype_of(dtype) if dtype else chance.dtype)
 
 
 @lowers("Dropout", since=7, widens=True)
-def _dropout(context: Context, x: Node, ratio: Node | float | None = None, training: Any = None, seed: int = 0) -> Any:
+def _dropout(
+    context: Context, x: Node, ratio: Node | float | None = None, training: Any = None, seed: int | None = None
+) -> Any:
     if training is None or context.number(training) is False:
         return [x, ops.constant(1, DType.BOOL if context.version >= 10 else x.dtype, x.shape)]
     rate = ops.cast(scalar(ratio), x.dtype) if isinstance(ratio, Node) else ops.constant(0.5, x.dtype)
     rate = ops.select(scalar(training), rate, 0)
-    kept = sampling.uniform(context.seed, x.shape, context.new_stream(), x.dtype) >= rate
+    kept = sampling.uniform(context.seed, x.shape, context.new_stream(seed), x.dtype) >= rate
     return [x * ops.select(kept, 1 / (1 - rate), 0), kept]

@@ -41,7 +41,8 @@ def _reshape(context: Context, x: Node, shape: Node, allowzero: int = 0) -> Node
     if -1 in sizes:
         others = product(size for size in sizes if size != -1)
         require(others != 0, f"no size can be inferred in {sizes}")
-        sizes[sizes.index(-1)] = x.numel // others
+        inferred = x.numel // others
+        sizes[sizes.index(-1)] = context.abbreviated(inferred) if context.assumptions.is_general else inferred
     return reshaped(context, x, sizes)
 
 

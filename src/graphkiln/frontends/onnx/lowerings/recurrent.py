@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx.context import Context
 from graphkiln.frontends.onnx.lowerings.activations import gate_functions
 from graphkiln.frontends.onnx.lowerings.indexing import reverse_sequence
 from graphkiln.frontends.onnx.lowerings.reductions import flipped
-from graphkiln.frontends.onnx.lowerings.registry import chosen, clamp, lowers, moved
+from graphkiln.frontends.onnx.lowerings.registry import chosen, clamp, lowers, moved, padded
 from graphkiln.frontends.onnx.lowerings.sequences import stacked
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import indexing
@@ -115,8 +115,8 @@ def recurrent(
     **options: int,
 ) -> list[Node]:
     backwards = chosen(direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
-    biases, lengths, *given, peepholes = (*optional, *[None] * 5)[: 3 + kind.states]
-    x, *given = (moved(operand, 1, 0) if operand and layout else operand for operand in (x, *given))  # type: ignore[assignment]
+    biases, lengths, *given, peepholes = padded(optional, 3 + kind.states)
+    x, *given = (moved(operand, 1, 0) if operand and layout else operand for operand in (x, *given))
     width, sides, each_side = from_state.features, len(backwards), len(kind.activations)
     x = context.fit(x, (*x.shape[:2], from_input.features))
 

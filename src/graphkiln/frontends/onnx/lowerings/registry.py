@@ -6,7 +6,7 @@ attribute that it does not know is an error. It returns a value, or a list with 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from graphkiln.frontends.onnx.context import Context, Given
@@ -82,6 +82,11 @@ def scalar(x: Node) -> Node:
 
 def clamp(x: Node, low: Node | float, high: Node | float) -> Node:
     return ops.elementwise("min", ops.elementwise("max", x, low), high)
+
+
+def padded(inputs: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """The first inputs, with None for those that the node leaves off its end."""
+    return (*inputs, *[None] * count)[:count]
 
 
 def plus(context: Context, x: Node, *terms: Node | None) -> Node:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.frontends.onnx.context import Context, Given
-from graphkiln.frontends.onnx.lowerings.registry import axes_in, chosen, clamp, lowers, wide
+from graphkiln.frontends.onnx.lowerings.registry import axes_in, chosen, clamp, lowers, padded, wide
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing, statistics
@@ -124,8 +124,7 @@ def _resize(
     axes: Sequence[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Node:
-    padded = (*given, None, None, None)[:3]
-    roi, scales, sizes = (None if isinstance(x, Node) and x.numel == 0 else x for x in padded)
+    roi, scales, sizes = (None if isinstance(x, Node) and x.numel == 0 else x for x in padded(given, 3))
     listed, dtype = axes_in(context, x.rank, axes), x.dtype
     cubic = functools.partial(resampling.cubic, cubic_coeff_a)
     filters = {"nearest": None, "linear": (1, _triangle), "cubic": (2, cubic)}
@@ -206,11 +205,11 @@ def _interpolated(
 @lowers("Upsample", since=7)
 def _upsample(context: Context, x: Node, scales: Given, mode: str = "nearest") -> Node:
     """Also `Resize` in opset 10. ONNX Runtime rounds positions down where an axis grows, and up where it shrinks."""
-    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    resize = functools.partial(_resize, context, mode=mode, coordinate_transformation_mode="asymmetric")
     if mode == "nearest" and min(factors := context.numbers(scales, "its scales")) < 1:
-        x = _resize(context, x, None, [min(n, 1) for n in factors], **settings | {"nearest_mode": "ceil"})
+        x = resize(x, None, [min(n, 1) for n in factors], nearest_mode="ceil")
         scales = [max(n, 1) for n in factors]
-    return _resize(context, x, None, scales, mode=mode, **settings)
+    return resize(x, None, scales, nearest_mode="floor")
 
 
 def sampled(x: Node, leading: Sequence[Node | int], taps: Sequence[Sequence[Tap]], shape: Sequence[Size]) -> list[Node]:

@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx.lowerings.indexing import checked
 from graphkiln.frontends.onnx.lowerings.layers import attend, merge_heads, split_heads
 from graphkiln.frontends.onnx.lowerings.matmul import product_of
 from graphkiln.frontends.onnx.lowerings.movement import concatenate, pieces
-from graphkiln.frontends.onnx.lowerings.registry import extends, flat, plus, scalar
+from graphkiln.frontends.onnx.lowerings.registry import extends, flat, padded, plus, scalar
 from graphkiln.frontends.onnx.lowerings.sequences import stacked
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
@@ -102,7 +102,7 @@ def _attention(
 @extends("MultiHeadAttention", widens=True)
 def _multi_head_attention(context: Context, *inputs: Any, num_heads: int, **settings: Any) -> list[Node]:
     """Keys and values of four axes are already split into heads, and have their bias."""
-    query, key, value, bias, mask, attention_bias, *past = (*inputs, *[None] * 8)[:8]
+    query, key, value, bias, mask, attention_bias, *past = padded(inputs, 8)
     require(bool(key and value) and not any(inputs[8:]), "packed inputs and a shared buffer are not supported")
     widths = [query.shape[2], query.shape[2], value.shape[2] if value.rank == 3 else value.shape[1] * value.shape[3]]
     biases = pieces(context, bias, 0, widths) if bias else [None] * 3
@@ -187,7 +187,7 @@ def _group_query_attention(
     **others: Any,
 ) -> list[Node]:
     """Each row of the batch has its own length. A first prompt is padded on the right."""
-    query, key, value, *past, last, total, cos, sin, position_ids, bias, sink = (*inputs, *[None] * 12)[:12]
+    query, key, value, *past, last, total, cos, sin, position_ids, bias, sink = padded(inputs, 12)
     changed = [name for name, setting in others.items() if setting not in (0, "NONE") and "epsilon" not in name]
     require(not changed and not any(inputs[12:]), f"{next(iter(changed), 'an input after head_sink')} is not supported")
     counts = num_heads, kv_num_heads, kv_num_heads

@@ -17,7 +17,7 @@ from graphkiln.frontends.onnx.lowerings.quantization import (
     scaled_product,
     summed_product,
 )
-from graphkiln.frontends.onnx.lowerings.registry import extends, flat, moved, plus, scalar, standard
+from graphkiln.frontends.onnx.lowerings.registry import extends, flat, moved, padded, plus, scalar, standard
 from graphkiln.ir import DType, Node, ops
 
 
@@ -28,7 +28,7 @@ def _requantized(context: Context, x: Node, scale: Node, zero: Node | None, dtyp
 def _in_floats(kind: str, operands: int, context: Context, *inputs: Any, **attributes: Any) -> Node:
     """Each operand is followed by its scale and zero point, and the result's come last."""
     values = [dequantize(context, *inputs[first : first + 3]) for first in range(0, 3 * operands, 3)]
-    scale, zero = (*inputs[3 * operands :], None)[:2]
+    scale, zero = padded(inputs[3 * operands :], 2)
     context.version = attributes.pop("opset", context.version)
     return _requantized(context, standard(kind, context, *values, **attributes), scale, zero, inputs[0].dtype)
 
@@ -68,7 +68,7 @@ def _where(context: Context, condition: Node, *inputs: Any) -> Node:
 @extends("QGemm")
 def _gemm(context: Context, *inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> Node:
     """The bias is added to the integer sums. With no scale for it, the result is in floats."""
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = padded(inputs, 9)
     a, b = (patterns.swapped(x) if turns else x for x, turns in ((a, transA), (b, transB)))
     totals = plus(context, summed_product(context, a, b, a_zero, b_zero), bias)
     result = ops.cast(totals, DType.F32) * context.broadcast_to(alpha * scalar(a_scale) * flat(b_scale), totals.shape)
@@ -77,7 +77,7 @@ def _gemm(context: Context, *inputs: Any, alpha: float = 1, transA: int = 0, tra
 
 @extends("MatMulIntegerToFloat")
 def _matmul_to_float(context: Context, *inputs: Any) -> Node:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = (*inputs, None, None, None)[:7]
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = padded(inputs, 7)
     result = scaled_product(context, a, a_scale, a_zero, b, b_scale, b_zero)
     return plus(context, ops.cast(result, a_scale.dtype), bias)
 
@@ -90,7 +90,7 @@ def _dynamic_matmul(context: Context, a: Node, b: Node, scale: Node, zero: Any =
 
 @extends("QAttention")
 def _attention(context: Context, *inputs: Any, **attributes: Any) -> list[Node]:
-    x, weights, bias, x_scale, scale, mask, x_zero, zero, past = (*inputs, *[None] * 4)[:9]
+    x, weights, bias, x_scale, scale, mask, x_zero, zero, past = padded(inputs, 9)
     projected = _matmul_to_float(context, x, weights, x_scale, scale, x_zero, zero, bias)
     return projected_attention(context, projected, mask, past, None, **attributes)
 
@@ -98,8 +98,10 @@ def _attention(context: Context, *inputs: Any, **attributes: Any) -> list[Node]:
 @extends("QEmbedLayerNormalization")
 def _embed_layer_norm(context: Context, ids: Node, segment_ids: Any, *inputs: Any, **attributes: Any) -> list[Node]:
     codes, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:16]
-    tables = (x and dequantize(context, x, scale, zero) for x, scale, zero in zip(codes, scales, zeros, strict=True))
-    return embed_layer_norm(context, ids, segment_ids, *tables, mask, **attributes)[:2]  # type: ignore[call-arg]
+    tables: Any = (
+        x and dequantize(context, x, scale, zero) for x, scale, zero in zip(codes, scales, zeros, strict=True)
+    )
+    return embed_layer_norm(context, ids, segment_ids, *(*tables, mask), **attributes)[:2]
 
 
 @extends("DynamicQuantizeLSTM")
