@@ -156,7 +156,8 @@ class Context:
         """A long expression gets a symbol, or each later one would multiply its length."""
         if length_of(size) <= _LONGEST_WRITTEN_OUT:
             return size
-        short: Size = self.once(size, lambda: self.read_size(ops.size_value(size), hint_of(size)))
+        value = ops.elementwise("max", ops.size_value(size), 0)  # Reading a bare size would give it back.
+        short: Size = self.once(size, lambda: self.read_size(value, hint_of(size)))
         return short
 
     def require(self, slack: Size, problem: str) -> None:
