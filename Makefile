@@ -38,7 +38,7 @@ sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=1000 GRAPHKILN_MUTANTS=2000 $(BIN)/pytest tests/frontends/onnx tests/serving -k "random_views or mutant"
 	$(BIN)/pytest --numprocesses auto --target interpreter
 	set -e; for isa in sse2 avx2 avx512; do $(BIN)/pytest --numprocesses auto --isa $$isa; done
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/backends/gpu/test_yardstick.py tests/frontends/torch/test_huge_tensors.py tests/frontends/torch/test_fake_kernels.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/backends/gpu/test_cards.py tests/frontends/torch/test_huge_tensors.py tests/frontends/torch/test_fake_kernels.py
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/frontends/onnx/test_against_onnxruntime.py tests/backends/cpu/test_instruction_sets.py
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/training/distributed
 

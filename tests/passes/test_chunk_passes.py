@@ -8,7 +8,6 @@ from graphkiln.ir import DType, Graph, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.library.activations import softmax
 from graphkiln.ir.ops.chunks import chunk_loops
-from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import symbol
 from graphkiln.passes.chunking.chunks import Chunking, chunk_huge_intermediates
 from graphkiln.passes.expand import expand_composites
@@ -28,27 +27,15 @@ def cross_attention():
     return [query, key], [ops.contract("bqk,bkd->bqd", weights, key), ops.contract("bqk,bqd->bkd", weights, query)]
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(("build", "height"), [(classifier, 256), (cross_attention, 96)])
 def test_rows_around_whole_chunks(build, height):
     parameters, outputs = build()
     sizes = [{"n": rows} for rows in (0, 1, height - 1, height, height + 1, 2 * height, 2 * height + 1)]
     check(parameters, outputs, sizes=sizes)
     whole = expand_composites(Graph(parameters, outputs))
-    chunked = chunk_huge_intermediates(whole, Chunking(can_loop=True))
+    chunked = chunk_huge_intermediates(whole, Chunking())
     assert chunk_loops(chunked)
     for size in (sizes[0], sizes[-1]):
         arrays = [random_array(np.random.default_rng(0), parameter.tensor, size) for parameter in parameters]
         for ours, expected in zip(interpret(chunked, arrays, size), interpret(whole, arrays, size), strict=True):
             np.testing.assert_allclose(ours, expected, atol=1e-12)
-
-
-@pytest.mark.parametrize("build", [classifier, cross_attention])
-def test_a_target_that_cannot_loop_gets_chunks_for_the_typical_rows(build):
-    parameters, outputs = build()
-    whole = from_json(to_json(expand_composites(Graph(parameters, outputs))), hints={"n": 1024})
-    chunked, size = chunk_huge_intermediates(whole, Chunking()), {"n": 21}
-    assert not chunk_loops(chunked) and len(chunked.nodes) > 2 * len(whole.nodes)
-    arrays = [random_array(np.random.default_rng(0), parameter.tensor, size) for parameter in parameters]
-    for ours, expected in zip(interpret(chunked, arrays, size), interpret(whole, arrays, size), strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-12)

@@ -41,7 +41,8 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
         sizes, group = tuple(value for _, value in attrs["sizes"]), tile_group_of(node)
         tiles = group[1] if group else None
         sources = attrs["sources"], attrs["result_sources"]
-        return KernelStep(step.phase, locations, numbers[attrs["body"]], sizes, tiles, step.writes_state, *sources)
+        code = numbers[attrs["body"]]
+        return KernelStep(step.phase, locations, code, sizes, tiles, step.writes_state, *sources, attrs["loop"])
 
     return Plan(
         callers=tuple(memory_of(node) for node in (*graph.parameters, *graph.outputs)),

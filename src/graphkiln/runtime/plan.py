@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, get_args
 
 from graphkiln.ir import Tensor
 from graphkiln.ir.interpreter import HostHandler
-from graphkiln.ir.ops.chunks import in_chunk
+from graphkiln.ir.ops.chunks import chunk_count, in_chunk
 from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
 from graphkiln.ir.serialization import from_json, to_json
-from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of
+from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of, symbols_of
 from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location
 from graphkiln.memory.offsets import Buffer, Placement
@@ -56,6 +56,7 @@ class KernelStep(NamedTuple):
     writes_state: bool
     sources: tuple[str, ...]  # the costliest first
     result_sources: tuple[str | None, ...]
+    loop: Size  # the index of the chunk loop that it is in, or zero
 
     @property
     def arguments(self) -> tuple[Location, ...]:
@@ -205,6 +206,17 @@ class Plan(NamedTuple):
         buffers = typical_buffers(self.arena)
         ends = (offset + buffer.size for offset, buffer in zip(self.offsets, buffers, strict=True))
         return buffers, Placement(self.offsets, round_up(max(ends, default=0)))
+
+    def chunk_loops(self) -> dict[int, tuple[Size, range]]:
+        """The count and the steps of each loop, by its first step."""
+        indices = (step.loop if isinstance(step, KernelStep) else 0 for step in self.steps)
+        loops, first = {}, 0
+        for index, members in itertools.groupby(indices):
+            stop = first + len(list(members))
+            for symbol in symbols_of(index):
+                loops[first] = chunk_count(symbol), range(first, stop)
+            first = stop
+        return loops
 
     def kernels_by_phase(self) -> list[list[KernelStep]]:
         phases = itertools.groupby(self.steps, lambda step: step.phase)

@@ -3,60 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_programs import error_of, kilned, launches_of
 from torch.testing import assert_close
 
 from graphkiln.frontends.torch.backend import compile_graph, compiled_parts
-
-
-def kilned(function, **settings):
-    return torch.compile(function, backend=compile_graph, options={"strict": True, "target": "triton"}, **settings)
-
-
-def launches_of(compiled):
-    programs = [each.bound.program for each in compiled_parts(compiled).executables]
-    return [launch for program in programs for launch in program.launches.values()]
-
-
-def error_of(result, exact):
-    return float((result.double() - exact).norm() / exact.norm())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["plain", "causal", "padding", "additive"])
-def test_attention_and_its_gradients_are_as_accurate_as_eagers(kind, dtype):
-    leaves = [torch.randn(2, length, heads, 24).to(dtype) for length, heads in ((70, 2), (81, 1), (81, 1))]
-    masks = {
-        "padding": torch.arange(81) < torch.tensor([81, 5]).view(2, 1, 1, 1),
-        "additive": torch.randn(70, 81).to(dtype),
-    }
-    weights, mask = torch.randn(2, 2, 70, 24), masks.get(kind)
-
-    def attend(*tensors):
-        given = mask.to(tensors[0].dtype) if kind == "additive" else mask
-        heads_first = (each.transpose(1, 2) for each in tensors)
-        return F.scaled_dot_product_attention(*heads_first, given, is_causal=kind == "causal", enable_gqa=True)
-
-    def results(function, dtype):
-        inputs = [each.to(dtype, copy=True).requires_grad_() for each in leaves]
-        output = function(*inputs)
-        return output.detach(), *torch.autograd.grad(output, inputs, weights.to(dtype))
-
-    compiled = kilned(attend)
-    for ours, theirs, exact in zip(
-        results(compiled, dtype), results(attend, dtype), results(attend, torch.float64), strict=True
-    ):
-        assert error_of(ours, exact) < 3 * error_of(theirs, exact)
-    assert sum("lib.dot" in each.get("text", "") for each in launches_of(compiled)) == 3
-
-
-def test_attention_drops_the_same_scores_forward_and_backward():
-    query, key, value = torch.randn(1, 2, 20, 16), torch.randn(1, 2, 16, 16), torch.eye(16).repeat(1, 2, 1, 1)
-    kept = kilned(lambda value: F.scaled_dot_product_attention(query, key, value, dropout_p=0.5))(
-        value.requires_grad_()
-    )
-    weights = torch.randn_like(kept)
-    assert 0.35 < (kept == 0).float().mean() < 0.65
-    assert_close(torch.autograd.grad(kept, value, weights)[0], kept.detach().mT @ weights)
 
 
 def test_inputs_at_odd_addresses_are_read_and_written():

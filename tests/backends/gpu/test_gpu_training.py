@@ -5,13 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_programs import TRITON
 from torch import nn
 from torch.testing import assert_close
 from twins import ADAMW, SGD, Twins, assert_same_bits, batch, classify, small_mlp
 
 import graphkiln
-
-TRITON = {"options": {"target": "triton"}}
 
 
 def small_bert(dropout=0.0):

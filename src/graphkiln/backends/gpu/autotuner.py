@@ -2,9 +2,9 @@
 
 import json
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
 from typing import NamedTuple
 
 import torch
@@ -68,13 +68,13 @@ class Autotuner:
         """The kernels that take longest go first. With `has_routines`, a library could take their products."""
         if self._seconds <= 0:
             return
-        counts, deadline = Counter(kernel.attrs["body"] for kernel in kernels), time.monotonic() + self._seconds
+        counts, deadline = Counter(kernel.attrs["body"] for kernel in kernels), monotonic() + self._seconds
         distinct = {kernel.attrs["body"]: kernel for kernel in kernels}
         for body in sorted(distinct, key=lambda body: -counts[body] * kernel_seconds(body)):
-            if time.monotonic() < deadline and not self.timings(body):
+            if monotonic() < deadline and not self.timings(body):
                 timings = self._measure(_Kernel.of(distinct[body]), has_routines)
                 cache.write(_TIMINGS, self._key(body), json.dumps(list(timings.items())).encode())
-        self._seconds = deadline - time.monotonic()
+        self._seconds = deadline - monotonic()
 
     def _measure(self, kernel: _Kernel, has_routine: bool) -> Timings:
         symbols, schedules = list(bound_symbols(kernel.node.attrs["sizes"])), schedules_for(kernel.body, self._gpu)

@@ -24,9 +24,10 @@ from graphkiln.passes.reductions import THIN, Cuts, is_thin
 
 _LARGEST_EPILOGUE = 96  # nodes
 _MOST_EPILOGUE_STREAMS = 4
+_UPDATED_FOR_EACH_MULTIPROCESSOR = 2 * 128 * 128  # With two tiles, one's update overlaps the other's product.
 # An H100's rates. Only their ratios matter here, and those are similar on other cards.
 LAUNCH_SECONDS, BYTES_PER_SECOND, _INSTRUCTIONS_PER_SECOND = 2e-6, 2.7e12, 2.5e13
-_LIBRARY_FLOPS, _GENERATED_FLOPS = 6.8e14, 5.8e14
+_LIBRARY_FLOPS, GENERATED_FLOPS = 6.8e14, 5.8e14
 
 
 def _narrows_early(node: Node) -> bool:
@@ -41,7 +42,7 @@ def _narrows_early(node: Node) -> bool:
 
 def _stitchable(graph: Graph, stored: set[Node]) -> set[Node]:
     """The maps that lead to a reduction along rows, back to the `stored` values that its kernel reads anyway."""
-    found = set()
+    found = set[Node]()
     for node in reversed(graph.nodes):
         is_map = node in found and node not in stored and (node.op.kind is Kind.MAP or node.op is RESHAPE)
         if is_map or row_length(node) is not None:
@@ -82,7 +83,9 @@ class GpuPreferences(Preferences):
         streams = {read for member in members for read in member.reads if read.numel == cluster.extent}
         updates = candidate.root.op is ASSIGN or any(stream.op is LOAD for stream in streams)
         is_light = len(streams - cluster.held.keys()) <= _MOST_EPILOGUE_STREAMS and cluster.size <= _LARGEST_EPILOGUE
-        return is_light and (not updates or hint_of(cluster.extent) >= 2 * 128 * 128 * self._gpu.multiprocessors)
+        return is_light and (
+            not updates or hint_of(cluster.extent) >= _UPDATED_FOR_EACH_MULTIPROCESSOR * self._gpu.multiprocessors
+        )
 
 
 def _multiply_adds(contraction: Node) -> int:
@@ -104,12 +107,22 @@ def needs_library(contraction: Node, gpu: Gpu) -> bool:
     return is_long and suits_library(contraction) and hint_of(contraction.numel) < 64 * 128 * gpu.multiprocessors
 
 
+def prefers_library_attention(query: Node, key: Node, dtype: DType, gpu: Gpu) -> bool:
+    """cuDNN's Hopper kernels pay for copying their results once heads are wide and sequences long.
+
+    It plans each shape anew, and sums its gradients atomically.
+    """
+    is_long = all(isinstance(size, int) for size in query.shape) and hint_of(query.shape[2]) >= 2048
+    suits_card = gpu.capability in (90, 100) and not gpu.deterministic
+    return suits_card and dtype.is_half and is_long and query.shape[2:] == key.shape[2:] and query.shape[3] == 128
+
+
 def kernel_seconds(body: Graph) -> float:
     """A rough time at typical sizes."""
     nbytes = sum(hint_of(x.type.nbytes) for x in (*body.parameters, *body.outputs) if isinstance(x.type, Tensor))
     main = main_node(body)
     flops = 0 if not main else 2 * _multiply_adds(main) if main.op is CONTRACT else hint_of(flops_of(main))
-    return LAUNCH_SECONDS + max(nbytes / BYTES_PER_SECOND, flops / _GENERATED_FLOPS)
+    return LAUNCH_SECONDS + max(nbytes / BYTES_PER_SECOND, flops / GENERATED_FLOPS)
 
 
 def epilogue_seconds(product: Product) -> float:
@@ -128,7 +141,7 @@ def prefers_library(product: Product, schedule: Schedule, gpu: Gpu) -> bool:
         return flops >= 1 << 29
     tiles = tile_count(product, schedule)
     idle = -(-tiles // gpu.multiprocessors) * gpu.multiprocessors / max(tiles, 1)
-    generated = flops / _GENERATED_FLOPS * idle + 0.4 * epilogue_seconds(product)
+    generated = flops / GENERATED_FLOPS * idle + 0.4 * epilogue_seconds(product)
     return flops >= 1 << 32 and flops / _LIBRARY_FLOPS + epilogue_seconds(product) < generated
 
 

@@ -48,9 +48,8 @@ class TritonCompiler(KernelCompiler):
         self._note_uses(graph)
         overwrites = super().generate(graph)
         for body, code in self.codes.items():
-            ops = tuple(
-                body.outputs[0].attrs["routine"] if op == LIBRARY.name else op for op in code.ops if op != ITEM.name
-            )
+            routine = next((node.attrs["routine"] for node in body.nodes if node.op is LIBRARY), "")
+            ops = tuple(routine if op == LIBRARY.name else op for op in code.ops if op != ITEM.name)
             self.codes[body] = code._replace(flops=code.flops + sum(map(flops_of, body.nodes)), ops=ops)
         packs: dict[object, set[str]] = {}
         for node in graph.nodes:

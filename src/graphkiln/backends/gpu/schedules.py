@@ -103,7 +103,7 @@ def rows_per_block(rows: int, width: int, gpu: Gpu, resident: int = _BLOCKS_PER_
 
 
 def _for_rows(rows: Rows, gpu: Gpu) -> Iterator[Schedule]:
-    count, width, sums = hint_of(rows.count), hint_of(rows.width), list(rows.column_sums.values())
+    count, width, sums = hint_of(rows.height), hint_of(rows.width), list(rows.column_sums.values())
     if rows.is_stitched and not fits_in_registers(rows.width, bool(sums)):
         for piece, warps in (4096, 16), (8192, 16), (8192, 32), (16384, 32), (2048, 8), (4096, 8):
             across = power_of_two(width, 1, piece)

@@ -48,7 +48,7 @@ from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 from graphkiln.runtime.settings import autotuning_seconds
 
-_CHUNKING = Chunking(32 << 20, 512, most=4, rows_for_each_term=2)
+_CHUNKING = Chunking(32 << 20, 512, most=4, outweighs_gradient=2)
 
 
 @dataclass(frozen=True)

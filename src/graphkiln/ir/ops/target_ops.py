@@ -39,7 +39,8 @@ ATTEND = Op("attend", Kind.CONTRACT, _infer_attend, None)
 ATTEND_QUERY_GRADIENT = Op("attend_query_gradient", Kind.CONTRACT, _infer_query_gradient, None)
 # Takes those products in place of the output, and gives the gradients of the key and the value.
 ATTEND_KEY_GRADIENT = Op("attend_key_gradient", Kind.CONTRACT, _infer_key_gradient, None)
-# A vendor's routine. Once `views` is set, it holds the shape, strides and offset at which each operand is read.
+# A vendor's routine, with one result or several.
+# Once `views` is set, it holds the shape, strides and offset at which each operand is read.
 LIBRARY = Op("library", Kind.CONTRACT, lambda *operands, routine, settings, result, views=(): result, None)
 _ATTENTION_PRODUCTS = {ATTEND: 2, ATTEND_QUERY_GRADIENT: 3, ATTEND_KEY_GRADIENT: 4}
 
@@ -52,6 +53,8 @@ def flops_of(node: Node) -> Size:
     if node.op is not LIBRARY or (routine := node.attrs["routine"]) == "bucket":
         return 0
     first, second = (shape for shape, *_ in node.attrs["views"][:2])
+    if products := {"attention": 2, "attention_backward": 5}.get(routine):
+        return 2 * products * product([*first, second[2]])
     if routine == "matmul":
         return 2 * node.numel * product(first[-1:])
     output = node.shape if routine == "convolution" else first

@@ -16,6 +16,7 @@ from graphkiln.ir.library.attention import MOST_SCORES
 from graphkiln.ir.ops.chunks import CHUNKS, PREVIOUS, chunk_index
 from graphkiln.ir.ops.maps import EXP
 from graphkiln.ir.ops.reductions import CONTRACT, REDUCE, roles_of
+from graphkiln.ir.ops.target_ops import narrowest_type
 from graphkiln.ir.ops.views import flatten, with_axis
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
 from graphkiln.passes.chunking.rows import Axes, operand_rows
@@ -34,12 +35,12 @@ class Chunking(NamedTuple):
     nbytes: int = 16 << 20
     fewest_rows: int = 256  # Each chunk reads the weights again.
     most: int = 16  # that are written out
-    can_loop: bool = False
-    rows_for_each_term: int = 0  # of the sum. Each chunk reads and writes a weight's whole gradient too.
+    outweighs_gradient: int = 0  # A chunk is this many times a weight's float32 gradient, which it reads and writes.
 
     def _fewest_rows(self, seed: Seed) -> int:
-        roles = roles_of(seed.node)
-        return max(self.fewest_rows, self.rows_for_each_term * hint_of(roles.extent(roles.summed)))
+        roles, itemsize = roles_of(seed.node), narrowest_type(seed.node.inputs).itemsize
+        rows = self.outweighs_gradient * hint_of(roles.extent(roles.summed)) * 4 // itemsize
+        return max(self.fewest_rows, 1 << max(rows - 1, 0).bit_length())
 
     def height(self, seed: Seed) -> Size:
         """The rows of one chunk. It never depends on the number of threads, since it orders the sums."""
@@ -54,12 +55,12 @@ class Chunking(NamedTuple):
         return min(round(typical_bytes(seed.node) / self.nbytes), hint_of(seed.rows) // self._fewest_rows(seed))
 
     def loops(self, seed: Seed) -> bool:
-        if not self.can_loop or at_most(seed.rows, self.height(seed)):
+        if at_most(seed.rows, self.height(seed)):
             return False
         return seed.is_batched or not isinstance(seed.node.numel, int) or self.typical_count(seed) > self.most
 
 
-_FOR_CPU = Chunking(can_loop=True)
+_FOR_CPU = Chunking()
 
 
 def _chunk(subgraph: Subgraph, new: dict[Node, Node], start: Size, count: Size) -> dict[Node, Node]:

@@ -149,6 +149,7 @@ class Round:
         """Each pair of ranks talks directly, so that all of them notice a dead one at once."""
         count, theirs = len(lengths), torch.empty(sum(lengths), dtype=mine.dtype, device=self._device)
         dist.all_to_all_single(theirs, mine.repeat(count).to(self._device), lengths, [len(mine)] * count, self._group)
+        transfers.wait_for(self._group, self._device)
         return list(theirs.cpu().split(lengths))
 
     def _roll_call(self, topic: str, content: Any = None, number: int = 0) -> Answers:

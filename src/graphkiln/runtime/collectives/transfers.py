@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from graphkiln.compat.system import unbind_thread
 
 Result = TypeVar("Result")
 _GATHERED_BYTES = 4 << 20
+_ABORT_SECONDS, _LONGEST_POLL_SECONDS = 10, 1e-3
 
 
 def name_of(group: Any) -> str:
@@ -56,6 +58,22 @@ def submit(job: Callable[[], Result], device: torch.device) -> Future[Result]:
 def settle() -> None:
     """Returns once no job is left that could touch the caller's memory."""
     _thread_of(os.getpid()).submit(int).result()
+
+
+def wait_for(group: Any, device: torch.device) -> None:
+    """Returns when the collectives that this thread has queued on a GPU are done.
+
+    At the group's timeout NCCL's watchdog would kill the process, so this aborts the group and raises just before.
+    """
+    if device.type != "cuda":
+        return
+    done, start = torch.cuda.current_stream(device).record_event(), time.monotonic()
+    timeout = process_groups.timeout_seconds(group, device)
+    while not done.query():
+        if (waited := time.monotonic() - start) > max(timeout - _ABORT_SECONDS, timeout / 2):
+            group.abort()
+            raise RuntimeError(f"a collective has not ended after {waited:.0f} s, and the timeout is {timeout:g} s")
+        time.sleep(min(waited / 16, _LONGEST_POLL_SECONDS))
 
 
 def _all_gather(group: Any, source: torch.Tensor, target: torch.Tensor) -> None:
@@ -103,8 +121,7 @@ class Transfer(NamedTuple):
                 assert self.counts is not None
                 sent, received = (self.counts.view(2, -1) * self.sizes[0]).tolist()
                 dist.all_to_all_single(target, source, received, sent, group)
-        if source.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        wait_for(group, source.device)
 
     def _combiner(self) -> Any:
         return getattr(dist.ReduceOp, self.detail.upper())

@@ -78,7 +78,7 @@ def _argument(number: int, node: Node, unaligned: Collection[int]) -> str:
 def _library_call(body: Graph, call: Node) -> dict[str, Any]:
     arguments = [body.parameters.index(without_reshapes(operand)) for operand in call.inputs]
     dtypes = [operand.dtype for operand in call.inputs]
-    return {**call.attrs, "arguments": arguments, "dtypes": dtypes}
+    return {**call.attrs, "arguments": arguments, "dtypes": dtypes, "results": [x.tensor for x in body.outputs]}
 
 
 def generate(
@@ -88,8 +88,8 @@ def generate(
     extents = dict.fromkeys(node.numel for node in body.nodes if isinstance(node.type, Tensor))
     figures = 1 + len(arguments) + len(sizes), sum([*extents, *map(of_atom, sizes)])
     nbytes = [argument.tensor.nbytes if isinstance(argument.type, Tensor) else 0 for argument in arguments]
-    if body.outputs[0].op is LIBRARY:
-        return Source(name, "", _library_call(body, body.outputs[0]), nbytes, None, *figures)
+    if (main := main_node(body)) and main.op is LIBRARY:
+        return Source(name, "", _library_call(body, main), nbytes, None, *figures)
     kernel = _kernel_body(body, uses, schedule, gpu)
     lines = [_argument(number, node, uses.unaligned) for number, node in enumerate(arguments)]
     lines += [f"{size.name} = tl.load(row + {number})" for number, size in enumerate(sizes, 1 + len(arguments))]

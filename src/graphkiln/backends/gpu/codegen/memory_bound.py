@@ -144,7 +144,7 @@ def warps_for(elements: int) -> int:
 class Rows(NamedTuple):
     """The matrix that a kernel of row reductions and column sums walks."""
 
-    count: Size
+    height: Size
     width: Size
     is_stitched: bool  # It reduces along rows, and so keeps them whole.
     column_sums: dict[int, Node]  # by the output's number

@@ -1,4 +1,4 @@
-"""Vendors' routines, called through PyTorch on memory that the plan owns. Each fills its first argument."""
+"""Vendors' routines, called through PyTorch on memory that the plan owns. Each fills its first arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -77,9 +77,22 @@ def _convolution_weight_gradient(result: torch.Tensor, grad: torch.Tensor, x: to
     result.copy_(aten.convolution_backward(grad, x, result, None, *options, [False, True, False])[1])
 
 
+def _attention(output: torch.Tensor, log_sum_exp: torch.Tensor, *arguments: Any) -> None:
+    made, statistics = cuda.attention(*arguments)
+    output.transpose(1, 2).copy_(made)
+    log_sum_exp.copy_(statistics.view_as(log_sum_exp))
+
+
+def _attention_backward(*arguments: Any) -> None:
+    for result, gradient in zip(arguments[:3], cuda.attention_backward(*arguments[3:]), strict=True):
+        result.transpose(1, 2).copy_(gradient)
+
+
 _ROUTINES: dict[str, Callable[..., None]] = {
     "matmul": _matmul,
     "bucket": _bucket,
+    "attention": _attention,
+    "attention_backward": _attention_backward,
     "convolution": _convolution,
     "convolution_input_gradient": _convolution_input_gradient,
     "convolution_weight_gradient": _convolution_weight_gradient,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.backends.gpu.codegen.assembler import Launch
 from graphkiln.backends.gpu.codegen.launches import LARGEST_NARROW_TOTAL, launch_name
+from graphkiln.backends.gpu.cost_model import BYTES_PER_SECOND, GENERATED_FLOPS, LAUNCH_SECONDS
 from graphkiln.backends.gpu.executor.arguments import OPEN_GATE, STATUS, TABLE, Arguments, mailbox_places, mailbox_words
 from graphkiln.backends.gpu.executor.contexts import STREAMS, Action, ExecutionContext
 from graphkiln.backends.gpu.executor.library import call_routine, tensor_at
@@ -24,7 +25,6 @@ from graphkiln.runtime.settings import is_verifying
 
 _MOST_GRAPHS = 8
 _LIBRARY_STREAMS = 2
-_LAUNCH_SECONDS, _BYTES_PER_SECOND, _FLOPS = 2e-6, 2e12, 2e14
 
 
 class _Instance(NamedTuple):
@@ -75,10 +75,10 @@ class StepList:
             whole = zeroed[0]._replace(start=min(x.start for x in zeroed), stop=max(x.stop for x in zeroed))
             self.baked.add(whole.space)
             zeroing = functools.partial(_zeroing, self.context, whole)
-            self.steps.insert(first, _Step(zeroing, Work([whole], _LAUNCH_SECONDS)))
+            self.steps.insert(first, _Step(zeroing, Work([whole], LAUNCH_SECONDS)))
 
     def _instance(self, placed: Placed, launch: Launch) -> _Instance:
-        code, sizes = self._plan.codes[placed.step.code], self._plan.sizes_of(placed.step, self._size)
+        code, sizes = self._plan.codes[placed.step.code], self._plan.sizes_of(placed.step, self._size, placed.chunk)
         self.written.update(place.base for place in placed.places[code.operands :])
         places, accesses = tuple(self._mailbox.get(place.base, place) for place in placed.places), []
         for number, (place, nbytes) in enumerate(zip(places, launch["bytes"][code.name], strict=True)):
@@ -87,11 +87,11 @@ class StepList:
         return _Instance(placed._replace(places=places), code.name, sizes, accesses)
 
     def _work(self, instances: Sequence[_Instance]) -> Work:
-        accesses, seconds = list[Access](), _LAUNCH_SECONDS
-        for (step, _), _, sizes, own in instances:
+        accesses, seconds = list[Access](), LAUNCH_SECONDS
+        for (step, *_), _, sizes, own in instances:
             accesses += own + [Access(TABLE, 0, 8, False)] * step.writes_state
-            moving = sum(access.stop - access.start for access in own) / _BYTES_PER_SECOND
-            seconds += max(moving, evaluate(self._plan.codes[step.code].flops, sizes) / _FLOPS)
+            moving = sum(access.stop - access.start for access in own) / BYTES_PER_SECOND
+            seconds += max(moving, evaluate(self._plan.codes[step.code].flops, sizes) / GENERATED_FLOPS)
         return Work(accesses, seconds)
 
     def _add_kernels(self, instances: Sequence[_Instance], launch: Launch) -> None:
@@ -107,7 +107,7 @@ class StepList:
             for units, equals in chosen:
                 numbers += [blocks, max(units, 1), self._first_row + len(self.rows)]
                 blocks += units * len(equals)
-                for (step, places), _, sizes, _ in equals:
+                for (step, places, _), _, sizes, _ in equals:
                     self.rows += [STATUS if step.writes_state else OPEN_GATE, *places]
                     self.rows += (Place(NUMBER, size) for size in sizes.values())
             if blocks:
@@ -116,24 +116,25 @@ class StepList:
                 self.steps.append(_Step(make, work, instances[0].placed.step.phase))
 
     def _add_library_call(self, instance: _Instance, call: Mapping[str, Any]) -> None:
-        (step, places), result = instance.placed, call["result"]
-        views = [(result.shape, strides_of(result.shape), 0), *call["views"]]
+        (step, places, _), results = instance.placed, call["results"]
+        views = [*((result.shape, strides_of(result.shape), 0) for result in results), *call["views"]]
+        numbers, dtypes = (*range(-len(results), 0), *call["arguments"]), (*(x.dtype for x in results), *call["dtypes"])
         operands, size = [], evaluator(instance.sizes)
-        for number, dtype, view in zip((-1, *call["arguments"]), (result.dtype, *call["dtypes"]), views, strict=True):
+        for number, dtype, view in zip(numbers, dtypes, views, strict=True):
             (base, start), (shape, strides, offset) = places[number], view
             start += size(offset) * dtype.itemsize
             operands.append((base, start, dtype, list(map(size, shape)), list(map(size, strides))))
             self.baked.add(base)
         accesses, seconds, _ = self._work([instance])
         make = functools.partial(_library_call, self.context, call, operands)
-        self.steps.append(_Step(make, Work(accesses, seconds + 2 * _LAUNCH_SECONDS, _LIBRARY_STREAMS), step.phase))
+        self.steps.append(_Step(make, Work(accesses, seconds + 2 * LAUNCH_SECONDS, _LIBRARY_STREAMS), step.phase))
 
     def add_reply(self) -> bool:
         """The mailbox comes back as soon as it is final, so the host can prepare the next call during this one."""
         writers = [
             n for n, step in enumerate(self.steps) if any(x.space == TABLE and x.writes for x in step.work.accesses)
         ]
-        work = Work([Access(TABLE, 0, 8 * self._first_row, False)], 4 * _LAUNCH_SECONDS)
+        work = Work([Access(TABLE, 0, 8 * self._first_row, False)], 4 * LAUNCH_SECONDS)
         step = _Step(lambda arguments: Action(arguments.reply if writers else arguments.acknowledge), work)
         self.steps.insert(writers[-1] + 1 if writers else 0, step)
         return bool(writers)

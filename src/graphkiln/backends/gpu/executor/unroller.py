@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from graphkiln.ir.ops.chunks import in_chunk
 from graphkiln.ir.symbolic import Size
 from graphkiln.memory.buffers import Location
 from graphkiln.runtime.plan import (
@@ -47,12 +48,14 @@ class Position(NamedTuple):
 class Placed(NamedTuple):
     step: KernelStep
     places: tuple[Place, ...]
+    chunk: int  # the trip of its chunk loop
 
 
 class Unroller:
     def __init__(self, plan: Plan, offsets: Sequence[int], literal_offsets: Sequence[int]) -> None:
         self._steps, self._offsets, self._literal_offsets = plan.steps, offsets, literal_offsets
         self._labels = {step.label: number for number, step in enumerate(plan.steps) if isinstance(step, LabelStep)}
+        self._loops = plan.chunk_loops()
         self.start = Position(0, (Place(NUMBER, 0),) * plan.registers)
 
     def place(self, location: Location, at: Position, size: Callable[[Size], int]) -> Place:
@@ -73,18 +76,20 @@ class Unroller:
         return at._replace(step=self._labels[step.labels[choice if 0 <= choice < len(step.labels) else -1]])
 
     def trace(self, at: Position, size: Callable[[Size], int]) -> tuple[list[list[Placed]], Position]:
-        """The runs of kernels that come next, and the first step that needs their results on the host."""
+        """The blocks of kernels that come next, one for each trip of a chunk loop, and the step that ends them."""
         blocks: list[list[Placed]] = []
         walked, has_checks = 0, False
         while at.step < len(self._steps) and walked < _LONGEST:
             step, walked = self._steps[at.step], walked + 1
-            places = [self.place(location, at, size) for location in step.locations]
+            places = [] if isinstance(step, KernelStep) else [self.place(x, at, size) for x in step.locations]
             following = at._replace(step=at.step + 1)
             match step:
                 case KernelStep():
-                    blocks.append(list(self._kernels_from(at, size)))
-                    has_checks |= any(x.space == "check" for placed in blocks[-1] for x in placed.step.locations)
-                    at, walked = at._replace(step=at.step + len(blocks[-1])), walked + len(blocks[-1])
+                    count, _ = self._loops.get(at.step, (1, None))
+                    kernels = list(self._kernels_from(at.step))
+                    blocks += ([self._placed(x, at, size, chunk) for x in kernels] for chunk in range(size(count)))
+                    has_checks |= any(x.space == "check" for kernel in kernels for x in kernel.locations)
+                    at, walked = at._replace(step=at.step + len(kernels)), walked + len(kernels)
                 case LabelStep():
                     at = following
                 case MoveStep():
@@ -100,8 +105,14 @@ class Unroller:
                     break
         return blocks, at
 
-    def _kernels_from(self, at: Position, size: Callable[[Size], int]) -> Iterator[Placed]:
-        for step in itertools.islice(self._steps, at.step, None):
-            if not isinstance(step, KernelStep):
+    def _kernels_from(self, first: int) -> Iterator[KernelStep]:
+        """Up to a step of another kind, or the edge of a chunk loop."""
+        loop = getattr(self._steps[first], "loop", 0)
+        for step in itertools.islice(self._steps, first, None):
+            if not isinstance(step, KernelStep) or step.loop != loop:
                 return
-            yield Placed(step, tuple(self.place(location, at, size) for location in step.locations))
+            yield step
+
+    def _placed(self, step: KernelStep, at: Position, size: Callable[[Size], int], chunk: int) -> Placed:
+        size = in_chunk(size, chunk) if step.loop != 0 else size
+        return Placed(step, tuple(self.place(location, at, size) for location in step.locations), chunk)

@@ -23,10 +23,11 @@ def _accumulators(step: Step) -> list[int]:
 
 
 def gather_accumulators(buffers: Buffers) -> None:
-    """Makes one buffer of those in a run of kernels. Its life starts with the run, which zeroes it."""
+    """Makes one buffer of those in a block of kernels, or in a chunk loop. It is zeroed when they start."""
     moved: dict[int, Location] = {}
-    for is_run, members in itertools.groupby(buffers.steps, lambda step: step.node.op is KERNEL):
+    for _, members in itertools.groupby(buffers.steps, lambda step: step.node.attrs.get("loop")):
         steps = list(members)
+        is_run = steps[0].node.op is KERNEL
         if numbers := [number for step in steps if is_run for number in _accumulators(step)]:
             home, last = Location("arena", len(buffers.arena)), max(buffers.arena[number].last for number in numbers)
             for number in numbers:

@@ -1,7 +1,9 @@
 """Horizontal fusion: reorders a fused graph so that independent kernels form packs, each of which is one launch."""
 
+import itertools
 from collections.abc import Callable, Iterable
 
+from graphkiln.backends.gpu.codegen.kernel import main_node
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.effects import UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
@@ -42,8 +44,8 @@ def _held_bytes(kernel: Node) -> int:
 
 
 def _routine_of(kernel: Node) -> str | None:
-    output = kernel.attrs["body"].outputs[0]
-    return output.attrs["routine"] if output.op is LIBRARY else None
+    main = main_node(kernel.attrs["body"])
+    return main.attrs["routine"] if main and main.op is LIBRARY else None
 
 
 class _Packer:
@@ -123,15 +125,8 @@ class _Packer:
 
 
 def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:
-    """Gives every kernel a tile group with no tiles. No kernel moves past a step of another kind."""
-    runs: list[list[Node]] = [[]]
-    others: list[Node] = []
-    for node in graph.nodes:
-        if node.op is KERNEL:
-            runs[-1].append(node)
-        elif isinstance(node.type, tuple):
-            others.append(node)
-            runs.append([])
+    """Gives every kernel a tile group with no tiles. None passes a step of another kind, or a chunk loop's edge."""
+    steps = [node for node in graph.nodes if isinstance(node.type, tuple)]
     new = {node: node for node in graph.parameters}
 
     def copy(node: Node) -> Node:
@@ -140,13 +135,16 @@ def pack_kernels(graph: Graph, is_plain: Callable[[Graph], bool]) -> Graph:
         return new[node]
 
     number = 0
-    for kernels, other in zip(runs, [*others, None], strict=True):
-        packer = _Packer(kernels, _steps_before(other.inputs[0]) if other else set(), is_plain)
+    runs = [list(run) for _, run in itertools.groupby(steps, lambda step: step.attrs.get("loop"))]
+    for run, following in itertools.zip_longest(runs, runs[1:], fillvalue=list[Node]()):
+        if run[0].op is not KERNEL:
+            for step in run:
+                copy(step)
+            continue
+        packer = _Packer(run, set().union(*(_steps_before(step.inputs[0]) for step in following)), is_plain)
         packer.run()
         for pack in packer.packs:
             number += 1
             for kernel in pack:
                 new[kernel] = KERNEL(*map(copy, kernel.inputs), **{**kernel.attrs, "region": (number, None)})
-        if other:
-            copy(other)
     return Graph(graph.parameters, list(map(copy, graph.outputs)), list(map(copy, graph.effects)))

@@ -105,7 +105,7 @@ class _Padder:
             return self._sliced(ops.reshape(x, (*node.shape[:-1], x.shape[-1])), node)
         if x and node.op is REDUCE and x.rank - 1 in node.attrs["axes"]:
             return node.with_inputs([self._filled(x, width[0], identity_of(node.attrs["combiner"], x.dtype))])
-        return self._sliced(node.with_inputs([x]), node) if x and node.op is REDUCE else None
+        return self._sliced(REDUCE(x, **node.attrs), node) if x and node.op is REDUCE else None
 
 
 def pad_products(graph: Graph) -> Graph:

@@ -13,7 +13,7 @@ from graphkiln.ir.ops.target_ops import (
     narrowest_type,
 )
 from graphkiln.ir.ops.views import BROADCAST, RESHAPE, flatten, source_index, strides_of
-from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, dot, of_atom, substitute, symbols_of
+from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, divides, dot, of_atom, substitute, symbols_of
 
 
 def _matrix_product(contraction: Node, dtype: DType, bias: Node | None = None) -> Node:
@@ -101,7 +101,9 @@ def strided_view(node: Node) -> tuple[Node, Shape, Size] | None:
     return (node, strides, offset) if is_linear and all(at_most(0, stride) for stride in strides) else None
 
 
-def _suits_routine(routine: str, operand: Node, strides: Shape) -> bool:
+def _suits_routine(routine: str, operand: Node, strides: Shape, offset: Size) -> bool:
+    if routine.startswith("attention") and operand.dtype.is_half:
+        return strides[-1] == 1 and all(step != 0 and divides(8, step) for step in strides[:-1]) and divides(8, offset)
     if routine == "matmul":
         return 1 in strides[-2:] or 1 in operand.shape[-2:]
     return all(n == 1 or a == b for n, a, b in zip(operand.shape, strides, strides_of(operand.shape), strict=True))
@@ -122,7 +124,7 @@ def put_operands_in_memory(graph: Graph) -> Graph:
         bases, views = [], []
         for operand in node.inputs:
             view = strided_view(operand)
-            if view and view[0] not in cloned and _suits_routine(node.attrs["routine"], operand, view[1]):
+            if view and view[0] not in cloned and _suits_routine(node.attrs["routine"], operand, *view[1:]):
                 bases.append(new[view[0]])
                 views.append((operand.shape, *view[1:]))
             else:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from graphkiln.backends.gpu.cost_model import prefers_library_attention
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.ir import DType, Graph, Node, Tensor, ops
 from graphkiln.ir.library.attention import Options
@@ -12,6 +13,7 @@ from graphkiln.ir.library.spatial.convolution import Geometry
 from graphkiln.ir.library.spatial.windows import channels_first, channels_last
 from graphkiln.ir.ops.maps import COPY
 from graphkiln.ir.ops.regions import COMPOSITE, ITEM, OPERAND
+from graphkiln.ir.ops.sources import CONSTANT
 from graphkiln.ir.ops.target_ops import (
     ATTEND,
     ATTEND_KEY_GRADIENT,
@@ -56,6 +58,19 @@ def _attention_operands(
     return [query, key, value, mask or ops.constant(True, DType.BOOL), kept, scale], attrs
 
 
+def _library_attention(gpu: Gpu, operands: Sequence[Node], attrs: Any) -> tuple[list[Node], tuple[bool, float]] | None:
+    """The query, key and value, and the routine's settings. It takes no mask, and its dropout would not be ours."""
+    query, key, value, mask, kept, scale = operands
+    is_plain = not mask.rank and not kept.rank and scale.op is CONSTANT and value.shape == key.shape
+    if not is_plain or not prefers_library_attention(query, key, attrs["dtype"], gpu):
+        return None
+    return [narrowed(x, attrs["dtype"]) for x in (query, key, value)], (attrs["causal"], float(scale.attrs["value"]))
+
+
+def _by_position(x: Node) -> Tensor:
+    return Tensor(x.dtype, tuple(x.shape[axis] for axis in _BY_POSITION))
+
+
 def _by_head(results: Node, position: int) -> Node:
     return ops.cast(ops.transpose(ops.item(results, position), _BY_POSITION), DType.F32)
 
@@ -64,6 +79,11 @@ def _attention(gpu: Gpu, *arguments: Any) -> list[Node] | None:
     *tensors, seed, options = arguments
     if not (found := _attention_operands(tensors, seed, Options(*options), gpu)):
         return None
+    if library := _library_attention(gpu, *found):
+        (query, key, value), settings = library
+        types = _by_position(query), Tensor(DType.F32, (*query.shape[:3], 1))
+        results = LIBRARY(query, key, value, routine="attention", settings=settings, result=types)
+        return [_by_head(results, 0), ops.item(results, 1), ops.constant(1, DType.F32, types[1].shape)]
     results = ATTEND(*found[0], _clear_counts(tensors[3], 3), **found[1])
     return [_by_head(results, 0), ops.item(results, 1), ops.item(results, 2)]
 
@@ -74,6 +94,12 @@ def _attention_backward(gpu: Gpu, grad: Node, *arguments: Any) -> list[Node] | N
     if not (found := _attention_operands([query, key, value, mask, scale], seed, Options(*options), gpu)):
         return None
     operands, attrs = found
+    if (library := _library_attention(gpu, *found)) and narrowest_type([output, grad]) is attrs["dtype"]:
+        halves, settings = library
+        given = [narrowed(x, attrs["dtype"]) for x in (output, grad)]
+        log_sum_exp, types = shift - ops.elementwise("log", factor), tuple(map(_by_position, halves))
+        results = LIBRARY(*halves, *given, log_sum_exp, routine="attention_backward", settings=settings, result=types)
+        return [_by_head(results, position) for position in range(3)]
     for_query = ATTEND_QUERY_GRADIENT(*operands, _clear_counts(mask, 3), grad, shift, factor, output, **attrs)
     saved = grad, shift, factor, ops.item(for_query, 1)
     for_others = ATTEND_KEY_GRADIENT(*operands, _clear_counts(mask, 2), *saved, **attrs)

@@ -6,7 +6,7 @@ of the same layer's gradient, which reads the same saved tensor. The weight's la
 
 from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.maps import ADD
-from graphkiln.passes.lifetimes import LONG_GAP, Clock
+from graphkiln.passes.lifetimes import Clock
 
 _FURTHEST = 6  # contractions, since both operands stay in memory meanwhile
 
@@ -19,9 +19,8 @@ def sink_weight_gradients(graph: Graph) -> Graph:
     def is_final(node: Node) -> bool:
         return not any(user in clock.urgent for user in graph.users[node])
 
-    def sinks(node: Node) -> bool:
-        accumulates = any(user.op is ADD for user in graph.users[node])
-        return not accumulates and depths[node] - min(map(depths.__getitem__, node.inputs)) > LONG_GAP // 2
+    def accumulates(node: Node) -> bool:
+        return any(user.op is ADD for user in graph.users[node])
 
     new = {node: node for node in graph.parameters}
     waiting: list[Node] = []
@@ -38,7 +37,7 @@ def sink_weight_gradients(graph: Graph) -> Graph:
                     copy(delayed)
                 waiting = []
         if node not in new:
-            if (is_product and is_final(node) and sinks(node)) or not all(x in new for x in node.inputs):
+            if (is_product and is_final(node) and not accumulates(node)) or not all(x in new for x in node.inputs):
                 waiting.append(node)
             else:
                 copy(node)
