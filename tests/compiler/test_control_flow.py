@@ -20,7 +20,7 @@ from graphkiln.ir import Builder, DType, Graph, GraphError, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.library import compaction
 from graphkiln.ir.serialization import from_json, to_json
-from graphkiln.ir.symbolic import evaluate, hint_of
+from graphkiln.ir.symbolic import evaluate
 from graphkiln.ir.text import to_text
 from graphkiln.ir.verifier import verify
 
@@ -183,7 +183,7 @@ def test_scratch_grows_with_a_size_from_data_and_few_tables_are_kept(monkeypatch
     compiled = compile_program(graph)
     for size in (*range(1, 10), 30_000):
         assert_close(*(run(graph, [np.array(size)])[0] for run in (partial(run_natively, compiled), interpret)))
-    assert compiled.plan.scratch_bytes(hint_of) > 0
+    assert compiled.origin.target.scratch_bytes(compiled.plan) > 0
     assert len(compiled.late_schedules) <= 4
 
 

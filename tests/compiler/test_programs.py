@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from differential import check, run_natively, tensor
 
-from graphkiln.backends.cpu.executor import program
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compiler import driver
@@ -49,10 +48,9 @@ def test_overlapping_calls_get_their_own_arenas():
     np.testing.assert_equal(actual, expected)
 
 
-def test_the_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
+def test_the_bits_do_not_depend_on_the_number_of_threads():
     results = []
     for threads in (1, 2, 5):
-        monkeypatch.setattr(program, "default_threads", lambda threads=threads: threads)
         graph = layer(700)
         results.append(run_natively(driver.compile_program(graph, CpuTarget(threads=threads)), graph, inputs(0, 700)))
     np.testing.assert_equal(results[1:], results[:-1])

@@ -30,7 +30,7 @@ def without_reuse(buffers):
 def poisoned_at_every_launch(bound, workspace):
     """Runs each launch alone, after filling all of the arena that holds no live buffer with NaNs."""
     plan, placement = bound.program.plan, bound.program.placement(bound._nbytes)
-    pieces = (built := bound._tasks(bound._size)).pieces
+    pieces = (built := bound._tasks(bound._size, 2)).pieces
 
     def poison(number):
         phase, dead = pieces[number][1][0].phase, np.ones(len(workspace.arena), bool)
@@ -55,7 +55,10 @@ def test_the_bits_are_the_same_without_reuse_and_with_freed_memory_poisoned(seed
 
     program = driver.compile_program(graph)
     expected, bound = results(program), program.bind(sizes)
-    workspace = Workspace(bound.arena_bytes, bound.scratch_bytes, len(program.plan.callers), 2)
+    schedule = bound._schedule(2)
+    workspace = Workspace(
+        bound.arena_bytes, schedule.scratch_bytes, len(program.plan.callers), 2, schedule.shared_bytes
+    )
     poisoned = SimpleNamespace(run=poisoned_at_every_launch(bound, workspace))
     np.testing.assert_equal(results(SimpleNamespace(bind=lambda _: poisoned)), expected)
     monkeypatch.setattr(driver, "_PLANS", "plans without reuse")

@@ -52,6 +52,7 @@ def _code(name: str, body: Graph, symbols: Sequence[Symbol], source: Generated, 
             node.type.nbytes for node in (*body.parameters, *body.outputs) if isinstance(node.type, Tensor)
         ),
         body=description,
+        blocking=tuple(getattr(source, "blocking", None) or ()),
     )
 
 
@@ -59,7 +60,7 @@ class KernelCompiler(ABC):
     """A kernel is named by the hash of its description. Its object code is filed under the hash of its text."""
 
     def __init__(self, machine: str, threads: int) -> None:
-        """`machine` covers whatever changes object code, beside the text."""
+        """`machine` covers whatever changes object code, beside the text. `threads` may assemble it."""
         self._machine, self.threads = machine, threads
         self.codes: dict[Graph, Code] = {}
         self._sources: dict[str, Generated] = {}

@@ -33,6 +33,10 @@ class Target(ABC):
         """May enlarge arena buffers and lengthen their lives."""
         return buffers
 
+    def scratch_bytes(self, plan: Plan) -> int:
+        """What a run takes beside its arena, at the symbols' typical sizes."""
+        return 0
+
     @abstractmethod
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program: ...
 

@@ -55,12 +55,15 @@ def plan_graph(
         rebuilt = stage(recomputation.apply, dropped)
         if not any(node.op in CONTROL for node in rebuilt.nodes):
             return plan_block(rebuilt)
-        return link(rebuilt, prepare_region, plan_block, kernel_compiler.threads)
+        return link(rebuilt, prepare_region, plan_block)
+
+    def workspace_bytes(plan: Plan) -> int:
+        return plan.typical_placement()[1].height + target.scratch_bytes(plan)
 
     recomputation = rewritten(graph, [] if is_rewritten else target.rewrites())
     if memory_budget is None:
         return plan_without(())
-    return fewest_drops(recomputation.droppable(), plan_without, lambda plan: plan.typical_bytes, memory_budget)
+    return fewest_drops(recomputation.droppable(), plan_without, workspace_bytes, memory_budget)
 
 
 def plan_kernels(fused: Graph, target: Target, kernel_compiler: KernelCompiler) -> Plan:
@@ -91,7 +94,8 @@ def compile_program(
     """
     target = target or CpuTarget()
     with Compilation(graph, target).running() as compilation:
-        key = cache.cache_key(repr((target, memory_budget, is_rewritten)), description := stage(to_json, graph))
+        budget = memory_budget and (memory_budget, target.title)  # It covers each thread's scratch.
+        key = cache.cache_key(repr((target, budget, is_rewritten)), description := stage(to_json, graph))
         if not (program := _stored(compilation.read(_PLANS, key), target)):
             program = _build(graph, target, memory_budget, is_rewritten)
             compilation.write(_PLANS, key, program.plan.to_bytes())

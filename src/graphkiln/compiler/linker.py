@@ -37,7 +37,7 @@ from graphkiln.runtime.plan import CallStep, JumpStep, LabelStep, MoveStep, Outp
 Action = Callable[[], None]
 
 
-def link(graph: Graph, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan], threads: int) -> Plan:
+def link(graph: Graph, rewrite: Callable[[Graph], Graph], plan_block: Callable[[Graph], Plan]) -> Plan:
     """`graph` has been through `rewrite` already, and its regions have not."""
     count = len(graph.parameters)
     linker = _Linker(PlanMerger(count), rewrite, plan_block)
@@ -45,7 +45,7 @@ def link(graph: Graph, rewrite: Callable[[Graph], Graph], plan_block: Callable[[
     places = [Location("caller", number) for number in range(len(callers))]
     ask = functools.partial(linker.code.add, OutputStep, ()) if has_late_outputs(graph) else None
     linker.region(graph, places[:count], places[count:], ask)
-    return linker.code.finish(callers, threads, linker.call_depth)
+    return linker.code.finish(callers, linker.call_depth)
 
 
 def _pointer(register: int, offset: Size = 0) -> Location:

@@ -41,12 +41,13 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
         sizes, group = tuple(value for _, value in attrs["sizes"]), tile_group_of(node)
         tiles = group[1] if group else None
         sources = attrs["sources"], attrs["result_sources"]
-        code = numbers[attrs["body"]]
-        return KernelStep(step.phase, locations, code, sizes, tiles, step.writes_state, *sources, attrs["loop"])
+        code, splits_rows = numbers[attrs["body"]], attrs.get("splits_rows", False)
+        return KernelStep(
+            step.phase, locations, code, sizes, tiles, splits_rows, step.writes_state, *sources, attrs["loop"]
+        )
 
     return Plan(
         callers=tuple(memory_of(node) for node in (*graph.parameters, *graph.outputs)),
-        threads=kernel_compiler.threads,
         objects=kernel_compiler.object_keys(),
         codes=tuple(kernel_compiler.codes.values()),
         steps=tuple(map(planned, buffers.steps)),

@@ -130,7 +130,7 @@ class PlanMerger:
         self._objects |= plan.objects
         self._errors |= {str(ranks[int(rank)]): error for rank, error in plan.errors.items()}
 
-    def finish(self, callers: Sequence[Tensor], threads: int, call_depth: int) -> Plan:
+    def finish(self, callers: Sequence[Tensor], call_depth: int) -> Plan:
         for frame in dict.fromkeys(self._waiting.values()):
             self._lay_out(frame)
         arena = tuple(self._lifetime(number) for number in self._in_arena)
@@ -149,7 +149,6 @@ class PlanMerger:
 
         return Plan(
             callers=tuple(callers),
-            threads=threads,
             objects=self._objects,
             codes=tuple(self._codes),
             steps=tuple(map(finished, self._steps)),

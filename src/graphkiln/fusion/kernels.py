@@ -1,6 +1,7 @@
 """The fusion driver: rewrites a graph of primitives as a graph of kernels, in execution order."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from graphkiln.fusion.bodies import Bodies
 from graphkiln.fusion.clusters import Cluster, Preferences, form_clusters
@@ -14,7 +15,7 @@ from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST, LOAD
 from graphkiln.ir.ops.reductions import CONTRACT
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.views import JOIN, RESHAPE, without_reshapes
-from graphkiln.ir.symbolic import Size, of_atom
+from graphkiln.ir.symbolic import of_atom
 from graphkiln.passes.lifetimes import data_inputs
 
 _LOOP_COSTS = {Kind.CONTRACT: 1 << 20, Kind.REDUCE: 4}  # beside the vector instructions for each element
@@ -28,10 +29,12 @@ def fuse(graph: Graph, threads: int, preferences: Preferences | None = None) -> 
     """
     graph = with_own_buffers(graph)
     clusters = form_clusters(graph, preferences or Preferences())
-    fused = _KernelGraph(graph, clusters, threads)
+    fused = _KernelGraph(graph, clusters)
     for number, group in enumerate(schedule(form_tile_groups(clusters, threads))):
+        region = (number, group.tiles) if len(group.clusters) > 1 else None
+        placement = {"region": region, "splits_rows": bool(region) and group.splits_rows()}
         for cluster in group.clusters:
-            fused.add(cluster, (number, group.tiles) if len(group.clusters) > 1 else None)
+            fused.add(cluster, placement)
     return Graph(graph.parameters, [fused.value(output) for output in graph.outputs], fused.effects)
 
 
@@ -39,9 +42,9 @@ def contraction_kernels(graph: Graph, preferences: Preferences) -> list[Node]:
     """The kernel that each contraction in turn would be in, so that a target can choose for it knowing its epilogue."""
     graph = with_own_buffers(graph)
     clusters = form_clusters(graph, preferences)
-    fused = _KernelGraph(graph, clusters, 1)
+    fused = _KernelGraph(graph, clusters)
     for cluster in clusters:
-        fused.add(cluster, None)
+        fused.add(cluster, {})
     homes = {cluster.contraction: cluster for cluster in clusters}
     return [fused.finished[homes[node]] for node in graph.nodes if node.op is CONTRACT]
 
@@ -58,8 +61,7 @@ def _sources(nodes: set[Node]) -> tuple[str, ...]:
 class _KernelGraph:
     """The fused graph while it is built. Each cluster adds a kernel or a host op, with a token for its dependencies."""
 
-    def __init__(self, graph: Graph, clusters: list[Cluster], threads: int) -> None:
-        self._threads = threads
+    def __init__(self, graph: Graph, clusters: list[Cluster]) -> None:
         self.effects: list[Node] = []
         self._start = ops.update_state()
         self._bodies = Bodies()
@@ -78,7 +80,7 @@ class _KernelGraph:
                 self._values[node] = node.with_inputs([self.value(operand) for operand in node.inputs])
         return self._values[node]
 
-    def add(self, cluster: Cluster, group: tuple[int, Size | None] | None) -> None:
+    def add(self, cluster: Cluster, placement: Mapping[str, object]) -> None:
         if not cluster.candidates:
             return
         token = self._token_before(cluster)
@@ -87,7 +89,7 @@ class _KernelGraph:
             self.finished[cluster] = self._values[first] = host
             self.effects.append(ops.item(host, 0))
         else:
-            self.finished[cluster] = self._add_kernel(cluster, token, group)
+            self.finished[cluster] = self._add_kernel(cluster, token, placement)
 
     def _token_before(self, cluster: Ordered) -> Node:
         for need in cluster.needs:
@@ -95,7 +97,7 @@ class _KernelGraph:
                 self.finished[need] = self._token_before(need)
         return ops.update_state(*(self.finished[need] for need in cluster.needs))
 
-    def _add_kernel(self, cluster: Cluster, token: Node, group: tuple[int, Size | None] | None) -> Node:
+    def _add_kernel(self, cluster: Cluster, token: Node, placement: Mapping[str, object]) -> Node:
         roots = [candidate.root for candidate in cluster.candidates]
         kept = [root for root in roots if root in self._stored or not isinstance(root.type, Tensor)]
         inside = {node for candidate in cluster.candidates for node in candidate.tree if node.op is not ASSIGN}
@@ -106,8 +108,7 @@ class _KernelGraph:
             *map(self.value, arguments),
             body=body,
             sizes=sizes,
-            region=group,
-            threads=self._threads,
+            **placement,
             loop=of_atom(cluster.loop) if cluster.loop else 0,
             check_ranks=tuple(self._check_ranks[root] for root in kept if root.op is CHECK),
             result_sources=tuple(

@@ -32,6 +32,18 @@ class TileGroup(Ordered):
     def reads(self) -> set[Node]:
         return {value for cluster in self.clusters for value in cluster.reads}
 
+    def splits_rows(self) -> bool:
+        """Whether any of a tile's rows need only the same rows of the group's values, as attention's queries do."""
+        products = [cluster for cluster in self.clusters if cluster.contraction]
+        heights = {_separable_rows(cluster.candidates[0], self.values) for cluster in products}
+        if self.tiles is None or len(heights) != 1 or (rows := heights.pop()) is None:
+            return False
+        return all(
+            not cluster.block and (cluster.contraction or divides(self.tiles * rows, cluster.extent // cluster.width))
+            for cluster in self.clusters
+            if cluster.width is not None
+        )
+
 
 def _batch_of(cluster: Cluster) -> Size | None:
     if not cluster.contraction or cluster.writes_state:
@@ -48,17 +60,31 @@ def _writes_slices(cluster: Cluster) -> bool:
     return not cluster.contraction or _batch_leads(cluster.contraction, "result")
 
 
+def _as_stored(operand: Node, contraction: Candidate) -> Node:
+    while operand in contraction.tree and operand.op in (RESHAPE, CAST):
+        operand = operand.inputs[0]
+    return operand
+
+
 def _operands_read_slices(contraction: Candidate, values: set[Node]) -> bool:
     """Whether `values` reach the contraction only as whole operands with the batch in front."""
-    for side, operand in zip(("left", "right"), contraction.root.inputs, strict=True):
-        while operand in contraction.tree and operand.op in (RESHAPE, CAST):
-            operand = operand.inputs[0]
-        if operand in contraction.tree:
+    for side, given in zip(("left", "right"), contraction.root.inputs, strict=True):
+        if (operand := _as_stored(given, contraction)) in contraction.tree:
             if not values.isdisjoint(make_candidate(operand, set(contraction.reads)).reads):
                 return False
         elif operand in values and not _batch_leads(contraction.root, side):
             return False
     return True
+
+
+def _separable_rows(contraction: Candidate, values: set[Node]) -> Size | None:
+    """How many rows it has, if they follow the batch in its result, and in any operand that is among `values`."""
+    node, roles = contraction.root, roles_of(contraction.root)
+    terms = [node.attrs["result"]]
+    for side, operand in zip(("left", "right"), node.inputs, strict=False):
+        terms += [node.attrs[side]] * (_as_stored(operand, contraction) in values)
+    leads = roles.rows and all(term.startswith(roles.batch + roles.rows) for term in terms)
+    return roles.extent(roles.rows) if leads else None
 
 
 def _is_recomputed(cluster: Cluster) -> bool:
@@ -97,7 +123,7 @@ def _can_join(cluster: Cluster, group: TileGroup) -> bool:
 def form_tile_groups(clusters: list[Cluster], threads: int) -> list[TileGroup]:
     """Every cluster lands in one group, most of them alone. The groups come in an order that can run.
 
-    If the number of tiles varies, a call that brings fewer than the threads runs the kernels one after another.
+    A group needs a tile for each of `threads`. A call with more threads cuts the tiles' rows, or shares each kernel.
     """
     order = Order()
     groups: list[TileGroup] = []

@@ -1,6 +1,5 @@
 """Buffer assignment for a fused graph: each value's location and live range, with in-place reuse of dead operands."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -13,7 +12,7 @@ from graphkiln.ir.ops.effects import ASSIGN, HOST, LOAD, UPDATE_STATE
 from graphkiln.ir.ops.regions import ITEM, KERNEL
 from graphkiln.ir.ops.sources import LITERAL, Blob
 from graphkiln.ir.ops.views import JOIN, without_reshapes
-from graphkiln.ir.symbolic import Expr, Size, Symbol, ceil_divide, hint_of, maximum, minimum, symbols_of
+from graphkiln.ir.symbolic import Size, Symbol, ceil_divide, hint_of, minimum, symbols_of
 
 _SMALL_BYTES = 1 << 17
 _ALIGNMENT = 64
@@ -51,7 +50,7 @@ class Step:
     node: Node
     phase: int
     writes_state: bool = False
-    locations: list[Location] = field(default_factory=list)  # of its operands, its results and any shared buffer
+    locations: list[Location] = field(default_factory=list)  # of its operands and its results
 
 
 @dataclass
@@ -185,17 +184,6 @@ class _Assignment:
                 self._homes[result] = self._allocate(step, tensor, users) if tensor else Location("check", next(ranks))
             step.locations.append(self._homes[result])
 
-    def add_shared_buffer(self, steps: list[Step]) -> None:
-        """For a tile group that may have fewer tiles than threads. All threads then share each kernel and value."""
-        if not (group := tile_group_of(steps[0].node)) or not isinstance(tiles := group[1], Expr):
-            return
-        numbers = dict.fromkeys(place.number for step in steps for place in step.locations if place.space == "tile")
-        nbytes = sum(aligned(self.buffers.tiles[number]) for number in numbers)
-        is_shared = minimum(maximum(steps[0].node.attrs["threads"] - tiles, 0), 1)
-        for step in steps:
-            step.locations.append(Location("arena", len(self.buffers.arena)))
-        self.buffers.arena.append(Lifetime(nbytes * is_shared, steps[0].phase, steps[0].phase))
-
     def _locate(self, value: Node) -> Location:
         if value.op is ITEM:
             return self._homes[_result_behind(value)]
@@ -245,6 +233,4 @@ def assign_buffers(graph: Graph, overwrites: Overwrites) -> Buffers:
     assignment = _Assignment(graph, overwrites)
     for step in assignment.buffers.steps:
         assignment.place(step)
-    for _, steps in itertools.groupby(assignment.buffers.steps, lambda step: step.phase):
-        assignment.add_shared_buffer(list(steps))
     return assignment.buffers

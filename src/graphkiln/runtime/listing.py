@@ -47,10 +47,9 @@ class Listing:
             makers = (next(iter(step.sources), None),) * len(step.results)
         else:
             return Entry(step, type(step).__name__.removesuffix("Step").lower(), [], [], ())
-        locations = step.arguments if isinstance(step, KernelStep) else step.locations
         values = [
             Value(location._replace(offset=self.size(location.offset)), kind, source)
-            for location, kind, source in zip(locations, types, (None,) * count + makers, strict=True)
+            for location, kind, source in zip(step.locations, types, (None,) * count + makers, strict=True)
             if isinstance(kind, Tensor)
         ]
         return Entry(step, name, values[:count], values[count:], step.sources)

@@ -15,7 +15,7 @@ from graphkiln.ir.ops.collectives import PREFIX
 from graphkiln.ir.ops.effects import CHECK_ERRORS
 from graphkiln.ir.ops.sources import Blob
 from graphkiln.ir.serialization import from_json, to_json
-from graphkiln.ir.symbolic import Expr, Shape, Size, evaluate, hint_of, symbols_of
+from graphkiln.ir.symbolic import Shape, Size, hint_of, symbols_of
 from graphkiln.ir.text import printable
 from graphkiln.memory.buffers import Lifetime, Location
 from graphkiln.memory.offsets import Buffer, Placement
@@ -39,6 +39,7 @@ class Code(NamedTuple):
     flops: Size
     bytes_moved: Size
     body: str  # its graph's JSON
+    blocking: tuple[Any, ...] = ()  # the target's figures for a kernel whose blocks each call chooses
 
     def to_json(self, sizes: Mapping[str, int]) -> str:
         """All that it takes to run the kernel on its own."""
@@ -53,15 +54,11 @@ class KernelStep(NamedTuple):
     code: int
     sizes: tuple[Size, ...]
     tiles: Size | None  # set in a tile group, which is all of its phase
+    splits_rows: bool  # Its group can also run on some of a tile's rows.
     writes_state: bool
     sources: tuple[str, ...]  # the costliest first
     result_sources: tuple[str | None, ...]
     loop: Size  # the index of the chunk loop that it is in, or zero
-
-    @property
-    def arguments(self) -> tuple[Location, ...]:
-        """If the tiles vary, a last location follows these: where the group's values lie when threads share them."""
-        return self.locations[:-1] if isinstance(self.tiles, Expr) else self.locations
 
 
 class HostStep(NamedTuple):
@@ -167,7 +164,6 @@ class Plan(NamedTuple):
     """All that a target needs to run a graph, except the object code. It is what the disk cache stores."""
 
     callers: tuple[Tensor, ...]  # what lies at each address that the caller passes
-    threads: int  # what its blocks are sized for; any number can run it
     objects: dict[str, str]  # the cache key of each function's object code
     codes: tuple[Code, ...]
     steps: tuple[Step, ...]
@@ -197,11 +193,6 @@ class Plan(NamedTuple):
     def has_late_outputs(self) -> bool:
         return any(isinstance(step, OutputStep) for step in self.steps)
 
-    @property
-    def typical_bytes(self) -> int:
-        """The arena, and every thread's scratch, at the symbols' typical sizes."""
-        return self.typical_placement()[1].height + self.threads * self.scratch_bytes(hint_of)
-
     def typical_placement(self) -> tuple[list[Buffer], Placement]:
         buffers = typical_buffers(self.arena)
         ends = (offset + buffer.size for offset, buffer in zip(self.offsets, buffers, strict=True))
@@ -221,33 +212,6 @@ class Plan(NamedTuple):
     def kernels_by_phase(self) -> list[list[KernelStep]]:
         phases = itertools.groupby(self.steps, lambda step: step.phase)
         return [[step for step in members if isinstance(step, KernelStep)] for _, members in phases]
-
-    def scratch_bytes(self, size: Evaluator) -> int:
-        """One thread's: a tile group's slices, then what the kernel itself needs."""
-        most = 0
-        for steps in self.kernels_by_phase():
-            own = max((evaluate(self.codes[s.code].scratch_bytes, self.sizes_of(s, size)) for s in steps), default=0)
-            slices = self.slices(steps, size) if steps and self.is_tiled(steps[0], size) else {}
-            most = max(most, sum(map(round_up, slices.values())) + own)
-        return most
-
-    def is_tiled(self, step: KernelStep, size: Evaluator) -> bool:
-        """Whether it is in a tile group that has a tile for every thread."""
-        return step.tiles is not None and size(step.tiles) >= self.threads
-
-    def without_repeats(self) -> "Plan":
-        """Only the kernels that decide `scratch_bytes`."""
-
-        def need(step: KernelStep) -> object:
-            own = self.codes[step.code].scratch_bytes
-            return step.tiles, own if isinstance(own, int) else (step.code, step.sizes)
-
-        distinct = {}
-        for steps in self.kernels_by_phase():
-            numbers = dict.fromkeys(number for step in steps for space, number, _ in step.locations if space == "tile")
-            steps = steps if numbers else list({need(step): step for step in steps}.values())
-            distinct[tuple(map(self.tiles.__getitem__, numbers)), frozenset(map(need, steps))] = steps
-        return self._replace(steps=tuple(step for steps in distinct.values() for step in steps))
 
     def sizes_of(self, step: KernelStep, size: Evaluator, chunk: int = 0) -> dict[str, int]:
         return dict(zip(self.codes[step.code].symbols, map(in_chunk(size, chunk), step.sizes), strict=True))

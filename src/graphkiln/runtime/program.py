@@ -59,7 +59,6 @@ class Program(ABC):
         self.origin: Origin | None = None  # The driver sets it.
         self.failure_record: Path | None = None
         self._typical_placement = functools.cache(plan.typical_placement)
-        self._without_repeats = functools.cache(plan.without_repeats)
 
     @abstractmethod
     def bind(self, sizes: Mapping[str, int]) -> "BoundProgram":
@@ -83,9 +82,6 @@ class Program(ABC):
         if host and any(map(is_collective, self.plan.steps)):
             host(SETTLE, (), (), ())
 
-    def scratch_bytes(self, size: Callable[[Size], int]) -> int:
-        return self._without_repeats().scratch_bytes(size)
-
     @functools.cached_property
     def _stacking(self) -> Stacking:
         return Stacking(*self._typical_placement())
@@ -103,8 +99,7 @@ class BoundProgram(ABC):
         self._size = evaluator(self.sizes)
         self._nbytes = [self._size(lifetime.nbytes) for lifetime in program.plan.arena]
         placement = program.placement(self._nbytes)
-        self.arena_bytes, self.scratch_bytes = placement.height, program.scratch_bytes(self._size)
-        self.workspace_bytes = self.arena_bytes + program.plan.threads * self.scratch_bytes
+        self.arena_bytes = self.workspace_bytes = placement.height  # A backend adds its scratch to the second.
         self._profiles: deque[list[float]] = deque(maxlen=_PROFILED_RUNS_KEPT)
         self.host_profiles: deque[Counter[str]] = deque(maxlen=_PROFILED_RUNS_KEPT)  # nanoseconds, by call
         self.allocate: Allocate | None = None

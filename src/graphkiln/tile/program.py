@@ -326,6 +326,10 @@ class Program:
         """The position as one index below `limit`, which keeps the expressions built on it short."""
         return self.indirect(Index(position), limit) if divisors_of(self.unit, [position]) else position
 
+    def computed_once(self, size: Size, most: Size) -> Size:
+        """A size of at most `most` as one index, unless it is constant."""
+        return size if isinstance(size, int) else self.indirect(Index(size), most + 1)
+
     def scratch(self, dtype: DType, length: Size) -> Buffer:
         buffer = Buffer(dtype, length, None, self.scratch_bytes)
         self.scratch_bytes += ceil_divide(length * dtype.itemsize, ALIGNMENT) * ALIGNMENT

@@ -56,7 +56,7 @@ def test_products_store_straight_into_buckets_that_start_early_and_are_awaited_l
         assert list(writers.values()) == [0, 2 << 20] and set(writers) <= set(products)
     assert all(n < vote for n, step in kernels.items() if any(each.space == "check" for each in step.locations))
     assert all(n > vote for n, step in kernels.items() if step.writes_state)
-    assert plan.typical_bytes < 1.1 * 6 * (2 << 20)  # The averages lie where the gradients did.
+    assert plan.typical_placement()[1].height < 1.1 * 6 * (2 << 20)  # The averages lie where the gradients did.
 
 
 def test_buckets_do_not_depend_on_a_ranks_shapes():

@@ -7,6 +7,7 @@ from graphkiln.backends.cpu.codegen.blocked_transpose import blocked_transpose_p
 from graphkiln.backends.cpu.codegen.lowering import lower
 from graphkiln.backends.cpu.contraction.generator import contraction_program
 from graphkiln.backends.cpu.contraction.routines import Routine
+from graphkiln.backends.cpu.gemm_blocks import HEIGHT, WIDTH, Gemm
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir import DType, Graph, Kind, Tensor
 from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, SCAN, SCATTER_IN_ORDER
@@ -30,22 +31,26 @@ class Source:
     scratch_bytes: Size
     cycles: Size
     overwrites: list[tuple[int, int]]
+    blocking: Gemm | None
 
 
-def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu, threads: int) -> Source:
+def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu) -> Source:
     routines: list[Routine] = []
+    gemm = None
     if contraction := next((node for node in body.nodes if node.op is CONTRACT), None):
-        program, routines = contraction_program(body, contraction, cpu, threads)
+        program, routines, gemm = contraction_program(body, contraction, cpu)
     else:
         program = _SERIAL.get(body.outputs[0].op, blocked_transpose_program)(body) or rows_program(body)
-    text = lower(program, name, cpu, len(body.parameters) + len(body.outputs), sizes)
+    buffer_count = len(body.parameters) + len(body.outputs) + bool(gemm)
+    text = lower(program, name, cpu, buffer_count, [*sizes, HEIGHT, WIDTH] if gemm else sizes)
     return Source(
         text,
         tuple(routines),
-        program.units,
+        program.units // (gemm.passes + 2) if gemm and gemm.pass_depth else program.units,
         program.scratch_bytes,
         program.cycles + _cycles(body, cpu),
         safe_overwrites(program),
+        gemm,
     )
 
 

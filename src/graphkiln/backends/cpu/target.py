@@ -9,6 +9,7 @@ from graphkiln.backends.cpu.codegen.assembler import assemble_all
 from graphkiln.backends.cpu.contraction.microkernels import choose_microkernel
 from graphkiln.backends.cpu.contraction.routines import routine_text
 from graphkiln.backends.cpu.contraction.self_check import trusted
+from graphkiln.backends.cpu.executor.partition import Partition
 from graphkiln.backends.cpu.executor.program import CpuProgram
 from graphkiln.backends.cpu.executor.table import load_runtime
 from graphkiln.backends.cpu.host import Cpu, host_cpu
@@ -26,7 +27,7 @@ from graphkiln.fusion.bodies import own_symbols
 from graphkiln.fusion.kernels import fuse
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.serialization import from_json
-from graphkiln.ir.symbolic import Symbol, clear_caches
+from graphkiln.ir.symbolic import Symbol, clear_caches, hint_of
 from graphkiln.passes.chunking.chunks import chunk_huge_intermediates
 from graphkiln.passes.effects import commit_effects
 from graphkiln.passes.expand import expand_composites
@@ -40,24 +41,27 @@ from graphkiln.passes.softmax_gradient import share_softmax_with_gradient
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
 
+_FEWEST_TILES = 2
+
 
 @dataclass(frozen=True)
 class CpuTarget(Target):
-    """`cpu` may name a subset of this machine's features."""
+    """`cpu` may name a subset of this machine's features. Neither plans nor code depend on `threads`."""
 
     cpu: Cpu = field(default_factory=host_cpu)
-    threads: int = field(default_factory=default_threads)
-    # Otherwise `threads` only sizes the blocks, and each call takes the process's default of that moment.
-    keeps_threads: bool = field(default=False, repr=False)
+    threads: int | None = field(default=None, repr=False)  # None leaves each call the process's default.
 
     @staticmethod
     def with_threads(threads: int | None) -> "CpuTarget":
-        """Its programs always run on so many threads, or with None, on the process's default."""
-        return CpuTarget(threads=threads, keeps_threads=True) if threads else CpuTarget()
+        return CpuTarget(threads=threads or None)
+
+    @property
+    def _thread_count(self) -> int:
+        return self.threads or default_threads()
 
     @property
     def title(self) -> str:
-        return f"{self.cpu.name} with {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.cpu.name} with {self._thread_count} thread{'s' * (self._thread_count > 1)}"
 
     def rewrites(self, weights: Sequence[Node] = ()) -> list[Rewrite]:
         formats = partial(choose_microkernel, self.cpu, prepacked=True)
@@ -90,23 +94,26 @@ class CpuTarget(Target):
         ]
 
     def fuse(self, graph: Graph) -> Graph:
-        return fuse(graph, self.threads, CpuPreferences())
+        return fuse(graph, _FEWEST_TILES, CpuPreferences())
 
     def kernel_compiler(self) -> KernelCompiler:
-        return _LlvmCompiler(self.cpu, self.threads)
+        return _LlvmCompiler(self.cpu, self._thread_count)
+
+    def scratch_bytes(self, plan: Plan) -> int:
+        return Partition(plan, hint_of, self._thread_count).cover_plan().total_bytes
 
     def load(self, plan: Plan, objects: Mapping[str, bytes]) -> Program:
-        return CpuProgram(plan, objects, self.threads if self.keeps_threads else None)
+        return CpuProgram(plan, objects, self.threads)
 
     def generated_code(self, program: Program, codes: Sequence[Code]) -> str:
         def text(code: Code) -> str:
             symbols = own_symbols(body := from_json(code.body))
-            return generate(code.name, body, [symbols[name] for name in code.symbols], self.cpu, self.threads).text
+            return generate(code.name, body, [symbols[name] for name in code.symbols], self.cpu).text
 
         return "\n\n".join(map(text, codes))
 
     def tidy_up(self) -> None:
-        load_runtime(self.threads)
+        load_runtime(self._thread_count)
         release_compiler_memory()
 
 
@@ -124,7 +131,7 @@ class _LlvmCompiler(KernelCompiler):
         self._routines: dict[str, list[str]] = {}  # the names of those that each kernel calls
 
     def _write(self, name: str, body: Graph, symbols: Sequence[Symbol]) -> Source:
-        source = generate(name, body, symbols, self._cpu, self.threads)
+        source = generate(name, body, symbols, self._cpu)
         gc.collect(0)  # A tile program is full of cycles, and memory once fragmented stays resident.
         self._texts[name], self._routines[name] = source.text, [routine.name for routine in source.routines]
         self._texts |= {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from graphkiln.backends.cpu.codegen import casts, elementwise
 from graphkiln.backends.cpu.codegen.access import Address
@@ -293,7 +293,9 @@ class _Lowering:
         known = length if isinstance(length, int) else None
         whole = stop >> lanes.count.bit_length() - 1 if known is None else self.function.constant(known // lanes.count)
         if not isinstance(limit, int) or limit >= lanes.count:
-            with self.function.loop(0, whole) as vector, self._scope(loop.over.symbol):
+            is_once = known is not None and known // lanes.count == 1  # LLVM would leave a loop of one trip.
+            vectors = nullcontext(self.function.constant(0)) if is_once else self.function.loop(0, whole)
+            with vectors as vector, self._scope(loop.over.symbol):
                 self._indices.scope[lanes.vector] = vector
                 self._step(loop, totals)
         if not is_multiple(length, lanes.count):

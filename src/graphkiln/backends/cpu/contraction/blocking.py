@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from graphkiln.backends.cpu.contraction import amx
 from graphkiln.backends.cpu.contraction.microkernels import Engine, Microkernel
+from graphkiln.backends.cpu.gemm_blocks import HEIGHT, WIDTH, Gemm, choose_blocks, even_block, even_blocks
 from graphkiln.backends.cpu.host import Cpu
-from graphkiln.ir.symbolic import Size, hint_of
+from graphkiln.ir.symbolic import Size, at_most, ceil_divide, hint_of, of_atom
 
 _DEEPEST = 320  # steps
 _DEEPEST_PREPACKED = 768
@@ -14,8 +15,9 @@ _USUAL_DEPTH = 256
 _FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
 _FEWEST_PLANNED_ROWS = 48  # Blocks cut for fewer would be slow if a call brought many.
 _TALLEST = 1536
-_REMOTE_CYCLES_PER_BYTE = 0.1  # to read from another core's cache
-_UNIT_CYCLES = 600  # to claim and start a unit
+_STREAMED_BYTES_PER_CYCLE = 8
+_BRIEF_CYCLES = 40_000  # A product this small has no use for more than two threads, and gains from constant blocks.
+_MOST_SPLIT_ELEMENTS = 1 << 17  # A larger result has blocks enough.
 
 
 @dataclass(frozen=True)
@@ -31,29 +33,32 @@ class Problem:
     left_cycles: float  # to fetch, and maybe pack, one element of each operand
     right_cycles: float
     prepacked: bool
+    is_scaled: bool
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Blocking:
+    """The largest block, and the sides of a call's own. Those are arguments if there is a `gemm` to choose them by."""
+
     rows: int
     columns: int
     depth: int
+    height: Size
+    width: Size
+    gemm: Gemm | None
+
+    @property
+    def heights(self) -> list[int]:
+        """All that a call may choose."""
+        step = self.gemm.row_multiple if self.gemm else self.rows
+        return [*range(step, self.rows + 1, step)]
 
 
-def _ceil(size: int, divisor: int) -> int:
-    return -(-size // divisor)
-
-
-def _even_block(extent: int, count: int, multiple: int) -> int:
-    return _ceil(_ceil(extent, count), multiple) * multiple
-
-
-def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
-    """Keeps a packed block of the right operand in half of L2, and minimises the slowest thread's estimated time."""
+def plan_blocks(problem: Problem, cpu: Cpu) -> Blocking:
+    """Keeps a packed block of the right operand in half of L2."""
     microkernel, panel = problem.microkernel, problem.microkernel.columns
-    batch, rows, columns, depth = (
-        max(1, hint_of(size)) for size in (problem.batch, problem.rows, problem.columns, problem.depth)
-    )
+    sizes = problem.batch, problem.rows, problem.columns, problem.depth
+    batch, rows, columns, depth = (max(1, hint_of(size)) for size in sizes)
     if is_open := not isinstance(problem.rows, int):
         rows = max(rows, _FEWEST_PLANNED_ROWS)
     depth_planned = depth if isinstance(problem.depth, int) else _USUAL_DEPTH * microkernel.group
@@ -61,33 +66,37 @@ def choose_blocks(problem: Problem, cpu: Cpu, threads: int) -> Blocks:
     if problem.prepacked:  # The next block arrives in L2 beside this one.
         deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
         together = microkernel.panels_together(rows)
-    if microkernel.engine is Engine.AMX:
+    if is_amx := microkernel.engine is Engine.AMX:
         deepest = amx.USUAL_STEPS
-    block_depth = _even_block(depth_planned, _ceil(depth_planned, deepest * microkernel.group), problem.depth_multiple)
+    passes = hint_of(ceil_divide(depth_planned, deepest * microkernel.group))
+    block_depth = even_block(depth_planned, passes, problem.depth_multiple)
     widest = max(panel * together, room * microkernel.group * panel // (block_depth * microkernel.step_bytes))
     stays_in_cache = problem.prepacked and batch == 1 and columns <= widest and depth <= block_depth
-
-    def cycles(height: int, width: int) -> float:
-        tall, wide = min(height, rows), min(width, columns)
-        packing = tall * problem.left_cycles + wide * problem.right_cycles * (not stays_in_cache)
-        unit = depth * (tall * wide / microkernel.multiply_adds_per_cycle + packing) + _UNIT_CYCLES
-        # Where threads share rows, each reads some that another has just written.
-        sharing = max(1 - batch * _ceil(rows, height) / threads, 0)
-        unit += depth * tall * microkernel.left.itemsize * sharing * _REMOTE_CYCLES_PER_BYTE
-        share = rows * columns / (tall * wide) * batch / threads
-        rounds = _ceil(batch * _ceil(rows, height) * _ceil(columns, width), threads)
-        # With many rounds, stealing evens out the short last blocks.
-        return unit * min(rounds, share + 0.5)
-
-    def choices(extent: int, largest: int, multiple: int) -> list[int]:
-        fewest = _ceil(extent, largest)
-        return list(
-            dict.fromkeys(_even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads))
-        )
-
-    heights = choices(rows, _TALLEST, problem.row_multiple or (microkernel.rows if rows > _FEW_ROWS or is_open else 2))
-    height, width = min(
-        ((h, w) for h in heights for w in choices(columns, widest, problem.column_multiple * together)),
-        key=lambda sides: cycles(*sides),
+    is_streamed = problem.prepacked and not stays_in_cache
+    row_multiple = problem.row_multiple or (microkernel.rows if rows > _FEW_ROWS or is_open else 2)
+    column_multiple = problem.column_multiple * together
+    # AMX and scaled sums go on from the last pass's total, so their passes cannot be added afterwards.
+    may_split = is_streamed and problem.batch == 1 and passes > 1 and not (is_amx or problem.is_scaled)
+    gemm = Gemm(
+        *sizes,
+        tallest=even_blocks(_TALLEST if is_open else rows, _TALLEST, row_multiple, 1)[0],
+        widest=even_blocks(columns, widest, column_multiple, 1)[0],
+        row_multiple=row_multiple,
+        column_multiple=column_multiple,
+        row_step=microkernel.lanes if is_amx else 1,
+        multiply_add_cycles=1 / microkernel.multiply_adds_per_cycle,
+        left_cycles=problem.left_cycles,
+        right_cycles=problem.right_cycles * (not stays_in_cache),
+        stream_cycles=is_streamed * microkernel.step_bytes / (panel * microkernel.group * _STREAMED_BYTES_PER_CYCLE),
+        left_itemsize=microkernel.left.itemsize,
+        pass_depth=block_depth * (may_split and (is_open or rows * columns <= _MOST_SPLIT_ELEMENTS)),
     )
-    return Blocks(height, width, block_depth)
+    work = problem.batch * problem.rows * problem.columns * problem.depth
+    if all(isinstance(size, int) for size in sizes) and at_most(
+        work, _BRIEF_CYCLES * microkernel.multiply_adds_per_cycle
+    ):
+        height, width, *_ = choose_blocks(gemm.at({})._replace(pass_depth=0), threads=2)
+        return Blocking(height, width, block_depth, height, width, None)
+    height_argument = row_multiple * (of_atom(HEIGHT) if gemm.tallest > row_multiple else 1)
+    width_argument = column_multiple * (of_atom(WIDTH) if gemm.widest > column_multiple else 1)
+    return Blocking(gemm.tallest, gemm.widest, block_depth, height_argument, width_argument, gemm)

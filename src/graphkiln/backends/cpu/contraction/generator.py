@@ -4,9 +4,11 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from graphkiln.backends.cpu.contraction.blocking import Problem, choose_blocks
+from graphkiln.backends.cpu.contraction.blocking import Problem, plan_blocks
 from graphkiln.backends.cpu.contraction.dot import STEPS_PER_PREFETCH, Dot
 from graphkiln.backends.cpu.contraction.masking import Masks
 from graphkiln.backends.cpu.contraction.microkernels import Engine, choose_microkernel
@@ -14,18 +16,32 @@ from graphkiln.backends.cpu.contraction.operands import Operand, Place, probe
 from graphkiln.backends.cpu.contraction.panels import PANELS_PACKED_TOGETHER, Matrix, Packer, Span, block_of
 from graphkiln.backends.cpu.contraction.prefetch import Access, PrefetchList, accesses_in
 from graphkiln.backends.cpu.contraction.routines import Routine
+from graphkiln.backends.cpu.contraction.stages import Stages
 from graphkiln.backends.cpu.contraction.zeros import NOTE_WORDS
+from graphkiln.backends.cpu.gemm_blocks import Gemm
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.packed import panel_memory, panels_of
 from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
-from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, maximum, minimum, product
+from graphkiln.ir.symbolic import (
+    Shape,
+    Size,
+    at_most,
+    ceil_divide,
+    divides,
+    hint_of,
+    maximum,
+    minimum,
+    product,
+    terms_of,
+)
 from graphkiln.tile.elements import Elements
 from graphkiln.tile.program import (
     ALIGNMENT,
     Apply,
+    Buffer,
     Constant,
     FlushingCast,
     Index,
@@ -53,7 +69,7 @@ class _Work(NamedTuple):
 
 
 class _Contraction:
-    def __init__(self, body: Graph, node: Node, cpu: Cpu, threads: int) -> None:
+    def __init__(self, body: Graph, node: Node, cpu: Cpu) -> None:
         self.program = Program()
         self.routines: dict[Routine, None] = {}
         self._elements = Elements(body, self.program)
@@ -116,10 +132,13 @@ class _Contraction:
             left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
             right_cycles=0.05 if is_unmoved else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
             prepacked=self._prepacked,
+            is_scaled=bool(self._scale_block),
         )
-        self._blocks = choose_blocks(problem, cpu, threads)
-        self.packer = Packer(self.program, problem, self._blocks, depth_run, cpu)
-        self._grid = batch, ceil_divide(self._rows, self._blocks.rows), ceil_divide(self._columns, self._blocks.columns)
+        blocks = self.blocks = plan_blocks(problem, cpu)
+        self.packer = Packer(self.program, problem, blocks, depth_run, cpu)
+        self._grid = batch, ceil_divide(self._rows, blocks.height), ceil_divide(self._columns, blocks.width)
+        self._passes = maximum(1, ceil_divide(self._depth, blocks.depth))
+        self._may_split = bool(blocks.gemm and blocks.gemm.pass_depth)
         self._notes = self.program.scratch(DType.I64, 2 * NOTE_WORDS)  # for whole panels, and for a short last one
         self.program.cycles = batch * self._rows * self._columns * self._depth // microkernel.multiply_adds_per_cycle
 
@@ -159,24 +178,33 @@ class _Contraction:
         of_left = [self._place(node, work.rows.first, block) for node in (left_scales, *offsets)]
         return [of_left[0], self._place(right_scales, block, work.columns.first + column), *of_left[1:]]
 
+    def _block(self, extent: Size, side: Size, number: Size) -> Span:
+        """If a call chooses the side, the start is one index times its known factor, which keeps addresses short."""
+        first, length = span = block_of(Span(0, extent), side, number)
+        if isinstance(side, int) or first == 0:
+            return span
+        ((_, multiple),) = terms_of(side)
+        return Span(multiple * self.program.computed_once(first // multiple, (extent - 1) // multiple), length)
+
     def _work_of(self, unit: Size, number: Size) -> _Work:
-        blocks = self._blocks
+        blocks = self.blocks
         batch, row_block, column_block = map(self.program.named, unflatten(unit, self._grid), self._grid)
         return _Work(
             batch,
-            block_of(Span(0, self._rows), blocks.rows, row_block),
-            block_of(Span(0, self._columns), blocks.columns, column_block),
+            self._block(self._rows, blocks.height, row_block),
+            self._block(self._columns, blocks.width, column_block),
             block_of(Span(0, self._depth), blocks.depth, number),
         )
 
     def build(self) -> None:
-        program, blocks, stride = self.program, self._blocks, self.packer.padded_width
-        unit, passes = program.grid(product(self._grid)), maximum(1, ceil_divide(self._depth, blocks.depth))
-        panel_count = 1 if passes == 1 else ceil_divide(blocks.rows, self._height)
+        program, blocks, stride, passes = self.program, self.blocks, self.packer.padded_width, self._passes
+        stages = Stages(program, product(self._grid), passes, self._may_split)
+        panel_count = 1 if passes == 1 else ceil_divide(blocks.height, self._height)
         partial = program.scratch(self._dtype, panel_count * self._height * stride)
-        with program.loop(passes) as number:
-            batch, rows, columns, depth = work = self._work_of(unit, number)
-            following = self._work_of(unit + (number + 1) // passes, (number + 1) % passes)
+        with program.loop(stages.trips, passes) as trip:
+            number, later_unit, later_number = stages.step(trip)
+            batch, rows, columns, depth = work = self._work_of(stages.unit, number)
+            following = self._work_of(later_unit, later_number)
             right = self._right_panels(batch, columns, depth)
             for word, value in enumerate((0, blocks.columns) * 2):  # Nothing is checked yet, and no panel is masked.
                 program.add(Store(self._notes, word, Index(value)))
@@ -184,19 +212,42 @@ class _Contraction:
                 totals = Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
                 if passes == 1 and self._skips_zeros and self._roles.batch:
                     self._note_masked_panels(batch, panel, columns)
-                is_last = Index(number).equals(Index(passes - 1))
-                wanted, counts = self._prefetches(work, following, panel, is_last)
-                later, rate = self._later_weights(work, following, panel) if self._prepacked else (right, 0)
-                numbers = [depth.length, number, *counts, rate]
-                self._multiply(left, right, later, totals, wanted, work._replace(rows=panel), numbers)
-                with (
-                    program.inside(When(is_last)),
-                    program.loop(panel.length, self._height) as i,
-                    program.loop(columns.length, blocks.columns, tiled=True) as j,
-                ):
+                is_last = stages.ends_sum(trip)
+                with stages.multiplying():
+                    wanted, counts = self._prefetches(work, following, panel, is_last)
+                    later, rate = self._later_weights(work, following, panel) if self._prepacked else (right, 0)
+                    numbers = [depth.length, trip, *counts, rate]
+                    self._multiply(left, right, later, totals, wanted, work._replace(rows=panel), numbers)
+                if self._may_split:
+                    self._exchange_passes(stages, number, totals, panel, columns)
+                with program.inside(When(is_last)), self._cells(panel, columns) as (i, j):
                     total = Load(*totals.shifted(i * stride + j))
                     for statement in self._epilogue(batch, panel.first + i, columns.first + j, total):
                         program.add(statement)
+
+    @contextmanager
+    def _cells(self, rows: Span, columns: Span) -> Iterator[tuple[Size, Size]]:
+        with (
+            self.program.loop(rows.length, self._height) as i,
+            self.program.loop(columns.length, self.blocks.columns, tiled=True) as j,
+        ):
+            yield i, j
+
+    def _exchange_passes(self, stages: Stages, number: Size, totals: Matrix, rows: Span, columns: Span) -> None:
+        """A pass that is a unit of its own leaves its sums in the shared buffer, and the last stage adds them up."""
+        program, body, area = self.program, self._elements.body, self._rows * self._columns
+        shared = Buffer(self._dtype, self._passes * area, len(body.parameters) + len(body.outputs))
+
+        def places(number: Size, i: Size, j: Size) -> tuple[Place, Place]:
+            position = number * area + (rows.first + i) * self._columns + columns.first + j
+            return totals.shifted(i * totals.stride + j), (shared, position)
+
+        with program.inside(When(stages.is_lone_pass)), self._cells(rows, columns) as cell:
+            own, common = places(number, *cell)
+            program.add(Store(*common, Load(*own)))
+        with program.inside(When(stages.is_adding)), self._cells(rows, columns) as cell:
+            first, *others = (Load(*places(earlier, *cell)[1]) for earlier in range(hint_of(self._passes)))
+            program.add(Store(*places(0, *cell)[0], sum(others, start=first)))
 
     def _position(self, batch: Size, row: Size, column: Size) -> Size:
         roles, node = self._roles, self._node
@@ -218,51 +269,57 @@ class _Contraction:
             last = rows.first + minimum(row, rows.length - 1)
             return masks.hide(self._elements, self._position(batch, last, columns.first + column))
 
-        over = program.range(columns.length, self._blocks.columns, tiled=True)
+        over = program.range(columns.length, self.blocks.columns, tiled=True)
         hidden = functools.reduce(operator.and_, (is_hidden(row, over.index) for row in range(self._height)))
         panels = hidden.select(Constant(0, DType.I32), Index(over.index // self._panel_width + 1, DType.I32))
-        program.add(Store(self._notes, 1, Index(self._blocks.columns)))
+        program.add(Store(self._notes, 1, Index(self.blocks.columns)))
         with program.inside(When(is_hidden(self._height - 1, columns.length - 1))):
             program.add(Store(self._notes, 1, Reduction("max", panels, over).cast(DType.I64)))
 
     def _prefetches(self, work: _Work, following: _Work, panel: Span, is_last: Value) -> tuple[Place, list[Size]]:
         """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
-        program, blocks, left, right, height = self.program, self._blocks, self._left, self._right, self._height
+        program, blocks, left, right, height = self.program, self.blocks, self._left, self._right, self._height
         width, depth = min(blocks.columns, hint_of(self._columns)), min(blocks.depth, hint_of(self._depth))
-        rounds = -(-width // self._panel_width) * (depth // self._group // STEPS_PER_PREFETCH)
-        wanted = PrefetchList(program, rounds * self._microkernel.prefetches)
+        tall: Size = min(blocks.rows, hint_of(self._rows))
+        wide: Size = width
+        if blocks.gemm:
+            tall, wide, width = minimum(blocks.height, self._rows), minimum(blocks.width, self._columns), blocks.columns
+        per_panel = depth // self._group // STEPS_PER_PREFETCH * self._microkernel.prefetches
+        capacities = (ceil_divide(columns, self._panel_width) * per_panel for columns in (wide, width))
+        wanted = PrefetchList(program, *capacities)
         number = (panel.first - work.rows.first) // self._height
 
-        def add(operand: Operand, batch: Size, outer: Span, inner: Span, share: Size, shares: int) -> None:
+        def add(operand: Operand, batch: Size, outer: Span, inner: Span, share: Size, shares: Size) -> None:
             """One of several equal shares of a block, cut across its contiguous axis."""
             across, along = (outer, inner) if operand.runs_along_depth else (inner, outer)
-            count = -(-hint_of(across.length) // shares)
+            count = program.computed_once(ceil_divide(across.length, shares), max(width, depth, together * height))
 
             def accesses(i: Size, j: Size) -> list[Access]:
                 index = across.first + share * count + i, along.first + j
                 return accesses_in([operand.element(batch, *(index if operand.runs_along_depth else index[::-1]))])
 
-            wanted.add_block(count, hint_of(along.length), accesses)
+            wanted.add_block(count, along.length, accesses)
 
+        together = PANELS_PACKED_TOGETHER
         if left.runs_along_depth:
             add(left, work.batch, Span(panel.first + height, height), Span(work.depth.first, depth), 0, 1)
         else:
-            together = PANELS_PACKED_TOGETHER
             group = Span(work.rows.first + (number // together + 1) * together * height, together * height)
             add(left, work.batch, group, Span(work.depth.first, depth), number % together, together)
+        wide = program.computed_once(wide, width)
         if not self._prepacked:
-            block = Span(following.columns.first, width), Span(following.depth.first, depth)
-            add(right, following.batch, *block, number, max(min(blocks.rows, hint_of(self._rows)) // height, 1))
+            block = Span(following.columns.first, wide), Span(following.depth.first, depth)
+            add(right, following.batch, *block, number, maximum(tall // height, 1))
         always, nothing = wanted.length, Constant(0, self._dtype)
         with program.inside(When(is_last)):
             wanted.add_block(
                 self._height,
-                width,
+                wide,
                 lambda i, j: accesses_in(
                     [], self._epilogue(work.batch, panel.first + i, work.columns.first + j, nothing)
                 ),
             )
-        count = program.indirect(is_last.select(Index(wanted.length), Index(always)), wanted.length + 1)
+        count = program.indirect(is_last.select(Index(wanted.length), Index(always)), wanted.limit + 1)
         return (wanted.buffer, 0), [count, always]
 
     def _later_weights(self, work: _Work, following: _Work, panel: Span) -> tuple[Matrix, Size]:
@@ -273,11 +330,24 @@ class _Contraction:
         skipped = (panel.first - work.rows.first) // self._height * (stored // shares)
         return Matrix(later.shifted(skipped), later.stride), ceil_divide(self._microkernel.step_bytes, shares)
 
-    def _fetches(self) -> int:
+    def _fetches(self, block_height: int) -> int:
         """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help."""
-        rows = min(self._rows, self._blocks.rows) if isinstance(self._rows, int) else 0
-        shares = max(-((1 - rows) // self._height), 2)
+        shares = max(-((1 - block_height) // self._height), 2)
         return -(-STEPS_PER_PREFETCH * self._microkernel.step_bytes // (ALIGNMENT * shares)) if self._prepacked else 0
+
+    def _prefetch_rates(self, height: int) -> list[tuple[int, int, int]]:
+        """For panels of this height: a routine's `fetches`, and the range of block heights that it serves."""
+        is_open, tallest = not isinstance(self._rows, int), self.blocks.rows
+        fewest, most = self._fetches(tallest if is_open else min(tallest, hint_of(self._rows))), self._fetches(0)
+        if height < self._height:
+            return [(most if is_open else fewest, 0, tallest)]
+
+        def rate(block_height: int) -> int:
+            needed = self._fetches(block_height)
+            return fewest if needed <= fewest or block_height == tallest else min(1 << (needed - 1).bit_length(), most)
+
+        runs = [(fetches, [*run]) for fetches, run in itertools.groupby(self.blocks.heights, rate)]
+        return [(fetches, run[0], run[-1]) for fetches, run in runs]
 
     def _right_panels(self, batch: Size, columns: Span, depth: Span) -> Matrix:
         right = self._right
@@ -294,11 +364,11 @@ class _Contraction:
         """How many rows a panel can have, rounded up to a multiple of the step."""
         heights = set(range(self._height + 1))
         if isinstance(self._rows, int):
-            talls = min(self._blocks.rows, self._rows), self._rows % self._blocks.rows
+            talls = {tall for block in self.blocks.heights for tall in (min(block, self._rows), self._rows % block)}
             heights = {height for tall in talls for height in (min(tall, self._height), tall % self._height)}
         return sorted({height + -height % step for height in heights} - {0}, reverse=True)
 
-    def _routine(self, height: int, vectors: int) -> Dot:
+    def _routine(self, height: int, vectors: int, fetches: int) -> Dot:
         scaling = self._node.inputs[2:]
         return Dot(
             self._microkernel,
@@ -307,7 +377,7 @@ class _Contraction:
             packed=not self._left.runs_along_depth,
             in_place=self._right_in_place or self._right_staged,
             skips_zeros=self._skips_zeros and height == self._height,
-            fetches=self._fetches(),
+            fetches=fetches,
             strided=self._left_in_place,
             ragged=not divides(self._group, self._depth),
             block=self._scale_block,
@@ -327,7 +397,7 @@ class _Contraction:
     ) -> None:
         """Calls the routine for this many rows, and a narrower one for a short last panel."""
         panel, rows, width = self._panel_width, work.rows.length, work.columns.length
-        widths_differ = self._blocks.columns % panel and not at_most(self._columns, self._blocks.columns)
+        widths_differ = not (divides(panel, self.blocks.width) or at_most(self._columns, self.blocks.width))
         last = 0 if widths_differ or not isinstance(self._columns, int) else -(-(self._columns % panel) // self._lanes)
         whole = width // panel if last else ceil_divide(width, panel)
         parts: list[tuple[int, Size, Size]] = [
@@ -336,10 +406,13 @@ class _Contraction:
         ]
         is_amx = self._microkernel.engine is Engine.AMX
         step = self._lanes if is_amx else 1  # A tile is as high as it is wide.
-        for height, (part, (vectors, skipped, count)) in itertools.product(self._heights(step), enumerate(parts)):
+        variants = [(height, *rate) for height in self._heights(step) for rate in self._prefetch_rates(height)]
+        for (height, fetches, lowest, highest), (part, (vectors, skipped, count)) in itertools.product(
+            variants, enumerate(parts)
+        ):
             if count == 0:
                 continue
-            self.routines[routine := self._routine(height, vectors)] = None
+            self.routines[routine := self._routine(height, vectors, fetches)] = None
             offset = skipped * (panel if routine.in_place else right.stride)
             addresses = [left.corner, right.shifted(offset), totals.shifted(skipped * panel), wanted]
             addresses += [later.shifted(offset), (self._notes, part * NOTE_WORDS)]
@@ -347,11 +420,15 @@ class _Contraction:
             if self._scale_block:
                 addresses += self._scales(work, skipped * panel)
                 numbers.append(self._depth // self._scale_block)
-            with self.program.inside(When(Index(ceil_divide(rows, step) * step).equals(height))):
+            suits = Index(ceil_divide(rows, step) * step).equals(height)
+            if len(self._prefetch_rates(height)) > 1:
+                suits &= (Index(lowest) <= Index(self.blocks.height)) & (Index(self.blocks.height) <= highest)
+            with self.program.inside(When(suits)):
                 self.program.add(Intrinsic(routine.name, addresses, numbers))
 
 
-def contraction_program(body: Graph, node: Node, cpu: Cpu, threads: int) -> tuple[Program, list[Routine]]:
-    contraction = _Contraction(body, node, cpu, threads)
+def contraction_program(body: Graph, node: Node, cpu: Cpu) -> tuple[Program, list[Routine], Gemm | None]:
+    """With a `Gemm`, the kernel takes the shared scratch as a last buffer, and its block's sides as last sizes."""
+    contraction = _Contraction(body, node, cpu)
     contraction.build()
-    return contraction.program, [*contraction.routines, *contraction.packer.routines]
+    return contraction.program, [*contraction.routines, *contraction.packer.routines], contraction.blocks.gemm

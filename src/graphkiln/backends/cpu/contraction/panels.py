@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from graphkiln.backends.cpu.contraction.blocking import Blocks, Problem
+from graphkiln.backends.cpu.contraction.blocking import Blocking, Problem
 from graphkiln.backends.cpu.contraction.operands import Operand, Place
 from graphkiln.backends.cpu.contraction.transpose import Transpose
 from graphkiln.backends.cpu.host import Cpu
@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
         return self.stride * self.corner[0].dtype.itemsize
 
 
-def block_of(whole: Span, length: int, number: Size) -> Span:
+def block_of(whole: Span, length: Size, number: Size) -> Span:
     """One block of a span. The last may be short."""
     if at_most(whole.length, length):
         return whole
@@ -45,7 +45,7 @@ def block_of(whole: Span, length: int, number: Size) -> Span:
 
 
 class Packer:
-    def __init__(self, program: Program, problem: Problem, blocks: Blocks, depth_run: int | None, cpu: Cpu) -> None:
+    def __init__(self, program: Program, problem: Problem, blocks: Blocking, depth_run: int | None, cpu: Cpu) -> None:
         self.program, self._blocks, self._depth_run, self._cpu = program, blocks, depth_run, cpu
         self._microkernel, self._rows, self._depth = problem.microkernel, problem.rows, problem.depth
         self._group, self._height = self._microkernel.group, self._microkernel.rows

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.backends.cpu.executor.partition import Grid, Group, Partition, chunk_count
 from graphkiln.backends.cpu.executor.profiler import Stopwatch
 from graphkiln.backends.cpu.executor.registers import address_of, store
 from graphkiln.backends.cpu.executor.table import (
@@ -23,22 +24,22 @@ from graphkiln.backends.cpu.executor.table import (
     Task,
 )
 from graphkiln.backends.cpu.executor.template import Template
-from graphkiln.backends.cpu.executor.workspace import SCRATCH_SLOT
-from graphkiln.ir.symbolic import Size, evaluate
+from graphkiln.backends.cpu.executor.workspace import SCRATCH_SLOT, SHARED_SLOT
+from graphkiln.ir.symbolic import Size
 from graphkiln.memory.problem import round_up
 from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep
 from graphkiln.runtime.resizing import Segment, calls_by_function
 
-_CHUNK_CYCLES = 1500  # Less work than this does not repay handing it to another thread.
-_CHUNKS_PER_THREAD = 8
+_SCRATCH_ROW = -2  # from the end of a kernel's arguments. Its blocks' sides come just before.
 
 
 class Schedule:
-    """An encoded task table, with the arguments of its host steps. One is cached for each set of sizes."""
+    """An encoded task table, with the arguments of its host steps. One is cached for each set of sizes and threads."""
 
     def __init__(self, tasks: "Tasks") -> None:
         plan, self.size = tasks.template.plan, tasks.size
         self.table, self._stops = Table(tasks.tasks, len(plan.callers), tasks.rows), tasks.stops
+        self.scratch_bytes, self.shared_bytes = tasks.partition.scratch_bytes, tasks.partition.shared_bytes
 
     def addresses(self, number: int, slots: memoryview) -> list[int]:
         """Where the locations of a step that returns to Python lie now."""
@@ -62,6 +63,7 @@ class Tasks:
         template: Template,
         offsets: Sequence[int],
         size: Callable[[Size], int],
+        threads: int,
         segment: Segment,
         stopwatch: Stopwatch | None = None,
     ) -> None:
@@ -71,7 +73,7 @@ class Tasks:
         self.template, self.size, self.rows = template, size, template.arguments(offsets, size)
         plan = self._plan = template.plan
         self._stopwatch, self._calls = stopwatch, calls_by_function(plan) if plan.call_depth else {}
-        self._figures: dict[tuple[int, int], tuple[int, int]] = {}
+        self.partition = Partition(plan, size, threads)
         self._later_rows: list[ArgumentRows] = []  # for the chunks after a loop's first
         self._row_count = len(self.rows)
         self._chain = [template.registers.clear_stack()] if plan.call_depth and not segment.entry else []
@@ -150,7 +152,7 @@ class Tasks:
             if self._stopwatch:
                 self._end_chain()
                 self.tasks += self._stopwatch.around(launches, first)
-            elif steps[0].tiles is None:
+            elif steps[0].tiles is None and len(launches) == 1:
                 together += launches
             else:
                 for launch in launches:
@@ -158,14 +160,42 @@ class Tasks:
         self._add_launches(together)
 
     def _launches(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> list[Launch]:
-        """One, unless a tile group has too few tiles for the threads. They then share each of its kernels in turn."""
-        is_tiled = self._plan.is_tiled(steps[0], self.size)
-        if steps[0].tiles is not None:
-            self._place_slices(first, steps, chunk)
-        parts = [steps] if is_tiled else [[step] for step in steps]
-        launches = [self._launch(number, part, chunk) for number, part in enumerate(parts, first)]
-        self.pieces += zip(launches, parts, strict=True)
-        return launches
+        """They run one after another. There are several for a GEMM's stages, or if threads share a group's kernels."""
+        if steps[0].tiles is None:
+            grids, parts = [self.partition.kernel(steps[0], chunk.number)], 0
+        else:
+            grids, parts, _, tiles, *_ = group = self.partition.group(steps, chunk.number)
+            self._place_slices(first, steps, group, chunk)
+        calls = [self._call(number, grid, chunk) for number, grid in enumerate(grids, first)]
+        if parts:
+            by_tile = (call._replace(units=x.units // (tiles or 1)) for call, x in zip(calls, grids, strict=True))
+            pieces = [(self._launch(tuple(by_tile), tiles, sum(grid.cycles for grid in grids), parts), steps)]
+        else:
+            kernels = zip(calls, grids, steps, strict=True)
+            pieces = [(launch, [step]) for call, grid, step in kernels for launch in self._stages(call, grid)]
+        self.pieces += pieces
+        return [launch for launch, _ in pieces]
+
+    def _stages(self, call: KernelCall, grid: Grid) -> list[Launch]:
+        if not grid.passes:
+            return [self._launch((call,), grid.units, grid.cycles)]
+        passes, adding = (call._replace(first_unit=grid.units * stage) for stage in (1, 1 + grid.passes))
+        return [
+            self._launch((passes,), grid.units * grid.passes, grid.cycles - grid.adding_cycles),
+            self._launch((adding,), grid.units, grid.adding_cycles),
+        ]
+
+    def _launch(self, calls: tuple[KernelCall, ...], tiles: int, cycles: int, parts: int = 1) -> Launch:
+        return Launch(calls, tiles, chunk_count(tiles * parts, cycles, self.partition.threads), cycles, parts)
+
+    def _call(self, number: int, grid: Grid, chunk: _Chunk) -> KernelCall:
+        span, step = self.template.spans[number], self._plan.steps[number]
+        assert isinstance(step, KernelStep)
+        if grid.blocks:
+            stop = span.stop - chunk.first_row + _SCRATCH_ROW
+            chunk.rows[stop - len(grid.blocks) : stop, 1] = grid.blocks
+        rows = range(span.start + chunk.shift, span.stop + chunk.shift)
+        return KernelCall(self.template.functions[step.code], rows, 1, part_units=grid.part_units)
 
     def _add_launches(self, launches: list[Launch]) -> None:
         """They may overlap."""
@@ -174,9 +204,9 @@ class Tasks:
         if shared:
             self._end_chain()
             self.tasks += shared
-        for (call,), units, _, cycles in small:  # One thread runs these in order, so they need no barriers.
-            self._chain.append(KernelCall(call.address, call.arguments, units))
-            self._chain_cycles += cycles
+        for launch in small:  # One thread runs these in order, so they need no barriers.
+            self._chain.append(launch.calls[0]._replace(units=launch.tiles))
+            self._chain_cycles += launch.cycles
         if shared:
             self._add_task(Barrier())
 
@@ -186,38 +216,14 @@ class Tasks:
             self.tasks += [Barrier()] * needs_barrier
             self._chain, self._chain_cycles = [], 0
 
-    def _units_and_cycles(self, number: int, step: KernelStep, chunk: int) -> tuple[int, int]:
-        if (instance := (self.template.instances[number], chunk)) not in self._figures:
-            code, sizes = self._plan.codes[step.code], self._plan.sizes_of(step, self.size, chunk)
-            self._figures[instance] = max(evaluate(code.units, sizes), 0), max(evaluate(code.cycles, sizes), 0)
-        return self._figures[instance]
-
-    def _place_slices(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> None:
-        assert steps[0].tiles is not None
-        spans, is_tiled = self.template.spans, self._plan.is_tiled(steps[0], self.size)
-        slot, start, _ = (SCRATCH_SLOT, 0, 0) if is_tiled else self.rows[spans[first].start - 1].tolist()
+    def _place_slices(self, first: int, steps: list[KernelStep], group: Group, chunk: _Chunk) -> None:
         places, reserved = {}, 0
-        for location, nbytes in self._plan.slices(steps, self.size, chunk.number).items():
-            # Kernels address the whole value, so the base moves back by one slice for each tile.
-            places[location] = slot, start + reserved, -nbytes * is_tiled
-            reserved += round_up(nbytes if is_tiled else nbytes * self.size(steps[0].tiles))
-        for step, span in zip(steps, spans[first : first + len(steps)], strict=True):
+        for location, nbytes in group.slices.items():
+            # Kernels address the whole value, so a private slice's base moves back by one slice for each tile.
+            places[location] = (SCRATCH_SLOT, reserved, -nbytes) if group.is_private else (SHARED_SLOT, reserved, 0)
+            reserved += round_up(nbytes if group.is_private else nbytes * group.tiles)
+        for step, span in zip(steps, self.template.spans[first : first + len(steps)], strict=True):
             for row, location in enumerate(step.locations, span.start - chunk.first_row):
                 if location.space == "tile":
                     chunk.rows[row] = places[location]
-            chunk.rows[span.stop - chunk.first_row - 2, 1] = reserved * is_tiled
-
-    def _launch(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> Launch:
-        template, threads = self.template, self._plan.threads
-        group_tiles = steps[0].tiles if self._plan.is_tiled(steps[0], self.size) else None
-        calls, tiles, cycles = [], 0, 0
-        for number, step in enumerate(steps, first):
-            units, step_cycles = self._units_and_cycles(number, step, chunk.number)
-            tiles = units if group_tiles is None else max(self.size(group_tiles), 0)
-            span = range(template.spans[number].start + chunk.shift, template.spans[number].stop + chunk.shift)
-            calls.append(KernelCall(template.functions[step.code], span, units // (tiles or 1)))
-            cycles += step_cycles
-        chunks = min(tiles, cycles // _CHUNK_CYCLES, threads * _CHUNKS_PER_THREAD)
-        if threads < chunks < tiles:
-            chunks -= chunks % threads
-        return Launch(tuple(calls), tiles, (chunks or 1) if threads > 1 else 1, cycles)
+            chunk.rows[span.stop - chunk.first_row + _SCRATCH_ROW, 1] = reserved * group.is_private

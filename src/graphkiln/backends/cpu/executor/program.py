@@ -37,7 +37,7 @@ class CpuProgram(Program):
         super().__init__(plan)
         self.threads = threads
         self.segment = functools.cache(functools.partial(segment_from, plan))
-        self.late_schedules: dict[Hashable, tuple[Schedule, int]] = {}  # each with the scratch that it needs
+        self.late_schedules: dict[Hashable, Schedule] = {}
         self._library = Library(objects) if objects else None
         self._literals = [np.frombuffer(blob.data, np.uint8).copy() for blob in plan.literals]
         self._functions = [self._library.address(code.name) for code in plan.codes] if self._library else []
@@ -59,12 +59,22 @@ class BoundCpuProgram(BoundProgram):
 
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
         super().__init__(program, sizes)
-        self._schedule, self._tuner = Schedule(self._tasks(self._size)), ThreadTuner()
-        self._idle_stopwatches: list[tuple[Stopwatch, Schedule]] = []
+        self._tuner, threads = ThreadTuner(), self.program.threads or default_threads()
+        tasks = self._tasks(self._size, threads)
+        self._schedules = {threads: Schedule(tasks)}  # by the number of threads
+        self.workspace_bytes += (tasks.partition.cover_plan() if program.late_sizes else tasks.partition).total_bytes
+        self._idle_stopwatches: list[tuple[int, Stopwatch, Schedule]] = []
         self._runs: list[int] = []  # of each launch, in the latest profile
 
-    def _tasks(self, size: Callable[[Size], int], entry: int = 0, stopwatch: Stopwatch | None = None) -> Tasks:
-        return Tasks(self.program.template, self._offsets, size, self.program.segment(entry), stopwatch)
+    def _tasks(
+        self, size: Callable[[Size], int], threads: int, entry: int = 0, stopwatch: Stopwatch | None = None
+    ) -> Tasks:
+        return Tasks(self.program.template, self._offsets, size, threads, self.program.segment(entry), stopwatch)
+
+    def _schedule(self, threads: int) -> Schedule:
+        if threads not in self._schedules:
+            self._schedules[threads] = Schedule(self._tasks(self._size, threads))
+        return self._schedules[threads]
 
     @functools.cached_property
     def launches(self) -> list[list[KernelStep]]:
@@ -86,8 +96,9 @@ class BoundCpuProgram(BoundProgram):
         threads = team_size >> self._tuner.halvings or 1
         if program.has_late_outputs or len(addresses) != len(plan.callers):
             self._check_addresses(addresses)
-        stopwatch, schedule = self._timed_schedule() if is_profiling() else (None, self._schedule)
-        workspace = _workspaces.lease(self.arena_bytes, self.scratch_bytes, program.template.registers.slots, threads)
+        stopwatch, schedule = self._timed_schedule(threads) if is_profiling() else (None, self._schedule(threads))
+        slots = program.template.registers.slots
+        workspace = _workspaces.lease(self.arena_bytes, schedule.scratch_bytes, slots, threads, schedule.shared_bytes)
         try:
             run = _Run(plan, workspace, threads, team_size, host)
             if program.late_sizes:
@@ -95,7 +106,8 @@ class BoundCpuProgram(BoundProgram):
             else:
                 start = time.perf_counter()
                 run.walk(schedule, addresses)
-                self._tuner.note(time.perf_counter() - start, threads)
+                if not stopwatch:
+                    self._tuner.note(time.perf_counter() - start, threads)
         except BaseException:
             program.settle(host)
             raise
@@ -107,15 +119,16 @@ class BoundCpuProgram(BoundProgram):
         self._runs[:] = map(stopwatch.runs, launches)
         laps = stopwatch.laps(launches)
         stopwatch.reset()
-        self._idle_stopwatches.append((stopwatch, schedule))
+        self._idle_stopwatches.append((threads, stopwatch, schedule))
         return laps
 
-    def _timed_schedule(self) -> tuple[Stopwatch, Schedule]:
+    def _timed_schedule(self, threads: int) -> tuple[Stopwatch, Schedule]:
         """Making one takes longer than a small program runs, and calls that overlap need one each."""
         with suppress(IndexError):
-            return self._idle_stopwatches.pop()
+            if (idle := self._idle_stopwatches.pop())[0] == threads:
+                return idle[1:]
         stopwatch = Stopwatch(len(self.program.plan.steps))
-        return stopwatch, Schedule(self._tasks(self._size, 0, stopwatch))
+        return stopwatch, Schedule(self._tasks(self._size, threads, 0, stopwatch))
 
     def _run_in_segments(self, run: "_Run", schedule: Schedule, given: list[int], stopwatch: Stopwatch | None) -> None:
         plan, workspace = run.plan, run.workspace
@@ -132,19 +145,22 @@ class BoundCpuProgram(BoundProgram):
                     assert self.allocate
                     addresses = [*given, *self.allocate(late.sizes)]
                     self.program.check_address_count(addresses)
-                schedule, scratch_bytes = self._late_schedule(number + 1, late.sizes, stopwatch)
-                if scratch_bytes > roomier.scratch_bytes:
-                    workspace.use_scratch_of(roomier := Workspace(0, 2 * scratch_bytes, 0, workspace.threads))
+                schedule = self._late_schedule(number + 1, late.sizes, run.threads, stopwatch)
+                if schedule.scratch_bytes > roomier.scratch_bytes or schedule.shared_bytes > roomier.shared_bytes:
+                    own = max(2 * schedule.scratch_bytes, roomier.scratch_bytes)
+                    shared = max(2 * schedule.shared_bytes, roomier.shared_bytes)
+                    workspace.use_scratch_of(roomier := Workspace(0, own, 0, run.threads, shared))
         finally:
             workspace.use_scratch_of(workspace)
 
-    def _late_schedule(self, entry: int, sizes: Mapping[str, int], stopwatch: Stopwatch | None) -> tuple[Schedule, int]:
+    def _late_schedule(
+        self, entry: int, sizes: Mapping[str, int], threads: int, stopwatch: Stopwatch | None
+    ) -> Schedule:
         segment, known = self.program.segment(entry), self.program.late_schedules
-        key = *self.sizes.items(), entry, *map(sizes.__getitem__, segment.late_sizes)
+        key = *self.sizes.items(), entry, threads, *map(sizes.__getitem__, segment.late_sizes)
         if stopwatch or not (found := known.get(key)):
-            size = evaluator(dict(sizes))
-            found = Schedule(self._tasks(size, entry, stopwatch)), self.program.scratch_bytes(size)
-            if len(known) >= min(_MAX_LATE_SCHEDULES, _MAX_LATE_BYTES // found[0].table.nbytes):
+            found = Schedule(self._tasks(evaluator(dict(sizes)), threads, entry, stopwatch))
+            if len(known) >= min(_MAX_LATE_SCHEDULES, _MAX_LATE_BYTES // found.table.nbytes):
                 known.clear()
             if not stopwatch:
                 known[key] = found

@@ -21,10 +21,10 @@ _FEWEST_SHARED_CYCLES = 40_000  # A shorter run is over before a second thread h
 _MOST_CYCLES = 2_000_000
 
 
-def _walker(table: Table, workspace: Workspace, cycles: int, fixed_threads: int | None) -> Callable[[], None]:
+def _walker(table: Table, workspace: Workspace, fixed_threads: int | None) -> Callable[[], None]:
     """The one native call of `Table.run`, for a table that never returns to Python on its way."""
     run, address = table._run, table._address
-    if not table._is_parallel or cycles < _FEWEST_SHARED_CYCLES:
+    if not table._is_parallel:
         converted: list[Any] = list(map(ctypes.c_void_p, (address, workspace.address, 0, 1, 0, 1)))
         return functools.partial(run, *converted)
 
@@ -41,13 +41,13 @@ class StagedProgram(BoundCpuProgram):
     def __init__(self, program: Program, sizes: Mapping[str, int], arrays: Sequence[Array]) -> None:
         """`arrays` are the graph's parameters, then its outputs."""
         super().__init__(program, sizes)
-        tasks = self._tasks(self._size).tasks
+        threads = self.program.threads or default_threads()
+        tasks = self._tasks(self._size, threads).tasks
         cycles = sum(task.cycles for task in tasks if isinstance(task, Launch))
         # Anything else may return to Python on its way.
         self.is_brief = cycles <= _MOST_CYCLES and all(isinstance(task, Launch | Barrier | Label) for task in tasks)
-        self._arrays = arrays
-        slots, threads = self.program.template.registers.slots, program.plan.threads
-        self._workspace = Workspace(self.arena_bytes, self.scratch_bytes, slots, threads)
+        self._arrays, threads = arrays, threads if cycles >= _FEWEST_SHARED_CYCLES else 1
+        schedule, slots = self._schedule(threads), self.program.template.registers.slots
+        self._workspace = Workspace(self.arena_bytes, schedule.scratch_bytes, slots, threads, schedule.shared_bytes)
         self._workspace.set_addresses([array.ctypes.data for array in arrays])
-        self.walk = _walker(self._schedule.table, self._workspace, cycles, self.program.threads)
-        self.words = self._workspace.words
+        self.walk, self.words = _walker(schedule.table, self._workspace, self.program.threads), self._workspace.words

@@ -43,19 +43,22 @@ class KernelCall(NamedTuple):
     address: int
     arguments: tuple[Argument, ...] | range  # a range of the table's rows
     units: int
+    first_unit: int = 0
+    part_units: int = 0  # If tiles have parts. The last may be short.
 
 
 class Launch(NamedTuple):
     """For each tile, runs the calls in order on one thread. Launches between two barriers may overlap.
 
     Threads take the tiles in `chunks` even ranges. A lone call with no `per_tile` argument gets a whole
-    range at once.
+    range at once. With `parts`, each tile is cut into so many, and threads take ranges of those.
     """
 
     calls: tuple[KernelCall, ...]
     tiles: int
     chunks: int
     cycles: int = 0  # a rough total, by which a long loop knows when to let Python see a signal
+    parts: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,14 +250,15 @@ class _Encoder:
         return self._labels[label]
 
     def _launch(self, launch: Launch) -> tuple[int, ...]:
-        if not 1 <= launch.chunks <= launch.tiles or launch.chunks * launch.tiles >= 1 << 63:
+        parts = launch.tiles * launch.parts
+        if not 1 <= launch.chunks <= parts or launch.chunks * parts >= 1 << 63:
             raise ValueError(f"A launch cannot cut {launch.tiles} tiles into {launch.chunks} chunks.")
         start = len(self.words)
-        for address, arguments, units in launch.calls:
+        for address, arguments, units, first_unit, part_units in launch.calls:
             span = self._span(arguments)
-            self.words += 3 * span.start, len(span), address, units
-        merges_tiles = len(launch.calls) == 1 and self._per_tile.isdisjoint(span)
-        return start, len(launch.calls), launch.tiles, launch.chunks, merges_tiles
+            self.words += 3 * span.start, len(span), address, units, first_unit, part_units or units
+        merges_tiles = len(launch.calls) == launch.parts == 1 and self._per_tile.isdisjoint(span)
+        return start, len(launch.calls), parts, launch.chunks, merges_tiles, launch.parts
 
     def _span(self, arguments: tuple[Argument, ...] | range) -> range:
         if len(arguments) > self._most:

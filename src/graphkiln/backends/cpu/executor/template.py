@@ -12,6 +12,7 @@ from graphkiln.backends.cpu.executor.workspace import (
     ARENA_SLOT,
     FIRST_FREE_SLOT,
     SCRATCH_SLOT,
+    SHARED_SLOT,
     SLOTS_SLOT,
     STATUS_SLOT,
     ZERO_SLOT,
@@ -41,7 +42,7 @@ def launched_together(plan: Plan) -> dict[int, list[KernelStep]]:
     return groups
 
 
-def _chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
+def chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
     """The count and the steps of each loop, by its first step. Its first and last phases always use the index."""
     loops = {}
     for is_straight, members in itertools.groupby(enumerate(plan.steps), lambda pair: isinstance(pair[1], KernelStep)):
@@ -62,14 +63,14 @@ def _chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
 class Template:
     """The kernel arguments of all steps, as rows with symbolic offsets.
 
-    `spans` gives each step's rows: its locations, and for a kernel its sizes, scratch and status too. The row before a
-    tile group's span is its shared buffer.
+    `spans` gives each step's rows: its locations, and for a kernel its sizes, scratch and status too. A GEMM whose
+    blocks each call chooses has the shared scratch after its locations, and the blocks' sides after its sizes.
     """
 
     def __init__(self, plan: Plan, functions: Sequence[int], literals: Sequence[int]) -> None:
         """It takes the address of each of the plan's codes and literals."""
         self.plan, self.functions, self._literals, self.registers = plan, functions, literals, Registers(plan)
-        self.loops = _chunk_loops(plan)
+        self.loops = chunk_loops(plan)
         self.phases: dict[int, dict[int, list[KernelStep]]] = {}  # the launches, by the phase's first step
         for number, steps in launched_together(plan).items():
             if not number or plan.steps[number - 1].phase != steps[0].phase:
@@ -77,18 +78,15 @@ class Template:
             phase[number] = steps
         rows: list[_Row] = []
         self.spans: list[range] = []
-        self.instances: list[int] = []  # for each step, a number that equal kernels at equal sizes share
-        instances: dict[object, int] = {}
         for step in plan.steps:
-            locations = step.arguments if isinstance(step, KernelStep) else step.locations
-            rows += map(self._row, step.locations[len(locations) :])
             start = len(rows)
-            rows += map(self._row, locations)
+            rows += map(self._row, step.locations)
             if isinstance(step, KernelStep):
-                rows += [*(_Row(ZERO_SLOT, size) for size in step.sizes), _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)]
+                has_blocks = bool(plan.codes[step.code].blocking)
+                rows += [_Row(SHARED_SLOT)] * has_blocks
+                rows += (_Row(ZERO_SLOT, size) for size in (*step.sizes, *(0, 0) * has_blocks))
+                rows += _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)
             self.spans.append(range(start, len(rows)))
-            key = (step.code, step.sizes) if isinstance(step, KernelStep) else None
-            self.instances.append(instances.setdefault(key, len(instances)))
         symbolic: dict[Size, int] = {0: 0}
         self._fixed = np.array([(x.slot, x.offset if isinstance(x.offset, int) else 0, 0) for x in rows], np.int64)
         numbers = [0 if isinstance(x.offset, int) else symbolic.setdefault(x.offset, len(symbolic)) for x in rows]

@@ -57,6 +57,7 @@ class LaunchField(IntEnum):
     TILES = 2
     CHUNKS = 3
     MERGES_TILES = 4
+    PARTS = 5
 
 
 class CallField(IntEnum):
@@ -64,6 +65,8 @@ class CallField(IntEnum):
     ARGUMENT_COUNT = 1
     ADDRESS = 2
     UNITS = 3
+    FIRST_UNIT = 4
+    PART_UNITS = 5
 
 
 class ArgumentField(IntEnum):
@@ -227,15 +230,21 @@ class _Walker:
     def _run_chunk(self, launch: Words, chunk: Register) -> None:
         first, stop = (n * launch[LaunchField.TILES] / launch[LaunchField.CHUNKS] for n in (chunk, chunk + 1))
         step = launch[LaunchField.MERGES_TILES].differs(0).select(stop - first, 1)
-        next_tile = Variable(first)
+        next_part, parts = Variable(first), launch[LaunchField.PARTS]
         with self.function.repeat() as done:
-            tile = next_tile.get()
-            self.function.leave_if(tile >= stop, done)
-            next_tile.set(tile + step)
+            part = next_part.get()
+            self.function.leave_if(part >= stop, done)
+            next_part.set(part + step)
+            tile = Variable(part)
+            with self.function.when(parts > 1):
+                tile.set(part / parts)
             with self._each(launch, len(CallField)) as call:
-                self._resolve_arguments(call, tile)
-                units = call[CallField.UNITS]
-                call_address(call[CallField.ADDRESS], self.arguments.start, tile * units, (tile + step) * units)
+                self._resolve_arguments(call, tile.get())
+                units, part_units = call[CallField.UNITS], call[CallField.PART_UNITS]
+                tile_start = call[CallField.FIRST_UNIT] + tile.get() * units
+                start = tile_start + (part - tile.get() * parts) * part_units
+                end = (start + step * part_units).intrinsic("smin", tile_start + step * units)
+                call_address(call[CallField.ADDRESS], self.arguments.start, start, end)
 
     def _resolve_arguments(self, call: Words, tile: Register) -> None:
         count = Variable(self.function.constant(0))

@@ -16,7 +16,8 @@ SCRATCH_SLOT = 1
 STATUS_SLOT = 2
 ARENA_SLOT = 3
 SLOTS_SLOT = 4
-FIRST_FREE_SLOT = 5
+SHARED_SLOT = 5
+FIRST_FREE_SLOT = 6
 
 LINE_WORDS = 16  # Two 64-byte cache lines, because CPUs fetch them in pairs.
 _OVERREAD_BYTES = 256
@@ -46,22 +47,23 @@ class ThreadWord(IntEnum):
 
 
 class Workspace:
-    """One private mapping: control words, slots, each thread's scratch, then the arena.
+    """One private mapping: control words, slots, each thread's scratch, the scratch that they share, then the arena.
 
     It has room for `slots` addresses from the caller, and is unmapped once it and its views are dropped.
     """
 
-    def __init__(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int) -> None:
-        if min(arena_bytes, scratch_bytes, slots) < 0 or threads < 1:
+    def __init__(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int, shared_bytes: int = 0) -> None:
+        if min(arena_bytes, scratch_bytes, slots, shared_bytes) < 0 or threads < 1:
             raise ValueError("A workspace needs at least one thread, and no size can be negative.")
-        self.arena_bytes, self.scratch_bytes = arena_bytes, scratch_bytes
+        self.arena_bytes, self.scratch_bytes, self.shared_bytes = arena_bytes, scratch_bytes, shared_bytes
         self.slots, self.threads = slots, threads
 
         slots_word = Control.THREADS + threads * ThreadWord.SIZE
         self._addresses_start = 8 * (slots_word + FIRST_FREE_SLOT)
         scratch_start = round_up(self._addresses_start + 8 * slots, PAGE_BYTES)
         scratch_stride = round_up(scratch_bytes + _OVERREAD_BYTES, PAGE_BYTES)
-        arena_start = scratch_start + threads * scratch_stride
+        shared_start = scratch_start + threads * scratch_stride
+        arena_start = shared_start + round_up(shared_bytes, PAGE_BYTES)
 
         self._mapping = _map(round_up(arena_start + arena_bytes + _OVERREAD_BYTES, PAGE_BYTES))
         self.is_large = len(self._mapping) > _ALWAYS_KEPT_BYTES
@@ -75,11 +77,11 @@ class Workspace:
         self.words[Control.SLOTS] = self.slot_words[SLOTS_SLOT] = self.address + 8 * slots_word
         self.slot_words[STATUS_SLOT] = self.address + 8 * Control.STATUS
         self.slot_words[ARENA_SLOT] = self.arena_address
-        self._scratch = self.address + scratch_start, scratch_stride
+        self._scratch = self.address + scratch_start, scratch_stride, self.address + shared_start
         self.use_scratch_of(self)
 
     def use_scratch_of(self, owner: "Workspace") -> None:
-        self.slot_words[SCRATCH_SLOT], self.words[Control.SCRATCH_STRIDE] = owner._scratch
+        self.slot_words[SCRATCH_SLOT], self.words[Control.SCRATCH_STRIDE], self.slot_words[SHARED_SLOT] = owner._scratch
 
     def set_addresses(self, addresses: Sequence[int]) -> None:
         """Fills the slots from `FIRST_FREE_SLOT` on. A host op may call this in the middle of a run."""
@@ -100,28 +102,33 @@ class WorkspacePool:
         self._idle: list[Workspace] = []
         self._oversized_leases, self._patience = 0, _FIRST_PATIENCE
 
-    def lease(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int) -> Workspace:
+    def lease(self, arena_bytes: int, scratch_bytes: int, slots: int, threads: int, shared_bytes: int = 0) -> Workspace:
         try:
             idle = self._idle.pop()
         except IndexError:
-            return Workspace(arena_bytes, scratch_bytes, slots, threads)
+            return Workspace(arena_bytes, scratch_bytes, slots, threads, shared_bytes)
         if (
             arena_bytes <= idle.arena_bytes
             and scratch_bytes <= idle.scratch_bytes
             and slots <= idle.slots
             and threads <= idle.threads
+            and shared_bytes <= idle.shared_bytes
         ):
-            if idle.is_large and self._has_outlived_its_use(idle, arena_bytes + idle.threads * scratch_bytes):
-                return Workspace(arena_bytes, scratch_bytes, slots, threads)
+            if idle.is_large and self._has_outlived_its_use(
+                idle, arena_bytes + shared_bytes + idle.threads * scratch_bytes
+            ):
+                return Workspace(arena_bytes, scratch_bytes, slots, threads, shared_bytes)
             return idle
         # No size shrinks here, or two programs that take turns could replace each other's workspace forever.
-        held = idle.arena_bytes, idle.scratch_bytes, idle.slots, idle.threads
+        held = idle.arena_bytes, idle.scratch_bytes, idle.slots, idle.threads, idle.shared_bytes
         del idle
         self._oversized_leases = 0
-        return Workspace(*map(max, held, (arena_bytes, scratch_bytes, slots, threads)))
+        return Workspace(*map(max, held, (arena_bytes, scratch_bytes, slots, threads, shared_bytes)))
 
     def _has_outlived_its_use(self, idle: Workspace, needed_bytes: int) -> bool:
-        is_oversized = idle.arena_bytes + idle.threads * idle.scratch_bytes > _OVERSIZE * needed_bytes
+        is_oversized = (
+            idle.arena_bytes + idle.shared_bytes + idle.threads * idle.scratch_bytes > _OVERSIZE * needed_bytes
+        )
         self._oversized_leases = self._oversized_leases + 1 if is_oversized else 0
         if self._oversized_leases < self._patience:
             return False

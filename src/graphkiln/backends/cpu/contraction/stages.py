@@ -1,0 +1,42 @@
+"""What each unit of a GEMM kernel does with its block of the result.
+
+The first units each make all passes over the depth. A kernel that may split the depth has further stages of as many
+units: one for each pass on its own, and a last one that adds the passes up. A call runs either the first stage, or the
+others.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from graphkiln.ir.symbolic import Size, maximum, minimum
+from graphkiln.tile.program import Index, Program, Value, When
+
+
+class Stages:
+    def __init__(self, program: Program, blocks: Size, passes: Size, may_split: bool) -> None:
+        self._program, self._passes, self._may_split = program, passes, may_split
+        self.unit, self.trips = program.grid(blocks * (passes + 2 if may_split else 1)), passes
+        self._stage: Size = 0
+        if may_split:
+            self._stage = program.indirect(Index(self.unit // blocks), passes + 2)
+            self.unit = program.indirect(Index(self.unit - self._stage * blocks), blocks)
+            self.trips = program.indirect(Index(self._stage).equals(0).select(Index(passes), Index(1)), passes + 1)
+        self.is_adding = Index(self._stage).equals(Index(passes + 1))
+        self.is_lone_pass = (Index(0) < Index(self._stage)) & self.is_adding.equals(False)
+
+    def step(self, trip: Size) -> tuple[Size, Size, Size]:
+        """The number of this trip's pass, then the unit and the pass that the thread is likely to run next."""
+        program, passes = self._program, self._passes
+        if not self._may_split:
+            return trip, self.unit + (trip + 1) // passes, (trip + 1) % passes
+        first = minimum(maximum(self._stage - 1, 0), passes - 1)
+        number, is_over = program.indirect(Index(first + trip), passes), Index(trip + 1).equals(Index(self.trips))
+        later_unit = self.unit + program.indirect(is_over.select(Index(1), Index(0)), 2)
+        return number, later_unit, program.indirect(is_over.select(Index(first), Index(trip + 1)), passes)
+
+    def ends_sum(self, trip: Size) -> Value:
+        """Whether the epilogue follows this trip."""
+        is_last = Index(trip).equals(Index(self.trips - 1))
+        return is_last & self.is_lone_pass.equals(False) if self._may_split else is_last
+
+    def multiplying(self) -> AbstractContextManager[None]:
+        return self._program.inside(When(self.is_adding.equals(False))) if self._may_split else nullcontext()
