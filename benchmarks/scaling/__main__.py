@@ -32,7 +32,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=[OURS, "onnxruntime", "eager-tuned"])
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["float32"])
     parser.add_argument("--skip", nargs="+", default=[], metavar="GLOB", help="of workload/precision/engine/threads")
-    parser.add_argument("--kernels", action="store_true", help="also save each kernel's time")
+    parser.add_argument("--kernels", action="store_true", help="also save each kernel's time, and replay those")
     parser.add_argument("--seconds", type=float, default=86400, help="stop after this long")
     parser.add_argument("--seconds-per-case", type=float, default=1)
     parser.add_argument("--jobs", type=int, default=2 * cpus, help="how many cases to compile at once")
@@ -150,7 +150,7 @@ def main() -> None:
     for first in range(0, len(cases), options.jobs):
         if benchmark.seconds_left > 0:
             benchmark.run(cases[first : first + options.jobs])
-    print(table(benchmark.figures))
+    print(table(benchmark.figures, [4, 8, 16] * options.kernels))
     if left := [case for case in cases if case not in benchmark.figures]:
         print(f"\n{len(left)} cases have no result. Run the command again to go on.")
     sys.exit(benchmark.has_failed)

@@ -1,6 +1,6 @@
 """The scaling benchmark's results as Markdown."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from benchmarks.scaling.cases import ENGINES, MACHINE, OURS, PRECISIONS, WORKLOADS, Case
@@ -23,13 +23,16 @@ def _rows(figures: Mapping[Case, Any], workload: str, precision: str) -> Iterato
             "efficiency",
             {threads: f"{ours[fewest] * fewest / value / threads:.0%}" for threads, value in ours.items()},
         )
+    own = (figures[Case(workload, precision, OURS, threads)] for threads in sorted(ours))
+    modelled = next((x["modelled"] for x in own if "modelled" in x), {})
+    yield "modelled, ms", {int(threads): f"{value * 1e3:.4g}" for threads, value in modelled.items()}
     peers = {threads: [seconds[threads] for seconds in times.values() if threads in seconds] for threads in ours}
     yield "over the best peer", {n: f"{min(theirs) / ours[n]:.2f}x" for n, theirs in peers.items() if theirs}
 
 
-def table(figures: Mapping[Case, Any]) -> str:
-    """Efficiency is relative to the fewest threads that a workload was timed on."""
-    counts = sorted({case.threads for case in figures})
+def table(figures: Mapping[Case, Any], further_counts: Iterable[int]) -> str:
+    """Efficiency and the model start from the fewest threads that a workload was timed on."""
+    counts = sorted({case.threads for case in figures}.union(further_counts))
     lines = [["workload", "threads:", *map(str, counts)], ["---", "---", *["---:"] * len(counts)]]
     for workload in WORKLOADS:
         for precision in PRECISIONS:

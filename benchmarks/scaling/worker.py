@@ -21,6 +21,7 @@ from benchmarks.worker import check
 from benchmarks.workloads import INFERENCE, Workload, bert_infer
 from graphkiln.compat.system import default_threads
 from graphkiln.diagnostics.roofline import machine_limits
+from graphkiln.diagnostics.scaling import THREAD_COUNTS
 
 _ALLOWED_ERRORS = {"float32": 1e-3, "bfloat16": 2e-2, "int8": 6e-2}  # of the float32 result's norm
 _run: Callable[[], Any]
@@ -133,6 +134,7 @@ def measure(case: Case, seconds: float, with_kernels: bool) -> dict[str, Any]:
     if with_kernels and case.engine == OURS:
         with graphkiln.profile():
             median_seconds(_run, seconds / 2, fewest=1)
-        kernels = graphkiln.explain(_compiled).kernels
-        figures["kernels"] = [[x.name, x.title, x.flops, x.bytes_moved, x.seconds] for x in kernels]
+        report = graphkiln.explain(_compiled)
+        figures["kernels"] = [[x.name, x.title, x.flops, x.bytes_moved, x.seconds] for x in report.kernels]
+        figures["modelled"] = {threads: report.scaling(threads).seconds for threads in THREAD_COUNTS}
     return figures

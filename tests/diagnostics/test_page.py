@@ -50,7 +50,14 @@ def test_the_page_leads_from_a_line_to_its_kernel_and_code(way, browser, tmp_pat
     with graphkiln.profile():
         compiled(*inputs())
     shown(browser, graphkiln.explain(compiled.target), tmp_path / "report.html")
-    assert browser.texts("h2") == ["Lines", "Kernels", "Memory", "Graph", "Passes"]
+    assert browser.texts("h2") == [
+        "Lines",
+        "Kernels",
+        *["Scaling"] * ("triton" not in way),
+        "Memory",
+        "Graph",
+        "Passes",
+    ]
     browser.click("tr", f"ways.py:{line('fc').rpartition(':')[2]}hidden = self.fc(x)")
     assert "fc/linear" in "".join(browser.texts("aside .source")) and "of the limit" in browser.texts(
         "aside .tile span"

@@ -10,6 +10,7 @@ from typing import Any
 
 from graphkiln.compat.pickling import VERSION_KEY, public, with_version, without_version
 from graphkiln.diagnostics.roofline import machine_limits
+from graphkiln.diagnostics.scaling import Scaling, scaling_of
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.ir.locations import line_of
 from graphkiln.ir.text import printable
@@ -97,6 +98,10 @@ class Report:
             if (seconds := sum(kernel.seconds or 0 for kernel in same))
         ]
         return sorted(rows, key=lambda row: -row.seconds)
+
+    def scaling(self, threads: int) -> Scaling:
+        """Replays the profile on so many cores like this machine's."""
+        return scaling_of(self._programs, threads)
 
     def _equal_kernels(self) -> list[list[Kernel]]:
         groups: dict[str, list[Kernel]] = {}

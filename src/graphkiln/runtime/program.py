@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.locations import name_of, op_of, place_of
@@ -49,6 +49,13 @@ class Kernel:
         """The user's ops, or for a kernel that has none, the IR's."""
         called = list(map(op_of, self.names))
         return ", ".join(dict.fromkeys(called or sorted(self.ops, key=lambda op: op != "contract"))) or "copy"
+
+
+class Replay(NamedTuple):
+    """What the schedule model gives a launch on some number of threads."""
+
+    seconds: float
+    busy_threads: float  # on average
 
 
 class Program(ABC):
@@ -121,9 +128,15 @@ class BoundProgram(ABC):
 
     @property
     def kernels(self) -> list[Kernel]:
-        medians = [statistics.median(times) for times in zip(*self._profiles, strict=True)]
-        figures = itertools.zip_longest(self.launches, medians, self._launch_counts())
+        figures = itertools.zip_longest(self.launches, self._median_seconds(), self._launch_counts())
         return [self.kernel(steps, seconds, runs) for steps, seconds, runs in figures if steps]
+
+    def _median_seconds(self) -> list[float]:
+        return [statistics.median(times) for times in zip(*self._profiles, strict=True)]
+
+    def replayed(self, threads: int) -> list[Replay]:
+        """For each of `kernels`. It is empty unless they were profiled on a CPU."""
+        return []
 
     @property
     def host_steps(self) -> list[HostStep]:

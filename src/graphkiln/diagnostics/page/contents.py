@@ -8,6 +8,7 @@ from typing import Any
 
 from graphkiln.diagnostics.page.repeats import stretches
 from graphkiln.diagnostics.roofline import machine_limits
+from graphkiln.diagnostics.scaling import THREAD_COUNTS
 from graphkiln.ir.locations import line_of, name_of, op_of, quoted
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.ir.text import to_text
@@ -38,6 +39,7 @@ class ProgramContents:
         self._writes: dict[tuple[str, int], list[tuple[Value, int]]] = {}  # to each buffer, with their nodes
         self._pointers: dict[int, tuple[str, int]] = {}  # the buffer that each register points into
         launches = {id(steps[0]): steps for steps in bound.launches if steps}
+        self._replays = zip(*map(bound.replayed, THREAD_COUNTS), strict=True)
         entries, host_seconds = iter(self._listing.entries), bound.host_seconds
         for entry in entries:
             if steps := launches.get(id(entry.step)):
@@ -75,7 +77,8 @@ class ProgramContents:
                 "Generated code": _packed(self._origin.target.generated_code(self._bound.program, list(codes))),
                 "JSON": _packed("\n".join(code.to_json(sizes) for code, sizes in codes.items())),
             }
-        figures = {"seconds": kernel.seconds, "flops": kernel.flops, "bytes": kernel.bytes_moved}
+        figures: dict[str, Any] = {"seconds": kernel.seconds, "flops": kernel.flops, "bytes": kernel.bytes_moved}
+        figures["scaled"] = next(self._replays, None)
         best = machine_limits(kernel.gpu).seconds_for(kernel.flops, kernel.bytes_moved) if kernel.seconds else None
         by_work = sorted(entries, key=lambda entry: -hint_of(plan.codes[entry.step.code].flops))  # type: ignore[union-attr]
         self._add_node(entries, by_work, kind="kernel", name=kernel.name, title=kernel.title, best=best, **figures)
@@ -150,6 +153,7 @@ class ProgramContents:
         lines = dict.fromkeys(filter(None, map(line_of, self._sources)))
         return {
             "target": self._origin.target.title,
+            "threadCounts": THREAD_COUNTS,
             "nodes": self._nodes,
             "stretches": stretches([node["name"] for node in self._nodes]),
             "codes": self._codes,

@@ -256,6 +256,31 @@ function memorySection() {
     sizeOf(memory.outputs) > memory.arena / 100 && owners("Outputs, with what is saved for a backward pass", memory.outputs));
 }
 
+function scalingSection() {
+  const kernels = kernelsOf(program).filter(node => node.scaled && node.seconds), counts = program.threadCounts;
+  if (!kernels.length) return [];
+  const seconds = (nodes, n) => sum(nodes, node => node.scaled[n][0]);
+  const busy = (nodes, n) => sum(nodes, node => node.scaled[n][0] * node.scaled[n][1]) / seconds(nodes, n);
+  const idle = (nodes, n) => seconds(nodes, n) * (1 - busy(nodes, n) / counts[n]);
+  const pane = html("div", {});
+  const showIdlest = n => {
+    const groups = groupedBy(kernels, node => node.name).sort((a, b) => idle(b, n) - idle(a, n));
+    const columns = [["Kernel", "clipped"], ["Line", "clipped wide"], ["Calls", "number"], ["Time", "number"],
+      ["Busy cores", "number"], ["Idle share", "number"]];
+    pane.replaceChildren(html("div", {}, table(columns, groups, group => ({
+      cells: [group[0].title, place(mainOf(group[0])), group.length, time(seconds(group, n)), rounded(busy(group, n)),
+        percent(idle(group, n) / seconds(kernels, n))],
+      pick: () => inspect(group),
+    }), 6)));
+  };
+  const tiles = counts.map((count, n) =>
+    tile(time(seconds(kernels, n)), `${counted(count, "core")}, ${(seconds(kernels, 0) / seconds(kernels, n)).toFixed(1)}x`));
+  const note = "Modelled, not measured: the kernels' times are replayed on cores like this machine's, with memory that keeps up. " +
+    "The kernels that leave the most time idle come first.";
+  return [section("Scaling", note, html("div", {class: "tiles"}, tiles),
+    tabs(counts.slice(1).reverse().map(count => counted(count, "core")), n => showIdlest(counts.length - 1 - n)), pane)];
+}
+
 function passesSection() {
   const stages = groupedBy(program.timings, each => each[0]).map(same => [same[0][0], sum(same, each => each[1])]);
   const note = `For ${program.target}, after the graph was captured. ` +
@@ -308,7 +333,8 @@ function showProgram(number) {
   program = data.programs[number];
   program.isTimed = isTimed(program);
   program.weight = weightOf(program.nodes);
-  document.getElementById("program").replaceChildren(linesSection(), kernelsSection(), memorySection(), graphSection(), passesSection());
+  document.getElementById("program").replaceChildren(linesSection(), kernelsSection(), ...scalingSection(),
+    memorySection(), graphSection(), passesSection());
   const link = each => html("button", {onclick: () => each.scrollIntoView()}, each.firstChild.textContent);
   document.getElementById("sections").replaceChildren(...[...document.querySelectorAll("section")].map(link));
 }

@@ -83,12 +83,19 @@ class Partition:
     def total_bytes(self) -> int:
         return self.threads * self.scratch_bytes + self.shared_bytes
 
+    def spans(self) -> list[list[float]]:
+        """For each of the plan's launches, the slowest thread's cycles in each trip of its chunk loop."""
+        trips = {number: self.size(count) for count, steps in chunk_loops(self.plan).values() for number in steps}
+        return [
+            [
+                (self.kernel(steps[0], chunk) if steps[0].tiles is None else self.group(steps, chunk)).span
+                for chunk in range(trips.get(first, 1))
+            ]
+            for first, steps in launched_together(self.plan).items()
+        ]
+
     def cover_plan(self) -> Self:
-        """Asks about every launch."""
-        chunks = {number: self.size(count) for count, steps in chunk_loops(self.plan).values() for number in steps}
-        for first, steps in launched_together(self.plan).items():
-            for chunk in range(chunks.get(first, 1)):
-                _ = self.kernel(steps[0], chunk) if steps[0].tiles is None else self.group(steps, chunk)
+        self.spans()
         return self
 
     def kernel(self, step: KernelStep, chunk: int) -> Grid:

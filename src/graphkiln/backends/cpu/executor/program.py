@@ -13,6 +13,7 @@ import numpy as np
 from graphkiln.backends.cpu.executor.binding import Schedule, Tasks
 from graphkiln.backends.cpu.executor.loader import Library
 from graphkiln.backends.cpu.executor.profiler import Stopwatch
+from graphkiln.backends.cpu.executor.schedule_model import replay
 from graphkiln.backends.cpu.executor.template import Template, launched_together
 from graphkiln.backends.cpu.executor.thread_tuner import ThreadTuner
 from graphkiln.backends.cpu.executor.workspace import Workspace, WorkspacePool
@@ -23,7 +24,7 @@ from graphkiln.ir.symbolic import Size
 from graphkiln.runtime.observers import Lap
 from graphkiln.runtime.plan import HostStep, KernelStep, Plan, ResizeStep
 from graphkiln.runtime.profiling import is_profiling
-from graphkiln.runtime.program import BoundProgram, Program, evaluator
+from graphkiln.runtime.program import BoundProgram, Program, Replay, evaluator
 from graphkiln.runtime.resizing import LateSizes, segment_from
 
 _MAX_LATE_SCHEDULES = 2048
@@ -65,6 +66,7 @@ class BoundCpuProgram(BoundProgram):
         self.workspace_bytes += (tasks.partition.cover_plan() if program.late_sizes else tasks.partition).total_bytes
         self._idle_stopwatches: list[tuple[int, Stopwatch, Schedule]] = []
         self._runs: list[int] = []  # of each launch, in the latest profile
+        self._profiled_threads = [threads]  # in a list, which copies share
 
     def _tasks(
         self, size: Callable[[Size], int], threads: int, entry: int = 0, stopwatch: Stopwatch | None = None
@@ -84,6 +86,11 @@ class BoundCpuProgram(BoundProgram):
         """Until a profile has counted them, only the trips of chunk loops are known."""
         trips = {step: self._size(count) for count, steps in self.program.template.loops.values() for step in steps}
         return self._runs or [trips.get(step, 1) for step in launched_together(self.program.plan)]
+
+    def replayed(self, threads: int) -> list[Replay]:
+        if not self._profiles:
+            return []
+        return replay(self.program.plan, self._size, self._median_seconds(), self._profiled_threads[0], threads)
 
     def read(self, address: int, nbytes: int) -> Array:
         copied = np.empty(nbytes, np.uint8)
@@ -115,6 +122,9 @@ class BoundCpuProgram(BoundProgram):
             _workspaces.release(workspace)
         if not stopwatch:
             return ()
+        if self._profiled_threads != [threads]:  # Times on different numbers of threads have no useful median.
+            self._profiles.clear()
+            self._profiled_threads[0] = threads
         self._profiles.append(list(map(stopwatch.seconds, launches := list(launched_together(plan)))))
         self._runs[:] = map(stopwatch.runs, launches)
         laps = stopwatch.laps(launches)
