@@ -41,10 +41,8 @@ def build_plan(graph: Graph, buffers: Buffers, kernel_compiler: KernelCompiler) 
         sizes, group = tuple(value for _, value in attrs["sizes"]), tile_group_of(node)
         tiles = group[1] if group else None
         sources = attrs["sources"], attrs["result_sources"]
-        code, splits_rows = numbers[attrs["body"]], attrs.get("splits_rows", False)
-        return KernelStep(
-            step.phase, locations, code, sizes, tiles, splits_rows, step.writes_state, *sources, attrs["loop"]
-        )
+        code, splits_rows, loop = numbers[attrs["body"]], attrs.get("splits_rows", False), attrs.get("loop", 0)
+        return KernelStep(step.phase, locations, code, sizes, tiles, splits_rows, step.writes_state, *sources, loop)
 
     return Plan(
         callers=tuple(memory_of(node) for node in (*graph.parameters, *graph.outputs)),

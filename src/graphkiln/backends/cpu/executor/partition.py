@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from graphkiln.backends.cpu.executor.template import chunk_loops, launched_together
+from graphkiln.backends.cpu.executor.template import launched_together
 from graphkiln.backends.cpu.gemm_blocks import (
     BARRIER_CYCLES,
     HEIGHT,
@@ -85,7 +85,7 @@ class Partition:
 
     def spans(self) -> list[list[float]]:
         """For each of the plan's launches, the slowest thread's cycles in each trip of its chunk loop."""
-        trips = {number: self.size(count) for count, steps in chunk_loops(self.plan).values() for number in steps}
+        trips = {number: self.size(count) for count, steps in self.plan.chunk_loops().values() for number in steps}
         return [
             [
                 (self.kernel(steps[0], chunk) if steps[0].tiles is None else self.group(steps, chunk)).span

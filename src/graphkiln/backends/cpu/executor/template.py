@@ -1,6 +1,5 @@
 """The size-independent part of a task table, computed once so that binding new sizes is quick."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,9 +16,8 @@ from graphkiln.backends.cpu.executor.workspace import (
     STATUS_SLOT,
     ZERO_SLOT,
 )
-from graphkiln.ir.attributes import symbols_in
-from graphkiln.ir.ops.chunks import chunk_count, in_chunk, in_first_chunk, index_among
-from graphkiln.ir.symbolic import Size, Symbol
+from graphkiln.ir.ops.chunks import in_chunk, in_first_chunk
+from graphkiln.ir.symbolic import Size
 from graphkiln.memory.buffers import Location
 from graphkiln.runtime.plan import FIRST_CHECK_CODE, KernelStep, Plan
 
@@ -42,24 +40,6 @@ def launched_together(plan: Plan) -> dict[int, list[KernelStep]]:
     return groups
 
 
-def chunk_loops(plan: Plan) -> dict[int, tuple[Size, range]]:
-    """The count and the steps of each loop, by its first step. Its first and last phases always use the index."""
-    loops = {}
-    for is_straight, members in itertools.groupby(enumerate(plan.steps), lambda pair: isinstance(pair[1], KernelStep)):
-        starts: dict[int, int] = {}
-        stops: dict[int, int] = {}
-        phases: dict[Symbol, list[int]] = {}
-        for number, step in members if is_straight else ():
-            assert isinstance(step, KernelStep)
-            starts.setdefault(step.phase, number)
-            stops[step.phase] = number + 1
-            if index := index_among(symbols_in((*step.sizes, *(place.offset for place in step.locations)))):
-                phases.setdefault(index, []).append(step.phase)
-        for index, used in phases.items():
-            loops[starts[used[0]]] = chunk_count(index), range(starts[used[0]], stops[used[-1]])
-    return loops
-
-
 class Template:
     """The kernel arguments of all steps, as rows with symbolic offsets.
 
@@ -70,7 +50,7 @@ class Template:
     def __init__(self, plan: Plan, functions: Sequence[int], literals: Sequence[int]) -> None:
         """It takes the address of each of the plan's codes and literals."""
         self.plan, self.functions, self._literals, self.registers = plan, functions, literals, Registers(plan)
-        self.loops = chunk_loops(plan)
+        self.loops = plan.chunk_loops()
         self.phases: dict[int, dict[int, list[KernelStep]]] = {}  # the launches, by the phase's first step
         for number, steps in launched_together(plan).items():
             if not number or plan.steps[number - 1].phase != steps[0].phase:
