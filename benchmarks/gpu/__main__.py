@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from benchmarks.agreement import Tolerances, relative_error
-from benchmarks.gpu.engines import OURS, PEERS, REFERENCE, supports
+from benchmarks.gpu.engines import OURS, PEERS, REFERENCE, TUNED, supports
 from benchmarks.gpu.jobs import Job, Pool, Result
 from benchmarks.gpu.models import LARGE
 from benchmarks.workloads import TRAINING
 from graphkiln.backends.gpu.executor.peak_rates import peak_rates
 
-ENGINES = (OURS, *PEERS)
+ENGINES = (OURS, TUNED, *PEERS)
 PRECISIONS = {"float32": Tolerances(2e-3, 0.1), "bfloat16": Tolerances(3e-2, 0.5)}
 _SPARE_GIGABYTES = 6
 

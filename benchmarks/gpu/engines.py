@@ -14,7 +14,7 @@ from benchmarks.engines import JAX_WORKLOADS, eager_step
 from benchmarks.runner import Runner
 from benchmarks.workloads import Workload
 
-OURS, REFERENCE = "graphkiln", "eager"
+OURS, TUNED, REFERENCE = "graphkiln", "autotuned", "eager"
 PEERS = (REFERENCE, "inductor", "max-autotune", "jax")
 _SAMPLES = 4096
 
@@ -62,6 +62,8 @@ def load(engine: str, name: str, workload: Workload, is_half: bool, plain_calls:
     """Also gives what runs the model. A peer's first `plain_calls` steps come before its CUDA graph."""
     if engine == "jax":
         return _jax(name, workload), None
+    if engine == TUNED:
+        engine, os.environ["GRAPHKILN_AUTOTUNE_SECONDS"] = OURS, "60"
     assert workload.optimizer
     model, inputs, options = workload.model, workload.inputs, {"fused": True}
     if engine != OURS:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.gpu.engines import OURS, TUNED
 from benchmarks.gpu.models import LARGE
 
 READY = "ready"
@@ -29,7 +30,7 @@ class Job(NamedTuple):
     def gigabytes(self) -> float:
         if self.workload not in LARGE:
             return _SMALL_GIGABYTES
-        return LARGE[self.workload].gigabytes * (0.7 if self.engine == "graphkiln" else 1)
+        return LARGE[self.workload].gigabytes * (0.7 if self.engine in (OURS, TUNED) else 1)
 
 
 class Pool:

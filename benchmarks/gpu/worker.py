@@ -64,7 +64,7 @@ def _flops(job: Job, workload: Workload) -> int:
 
 def _kernels(job: Job, runner: Runner, call: object) -> list[tuple[Any, ...]]:
     """The name, calls and seconds of each kernel in one step. graphkiln's also have their operations and bytes."""
-    if job.engine == engines.OURS:
+    if job.engine in (engines.OURS, engines.TUNED):
         with graphkiln.profile():
             _seconds_a_step(runner, 3)
         rows = graphkiln.explain(call).profile

@@ -30,14 +30,14 @@ LAUNCH_SECONDS, BYTES_PER_SECOND, _INSTRUCTIONS_PER_SECOND = 2e-6, 2.7e12, 2.5e1
 _LIBRARY_FLOPS, GENERATED_FLOPS = 6.8e14, 5.8e14
 
 
-def _narrows_early(node: Node) -> bool:
-    """A product is stored as narrow as it ends up, and float64 arithmetic on scalars is not left to every thread."""
+def _narrows_early(node: Node, gpu: Gpu) -> bool:
+    """A product is stored as narrow as it ends up, and slow or scalar float64 arithmetic is not left to every thread."""
     if node.op is not CAST or node.dtype.itemsize >= node.inputs[0].dtype.itemsize:
         return False
     source = without_reshapes(node.inputs[0])
     terms = source.inputs if source.op is ADD else [source]
-    is_scalar = not node.rank and source.dtype is DType.F64 and source.op is not PARAMETER
-    return is_scalar or any(without_reshapes(term).op is CONTRACT for term in terms)
+    is_slow = source.dtype is DType.F64 and source.op is not PARAMETER and not (node.rank and gpu.has_fast_float64)
+    return is_slow or any(without_reshapes(term).op is CONTRACT for term in terms)
 
 
 def _stitchable(graph: Graph, stored: set[Node]) -> set[Node]:
@@ -56,7 +56,7 @@ class GpuPreferences(Preferences):
         self._gpu, self._stitchable = gpu, set[Node]()
 
     def roots(self, graph: Graph) -> set[Node]:
-        preferred = set(filter(_narrows_early, graph.nodes))
+        preferred = {node for node in graph.nodes if _narrows_early(node, self._gpu)}
         self._stitchable = _stitchable(graph, preferred)
         return choose_roots(graph, preferred, cheaper_to_clone(graph, preferred))
 
@@ -76,7 +76,9 @@ class GpuPreferences(Preferences):
             return True
         if candidate.root.op is BLOCK_REDUCE and candidate.root.attrs["block"] != ALL_ROWS:
             return False
-        if not _narrows_early(candidate.root) and self._stitchable.intersection(candidate.reads, cluster.held):
+        if not _narrows_early(candidate.root, self._gpu) and self._stitchable.intersection(
+            candidate.reads, cluster.held
+        ):
             return False
         # A tile of a product leaves few registers, and few blocks to hide the wait for memory.
         members = *cluster.candidates[1:], candidate

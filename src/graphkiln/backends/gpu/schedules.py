@@ -43,7 +43,8 @@ def epilogue_bytes(product: Product) -> int:
 
 def epilogue_cost(product: Product) -> float:
     """Instructions for each element of the product."""
-    return sum(x.op.cost for x in product.body.nodes if x not in product.sources and x.op.kind is Kind.MAP and x.rank)
+    maps = (node for node in product.body.nodes if node.op.kind is Kind.MAP and isinstance(node.type, Tensor))
+    return sum(node.op.cost for node in maps if node not in product.sources and node.numel == product.node.numel)
 
 
 def tile_count(product: Product, schedule: Schedule) -> int:
