@@ -31,7 +31,7 @@ _LIBRARY_FLOPS, GENERATED_FLOPS = 6.8e14, 5.8e14
 
 
 def _narrows_early(node: Node, gpu: Gpu) -> bool:
-    """A product is stored as narrow as it ends up, and slow or scalar float64 arithmetic is not left to every thread."""
+    """A product is stored as narrow as it ends up, and slow or scalar float64 work is not left to every thread."""
     if node.op is not CAST or node.dtype.itemsize >= node.inputs[0].dtype.itemsize:
         return False
     source = without_reshapes(node.inputs[0])
