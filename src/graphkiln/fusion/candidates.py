@@ -8,6 +8,7 @@ from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REPAIR, row_length
 from graphkiln.ir.ops.sources import RANDOM
+from graphkiln.ir.ops.updates import STORED_ROWS, stored_count
 from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
 from graphkiln.passes.lifetimes import data_inputs
@@ -53,6 +54,8 @@ def _access_below(node: Node, position: int, operand: Node, access: Access) -> A
 
 def make_candidate(root: Node, roots: set[Node]) -> Candidate:
     extent = 0 if root.op is HOST or is_whole(root) else (data_inputs(root)[0] if walks_operand(root) else root).numel
+    if root.op is ASSIGN and root.inputs[1].op is STORED_ROWS:
+        extent = stored_count(root.inputs[1])
     candidate = Candidate(root, extent)
     pending: list[tuple[Node, Access]] = [(root, None if root.op is HOST or root.op.kind is Kind.CONTRACT else 1)]
     seen = set(pending)

@@ -195,7 +195,7 @@ class _Clustering:
 
     def _old_value_readers(self, candidate: Candidate) -> list[tuple[Candidate, set[Access]]]:
         old = self._loads.get(candidate.root.inputs[0]) if candidate.root.op is ASSIGN else None
-        return [(reader, reader.reads[old]) for reader in self._readers.get(old, ())] if old else []
+        return [(x, x.reads[old]) for x in self._readers.get(old, ()) if x is not candidate] if old else []
 
     def _needs(self, candidate: Candidate) -> list[Cluster]:
         """A chunk loop runs as one: it starts after all that it reads, and ends before anything that needs a part."""

@@ -12,6 +12,7 @@ from graphkiln.ir.ops.maps import ADD, COPY, RECOMPUTE, is_widening_cast
 from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
+from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED
 from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, TRANSPOSE, without_reshapes
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.lifetimes import data_inputs
@@ -77,14 +78,14 @@ def free_to_clone(graph: Graph) -> set[Node]:
                 free.add(node)
         pads = node.op is PLACE and node.inputs[0].op is CONSTANT
         is_cheap_view = node.op.source_index and not _turns_rows(node, graph.users[node])
-        if is_widening_cast(node) or pads or is_cheap_view or node.op is RECOMPUTE:
+        if is_widening_cast(node) or pads or is_cheap_view or node.op in (RECOMPUTE, UPDATED):
             free.add(node)
     return free
 
 
 def _context_below(node: Node, operand: Node, context: object) -> object:
     """Names the index at which `node` reads `operand`."""
-    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE) or context == _MANY:
+    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE, UPDATED) or context == _MANY:
         return _MANY
     if node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
         return context
@@ -109,7 +110,9 @@ def choose_roots(graph: Graph, preferred: Collection[Node], free: Collection[Nod
             roots.update(node.inputs)
         elif node.op in (ASSIGN, HOST):
             operands = map(without_reshapes, data_inputs(node))
-            roots.update([node], (operand for operand in operands if not is_in_memory(operand)))
+            roots.update([node], (x for x in operands if not is_in_memory(x) and x.op is not STORED_ROWS))
+            if node.op is ASSIGN and node.inputs[1].op is STORED_ROWS:
+                contexts[node.inputs[1]] = node
         elif node.op is CHECK or is_whole(node) or ((node in contexts or node in roots) and not is_in_memory(node)):
             repeated = contexts.get(node) == _MANY and node not in free
             if repeated or node in preferred or accumulates(node) or node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:

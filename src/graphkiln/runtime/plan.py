@@ -198,6 +198,14 @@ class Plan(NamedTuple):
         ends = (offset + buffer.size for offset, buffer in zip(self.offsets, buffers, strict=True))
         return buffers, Placement(self.offsets, round_up(max(ends, default=0)))
 
+    def repeating(self, flag: Location) -> "Plan":
+        """The plan, run again and again for as long as it leaves the int64 at `flag` nonzero."""
+        top = 1 + max((step.label for step in self.steps if isinstance(step, LabelStep)), default=-1)
+        body, end = [step._replace(phase=step.phase + 1) for step in self.steps], self.steps[-1].phase + 2
+        steps = LabelStep(0, (), top), *body, JumpStep(end, (flag,), (top + 1, top)), LabelStep(end + 1, (), top + 1)
+        arena = tuple(Lifetime(nbytes, first + 1, last + 1) for nbytes, first, last in self.arena)
+        return self._replace(steps=steps, arena=arena)
+
     def chunk_loops(self) -> dict[int, tuple[Size, range]]:
         """The count and the steps of each loop, by its first step."""
         indices = (step.loop if isinstance(step, KernelStep) else 0 for step in self.steps)

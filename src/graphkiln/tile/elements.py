@@ -8,6 +8,7 @@ from graphkiln.ir.ops.maps import CAST, COPY
 from graphkiln.ir.ops.quantized import DECODE, DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
+from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED, stored_count
 from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten, with_axis
 from graphkiln.ir.symbolic import Shape, Size, at_most, maximum
 from graphkiln.tile.program import (
@@ -32,6 +33,8 @@ _TRUE = Constant(True, DType.BOOL)
 
 def loop_extent(output: Node) -> Size:
     """How many positions a loop visits to make this output."""
+    if output.op is STORED_ROWS:
+        return stored_count(output)
     return output.inputs[0].numel if output.op in (CHECK, BLOCK_REDUCE) else output.numel
 
 
@@ -89,6 +92,8 @@ class Elements:
         if not isinstance(node.type, Tensor):
             return Check(self.flat(node.inputs[0], position), len(self.body.parameters) + number)
         buffer = self.output_buffer(number)
+        if node.op is STORED_ROWS:
+            return self._store_row(node, buffer, position)
         if node.op is not BLOCK_REDUCE:
             return Store(buffer, position, self.flat(node, position))
         combiner, block = node.attrs["combiner"], node.attrs["block"]
@@ -96,6 +101,24 @@ class Elements:
         fresh = Constant(identity_of(combiner, node.dtype), node.dtype)
         so_far = Index(row % block).equals(0).select(fresh, Load(buffer, target, after=row))
         return Store(buffer, target, Apply(combiner, [so_far, self.flat(node.inputs[0], position)]))
+
+    def _store_row(self, node: Node, buffer: Buffer, position: Size) -> Store:
+        _, updated, targets = node.inputs
+        number, *rest = unflatten(position, (targets.numel, *updated.shape[1:]))
+        index = self._clamped(self.at(targets, (number,)), updated.shape[0]), *rest
+        old = self.at(updated.inputs[0], index)
+        assert isinstance(old, Load)
+        return Store(buffer, old.position, self.at(updated, index))
+
+    def _clamped(self, index: Value, size: Size) -> Size:
+        below = Apply("min", [index, Index(size - 1)])
+        return self.program.indirect(Apply("max", [below, Constant(0, DType.I64)]), maximum(size, 1))
+
+    def _updated(self, node: Node, index: Shape, mask: Mask) -> Value:
+        base, rows, winners = node.inputs
+        winner = self.at(winners, index[:1], mask)
+        new = self.at(rows, (self._clamped(winner, rows.shape[0]), *index[1:]), _both(mask, _within(0, rows.numel)))
+        return (winner < 0).select(self.at(base, index, mask), new)
 
     def _compute(self, node: Node, index: Shape, position: Size, mask: Mask) -> Value:
         if node.op is PARAMETER:
@@ -149,8 +172,7 @@ class Elements:
         picks = []
         for axis, size in zip(node.attrs["axes"], x.shape, strict=True):
             if axis is None:
-                below = Apply("min", [self.at(next(given), index, mask), Index(size - 1)])
-                picks.append(self.program.indirect(Apply("max", [below, Constant(0, DType.I64)]), maximum(size, 1)))
+                picks.append(self._clamped(self.at(next(given), index, mask), size))
             else:
                 picks.append(index[axis])
         return self.at(x, tuple(picks), _both(mask, _within(0, x.numel)))
@@ -227,6 +249,7 @@ _SPECIAL: dict[object, Callable[[Elements, Node, Shape, Mask], Value]] = {
     PLACE: Elements._place,
     CONCAT: Elements._concat,
     GATHER: Elements._gather,
+    UPDATED: Elements._updated,
     NIBBLES: Elements._nibbles,
     DEQUANTIZE: Elements._dequantize,
     DECODE: Elements._decode,
