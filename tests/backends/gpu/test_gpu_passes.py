@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from twins import ADAMW, Twins
 
-from graphkiln.backends.gpu import cost_model, target
+from graphkiln.backends.gpu import preferences, target
 from graphkiln.backends.gpu.passes import padding
 from graphkiln.passes.chunking.chunks import Chunking
 
@@ -64,7 +64,7 @@ def test_windows_that_never_overlap_are_one_product(taps, stride, calls, dtype):
 
 
 def test_a_large_weights_update_is_the_epilogue_of_its_gradient(monkeypatch):
-    monkeypatch.setattr(cost_model, "_UPDATED_FOR_EACH_MULTIPROCESSOR", 1)
+    monkeypatch.setattr(preferences, "_UPDATED_FOR_EACH_MULTIPROCESSOR", 1)
     layers = [layer for _ in range(4) for layer in (nn.Linear(24, 24, bias=False), nn.Tanh())]
     twins = Twins(nn.Sequential(*layers), partial(ADAMW, eps=1e-3), **TRITON)
     twins.train(3, lambda: (torch.randn(10, 24), torch.randint(24, (10,))))

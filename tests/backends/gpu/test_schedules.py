@@ -9,6 +9,7 @@ from differential import check, tensor
 
 from graphkiln.backends.gpu import autotuner, target
 from graphkiln.backends.gpu.codegen.kernel import Schedule
+from graphkiln.backends.gpu.executor.trials import Trial
 from graphkiln.ir import DType, ops
 from graphkiln.ir.library.activations import relu, softmax
 from graphkiln.ir.symbolic import symbol
@@ -70,16 +71,16 @@ def test_rows_in_any_schedule(width, place, use):
 @pytest.fixture
 def timed(monkeypatch, tmp_path):
     """The schedules that the autotuner runs. Made-up times favour the narrowest tiles."""
-    tried, measure = [], autotuner._Bench.time_kernel
+    tried, measure = [], Trial.time_kernel
 
-    def time_kernel(bench, source, launch):
-        assert measure(bench, source, launch) > 0
+    def time_kernel(trial, source, launch):
+        assert measure(trial, source, launch) > 0
         tried.append(source.body.schedule)
         return tried[-1].rows * tried[-1].columns
 
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("GRAPHKILN_AUTOTUNE_SECONDS", "600")
-    monkeypatch.setattr(autotuner._Bench, "time_kernel", time_kernel)
+    monkeypatch.setattr(Trial, "time_kernel", time_kernel)
     return tried
 
 
@@ -103,9 +104,9 @@ def test_the_autotuner_stops_at_its_budget(timed, monkeypatch):
 
 @pytest.mark.parametrize(("library_seconds", "calls"), [(0.5, 1), (1e9, 0)])
 def test_the_autotuner_chooses_between_a_generated_product_and_the_librarys(library_seconds, calls, timed, monkeypatch):
-    measure = autotuner._Bench.time_library
+    measure = Trial.time_library
     monkeypatch.setattr(target, "suits_library", lambda node: True)
-    monkeypatch.setattr(autotuner._Bench, "time_library", lambda bench: measure(bench) and library_seconds)
+    monkeypatch.setattr(Trial, "time_library", lambda trial: measure(trial) and library_seconds)
     bound = check(*layer(16, 32, 24, dtype=DType.F32))
     assert sum(bool(launch["call"]) for launch in bound.program.launches.values()) == calls
 

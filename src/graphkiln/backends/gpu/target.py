@@ -13,7 +13,7 @@ from graphkiln.backends.gpu.codegen.launches import (
     launch_name,
 )
 from graphkiln.backends.gpu.codegen.memory_bound import is_plain_map
-from graphkiln.backends.gpu.cost_model import GpuCuts, GpuPreferences, needs_library, prefers_library, suits_library
+from graphkiln.backends.gpu.cost_model import needs_library, prefers_library, suits_library
 from graphkiln.backends.gpu.device import Gpu
 from graphkiln.backends.gpu.executor.contexts import describe_gpu
 from graphkiln.backends.gpu.executor.program import GpuProgram
@@ -25,6 +25,7 @@ from graphkiln.backends.gpu.passes.routines import possible_calls, put_operands_
 from graphkiln.backends.gpu.passes.selection import select_layers
 from graphkiln.backends.gpu.passes.sinking import sink_weight_gradients
 from graphkiln.backends.gpu.passes.variance import sum_squares_in_one_pass
+from graphkiln.backends.gpu.preferences import GpuCuts, GpuPreferences
 from graphkiln.backends.gpu.schedules import schedules_for
 from graphkiln.backends.kernel_compiler import KernelCompiler
 from graphkiln.backends.target import Rewrite, Target
