@@ -13,7 +13,7 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils._pytree import tree_map_only
 
-DTYPES = "float32", "float64", "bfloat16", "float16", "int64", "bool"
+DTYPES = "float32", "float64", "bfloat16", "float16", "complex64", "int64", "bool"
 ERRORS = "errors"  # stands in place of a dtype, for the inputs that eager refuses
 OPS = {entry.full_name: entry for entry in common_methods_invocations.op_db if not entry.name.startswith("jiterator")}
 MODULES = {entry.name: entry for entry in common_modules.module_db}
@@ -83,7 +83,8 @@ def cases_of(name, dtype, count=None, seed=0):
         pairs = zip(itertools.cycle(samples), (ways[first:] + ways[:first])[:count])
     cases = [_case(entry, number, sample, way) for (number, sample), way in pairs]
     # A polynomial of a huge degree would keep eager busy for ever.
-    if isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo) and samples and "polynomial" not in name:
+    has_extremes = isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo) and not dtype.is_complex
+    if has_extremes and samples and "polynomial" not in name:
         cases.append(_case(entry, 0, _with_extremes(entry, dtype), EXTREMES))
     return cases
 
@@ -109,7 +110,9 @@ def _strided(x):
 
 def _op_samples(entry, dtype):
     differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
-    samples = entry.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point)
+    samples = entry.sample_inputs(
+        "cpu", dtype, requires_grad=differentiable and (dtype.is_floating_point or dtype.is_complex)
+    )
     is_unstable = entry.name in ("topk", "sort", "argsort", "msort")
     if is_unstable and dtype is torch.bool:
         return [sample for sample in samples if sample.kwargs.get("stable") or entry.name == "msort"]

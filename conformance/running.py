@@ -85,6 +85,7 @@ def _gradients(results, inputs):
     if not results:
         return []
     weights = [((torch.arange(x.numel()) % 7 - 2.5) / 4).reshape(x.shape).to(x.dtype) for x in results]
+    weights = [x * (1 + 0.5j) if x.is_complex() else x for x in weights]
     return list(torch.autograd.grad(results, inputs, weights, materialize_grads=True))
 
 
@@ -127,18 +128,18 @@ def _reference(case, nudge, dtype=torch.float64):
 
     def widened(value):
         if isinstance(value, torch.dtype):
-            return dtype if value.is_floating_point else value
+            return dtype if value.is_floating_point else dtype.to_complex() if value.is_complex else value
         if isinstance(value, torch.nn.Module):
-            return value.to(dtype)
-        if torch.is_tensor(value) and value.is_floating_point():
-            wide = value.detach().to(dtype).requires_grad_(value.requires_grad)
+            return value.to(widened(next((x.dtype for x in value.parameters()), dtype)))
+        if torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
+            wide = value.detach().to(widened(value.dtype)).requires_grad_(value.requires_grad)
             # Eager's vector code for fmod gives NaN where a quotient overflows, and its code for strides does not.
             return noncontiguous_like(wide) if case.way.name == "extremes" else wide
         return value
 
     arguments, chance = tree_map(widened, _fresh(case)), torch.Generator().manual_seed(hash(nudge))
     for x in _tensors(arguments) if nudge else ():
-        if x.is_floating_point():
+        if x.is_floating_point() or x.is_complex():
             x.data = x.data * (1 - nudge * torch.randint(3, x.shape, generator=chance).double())
     with set_default_dtype(dtype):
         return _observe(case, case.function, arguments)

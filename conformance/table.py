@@ -32,7 +32,7 @@ for which eager has no kernel, and the CUDA-only `jiterator` ops.
 ## Method
 
 - Each entry gets {samples} seeded samples in float32, and a quarter as many in each other dtype that it supports. An
-  elementwise op also gets one case of NaN, infinities, zeros, subnormals and the largest numbers.
+  elementwise op on real numbers also gets one case of NaN, infinities, zeros, subnormals and the largest numbers.
 - Each sample runs in one of eight ways: forward only, in place, with `torch.compile`'s backward, or with forward and
   backward in one program as `train_step` traces them; each on contiguous or strided inputs.
 - Results and changed inputs must have eager's dtypes, shapes, strides and sharing of storage, and gradients its dtypes

@@ -286,10 +286,10 @@ def test_print_is_not_lost(capsys):
 def test_a_trace_that_fails_halfway_leaves_grad_mode_and_autocast_alone():
     def loss(model, x, y):
         with torch.no_grad(), torch.autocast("cpu", torch.float16):
-            x = torch.view_as_real(torch.complex(x, x))[..., 0]
+            x = x.view(torch.int16).view(torch.float32)
         return classify(model, x, y)
 
-    assert_falls_back("complex", loss=loss)
+    assert_falls_back("another width", loss=loss)
     assert (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")) == (False, torch.bfloat16)
     assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
 

@@ -126,7 +126,7 @@ def test_a_fallback_is_listed_with_its_line_or_refused():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: torch.fft.fft(F.relu(x)).abs(), "complex64"),
+        (lambda x: F.relu(x).view(torch.int16) + 1, "another width"),
         (lambda x: hints_wrapper(lambda y: y.sin(), (x,), {}, hints={"outer": True}), "hints_wrapper"),
     ],
 )

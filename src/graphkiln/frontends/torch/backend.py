@@ -253,4 +253,5 @@ class _Specialisations:
 
 
 def _metadata(tensor: torch.Tensor) -> Any:
-    return tensor.layout is torch.strided and (type(tensor), tensor.device, tensor.shape, tensor.stride())
+    is_strided = tensor.layout is torch.strided
+    return is_strided and (type(tensor), tensor.device, tensor.shape, tensor.stride(), tensor.is_conj())

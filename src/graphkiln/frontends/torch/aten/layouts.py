@@ -1,7 +1,7 @@
 """Converts PyTorch's dtypes and strided layouts to the IR's, and rejects tensors that it cannot represent."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,23 +36,44 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return not is_subclass and is_addressable(tensor) and not is_zero_tensor(tensor)
 
 
-def require_supported(tensor: torch.Tensor) -> None:
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor's memory, with a last axis for the real and imaginary parts. Any other stays as it is."""
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+
+
+def require_supported(tensor: torch.Tensor, takes_complex: bool = False) -> None:
     """Refuses a tensor that is not a strided array of numbers in CPU or NVIDIA GPU memory."""
-    dtype_of(tensor.dtype)
+    dtype_of(tensor.dtype.to_real() if takes_complex and tensor.dtype is not torch.complex32 else tensor.dtype)
     if not (tensor.is_cpu or _is_nvidia(tensor)):
         raise Unsupported(f"tensors on {tensor.device} are not supported")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unsupported("sparse, nested and lazily negated tensors are not supported")
 
 
+def geometry_of(tensor: torch.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The shape and strides that it has `as_pairs`."""
+    if tensor.is_complex():
+        return (*tensor.shape, 2), (*(2 * stride for stride in tensor.stride()), 1)
+    return tuple(tensor.shape), tensor.stride()
+
+
 class Layout(NamedTuple):
-    """Where a tensor's elements lie in its storage, counted in elements."""
+    """Where a tensor's elements lie in its storage, counted in elements. A complex tensor is seen `as_pairs`."""
 
     dtype: DType
     shape: Shape
     strides: Shape
     offset: Size = 0
     device: str = "cpu"
+    is_complex: bool = False
+    is_conjugate: bool = False  # Its values are the conjugates of those in memory.
+
+    @staticmethod
+    def of(tensor: torch.Tensor, size: Callable[[Any], Size] = int) -> "Layout":
+        """From the tensor's own address. `size` translates a fake tensor's numbers."""
+        shape, strides = (tuple(map(size, numbers)) for numbers in geometry_of(tensor))
+        dtype, device = dtype_of(tensor.dtype.to_real()), str(tensor.device)
+        return Layout(dtype, shape, strides, 0, device, tensor.is_complex(), tensor.is_conj())
 
     @staticmethod
     def row_major(tensor: Tensor) -> "Layout":

@@ -10,6 +10,7 @@ from graphkiln.frontends.torch.lowerings import (  # noqa: F401
     distances,
     dynamic_shapes,
     embedding_bags,
+    fourier,
     indexing,
     linalg,
     matmul,

@@ -13,7 +13,7 @@ from graphkiln.compiler.driver import BudgetedProgram, compile_program
 from graphkiln.frontends.fallbacks import HostOp
 from graphkiln.frontends.torch.aten.devices import Settings, current_settings, draw_seed, target_for
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout, as_pairs
 from graphkiln.frontends.torch.tracing.host import SECOND_HALF, run_host_op
 from graphkiln.frontends.torch.tracing.importer import Result
 from graphkiln.frontends.torch.tracing.signature import Signature
@@ -80,8 +80,12 @@ def _maker(result: Result, sizes: Mapping[str, int]) -> Maker:
     dtype = TORCH_DTYPES[layout.dtype]
 
     def view(inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
-        base = inputs[position] if kind == "view" else outputs[value]
-        return base.as_strided(shape, strides, base.storage_offset() + offset).detach().view(dtype)
+        base = as_pairs(inputs[position] if kind == "view" else outputs[value])
+        made = base.as_strided(shape, strides, base.storage_offset() + offset).detach().view(dtype)
+        if layout.is_complex:
+            made = torch.view_as_complex(made)
+            return (made.conj() if layout.is_conjugate else made).detach()
+        return made
 
     return view
 
@@ -98,6 +102,8 @@ def _allocators(outputs: Sequence[Layout], sizes: Mapping[str, int]) -> list[Cal
     allocators: list[Callable[[], torch.Tensor]] = []
     for layout in outputs:
         (shape, strides, _), dtype, device = layout.evaluated(sizes), TORCH_DTYPES[layout.dtype], layout.device
+        if layout.is_complex:
+            shape, strides, dtype = shape[:-1], tuple(stride // 2 for stride in strides[:-1]), dtype.to_complex()
         allocators.append(partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device(device)))
     return allocators
 

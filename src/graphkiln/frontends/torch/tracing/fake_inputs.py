@@ -12,7 +12,7 @@ from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch.aten import fake_kernels  # noqa: F401
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain, require_supported
+from graphkiln.frontends.torch.aten.layouts import Layout, is_plain, require_supported
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
 from graphkiln.frontends.torch.tracing.expressions import Translator
 from graphkiln.frontends.torch.tracing.signature import Signature, Slot
@@ -35,7 +35,7 @@ def varying_slots(inputs: Sequence[Any], examples: Sequence[Any]) -> dict[Slot, 
                 raise Unsupported(f"an input of type {type(given).__name__} is not supported")
             slots[Slot(position, "value")] = example.node.expr if _is_symbolic(example) else None
             continue
-        require_supported(given)
+        require_supported(given, takes_complex=True)
         if not is_plain(given):
             raise Unsupported(f"a {type(given).__name__} that is a subclass or has no data is not supported")
         if isinstance(example, torch.Tensor):
@@ -70,7 +70,10 @@ class FakeInputs:
     With `specialised`, every size is a constant, and so is every number read out of a 0-d input.
     """
 
+    takes_complex_results = False
+
     def __init__(self, inputs: Sequence[Any], examples: Sequence[Any], specialised: bool) -> None:
+        self.takes_complex_results = True
         self.shape_env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False)
         give_eager_dtypes(self.mode)
@@ -115,6 +118,7 @@ class FakeInputs:
             for part, numbers in (("size", given.shape), ("stride", given.stride()))
         )
         fake = torch.empty_strided(shape, strides, dtype=given.dtype, device=given.device)
+        fake = fake.conj().detach() if given.is_conj() else fake
         return fake.requires_grad_() if given.requires_grad else fake
 
     def constant_item(self, position: int) -> Any:
@@ -148,12 +152,7 @@ class FakeInputs:
                 guards.append(("<=", translator.size(name), int(bounds.upper)))
         guards += [translator.guard(guard.expr) for guard in self.shape_env.guards]
         names = {slot: str(translator.size(name)) for name, (slot, _) in self._symbols.items()}
-        layouts = [
-            Layout(dtype_of(x.dtype), tuple(map(size, x.shape)), tuple(map(size, x.stride())), 0, str(x.device))
-            if isinstance(x, torch.Tensor)
-            else None
-            for x in self.values
-        ]
+        layouts = [Layout.of(x, size) if isinstance(x, torch.Tensor) else None for x in self.values]
         return Signature(
             tuple(layouts),
             tuple(self._watched),

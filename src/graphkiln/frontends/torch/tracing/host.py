@@ -10,7 +10,7 @@ import torch
 
 from graphkiln.compat.dispatch import autocast_disabled
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, as_pairs
 from graphkiln.frontends.torch.aten.schemas import Overload, leaves, map_leaves, overload_named
 from graphkiln.ir import DType
 from graphkiln.ir.interpreter import Array
@@ -29,6 +29,7 @@ class Given(NamedTuple):
     device: str = "cpu"
     axes: tuple[int, ...] = ()  # If any, these permute the operand into the tensor.
     strides: tuple[int, ...] = ()  # For a tensor with gaps or repeats, their positions among the sizes.
+    is_complex: bool = False  # The operand holds real pairs.
 
 
 def describe_call(
@@ -44,6 +45,8 @@ def describe_call(
             return {value.kind: value[1:]}
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
             return {"torch": [str(value).removeprefix("torch."), None, (), ()]}
+        if isinstance(value, complex):
+            return {"complex": [repr(value), None, (), ()]}
         if isinstance(value, torch.device):
             return str(value)
         if isinstance(value, int | float | str | None):
@@ -111,7 +114,9 @@ def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> t
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
             return [decode(item) for item in value] if isinstance(value, list) else value
-        ((kind, (which, device, axes, strides)),) = value.items()
+        ((kind, (which, device, axes, strides, *is_complex)),) = value.items()
+        if kind == "complex":
+            return complex(which)
         if kind in ("torch", "size"):
             return getattr(torch, which) if kind == "torch" else int(sizes[which])
         tensor = _permuted(_as_tensor(operands[which]), axes).to(device)
@@ -119,9 +124,12 @@ def _results_of(call: str, operands: Sequence[Array], sizes: Sequence[int]) -> t
             tensor = _with_strides(tensor, [int(sizes[place]) for place in strides])
         if kind == "written":
             written.append(tensor := tensor.clone())
+        if any(is_complex):
+            return torch.view_as_complex(tensor)
         return tensor.item() if kind == "number" else tensor
 
-    flat = list(leaves(op(*decode(args), **{name: decode(item) for name, item in kwargs.items()})))
+    made = leaves(op(*decode(args), **{name: decode(item) for name, item in kwargs.items()}))
+    flat = [as_pairs(result.resolve_conj()) if isinstance(result, torch.Tensor) else result for result in made]
     values = [*(_permuted(flat[place], axes) for place, axes in kept), *written]
     if not late:
         return op, values

@@ -154,7 +154,8 @@ class _Importer:
             if self._device != "cpu":
                 raise Unsupported(f"one graph has tensors on {self._device} and on {tensor.device}")
             self._device = tensor.device
-        return Layout(dtype_of(tensor.dtype), shape, strides, self._unbacked.offset(tensor.offset), tensor.device)
+        offset, fake = self._unbacked.offset(tensor.offset), tensor.fake
+        return Layout(dtype_of(tensor.dtype), shape, strides, offset, tensor.device, fake.is_complex(), fake.is_conj())
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
@@ -182,7 +183,7 @@ class _Importer:
             return
         context, values = self._context, NotImplemented
         context.begin([self._known_type(result) for result in call.results])
-        if call.op in LOWERINGS:
+        if call.op in LOWERINGS and not call.on_host:
             options = {name: option for name, option in call.kwargs.items() if name not in _PLACEMENT}
             values = LOWERINGS[call.op](context, *args, **map_leaves(self._argument, options))
         if values is NotImplemented:
@@ -276,18 +277,18 @@ class _Importer:
             if not isinstance(value, Node | Live):
                 return value
             operands.append(value.node if isinstance(value, Live) else value)
-            if isinstance(value, Node) and original in targets:
-                written.append(original)
-                return Given("written", len(operands) - 1, original.device)
             if isinstance(value, Live):
                 return Given("number", len(operands) - 1)
+            tensor = Given("tensor", len(operands) - 1, original.device, is_complex=original.fake.is_complex())
+            if original in targets:
+                written.append(original)
+                return tensor._replace(kind="written")
             layout = self._aliases[original].layout
             if (order := layout.memory_order) is None:
                 sizes.extend(layout.strides)
-                strides = tuple(range(len(sizes) - value.rank, len(sizes)))
-                return Given("tensor", len(operands) - 1, original.device, strides=strides)
+                return tensor._replace(strides=tuple(range(len(sizes) - value.rank, len(sizes))))
             operands[-1] = ops.transpose(value, order)  # as it lies in memory, so a transposed weight is not copied
-            return Given("tensor", len(operands) - 1, original.device, tuple(ops.inverse_order(order)))
+            return tensor._replace(axes=ops.inverse_order(order))
 
         made = {
             position: result for position, result in enumerate(call.results) if result and result not in self._aliases
@@ -334,6 +335,11 @@ class _Importer:
         inputs: Sequence[Any] = self._recording.inputs
         for result in self._recording.results:
             value = self._argument(result)
+            if isinstance(result, Snapshot) and result.fake.is_complex():
+                if not self._fakes.takes_complex_results:
+                    raise Unsupported("a session has no complex results; return `view_as_real` of this one")
+                if result.fake.is_conj():
+                    value = ops.select(ops.iota(value.shape, -1).equals(0), value, -value)
             if isinstance(value, Live) or (isinstance(value, Expr) and free_unbacked_symbols(result)):
                 results.append(Result("number", self._output(node_of(value))))
             elif not isinstance(value, Node):

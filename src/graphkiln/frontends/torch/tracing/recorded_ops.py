@@ -6,19 +6,23 @@ from typing import Any
 import torch
 
 from graphkiln.compat import tensors
+from graphkiln.frontends.torch.aten.layouts import geometry_of
 from graphkiln.frontends.torch.aten.schemas import Overload, leaves
 
 
 class Snapshot:
-    """A fake tensor's metadata at one moment. In-place views can change the tensor's own later."""
+    """A fake tensor's metadata at one moment. In-place views can change the tensor's own later.
+
+    A complex tensor is seen as real pairs.
+    """
 
     __slots__ = ("device", "dtype", "fake", "offset", "shape", "strides")
 
     def __init__(self, fake: torch.Tensor) -> None:
         self.fake = fake  # Holding it keeps its id from being reused.
-        self.shape: tuple[Any, ...] = tuple(fake.shape)
-        self.dtype, self.device = fake.dtype, str(fake.device)
-        self.strides, self.offset = fake.stride(), fake.storage_offset()
+        self.shape, self.strides = geometry_of(fake)
+        self.dtype, self.device = fake.dtype.to_real(), str(fake.device)
+        self.offset = 2 * fake.storage_offset() if fake.is_complex() else fake.storage_offset()
 
     @property
     def storage(self) -> int:
@@ -35,6 +39,7 @@ class RecordedOp:
     kwargs: dict[str, Any]
     results: list[Any]  # flattened
     source: str | None
+    on_host: bool = False  # even if the op has a lowering
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from graphkiln.compat.dispatch import (
 from graphkiln.compat.operators import HigherOrderOperator, decomposition_table
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_interpreter import current_source
-from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES, require_supported
+from graphkiln.frontends.torch.aten.layouts import DEVICE_TYPES, as_pairs, geometry_of, require_supported
 from graphkiln.frontends.torch.aten.schemas import (
     Overload,
     by_name,
@@ -26,12 +26,13 @@ from graphkiln.frontends.torch.aten.schemas import (
     leaves,
     map_leaves,
     positional_defaults,
+    tensors_in,
     view_behind_copy,
     written_names,
 )
 from graphkiln.frontends.torch.lowerings import LOWERINGS, is_view
 from graphkiln.frontends.torch.lowerings.registry import is_composite, is_lowered
-from graphkiln.frontends.torch.tracing import corrections
+from graphkiln.frontends.torch.tracing import complex_ops, corrections
 from graphkiln.frontends.torch.tracing.control_ops import record_control
 from graphkiln.frontends.torch.tracing.eager_checks import require_accepted
 from graphkiln.frontends.torch.tracing.eager_strides import call_fake
@@ -40,6 +41,7 @@ from graphkiln.frontends.torch.tracing.recorded_ops import Assumption, RecordedO
 from graphkiln.ir.locations import BACKWARD, name_of
 
 aten = torch.ops.aten
+_LITERALS = aten.lift_fresh.default, aten.lift_fresh_copy.default
 
 
 def record(function: Callable[..., Sequence[Any]], fakes: FakeInputs) -> Recording:
@@ -107,7 +109,7 @@ class _Recorder(BareDispatchMode):
         flat = list(leaves(results))
         for leaf in flat:
             if isinstance(leaf, torch.Tensor):
-                require_supported(leaf)
+                require_supported(leaf, takes_complex=True)
                 self._snapshots[id(leaf)] = Snapshot(leaf)
         return [self._snapshot(leaf) for leaf in flat]
 
@@ -162,11 +164,14 @@ class _Recorder(BareDispatchMode):
         if op is aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
             return operators.check(args[0])  # Later ops may need to know it.
         require_accepted(op, args, kwargs)
+        is_literal = op in _LITERALS and type(args[0]) is not FakeTensor
+        if not (is_literal or is_query(op)) and complex_ops.is_complex_call(op, args, kwargs):
+            return self._complex(op, args, kwargs)
         if op in corrections.OPS:
             with self:
                 if (result := corrections.OPS[op](*args, **kwargs)) is not NotImplemented:
                     return result
-        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not FakeTensor:
+        if is_literal:
             return self._literal(args[0])
         if op is aten._local_scalar_dense.default and (number := self._constant_item(args[0])) is not None:
             return number
@@ -185,24 +190,57 @@ class _Recorder(BareDispatchMode):
         result = self._if_all_lowered(rewrite, op, args, kwargs)
         return self._record(op, args, kwargs) if result is NotImplemented else result
 
-    def _record(self, op: Overload, args: Any, kwargs: Any) -> Any:
+    def _complex(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        if op is aten.copy_.default or is_composite(op):
+            with self:
+                return (complex_ops.copy if op is aten.copy_.default else op.decompose)(*args, **kwargs)
+        if op is aten._local_scalar_dense.default:
+            raise Unsupported("a complex tensor becomes a Python number")
+        if torch.Tag.inplace_view in op.tags:
+            return self._view_in_place(op, args, kwargs)
+        if op is aten._conj.default and isinstance(args[0], complex):  # in the gradient of a product with a number
+            with self:
+                return torch.full((), args[0].conjugate(), dtype=torch.complex128, device="cpu")
+        if is_view(op):
+            view, given = complex_ops.view_of_pairs(op, args)
+            return self.add(view, given, op(*args, **kwargs))
+        rewrite = self._through_functional if functional_variant(op) else self._by_parts
+        if (result := self._if_all_lowered(rewrite, op, args, kwargs)) is not NotImplemented:
+            return result
+        if any(leaf.is_conj() for leaf in tensors_in([by_name(op, args, kwargs).get(x) for x in written_names(op)])):
+            raise Unsupported("a conjugate view is written to")
+        with self:
+            args, kwargs = map_leaves(lambda x: x.resolve_conj() if isinstance(x, torch.Tensor) else x, [args, kwargs])
+        is_generated = op in complex_ops.TRANSFORMS and complex_ops.is_generated(op, args)
+        return self._record(op, args, kwargs, on_host=not is_generated)
+
+    def _by_parts(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        if op not in complex_ops.RULES:
+            return NotImplemented if op in complex_ops.TRANSFORMS else self._decomposed(op, args, kwargs)
+        result = call_fake(op, args, kwargs)
+        with self:
+            value = complex_ops.RULES[op](op, result, *args, **kwargs)
+            value = complex_ops.paired(value, result.shape) if isinstance(value, complex_ops.Parts) else value
+        return value if value is NotImplemented else self.add(aten.clone.default, [value], result)
+
+    def _record(self, op: Overload, args: Any, kwargs: Any, on_host: bool = False) -> Any:
         given, options = self.snapshots(args), self.snapshots(kwargs)
         result = call_fake(op, args, kwargs)
         self.note_assumptions()
         if written_names(op):
             written = [by_name(op, given, options).get(name) for name in written_names(op)]
-            if any(leaf and tuple(leaf.fake.shape) != leaf.shape for leaf in leaves(written)):
+            if any(leaf and geometry_of(leaf.fake)[0] != leaf.shape for leaf in leaves(written)):
                 raise Unsupported(f"{op} resizes a tensor")
             known = self._snapshots
             results = [known.get(id(leaf)) or self.new_snapshots(leaf)[0] for leaf in leaves(result)]
         else:
             results = self.new_snapshots(result)
-        self.calls.append(RecordedOp(op, given, options, results, self._source()))
+        self.calls.append(RecordedOp(op, given, options, results, self._source(), on_host))
         return result
 
     def _literal(self, real: torch.Tensor) -> Any:
         with modes_disabled():
-            data = real.detach().clone()
+            data = as_pairs(real.detach().resolve_conj()).clone()
         result = aten.lift_fresh_copy.default(real)
         self.calls.append(RecordedOp(aten.lift_fresh_copy.default, [data], {}, self.new_snapshots(result), None))
         return result
@@ -217,7 +255,8 @@ class _Recorder(BareDispatchMode):
         view = functional_variant(op)
         if view is None or not is_view(view) or id(args[0]) in self._input_positions:
             raise Unsupported(f"{op} changes a tensor's shape or storage in place")
-        given, options = self.snapshots(args), self.snapshots(kwargs)
+        view, given = complex_ops.view_of_pairs(view, args) if args[0].is_complex() else (view, args)
+        given, options = self.snapshots(given), self.snapshots(kwargs)
         result = op(*args, **kwargs)
         self.calls.append(RecordedOp(view, given, options, self.new_snapshots(result), self._source()))
         return result
@@ -233,7 +272,8 @@ class _Recorder(BareDispatchMode):
         finally:
             self._decomposing.remove(op)
         calls = [call for call in self.calls[start:] if isinstance(call, RecordedOp)]
-        if result is NotImplemented or not all(call.op in LOWERINGS or is_view(call.op) for call in calls):
+        has_no_host_op = all(not call.on_host and (call.op in LOWERINGS or is_view(call.op)) for call in calls)
+        if result is NotImplemented or not has_no_host_op:
             self.calls[start:] = [call for call in self.calls[start:] if isinstance(call, Assumption)]
             return NotImplemented
         return result
@@ -261,7 +301,7 @@ class _Recorder(BareDispatchMode):
         # The op's own results have eager's strides and alias nothing. A decomposition promises neither.
         result = call_fake(op, args, kwargs)
         self.note_assumptions()
-        if any(map(_is_narrower, leaves(parts), leaves(result))):
+        if any(map(_is_narrower, leaves(parts), leaves(result))) or any(x.is_conj() for x in tensors_in(parts)):
             return NotImplemented
         for part, whole in zip(leaves(parts), self.new_snapshots(result), strict=True):
             if isinstance(whole, Snapshot):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphkiln.frontends.size_constraints import Guard, SizeConstraints, SymbolSource
-from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout, is_plain
+from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, Layout, geometry_of, is_plain
 from graphkiln.ir.symbolic import Size
 
 
@@ -54,8 +54,11 @@ class Signature(NamedTuple):
 
 def _fits(tensor: torch.Tensor, layout: Layout, sizes: dict[str, int]) -> bool:
     shape, strides, _ = layout.evaluated(sizes)
-    if not is_plain(tensor) or tensor.dtype != TORCH_DTYPES[layout.dtype] or tensor.shape != shape:
+    if not is_plain(tensor) or str(tensor.device) != layout.device:
         return False
-    if str(tensor.device) != layout.device:
+    if (tensor.is_complex(), tensor.is_conj()) != (layout.is_complex, layout.is_conjugate):
         return False
-    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))
+    given_shape, given_strides = geometry_of(tensor)
+    if tensor.dtype.to_real() != TORCH_DTYPES[layout.dtype] or given_shape != shape:
+        return False
+    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, given_strides, strict=True))

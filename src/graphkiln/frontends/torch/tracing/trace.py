@@ -132,6 +132,8 @@ class Trace:
         """Gives an input a new logical value. Its memory is written once, at the end."""
         if not isinstance(self.parameters[position].type, Ref):
             raise ValueError(f"input {position} was not listed in `writes`")
+        if self._inputs[position].layout.is_conjugate:
+            raise Unsupported("a conjugate view is written to")
         self._inputs[position].write(value)
 
     def finish(
@@ -188,7 +190,9 @@ class Trace:
                 assert layout
                 if sharers[result.memory] == 1 and (order := layout.memory_order) is not None:
                     node = ops.transpose(self._values[result.value], order)
-                    result = Result("tensor", output(result.memory, node, layout._replace(offset=0)))
+                    result = Result(
+                        "tensor", output(result.memory, node, layout._replace(offset=0, is_conjugate=False))
+                    )
                 else:
                     memory = self._values[result.memory]
                     whole = Layout.row_major(memory.tensor)._replace(device=layout.device)
