@@ -20,7 +20,7 @@ def _image_classifier(model: nn.Module, batch: int, side: int, optimizer: Any) -
     return Workload(loss, (torch.randn(batch, 3, side, side), torch.randint(0, 37, (batch,))), optimizer)
 
 
-def _language_model(model: nn.Module, batch: int, length: int, vocabulary: int) -> Workload:
+def language_model(model: nn.Module, batch: int, length: int, vocabulary: int) -> Workload:
     loss = Adapter(model, lambda m, ids: m(input_ids=ids, labels=ids).loss)
     return Workload(loss, tokens(batch, length, vocabulary)[:1], ADAMW)
 
@@ -75,7 +75,7 @@ def temporal_convolution() -> Workload:
 
 def gpt2() -> Workload:
     config = transformers.GPT2Config(n_layer=3, n_embd=216, n_head=6, vocab_size=7001, n_positions=150, use_cache=False)
-    return _language_model(transformers.GPT2LMHeadModel(config), 5, 150, 7001)
+    return language_model(transformers.GPT2LMHeadModel(config), 5, 150, 7001)
 
 
 def convnext() -> Workload:
@@ -86,7 +86,7 @@ def convnext() -> Workload:
 def albert() -> Workload:
     sizes = {"embedding_size": 60, "hidden_size": 228, "num_attention_heads": 6, "intermediate_size": 810}
     config = transformers.AlbertConfig(num_hidden_layers=4, vocab_size=6007, **sizes)
-    return _language_model(transformers.AlbertForMaskedLM(config), 7, 75, 6007)
+    return language_model(transformers.AlbertForMaskedLM(config), 7, 75, 6007)
 
 
 class MixerBlock(nn.Module):
@@ -112,7 +112,7 @@ def autoencoder() -> Workload:
 def qwen() -> Workload:
     sizes = {"hidden_size": 168, "intermediate_size": 450, "num_attention_heads": 6, "num_key_value_heads": 2}
     config = transformers.Qwen2Config(num_hidden_layers=2, vocab_size=9001, use_cache=False, **sizes)
-    return _language_model(transformers.Qwen2ForCausalLM(config), 3, 210, 9001)
+    return language_model(transformers.Qwen2ForCausalLM(config), 3, 210, 9001)
 
 
 def encoder() -> Workload:

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.other_models import UNSEEN, VARIED
 from benchmarks.physics import PHYSICS
 from benchmarks.pretrained import PRETRAINED
@@ -15,6 +16,7 @@ SUITES = {
     "unseen": UNSEEN,
     "pretrained": PRETRAINED,
     "physics": PHYSICS,
+    "architectures": ARCHITECTURES,
 }
 
 

@@ -1,6 +1,7 @@
 """Runs one architecture eagerly and through graphkiln, and gives a verdict."""
 
 import copy
+import functools
 import inspect
 import re
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import graphkiln
-from conformance.comparing import Mismatch
+from conformance.comparing import ERROR_MULTIPLE, Mismatch
 from conformance.verdicts import COMPILED, FALLBACK, NOT_CAPTURED, SKIPPED, Verdict, summary
 from conformance.zoo.shrinking import small_configurations
 from conformance.zoo.tasks import TASKS
@@ -63,14 +64,28 @@ def _require_repeatable(model, batches):
         raise ValueError("it draws random numbers")
 
 
-def _compare(name, ours, eager, noise=0.0):
-    if ours is None or eager is None or ours.shape != eager.shape:
-        if ours is not eager:
-            raise Mismatch(f"{name} is absent from one run, or has another shape")
-    elif not torch.equal(ours, eager):
-        error, norm = (torch.linalg.vector_norm(x.double().nan_to_num(1, 2, -2)) for x in (ours - eager, eager))
-        if error > TOLERANCE * norm + noise:
-            raise Mismatch(f"{name} is off by {error:.3g}, with a norm of {norm:.3g}")
+def _norm(x):
+    return torch.linalg.vector_norm(x.double().nan_to_num(1, 2, -2))
+
+
+def _compare(ours, eager, in_float64):
+    """Each maps names to tensors. Where a model magnifies rounding, eager's own error sets the limit."""
+    if missing := ours.keys() ^ eager.keys():
+        raise Mismatch(f"only one run has {min(missing)}")
+    noise = _NOISE * sum(_norm(x) ** 2 for name, x in eager.items() if "gradient" in name) ** 0.5
+    exact = functools.cache(in_float64)
+    for name, expected in eager.items():
+        if ours[name].shape != expected.shape:
+            raise Mismatch(f"{name} has another shape")
+        limit = TOLERANCE * _norm(expected) + noise
+        if torch.equal(ours[name], expected) or (error := _norm(ours[name] - expected)) <= limit:
+            continue
+        if _norm(ours[name] - exact()[name]) > limit + ERROR_MULTIPLE * _norm(expected - exact()[name]):
+            raise Mismatch(f"{name} is off by {error:.3g}, with a norm of {_norm(expected):.3g}")
+
+
+def _doubled(batch):
+    return {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
 
 
 def _verdict(compiled):
@@ -79,23 +94,31 @@ def _verdict(compiled):
     return Verdict(FALLBACK, "; ".join(reasons)) if reasons else Verdict(COMPILED)
 
 
+def _eager_step(loss_fn, optimizer):
+    def step(batch):
+        optimizer.zero_grad()
+        (loss := loss_fn(batch)).backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def _trained(model, batches, make_step):
+    """The step, and what it did. The weights stay, so that errors do not grow. The momentum shows the gradients."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.5)
+    step = make_step(lambda batch: model(**batch).loss, optimizer)
+    seen = {f"the loss of call {number}": step(batch) for number, batch in enumerate(batches)}
+    for name, parameter in model.named_parameters():
+        if parameter in optimizer.state:
+            seen[f"the gradient of {name}"] = optimizer.state[parameter]["momentum_buffer"]
+    return step, seen | dict(model.named_buffers())
+
+
 def _train(model, batches):
-    """The weights stay as they are, so that errors do not grow. The momentum shows the gradients."""
-    twin = copy.deepcopy(model)
-    ours, theirs = (torch.optim.SGD(x.parameters(), lr=0.0, momentum=0.5) for x in (model, twin))
-    step = graphkiln.train_step(lambda batch: model(**batch).loss, ours)
-    for batch in batches:
-        theirs.zero_grad()
-        (loss := twin(**batch).loss).backward()
-        theirs.step()
-        _compare("the loss", step(batch), loss.detach())
-    found = {name: ours.state[x].get("momentum_buffer") for name, x in model.named_parameters()}
-    expected = {name: theirs.state[x].get("momentum_buffer") for name, x in twin.named_parameters()}
-    noise = _NOISE * torch.nn.utils.get_total_norm([x for x in expected.values() if x is not None])
-    for name, gradient in expected.items():
-        _compare(f"the gradient of {name}", found[name], gradient, noise)
-    for name, buffer in twin.named_buffers():
-        _compare(name, model.get_buffer(name), buffer, _NOISE)
+    step, ours = _trained(copy.deepcopy(model), batches, graphkiln.train_step)
+    _, eager = _trained(copy.deepcopy(model), batches, _eager_step)
+    _compare(ours, eager, lambda: _trained(model.double(), map(_doubled, batches), _eager_step)[1])
     return _verdict(step)
 
 
@@ -108,6 +131,11 @@ class _Logits(torch.nn.Module):
 
     def forward(self, batch):
         return self.model(**batch, **self.options).logits
+
+
+@torch.no_grad()
+def _logits(model, batches):
+    return {f"the logits of call {number}": model(batch) for number, batch in enumerate(batches)}
 
 
 def _export(model, batches):
@@ -126,23 +154,28 @@ def _export(model, batches):
         session = graphkiln.export(module, (first,), (varying,))
     except Exception as error:
         return Verdict(NOT_CAPTURED, summary(error))
-    for batch in batches:
-        with torch.no_grad():
-            expected = module(batch)
-        try:
-            logits = session(*batch.values())
-        except ValueError as error:
-            return Verdict(NOT_CAPTURED, f"it is exported for some sizes only: {summary(error)}")
-        _compare("the logits", logits, expected)
+    try:
+        ours = _logits(lambda batch: session(*batch.values()), batches)
+    except ValueError as error:
+        return Verdict(NOT_CAPTURED, f"it is exported for some sizes only: {summary(error)}")
+    _compare(ours, _logits(module, batches), lambda: _logits(module.double(), map(_doubled, batches)))
     return _verdict(session)
 
 
 ROUTES = {"train": _train, "export": _export}
 
 
-def judge(case):
+def _judge(case):
     try:
         model, batches = _trainable(case)
     except Exception as error:
         return Verdict(SKIPPED, summary(error))
     return ROUTES[case.label](model, batches)
+
+
+def judge(case):
+    """Rounding can flip one ReLU, or send one token to another expert. That does not repeat with new weights."""
+    try:
+        return _judge(case)
+    except Mismatch:
+        return _judge(case._replace(seed=case.seed + 1))

@@ -20,7 +20,7 @@ _COUNTS = {
     r"attn_layer_period": 2,
     r"attn_layer_offset": 1,
     r"depths|stage_num_blocks|stage_numb_of_layers|num_block_repeats|block_sizes": 1,
-    r"sliding_window|attention_window|(mamba_)?chunk_size|index_topk": 8,
+    r"sliding_window|attention_window|(mamba_)?chunk_size": 8,
 }
 _WIDTHS = {
     r"\w*(key_value_heads|kv_heads|key_heads)": 2,
@@ -42,6 +42,7 @@ _REQUIRED = {
 # Where the rules above give a model that does not run, or that lacks one of its kinds of layer.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": 16},
+    "efficientnet": {"initializer_range": 0.5, "width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": {"intermediate_size": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import torch
 import transformers
 
+from conformance.comparing import ERROR_MULTIPLE
 from conformance.verdicts import COMPILED, FALLBACK, FAULTS, NOT_CAPTURED, SKIPPED
 from conformance.zoo.running import TOLERANCE
 from conformance.zoo.tasks import SIZES, TASKS
@@ -36,6 +37,8 @@ A model with a fallback still gives eager's result.
 - Dropout, LayerDrop, SpecAugment and router jitter are off, so that both runs can be compared.
 - The calls have batch sizes and lengths of {sizes}. Text has a padded row.
 - Losses, logits, buffers and each weight's gradient must be within {tolerance:.1%} of eager's, by their norms.
+  Beyond that, the error against float64 may be {multiple} times eager's own. A mismatch counts if it repeats with new
+  weights, since rounding can flip a single ReLU or routing decision.
 - Left out are the architectures that do not run in eager when they are shrunk by these rules: {skipped}
 
 | option, as in `make zoo ARGS="..."` | effect |
@@ -87,5 +90,6 @@ def page(verdicts):
         ),
         sizes=", ".join(f"{count} x {length}" for count, length in SIZES),
         tolerance=TOLERANCE,
+        multiple=ERROR_MULTIPLE,
         skipped="\n" + textwrap.indent(textwrap.fill(f"{skipped or 'none'}.", 118, break_on_hyphens=False), "  "),
     )

@@ -22,6 +22,7 @@ with probe():
     current_translator = InstructionTranslator.current_tx
 with probe():
     from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
+    from torch._dynamo.variables.tensor import SymNodeVariable
 with probe():
     from torch._dynamo.source import ConstantSource
 with probe():
@@ -75,6 +76,11 @@ with probe():
             del stores[owner]
 
 
+with probe():
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+    from torch._dynamo.variables.ctx_manager import NullContextVariable
+
+    patch_torch_call = patch_point(TorchInGraphFunctionVariable, "call_function", "tx", "args", "kwargs")
 with probe():
     from torch._dynamo.variables import RemovableHandleVariable
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphkiln
+from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 
 SWEEP = bool(os.environ.get("GRAPHKILN_SWEEP"))
 # A whole step that meets one of these faults goes on in pieces, so that route adds little.
@@ -668,3 +669,24 @@ def test_strict_refuses_what_runs_eagerly(route):
     assert_strict_refuses(linear_with(lambda h: suppressed(h)), route, "handler")
     assert_strict_refuses(linear_with(lambda h: only_probed(h * 0)), route, "cholesky")
     assert_strict_refuses(linear_with(lambda h: (h * torch.from_numpy(np.random.rand(2))).sum()), route, "NumPy's rand")
+
+
+def test_a_branch_that_only_raises_keeps_a_step_whole():
+    weight = nn.Parameter(torch.zeros(2))
+
+    def loss_fn(x):
+        if x is not None and x.max() >= 5:
+            raise ValueError(f"too large: {x.max()}")
+        if not x.isfinite().all().item():
+            raise KeyError("not finite")
+        return (weight * x).sum()
+
+    step = graphkiln.train_step(loss_fn, torch.optim.SGD([weight], lr=1), strict=True)
+    with whole_step_patches():
+        step(torch.ones(2))
+        with pytest.raises(ValueError, match="too large: 7"):
+            step(torch.full((2,), 7.0))
+        with pytest.raises(KeyError):
+            step(torch.full((2,), -torch.inf))
+        step(torch.ones(2))
+    assert weight.tolist() == [-2, -2]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch.nn import functional
 
@@ -25,6 +26,12 @@ def _fake_value(stock: Callable[..., Any], node: fx.Node, *args: Any, **kwargs: 
     dynamo.break_graph("an op fails on the shapes or dtypes of its operands")
 
 
+def _call_torch(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if function.value is torch.backends.cudnn.flags and not args and kwargs.keys() <= {"enabled"}:
+        return dynamo.NullContextVariable()  # It only picks among PyTorch's kernels, as is usual around a CTC loss.
+    return stock(function, tx, args, kwargs)
+
+
 def _call_hook_handle(stock: Callable[..., Any], handle: Any, *args: Any, **kwargs: Any) -> Any:
     if dynamo.is_hook_in_graph(handle):
         dynamo.break_graph("a hook is removed from a tensor that the graph computes")
@@ -38,6 +45,7 @@ def _patch_frame(backend_name: str | None) -> None:
         dynamo.patch_until_compiled(dynamo.patch_attribute_store, writes.store_attr)
         dynamo.patch_until_compiled(dynamo.patch_function_apply, apply_whole_if_transformed)
         dynamo.patch_until_compiled(dynamo.patch_fake_value, _fake_value)
+        dynamo.patch_until_compiled(dynamo.patch_torch_call, _call_torch)
         dynamo.patch_until_compiled(dynamo.patch_hook_handle_call, _call_hook_handle)
 
 

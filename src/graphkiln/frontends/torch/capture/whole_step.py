@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from graphkiln.compat import dynamo
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
+from graphkiln.frontends.torch.capture import raising_branches
 
 
 @contextmanager
 def whole_step_patches() -> Iterator[None]:
-    with lengths_kept_symbolic():
+    with lengths_kept_symbolic(), dynamo.patch_instruction_step(raising_branches.step):
         yield

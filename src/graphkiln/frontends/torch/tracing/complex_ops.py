@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.schemas import Overload, leaves, map_leaves, positional_defaults, tensors_in
-from graphkiln.frontends.torch.lowerings.registry import overloads_named, register_in
+from graphkiln.frontends.torch.lowerings.registry import Lowering, overloads_named, register_in
 from graphkiln.ir.library.linalg.fourier import LONGEST_STAGE
 
 aten = torch.ops.aten
@@ -103,10 +103,10 @@ def _rule(names: str) -> Callable[[Callable[..., Any]], Any]:
     return register_in(RULES, overloads_named(names))
 
 
-def _on_parts(names: str) -> Callable[[Callable[..., Any]], Any]:
+def _on_parts(names: str) -> Callable[[Lowering], Lowering]:
     """For a function that takes each argument as `Parts`."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: Lowering) -> Lowering:
         def rule(op: Overload, result: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             split = _splitter(result, args)
             return function(*map(split, args), **{name: split(value) for name, value in kwargs.items()})
@@ -148,7 +148,7 @@ def _constant(op: Overload, result: torch.Tensor, *args: Any, **_: Any) -> Any:
 @_rule(
     "sum mean cumsum.default flip roll repeat tril triu index.Tensor index_select gather.default cat.default stack "
     "slice_backward select_backward diagonal_backward unfold_backward slice_scatter select_scatter diagonal_scatter "
-    "index_put.default scatter_add.default where.self"
+    "index_put.default scatter.src scatter_add.default where.self"
 )
 def _linear(op: Overload, result: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Each part goes its own way. Tensors of integers and bools are indices and masks."""
@@ -159,8 +159,11 @@ def _linear(op: Overload, result: torch.Tensor, *args: Any, **kwargs: Any) -> An
         return NotImplemented
     split, options = _splitter(result), {name: value for name, value in kwargs.items() if name != "dtype"}
     values = {id(x): split(x) for x in tensors_in(args) if x.is_complex() or x.is_floating_point()}
-    arguments = (map_leaves(lambda x, n=n: values[id(x)][n] if id(x) in values else x, args) for n in (0, 1))
-    return Parts(*(op(*given, **options) for given in arguments))
+
+    def part(number: int) -> Any:
+        return op(*map_leaves(lambda x: values[id(x)][number] if id(x) in values else x, args), **options)
+
+    return Parts(part(0), part(1))
 
 
 @_rule("constant_pad_nd")
@@ -229,15 +232,17 @@ def _power(op: Overload, result: torch.Tensor, x: torch.Tensor, exponent: Any) -
     return functools.reduce(_multiply, [_splitter(result)(x)] * int(exponent))
 
 
-for _names, _function in {
+_FORMULAS: dict[str, Callable[..., Any]] = {
     "complex.default": lambda x, y: Parts(x.real, y.real),
     "polar.default": lambda size, angle: Parts(size.real * angle.real.cos(), size.real * angle.real.sin()),
     "_conj_physical": lambda x: Parts(x.real, -x.imaginary),
     "rsub": lambda x, y, alpha=None: _subtract(y, x, alpha),
     "reciprocal": lambda x: _divide(Parts(torch.ones_like(x.real), torch.zeros_like(x.real)), x),
+    "log": lambda x: Parts(torch.hypot(*x).log(), torch.atan2(x.imaginary, x.real)),
     "abs": lambda x: torch.hypot(*x),
     "angle": lambda x: torch.atan2(x.imaginary, x.real),
     "eq.Tensor eq.Scalar": lambda x, y: (x.real == y.real) & (x.imaginary == y.imaginary),
     "ne.Tensor ne.Scalar": lambda x, y: (x.real != y.real) | (x.imaginary != y.imaginary),
-}.items():
+}
+for _names, _function in _FORMULAS.items():
     _on_parts(_names)(_function)

@@ -143,6 +143,9 @@ class Translator:
             return ops.size_value(self.size(expression))
         if expression.is_Number:
             return ops.constant(float(expression), DType.F64)
+        if expression.is_Piecewise and expression.args[-1].cond == sympy.true:  # such as a bool that becomes an int
+            (value, condition), *others = expression.args
+            return ops.select(self.scalar(condition), self.scalar(value), self.scalar(sympy.Piecewise(*others)))
         name, parts = type(expression).__name__, [self.scalar(part) for part in expression.args]
         if name in _FLOAT_FUNCTIONS or name == "ToFloat" or any(part.dtype.is_float for part in parts):
             parts = [ops.cast(part, DType.F64) for part in parts]

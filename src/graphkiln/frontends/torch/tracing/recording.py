@@ -93,7 +93,7 @@ class _Recorder(BareDispatchMode):
         self._input_positions = {id(value): position for position, value in enumerate(fakes.values)}
         self._snapshots: dict[int, Snapshot] = {}
         self._forward_sources: dict[int | None, str] = {}  # by autograd's sequence number
-        self._decomposing: set[Overload] = set()
+        self._decomposing: set[tuple[Overload, str]] = set()
 
     def snapshots(self, value: Any) -> Any:
         return map_leaves(self._snapshot, value)
@@ -263,14 +263,14 @@ class _Recorder(BareDispatchMode):
 
     def _if_all_lowered(self, rewrite: Callable[..., Any], op: Overload, args: Any, kwargs: Any) -> Any:
         """Keeps a rewrite only if it leaves no host op, since one host op is better than several."""
-        if op in self._decomposing:
+        if (key := (op, rewrite.__name__)) in self._decomposing:
             return NotImplemented
         start = len(self.calls)
-        self._decomposing.add(op)
+        self._decomposing.add(key)
         try:
             result = rewrite(op, args, kwargs)
         finally:
-            self._decomposing.remove(op)
+            self._decomposing.remove(key)
         calls = [call for call in self.calls[start:] if isinstance(call, RecordedOp)]
         has_no_host_op = all(not call.on_host and (call.op in LOWERINGS or is_view(call.op)) for call in calls)
         if result is NotImplemented or not has_no_host_op:
