@@ -82,6 +82,18 @@ with probe():
 
     patch_torch_call = patch_point(TorchInGraphFunctionVariable, "call_function", "tx", "args", "kwargs")
 with probe():
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables.base import VariableTracker
+
+    patch_inlining = patch_point(InstructionTranslatorBase, "inline_user_function_return", "fn")
+
+    def traced_global(tx: Any, function: Callable[..., Any]) -> Any:
+        """The variable for a function of a module."""
+        return VariableTracker.build(tx, function, AttrSource(tx.import_source(function.__module__), function.__name__))
+
+
+with probe():
     from torch._dynamo.variables import RemovableHandleVariable
 
     patch_hook_handle_call = patch_point(RemovableHandleVariable, "call_method")
@@ -143,11 +155,14 @@ with probe():
 
     _frame_patches = ExitStack()  # Dynamo compiles one frame at a time.
 
-    def patch_until_compiled(point: PatchPoint, replacement: Replacement) -> None:
+    def enter_until_compiled(context: AbstractContextManager[None]) -> None:
         """Call it while Dynamo compiles a frame."""
         if _remove_patches not in callback_handler.end_callbacks:
             callback_handler.register_end_callback(_remove_patches)
-        _frame_patches.enter_context(point(replacement))
+        _frame_patches.enter_context(context)
+
+    def patch_until_compiled(point: PatchPoint, replacement: Replacement) -> None:
+        enter_until_compiled(point(replacement))
 
     def _remove_patches(_: Any) -> None:
         callback_handler.remove_end_callback(_remove_patches)

@@ -23,6 +23,10 @@ with probe():
     from torch._decomp.decompositions import upsample_compute_output_size
 
 with probe():
+    from torch._higher_order_ops.associative_scan import associative_scan
+    from torch._higher_order_ops.scan import scan
+
+with probe():
     target_name = torch.fx.Node._pretty_print_target
 functional_collectives = torch.ops._c10d_functional  # Some builds of PyTorch leave it empty.
 

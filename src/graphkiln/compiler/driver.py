@@ -10,6 +10,7 @@ from graphkiln.backends.target import Rewrite, Target
 from graphkiln.compat.system import unbound
 from graphkiln.compiler.linker import link
 from graphkiln.compiler.plan_builder import build_plan
+from graphkiln.compiler.progress import showing
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.ops.control import CONTROL
@@ -93,7 +94,7 @@ def compile_program(
     With `is_rewritten`, the graph has been through the target's rewrites, though its regions have not.
     """
     target = target or CpuTarget()
-    with Compilation(graph, target).running() as compilation:
+    with showing("optimising the graph"), Compilation(graph, target).running() as compilation:
         budget = memory_budget and (memory_budget, target.title)  # It covers each thread's scratch.
         key = cache.cache_key(repr((target, budget, is_rewritten)), description := stage(to_json, graph))
         if not (program := _stored(compilation.read(_PLANS, key), target)):
@@ -123,7 +124,7 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
     objects = None
     while objects is None:
         plan = plan_graph(graph, target, kernel_compiler, memory_budget, is_rewritten)
-        with unbound(), suppress(KernelsReplaced):
+        with showing("generating machine code"), unbound(), suppress(KernelsReplaced):
             objects = stage(kernel_compiler.assemble, plan.objects)
     plan = plan._replace(names=tuple(parameter.attrs["name"] for parameter in graph.parameters))
     if is_verifying():

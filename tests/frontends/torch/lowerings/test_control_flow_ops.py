@@ -7,10 +7,12 @@ import threading
 import pytest
 import torch
 from against_eager import assert_matches_eager, kilned, randn
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 
 import graphkiln
+from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 from graphkiln.frontends.torch.tracing import host
 
 
@@ -202,3 +204,22 @@ def test_an_interrupt_ends_a_first_step_that_never_would_and_changes_nothing(mon
         signal.signal(signal.SIGINT, previous)
     assert weight.tolist() == [1, 1]
     assert not optimizer.state[weight]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_associative_scan_is_one_loop_for_every_length(reverse):
+    def loss(decay, x):
+        pairs = decay.sigmoid().expand_as(x), x * decay
+        _, states = associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), pairs, 1, reverse, "generic")
+        return (states * x).sum()
+
+    ours, eager = (torch.nn.Parameter(torch.linspace(-1, 1, 4)) for _ in range(2))
+    step = graphkiln.train_step(loss, torch.optim.SGD([ours], lr=0.01), strict=True)
+    for length in (5, 9, 6, 30):
+        x = torch.randn(2, length, 4)
+        with whole_step_patches():
+            step(ours, x)
+        eager = eager - 0.01 * torch.autograd.grad(loss(eager, x), eager)[0]
+    torch.testing.assert_close(ours, eager)
+    assert graphkiln.explain(step).compilations == 2

@@ -8,6 +8,7 @@ from torch import fx
 from torch.nn import functional
 
 from graphkiln.compat import dynamo
+from graphkiln.compiler.progress import showing
 from graphkiln.frontends.torch.aten.ctc_loss import ctc_loss
 from graphkiln.frontends.torch.capture.custom_functions import apply_whole_if_transformed
 from graphkiln.frontends.torch.capture.restored_writes import RestoredWrites
@@ -40,6 +41,7 @@ def _call_hook_handle(stock: Callable[..., Any], handle: Any, *args: Any, **kwar
 
 def _patch_frame(backend_name: str | None) -> None:
     if backend_name in _BACKEND_NAMES:
+        dynamo.enter_until_compiled(showing("tracing the Python code"))
         writes = RestoredWrites()
         dynamo.patch_until_compiled(dynamo.patch_checkpoint_call, writes.call_checkpoint)
         dynamo.patch_until_compiled(dynamo.patch_attribute_store, writes.store_attr)

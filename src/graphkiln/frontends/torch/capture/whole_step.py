@@ -5,10 +5,14 @@ from contextlib import contextmanager
 
 from graphkiln.compat import dynamo
 from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
-from graphkiln.frontends.torch.capture import raising_branches
+from graphkiln.frontends.torch.capture import raising_branches, sequential_scan
 
 
 @contextmanager
 def whole_step_patches() -> Iterator[None]:
-    with lengths_kept_symbolic(), dynamo.patch_instruction_step(raising_branches.step):
+    with (
+        lengths_kept_symbolic(),
+        dynamo.patch_instruction_step(raising_branches.step),
+        dynamo.patch_inlining(sequential_scan.inline_call),
+    ):
         yield

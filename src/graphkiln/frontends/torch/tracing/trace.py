@@ -14,6 +14,7 @@ from typing import Any
 from graphkiln.compat.autograd import are_transforms_active
 from graphkiln.compat.dynamo import compile_lock
 from graphkiln.compiler.driver import collector_paused
+from graphkiln.compiler.progress import showing
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported, as_unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import examples_of
 from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
@@ -38,6 +39,7 @@ Traceable = Callable[..., Sequence[Any]]
 
 
 @collector_paused()
+@showing("tracing the ops")
 def trace(
     function: Traceable,
     inputs: Sequence[Any],
