@@ -39,7 +39,7 @@ def main():
         options,
     )
     if options.table:
-        options.table.write_text(page(verdicts))
+        options.table.write_text(page(verdicts, options))
     return any(verdict.status in FAULTS for verdict in verdicts.values())
 
 

@@ -16,7 +16,7 @@ _PAGE = """\
 # Hugging Face models
 
 `make zoo` writes this page. It shrinks a stock model of each architecture that transformers {transformers} lists for
-these tasks, and compares graphkiln with eager PyTorch {torch}.
+these tasks, and compares graphkiln with eager PyTorch {torch}.{sample}
 
 ## Training
 
@@ -35,7 +35,7 @@ A model with a fallback still gives eager's result.
 
 - A model is 64 wide where its configuration allows that, and keeps one layer of each kind. Its weights are random.
 - Dropout, LayerDrop, SpecAugment and router jitter are off, so that both runs can be compared.
-- The calls have batch sizes and lengths of {sizes}. Text has a padded row.
+- Each batch size and length gets one call: {sizes}. Text has a padded row.
 - Losses, logits, buffers and each weight's gradient must be within {tolerance:.1%} of eager's, by their norms.
   Beyond that, the error against float64 may be {multiple} times eager's own. A mismatch counts if it repeats with new
   weights, since rounding can flip a single ReLU or routing decision.
@@ -79,16 +79,18 @@ def _section(verdicts, route, columns):
     return "\n\n".join(tables + [_markdown(("first cause", "model types"), listed)] * bool(listed))
 
 
-def page(verdicts):
+def page(verdicts, options):
     skipped = _names(name for (name, *_), verdict in verdicts.items() if verdict.status == SKIPPED)
     return _PAGE.format(
+        sample=f"\nThis run took a seeded sample, `--one-in {options.one_in} --seed {options.seed}`."
+        * (options.one_in > 1),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         train=_section(verdicts, "train", {"with a fallback": [FALLBACK], "wrong": FAULTS}),
         export=_section(
             verdicts, "export", {"with a fallback": [FALLBACK], "not exported": [NOT_CAPTURED], "wrong": FAULTS}
         ),
-        sizes=", ".join(f"{count} x {length}" for count, length in SIZES),
+        sizes=", ".join(f"{count} x {length}" for count, length in SIZES[: options.calls]),
         tolerance=TOLERANCE,
         multiple=ERROR_MULTIPLE,
         skipped="\n" + textwrap.indent(textwrap.fill(f"{skipped or 'none'}.", 118, break_on_hyphens=False), "  "),
