@@ -94,6 +94,10 @@ with probe():
 
 
 with probe():
+    from torch._dynamo.variables import UserMethodVariable
+
+    patch_method_hasattr = patch_point(UserMethodVariable, "call_obj_hasattr", "tx", "name")
+with probe():
     from torch._dynamo.variables import RemovableHandleVariable
 
     patch_hook_handle_call = patch_point(RemovableHandleVariable, "call_method")

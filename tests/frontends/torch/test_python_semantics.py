@@ -76,6 +76,13 @@ def test_dynamo_is_as_before_once_a_frame_is_compiled():
     assert translator.step is stock and not torch._dynamo.callback_handler.end_callbacks
 
 
+def test_a_bound_method_has_its_function():
+    def scaled(model, x):
+        return x * 2 if getattr(model.extra_repr, "__func__", None) is nn.Module.extra_repr else x
+
+    assert kilned(scaled, fullgraph=True)(nn.Tanh(), torch.ones(1)) == 2
+
+
 # Autocast
 
 

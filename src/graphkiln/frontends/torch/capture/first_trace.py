@@ -1,4 +1,4 @@
-"""Corrections that must be in force from a frame's first trace, since Dynamo would fail before it calls a backend."""
+"""Corrections that must be in force from a frame's first trace, since they cannot wait until a backend is called."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +39,11 @@ def _call_hook_handle(stock: Callable[..., Any], handle: Any, *args: Any, **kwar
     return stock(handle, *args, **kwargs)
 
 
+def _method_has(stock: Callable[..., Any], method: Any, tx: Any, name: str) -> Any:
+    """Dynamo asks the method's function instead."""
+    return dynamo.ConstantVariable.create(True) if name in ("__func__", "__self__") else stock(method, tx, name)
+
+
 def _patch_frame(backend_name: str | None) -> None:
     if backend_name in _BACKEND_NAMES:
         dynamo.enter_until_compiled(showing("tracing the Python code"))
@@ -48,6 +53,7 @@ def _patch_frame(backend_name: str | None) -> None:
         dynamo.patch_until_compiled(dynamo.patch_function_apply, apply_whole_if_transformed)
         dynamo.patch_until_compiled(dynamo.patch_fake_value, _fake_value)
         dynamo.patch_until_compiled(dynamo.patch_torch_call, _call_torch)
+        dynamo.patch_until_compiled(dynamo.patch_method_hasattr, _method_has)
         dynamo.patch_until_compiled(dynamo.patch_hook_handle_call, _call_hook_handle)
 
 
