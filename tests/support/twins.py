@@ -1,6 +1,7 @@
 """Trains two copies of a model, one through `train_step` and one eagerly, and compares them."""
 
 import copy
+import time
 from functools import partial
 
 import torch
@@ -32,6 +33,12 @@ def state_of(model, optimizer):
 
 def assert_same_bits(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0)
+
+
+def force_pieces(optimizer):
+    """No trace can follow a hook that reads the clock."""
+    optimizer.register_step_pre_hook(lambda *_: time.time() and None)
+    return optimizer
 
 
 class Twins:

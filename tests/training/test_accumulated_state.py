@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from twins import ADAMW, SGD, Twins, assert_same_bits, batch, classify, small_mlp, state_of
+from twins import ADAMW, SGD, Twins, assert_same_bits, batch, classify, force_pieces, small_mlp, state_of
 
 import graphkiln
 
@@ -21,7 +21,7 @@ both_ways = pytest.mark.parametrize("whole", [True, False], ids=["whole", "piece
 def twins_for(whole, **options):
     twins = Twins(strict=whole, **options)
     if not whole:
-        twins.optimizer.register_step_pre_hook(lambda *_: None)
+        force_pieces(twins.optimizer)
     return twins
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from twins import ADAMW, SGD, Twins, assert_same_bits, batch, classify, small_mlp
+from twins import ADAMW, SGD, Twins, assert_same_bits, batch, classify, force_pieces, small_mlp
 
 import graphkiln
 from graphkiln.runtime.program import BoundProgram
@@ -18,7 +18,7 @@ def test_a_bad_label_leaves_weights_statistics_state_and_count(strict, accumulat
     model = nn.Sequential(nn.Linear(6, 9, bias=False), nn.BatchNorm1d(9), nn.Linear(9, 3))
     twins = Twins(model, SGD, strict=strict, accumulate=accumulate)
     if not strict:
-        twins.optimizer.register_step_pre_hook(lambda *_: None)
+        force_pieces(twins.optimizer)
     for _ in range(4):
         before = twins.state()
         with pytest.raises(IndexError):

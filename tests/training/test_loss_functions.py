@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from twins import SGD, Twins, assert_same_bits, batch, classify, small_mlp, state_of
+from twins import SGD, Twins, assert_same_bits, batch, classify, force_pieces, small_mlp, state_of
 
 import graphkiln
 
@@ -82,7 +82,7 @@ def test_a_scaled_loss_is_refused(way):
     scale = scaler.scale if way == "bound" else lambda loss: scaler.scale(loss)
     twins = Twins(loss=lambda *arguments: scale(classify(*arguments)), strict=way == "strict")
     if way == "hooked":
-        twins.optimizer.register_step_pre_hook(lambda *_: None)
+        force_pieces(twins.optimizer)
     before = twins.state()
     for _ in range(2):
         with torch.autograd.set_detect_anomaly(way == "eager"), pytest.raises(RuntimeError, match=r"[sS]caler\.scale"):
@@ -104,7 +104,7 @@ def test_a_disabled_scaler_is_harmless():
 @pytest.mark.parametrize("kind", ["closure", "partly"])
 def test_a_copy_that_still_uses_the_original_model_is_refused(whole, kind):
     model = small_mlp()
-    optimizer = SGD(model.parameters()) if whole else torch.optim.Adamax(model.parameters())
+    optimizer = SGD(model.parameters()) if whole else force_pieces(SGD(model.parameters()))
     body = model[0]
     losses = {
         "closure": lambda x, y: classify(model, x, y),
@@ -161,16 +161,20 @@ def test_a_later_batch_may_miss_every_parameter():
         twins.check(batch()[0], is_deep)
 
 
-def printing(model, x, y):
-    print(end="")
-    return classify(model, x, y)
+def branching(model, x, y):
+    return classify(model, x if x.sum() > 0 else -x, y)
+
+
+def solving(model, x, y):
+    return classify(model, x + 0 * torch.linalg.lstsq(x, x).solution.sum(), y)
 
 
 @pytest.mark.parametrize(
     "options, words",
     [
-        ({"loss": printing}, r'graph break.*test_loss_functions.py:\d+: print\(end=""\).*Move that line'),
-        ({"optimizer": torch.optim.Adamax}, r"Adamax.*twins.py:\d+.*Use one of"),
+        ({"loss": branching}, r"a branch on a tensor's value.*test_loss_functions.py:\d+: return .*Use torch.where"),
+        ({"loss": solving, "memory_budget": 4096}, r"the op linalg_lstsq.*not keep its memory_budget of 4096"),
+        ({"optimizer": lambda x: force_pieces(SGD(x))}, r"SGD uses time.*twins.py:\d+.*Move that out"),
     ],
 )
 def test_a_step_in_pieces_warns_once(options, words):

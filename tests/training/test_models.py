@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from transformers import BertConfig, BertForPreTraining, BertForSequenceClassification
-from twins import SGD, Twins, assert_same_bits, batch, classify, small_mlp
+from twins import SGD, Twins, assert_same_bits, batch, classify, force_pieces, small_mlp
 
 import graphkiln
 
@@ -130,7 +130,7 @@ def test_results_keep_their_structure_and_are_the_callers(pack, strict):
 
     twins = Twins()
     if not strict:
-        twins.optimizer.register_step_pre_hook(lambda *_: None)
+        force_pieces(twins.optimizer)
     step = graphkiln.train_step(partial(packed, twins.model), twins.optimizer, strict=strict)
     actual, expected = [], []
     for inputs in [batch() for _ in range(3)]:

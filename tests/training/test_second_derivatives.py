@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from twins import Twins, state_of
+from twins import SGD, Twins, force_pieces, state_of
 
 import graphkiln
 
@@ -111,5 +111,5 @@ def test_torch_compile_refuses_them_and_loses_no_term():
     with pytest.raises(RuntimeError, match="train_step"):
         residual(compiled, points)
     with pytest.raises(RuntimeError, match="train_step"):
-        step = graphkiln.train_step(partial(residual, compiled), torch.optim.Adamax(compiled.parameters()))
+        step = graphkiln.train_step(partial(residual, compiled), force_pieces(SGD(compiled.parameters())))
         step(points)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
-from twins import ADAMW, Twins, batch, classify, small_mlp, state_of
+from twins import ADAMW, Twins, batch, classify, force_pieces, small_mlp, state_of
 
 from graphkiln.runtime.program import BoundProgram
 
@@ -118,7 +118,7 @@ send.register_fake(torch.empty_like)
 def test_a_handler_may_flush_in_the_middle_of_a_call(whole):
     twins = Twins(loss=lambda model, x, y: classify(model, send(send(x)), y), accumulate=3, strict=False)
     if not whole:
-        twins.optimizer.register_step_pre_hook(lambda *_: None)
+        force_pieces(twins.optimizer)
 
     def flush_once(*_):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

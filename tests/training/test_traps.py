@@ -71,14 +71,24 @@ HOOKS = {
         lambda *_: halve_gradient(model[0].bias)
     ),
     "module": lambda model, optimizer: model[2].register_full_backward_hook(lambda _, x, y: (x[0] * 3,)),
-    "before step": lambda model, optimizer: optimizer.register_step_pre_hook(double_rate),
-    "after step": lambda model, optimizer: optimizer.register_step_post_hook(double_rate),
 }
 
 
 @pytest.mark.parametrize("kind", HOOKS)
 def test_a_hook_added_later(kind):
     assert_falls_back("hook", HOOKS[kind], warm=True)
+
+
+@pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
+def test_a_step_hook_added_later_and_removed(register):
+    twins = Twins()
+    twins.train(2)
+    handles = [getattr(optimizer, register)(double_rate) for optimizer in twins.optimizers]
+    twins.train(2)
+    for handle in handles:
+        handle.remove()
+    twins.train(2)
+    assert twins.optimizer.param_groups[0]["lr"] == 0.4
 
 
 def test_a_hook_on_an_autograd_node_from_the_start():
@@ -229,17 +239,16 @@ class SignSGD(torch.optim.SGD):
         super().step()
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.Adadelta, SignSGD])
-def test_an_unknown_optimizer(optimizer):
-    assert_falls_back(optimizer.__name__, optimizer=optimizer)
+def test_a_subclass_with_its_own_step():
+    Twins(optimizer=SignSGD).train()
 
 
 def test_a_replaced_step_method():
-    def patch(model, optimizer):
-        original = optimizer.step
-        optimizer.step = lambda: (original(), original())
-
-    assert_falls_back("replaced", patch, warm=True)
+    twins = Twins()
+    twins.train(2)
+    for optimizer in twins.optimizers:
+        optimizer.step = lambda original=optimizer.step: (original(), original())
+    twins.train(2)
 
 
 def test_overlapping_parameters():
@@ -272,15 +281,6 @@ def test_a_backward_pass_inside_the_loss_function():
         return classify(model, x, y)
 
     assert_falls_back("calls backward", loss=loss)
-
-
-def test_print_is_not_lost(capsys):
-    def loss(model, x, y):
-        print("rows", len(x))
-        return classify(model, x, y)
-
-    Twins(loss=loss, strict=False).train(3)
-    assert capsys.readouterr().out == "rows 5\n" * 6
 
 
 def test_a_trace_that_fails_halfway_leaves_grad_mode_and_autocast_alone():

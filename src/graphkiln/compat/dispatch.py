@@ -33,6 +33,8 @@ with probe():
     dispatch_keys_preserved = torch._C._PreserveDispatchKeyGuard
 with probe():
     autocast_disabled = torch._C._DisableAutocast
+with probe():
+    functions_disabled = torch._C.DisableTorchFunction
 
 
 def wrap_fake_dispatch(mode: Any, replacement: Callable[..., Any]) -> None:

@@ -1,16 +1,20 @@
 """Private state of modules, parameters and optimizers. Each reader is a native function, so steady calls may use it."""
 
 import functools
+import logging
 import operator
 
 import torch
 from torch.nn.modules import module as all_modules
 
 from graphkiln.compat.dynamo import GLOBAL_HOOKS
+from graphkiln.compat.patches import patch_point
 from graphkiln.compat.probes import getter, probe, require
 
 # An optimizer's attribute. A learning-rate scheduler warns if it steps before that is set.
 HAS_STEPPED = "_opt_called"
+MODULE_TABLES = "_parameters", "_buffers", "_modules"
+patch_logging = patch_point(logging.Logger, "handle")
 
 
 def _reader(example: object, *names: str) -> "operator.attrgetter[tuple[object, ...]]":

@@ -36,7 +36,6 @@ with probe():
         return configured(config, settings)
 
     def whole_step_settings() -> AbstractContextManager[Any]:
-        # `print` stays a graph break: told to reorder it, Dynamo drops the calls in every function that it inlines.
         loggers = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
         settings = {
             "trace_autograd_ops": True,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 
 import numpy as np
 import pytest
@@ -25,7 +26,10 @@ def kilned(function, strict=False, **settings):
 
 
 class OtherSgd(torch.optim.SGD):
-    """A step runs in pieces with a subclass."""
+    """A step runs in pieces with an optimizer that reads the clock."""
+
+    def step(self):
+        return time.time() and super().step()
 
 
 def trained(make, route, batches, strict=False):

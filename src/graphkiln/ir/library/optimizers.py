@@ -41,10 +41,19 @@ def _descent_gradient(weight: Node, gradient: Node, maximize: bool, decay: Node 
     return gradient + _times(decay, _wide(weight)) if decay else gradient
 
 
+def _total(term: Callable[[Node], Node], tensors: Sequence[Node]) -> Node:
+    sums = (ops.reduce("add", term(x), range(x.rank)) for x in map(_wide, tensors))
+    return functools.reduce(operator.add, (ops.cast(total, DType.F64) for total in sums))
+
+
 def squared_norm(tensors: Sequence[Node]) -> Node:
     """Of all their elements together, in float64."""
-    squares = (ops.reduce("add", x * x, range(x.rank)) for x in map(_wide, tensors))
-    return functools.reduce(operator.add, (ops.cast(square, DType.F64) for square in squares))
+    return _total(lambda x: x * x, tensors)
+
+
+def nonfinite_count(tensors: Sequence[Node]) -> Node:
+    """In float64. The norm cannot stand in for it, since finite elements may overflow there."""
+    return _total(lambda x: ops.cast(~(ops.elementwise("abs", x) < np.inf), x.dtype), tensors)
 
 
 def _stored(*changes: tuple[Node | None, Node | None]) -> tuple[Node, ...]:
@@ -210,7 +219,15 @@ def adagrad(
     return _stored((weight, _wide(weight) - _times(current_rate, direction)), (count, count + 1), (total, new_total))
 
 
-def clipped_by_norm(gradients: Sequence[Node], limit: Node, squares: Node) -> list[Node]:
-    """Scales all gradients alike, so that their joint 2-norm, the root of `squares`, is at most `limit`."""
-    scale = ops.elementwise("min", limit / (_sqrt(squares) + 1e-6), 1)
-    return [_times(scale, _wide(gradient)) for gradient in gradients]
+def scaled(gradient: Node, factor: Node) -> Node:
+    return _times(factor, _wide(gradient))
+
+
+def clipping_factor(norm: Node, limit: Node) -> Node:
+    """What brings gradients with this joint norm to at most `limit`."""
+    return ops.elementwise("min", limit / (norm + 1e-6), 1)
+
+
+def clipped_by_value(gradient: Node, limit: Node) -> Node:
+    limit = ops.cast(limit, gradient.dtype)
+    return ops.elementwise("min", ops.elementwise("max", gradient, -limit), limit)

@@ -71,6 +71,10 @@ class Effects:
         """Raises at run time, before any ref changes, unless every element is true."""
         self._unordered.append(CHECK(condition, error=error.__name__, message=message))
 
+    def include(self, tokens: Sequence[Node]) -> None:
+        """The effects of a graph that has been inlined."""
+        self._unordered += tokens
+
     def mark_checkpoint(self, x: Node, is_output: bool) -> None:
         self._unordered.append(CHECKPOINT(x, is_output=is_output))
 

@@ -1,8 +1,10 @@
 """Adds collectives to a step's program: all-reduce of gradients, or with sharding, reduce-scatter and all-gather."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from graphkiln.frontends.torch.tracing.importer import Imported
 from graphkiln.frontends.torch.tracing.signature import Slot
 from graphkiln.ir import DType, Node, Tensor, located, ops
 from graphkiln.ir.library import optimizers
@@ -69,8 +71,8 @@ def _in_parts(x: Node, shard: Division) -> Node:
 class ExchangeEmitter(update.UpdateEmitter):
     """Averages gradients over the ranks. State is written only after all ranks report success."""
 
-    def __init__(self, backward: Backward, recipe: update.Recipe, rule: Rule) -> None:
-        super().__init__(backward, recipe, rule)
+    def __init__(self, backward: Backward, recipe: update.Recipe, graphs: Sequence[Imported]) -> None:
+        super().__init__(backward, recipe, graphs)
         assert isinstance(recipe.exchange, Exchange)
         name, self._ranks, routes = recipe.exchange
         self._group = ops.Group(self._trace.effects, name, self._ranks, purpose="update")
@@ -86,8 +88,8 @@ class ExchangeEmitter(update.UpdateEmitter):
                 gradients[index] = self._exchanged(route)
         return gradients
 
-    def _squared_norm(self, gradients: dict[int, Node]) -> Node:
-        first, *others = (self._share(index, optimizers.squared_norm([x])) for index, x in gradients.items())
+    def _total(self, measure: Callable[[Sequence[Node]], Node], gradients: dict[int, Node]) -> Node:
+        first, *others = (self._share(index, measure([x])) for index, x in gradients.items())
         return self._group.all_reduce(sum(others, first))
 
     def _share(self, index: int, total: Node) -> Node:
@@ -131,17 +133,20 @@ class ExchangeEmitter(update.UpdateEmitter):
         weight = super()._weight(index)
         return ops.constant(0, weight.dtype, weight.shape)  # Only other ranks have used it.
 
-    def _formula(self, index: int) -> Update:
-        if self._rule.update is not optimizers.lamb:
-            return self._rule.update
+    def _formula(self, index: int, rule: Rule) -> Update:
+        if rule.update is not optimizers.lamb:
+            return rule.update
         return functools.partial(optimizers.lamb, total=lambda x: self._group.all_reduce(self._share(index, x)))
 
+    def _shard(self, index: int) -> Division | None:
+        return self._routes[index].shard if index in self._routes else None
+
     def _weight(self, index: int) -> Node:
-        weight, shard = super()._weight(index), self._routes[index].shard
+        weight, shard = super()._weight(index), self._shard(index)
         return ops.reshape(ops.narrow(_in_parts(weight, shard), 0, shard.rank, 1), shard.part) if shard else weight
 
     def _set_weight(self, index: int, value: Node) -> None:
-        if self._routes[index].shard:
+        if self._shard(index):
             self._new_shards[index] = value
         else:
             super()._set_weight(index, value)

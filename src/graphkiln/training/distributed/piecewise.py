@@ -40,7 +40,7 @@ class DistributedPiecewiseStep(PiecewiseStep):
         return share
 
     def _exchange(self, parameters: list[Any]) -> None:
-        self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
+        self._divisions, self._tables = keep_own_parts(*self._optimizers), split_tables()
         own = [Trained(n, weight.grad.is_sparse) for n, weight in enumerate(parameters) if weight.grad is not None]
         dense, touched = [], {}
         for number, is_sparse in self._replicas.agree(own)[0]:
@@ -56,24 +56,29 @@ class DistributedPiecewiseStep(PiecewiseStep):
             rows, total = counts.nonzero().T, parameter.grad
             parameter.grad = torch.sparse_coo_tensor(rows, total[rows[0]], total.shape, check_invariants=False)
 
-    def _clip(self, trained: list[Any], limit: float) -> None:
+    def _are_finite(self, trained: list[Any]) -> bool:
+        overflows = torch.tensor(
+            [float(not super()._are_finite(trained))], device=self._optimizers.parameters()[0].device
+        )
+        self._replicas.add_up([overflows])  # Each rank has its own part of a split table.
+        return not overflows
+
+    def _norm(self, trained: list[Any]) -> torch.Tensor:
         own = [weight.grad for weight in trained if id(weight) in self._tables]
         norms = [torch.nn.utils.get_total_norm([weight.grad for weight in trained if id(weight) not in self._tables])]
         if own:
             squares = torch.nn.utils.get_total_norm(own).double().square().flatten()
             self._replicas.add_up([squares])
             norms.append(squares.sqrt())
-        torch.nn.utils.clip_grads_with_norm_(trained, limit, torch.nn.utils.get_total_norm(norms))
+        return torch.nn.utils.get_total_norm(norms)
 
     def _step_optimizer(self, **closure: Any) -> None:
         """PyTorch's optimizer needs sharded state whole, for as long as its step takes."""
-        for weight in parameters_of(self._optimizer):
-            if (
-                weight.grad is not None
-                and (shard := self._divisions.get(id(weight)))
-                and id(weight) not in self._tables
-            ):
-                state = self._optimizer.state.get(weight, {})
-                state.update({key: torch.empty_like(weight).copy_(x) for key, x in gathered_state(state, shard)})
+        for optimizer in self._optimizers:
+            for weight in parameters_of(optimizer):
+                shard = None if id(weight) in self._tables else self._divisions.get(id(weight))
+                if shard and weight.grad is not None:
+                    state = optimizer.state.get(weight, {})
+                    state.update({key: torch.empty_like(weight).copy_(x) for key, x in gathered_state(state, shard)})
         super()._step_optimizer(**closure)
-        keep_own_parts(self._optimizer)
+        keep_own_parts(*self._optimizers)

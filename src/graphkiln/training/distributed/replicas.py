@@ -15,7 +15,8 @@ from graphkiln.runtime.collectives import rounds
 from graphkiln.runtime.collectives.rounds import RankError, Refusal, Round, Traffic
 from graphkiln.runtime.collectives.transfers import Transfer, group_named
 from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
-from graphkiln.training.optimizers.parameters import describe, parameters_of
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
+from graphkiln.training.optimizers.parameters import describe
 from graphkiln.training.optimizers.sharding import split_tables
 
 _CHUNK_BYTES = 32 << 20
@@ -31,8 +32,8 @@ class Trained(NamedTuple):
 class Replicas:
     """One rank's side of data parallelism: it broadcasts weights and buffers, and shares errors with the others."""
 
-    def __init__(self, group: str, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
-        self.group, self._optimizer, self._settings = group, optimizer, settings
+    def __init__(self, group: str, optimizers: OptimizerList, settings: dict[str, Any]) -> None:
+        self.group, self._optimizers, self._settings = group, optimizers, settings
         self.rank, self.ranks = group_named(group).rank(), group_named(group).size()
         self.traffic = Traffic()
         self._adopted: dict[int, torch.Tensor] = {}
@@ -71,7 +72,7 @@ class Replicas:
 
     def adopt(self, *roots: Any) -> None:
         """Gives rank 0's values to what is new in the modules that the optimizer trains, if all ranks have it."""
-        named = {id(weight): ("a parameter of the optimizer", weight) for weight in parameters_of(self._optimizer)}
+        named = {id(weight): ("a parameter of the optimizer", weight) for weight in self._optimizers.parameters()}
         models = [model for model in reachable_modules(*roots) if any(id(x) in named for x in model.parameters())]
         modules, tables = dict.fromkeys(module for model in models for module in model.modules()), split_tables()
         buffers = [(module, name) for module in modules for name in _saved_buffers(module)]
@@ -90,8 +91,10 @@ class Replicas:
         self._buffers |= dict.fromkeys(buffers)
 
     def _require_equal(self, tensors: list[tuple[str, str]]) -> None:
-        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-        optimizer = f"{type(self._optimizer).__name__} with groups of {sizes}"
+        optimizer = " and ".join(
+            f"{type(member).__name__} with groups of {[len(group['params']) for group in member.param_groups]}"
+            for member in self._optimizers
+        )
         facts = [*tensors, ("the optimizer", optimizer), *((name, repr(x)) for name, x in self._settings.items())]
         first, *others = rounds.round_on(self.group).compare("the comparison of models", facts).contents
         for rank, other in enumerate(others, 1):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphkiln.training.distributed.embedding import FIRST_ROW
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
 from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.sharding import Division, in_shards, split_tables
 from graphkiln.training.steps.step import TrainStep
@@ -26,8 +27,12 @@ def _keys_with_shape(state: dict[str, Any], shape: tuple[int, ...]) -> list[str]
     return sorted(key for key, value in state.items() if isinstance(value, torch.Tensor) and value.shape == shape)
 
 
-def keep_own_parts(optimizer: torch.optim.Optimizer) -> dict[int, Division]:
+def keep_own_parts(*optimizers: torch.optim.Optimizer) -> dict[int, Division]:
     """Cuts whatever state is whole, as it is after loading a checkpoint. Gives the divisions."""
+    return {key: division for optimizer in optimizers for key, division in _keep_own_parts(optimizer).items()}
+
+
+def _keep_own_parts(optimizer: torch.optim.Optimizer) -> dict[int, Division]:
     divisions = state_divisions(optimizer)
     for group in optimizer.param_groups:
         divided = {weight: divisions[id(weight)] for weight in group["params"] if id(weight) in divisions}
@@ -60,6 +65,7 @@ def whole_state_dict(owner: torch.nn.Module | torch.optim.Optimizer | TrainStep)
         return owner.whole_state_dict()
     if not isinstance(owner, torch.optim.Optimizer):
         raise TypeError(f"whole_state_dict takes a module, an optimizer or a step, not {owner!r}")
+    (owner,) = OptimizerList(owner)
     divisions, saved = keep_own_parts(owner), owner.state_dict()
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(owner), strict=True):

@@ -12,7 +12,6 @@ from graphkiln.training.distributed.piecewise import DistributedPiecewiseStep
 from graphkiln.training.distributed.replicas import Replicas
 from graphkiln.training.distributed.state import keep_own_parts, sharded_over
 from graphkiln.training.distributed.whole_graph import DistributedWholeStep
-from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.rules import RULES
 from graphkiln.training.optimizers.sharding import split_tables
 from graphkiln.training.steps.checkpoints import PART
@@ -29,23 +28,25 @@ class DistributedStep(TrainStep):
         self._part = f"rank {self._replicas.rank} of {self._replicas.ranks}"
         self._reach.has_trained = True  # Other ranks may train what this one's first batch does not reach.
         with self._replicas.round():
-            if shards and not isinstance(self._optimizer, tuple(RULES)):
-                known = ", ".join(kind.__name__ for kind in RULES)
-                raise ValueError(f"shard_optimizer needs one of {known}, not {type(self._optimizer).__name__}")
+            for optimizer in self._optimizers:
+                if shards and not isinstance(optimizer, tuple(RULES)):
+                    known = ", ".join(kind.__name__ for kind in RULES)
+                    raise ValueError(f"shard_optimizer needs one of {known}, not {type(optimizer).__name__}")
             self._replicas.adopt(self._loss_fn)
         if shards:
-            sharded_over[self._optimizer] = self._group
-        keep_own_parts(self._optimizer)
+            sharded_over.update(dict.fromkeys(self._optimizers, self._group))
+        keep_own_parts(*self._optimizers)
 
     def pickled_state(self) -> dict[str, Any]:
         return super().pickled_state() | {"process_group": self._group, "shard_optimizer": self._shards}
 
     @functools.cached_property
     def _replicas(self) -> Replicas:
-        limit = self._context.limit
+        limit = self._context.settings.clip_grad_norm
         settings = {"accumulate": self._accumulation.period, "clip_grad_norm": limit and float(limit)}
         settings |= {"shard_optimizer": self._shards, "strict": self._options.strict}
-        return Replicas(self._group, self._optimizer, settings)
+        settings |= {"skip_nonfinite or grad_scaler": self._context.skips}
+        return Replicas(self._group, self._optimizers, settings)
 
     @property
     def traffic(self) -> Traffic:
@@ -60,7 +61,7 @@ class DistributedStep(TrainStep):
         return DistributedPiecewiseStep(self._replicas, self._context)
 
     def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        if (count := len(parameters_of(self._optimizer))) != self._parameter_count and arguments:
+        if (count := len(self._optimizers.parameters())) != self._parameter_count and arguments:
             with self._replicas.round():  # for modules among the arguments, and a group that has been added
                 self._replicas.adopt(self._loss_fn, *arguments)
             self._parameter_count = count
@@ -93,7 +94,7 @@ class DistributedStep(TrainStep):
         if not isinstance(state.get("gradients"), Mapping):
             return state
         gradients, tables = dict(state["gradients"]), split_tables()
-        for number, parameter in enumerate(parameters_of(self._optimizer)):
+        for number, parameter in enumerate(self._optimizers.parameters()):
             table, gradient = tables.get(id(parameter)), gradients.get(number)
             if table and isinstance(gradient, torch.Tensor) and gradient.shape == table.whole:
                 gradients[number] = table.own_part(gradient)

@@ -15,6 +15,7 @@ from graphkiln.training.distributed import gradient_exchange
 from graphkiln.training.distributed.replicas import Replicas, Trained
 from graphkiln.training.distributed.state import keep_own_parts
 from graphkiln.training.loss.graph import Backward, LossGraph
+from graphkiln.training.loss.obstacles import Obstacle
 from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.sharding import split_tables
 from graphkiln.training.steps.context import StepContext
@@ -49,10 +50,14 @@ class DistributedWholeStep(WholeStep):
         self._agreed: tuple[Trained, ...] = ()
 
     def _new_snapshot(self) -> Snapshot:
-        self._divisions, self._tables = keep_own_parts(self._optimizer), split_tables()
-        self._parameters = parameters_of(self._optimizer)
+        self._divisions, self._tables = keep_own_parts(*self._optimizers), split_tables()
+        self._parameters = self._optimizers.parameters()
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
-        return super()._new_snapshot()
+        snapshot = super()._new_snapshot()
+        for tracer in snapshot.tracers:
+            if not self._divisions.keys().isdisjoint(map(id, parameters_of(tracer.optimizer))):
+                raise Obstacle(f"the optimizer {type(tracer.optimizer).__name__} is traced, but its state is divided")
+        return snapshot
 
     def _launch_for(self, graph: LossGraph, inputs: Sequence[Any], snapshot: Snapshot) -> tuple[Launch, Binding]:
         backward = self._backward = super()._backward_for(graph, inputs)
@@ -70,7 +75,7 @@ class DistributedWholeStep(WholeStep):
         if (graph := backward.imported.graph) not in self._readiness:
             self._readiness[graph] = _rows_by_readiness(backward)
         rows = {id(inputs[position]): count for position, count in self._readiness[graph].items()}
-        if self._accumulation.period > 1:  # Sums are dense.
+        if self._accumulation.keeps_sums:  # Sums are dense.
             rows = dict.fromkeys([*rows, *filter(self._numbers.__contains__, map(id, self._accumulation.pending))])
         counts = {key: count for key, count in rows.items() if count is not None and key not in self._tables}
         sizes = backward.imported.signature.sizes_for(inputs) if symbols_in(tuple(counts.values())) else None

@@ -61,7 +61,7 @@ class LossWatch:
         if self._is_active and scaler.is_enabled():
             raise RuntimeError(
                 "loss_fn calls GradScaler.scale, but the step would apply the scaled gradients as they are. "
-                "Return the loss unscaled. Autocast to bfloat16 needs no scaler."
+                "Return the loss unscaled, and give the scaler to train_step as grad_scaler."
             )
         return stock(scaler, *args, **kwargs)
 

@@ -15,16 +15,19 @@ from graphkiln.compat import dynamo, training_dynamo
 from graphkiln.compat.dynamo_cache import release_backend
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aten.naming import innermost_user_line
-from graphkiln.frontends.torch.aten.recurrent_ops import lengths_kept_symbolic
 from graphkiln.frontends.torch.capture import dynamo_events
-from graphkiln.frontends.torch.capture.custom_functions import prepare_first_traces
 from graphkiln.frontends.torch.capture.eviction import release_code
 from graphkiln.frontends.torch.capture.review import review
+from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
+from graphkiln.training.loss.deferred_calls import DeferredCall, calls_deferred
 from graphkiln.training.loss.fake_tensors import fake_results_corrected
 from graphkiln.training.loss.graph import LossGraph, mark_loss
+from graphkiln.training.loss.graph_breaks import construct_in
+from graphkiln.training.loss.guessed_branches import branches_guessed, reporting_wrong_guesses
 from graphkiln.training.loss.input_gradients import InputGradients, gradient_flags_traced
 from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
 from graphkiln.training.loss.results import loss_of
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
 
 Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
 # A graph break may lie on a rare branch, so capture is tried again whenever the calls have grown this many times.
@@ -37,12 +40,15 @@ class _NotCaptured(Exception):
     """Dynamo let a frame run as plain Python, where no update would happen."""
 
 
-def _marked_call(loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _marked_call(
+    loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], scale: torch.Tensor | None
+) -> tuple[Any, list[DeferredCall]]:
     if not torch.compiler.is_dynamo_compiling():
         raise _NotCaptured
+    deferred_calls: list[DeferredCall] = []  # `calls_deferred` finds it by this name.
     result = loss_fn(*args, **kwargs)
-    mark_loss(loss_of(result))
-    return result
+    mark_loss(loss_of(result) if scale is None else loss_of(result) * scale)
+    return result, deferred_calls
 
 
 def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,34 +60,42 @@ def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Capture:
-    """Calls `loss_fn` with `run` in place of its graph, or raises `Unsupported` before any of it has run."""
+    """Calls `loss_fn` with `run` in place of its graph, or raises `Unsupported` before any of it has run.
+
+    A call gives the result, and the calls that are still to be made. Gradients are those of the loss times `scale`.
+    """
 
     def __init__(
-        self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, run: Runner, always_retry: bool
+        self,
+        loss_fn: Callable[..., Any],
+        optimizers: OptimizerList,
+        run: Runner,
+        always_retry: bool,
+        dynamic: bool | None,
     ) -> None:
         self._loss_fn, self._always_retry = loss_fn, always_retry
         self._function = fresh_copy(_marked_call)
         # Dynamo holds the backend until this object is gone, so it must not hold the runner, and through it the model.
-        backend = _backend(weakref.WeakMethod(run), weakref.ref(optimizer))
-        self._compiled = torch.compile(self._function, backend=backend, fullgraph=True)
+        backend = _backend(weakref.WeakMethod(run), weakref.ref(optimizers))
+        self._compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=dynamic)
         weakref.finalize(self, release_backend, backend).atexit = False
         self._misses = self._retry_at = 0
         self._latest_break: tuple[str, str | None] = "", None
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], scale: torch.Tensor | None) -> Any:
         # Looking for compiled code directly saves torch.compile's wrapper and the settings, which cost more
         # than the guards of a small model.
         if training_dynamo.current_stance().stance != "force_eager":
             outer = training_dynamo.set_eval_frame(_RUN_ONLY)
             try:
-                return self._function(self._loss_fn, args, kwargs)
+                return self._function(self._loss_fn, args, kwargs, scale)
             except _NotCaptured:
                 pass
             finally:
                 training_dynamo.set_eval_frame(outer)
-        return self._compile_and_call(args, kwargs)
+        return self._compile_and_call(args, kwargs, scale)
 
-    def _compile_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _compile_and_call(self, args: Sequence[Any], kwargs: dict[str, Any], scale: torch.Tensor | None) -> Any:
         stance = training_dynamo.current_stance()
         if stance.stance not in ("default", "fail_on_recompile") or stance.backend is not None:
             raise Obstacle(f"the compiler's stance is {stance.backend or stance.stance}", needs_eager=True)
@@ -93,11 +107,13 @@ class Capture:
                 training_dynamo.fullgraph_call(),
                 training_dynamo.complete_guards(),
                 training_dynamo.whole_step_settings(),
-                lengths_kept_symbolic(),
+                whole_step_patches(),
                 gradient_flags_traced(),
                 fake_results_corrected(),
+                calls_deferred(),
+                branches_guessed(),
             ):
-                return self._compiled(self._loss_fn, args, kwargs)
+                return self._compiled(self._loss_fn, args, kwargs, scale)
         except _NotCaptured:
             raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None
         except AssertionError as error:
@@ -112,14 +128,14 @@ class Capture:
             why = str(error).strip().partition("\n")[0]
             if isinstance(error, dynamo.TorchRuntimeError) or training_dynamo.USER_ERROR_HINT in str(error):
                 raise SuspectedMistake(why, source) from error
-            self._latest_break = f"graph break: {why}", source
+            self._latest_break = f"graph break: {construct_in(str(error))}", source
         # Many models set something up in their first call, so the second is tried too.
         self._retry_at = RETRY_FACTOR * (self._misses - 1)
         raise Obstacle(*self._latest_break)
 
 
 def _backend(
-    runner: weakref.WeakMethod[Runner], optimizer: weakref.ref[torch.optim.Optimizer]
+    runner: weakref.WeakMethod[Runner], optimizers: weakref.ref[OptimizerList]
 ) -> Callable[..., Callable[..., Any]]:
     def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
         verdict = review(module, strict=True, is_whole_step=True)
@@ -127,7 +143,6 @@ def _backend(
         # Other ranks would not follow one that starts again for a handler.
         if refusal := verdict.refusal or (has_ranks and verdict.handler):
             return functools.partial(_refuse, refusal)
-        dynamo.guard_signs_of_zeros(module)
         graph = LossGraph(module)
         graph.recompiles = dynamo_events.recompiles(module)
         # Dynamo applies these after the graph has run, which would be after the update.
@@ -136,7 +151,7 @@ def _backend(
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
             graph.refusal = "the loss function calls backward or sets a gradient"
-        input_gradients = InputGradients(graph, first_inputs, optimizer)
+        input_gradients = InputGradients(graph, first_inputs, optimizers)
 
         def run_step(*inputs: Any) -> Sequence[Any]:
             run = runner()
@@ -144,9 +159,9 @@ def _backend(
             return input_gradients.run(run, inputs) if input_gradients.candidates else run(graph, inputs)
 
         # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
-        return verdict.completed(run_step, module, lambda handler: SuspectedMistake(handler.why, handler.source))
+        run = reporting_wrong_guesses(run_step, module)
+        return verdict.completed(run, module, lambda handler: SuspectedMistake(handler.why, handler.source))
 
-    dynamo.call_before_first_trace(graphkiln_train_step, prepare_first_traces)
     return graphkiln_train_step
 
 

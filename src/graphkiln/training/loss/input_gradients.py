@@ -15,6 +15,7 @@ import torch
 from graphkiln.compat import training_dynamo
 from graphkiln.compat.dynamo import ConstantVariable, InstructionTranslatorBase, TensorVariable
 from graphkiln.training.loss.graph import LossGraph
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
 
 
 def require_gradient(tensor: torch.Tensor) -> None:
@@ -66,22 +67,22 @@ def gradient_flags_traced() -> Iterator[None]:
         yield
 
 
-def _parameter_ids(optimizer: torch.optim.Optimizer | None) -> set[int]:
-    assert optimizer, "only its own step calls this code"
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+def _parameter_ids(optimizers: OptimizerList | None) -> set[int]:
+    assert optimizers, "only its own step calls this code"
+    return set(map(id, optimizers.parameters()))
 
 
 class InputGradients:
     """The inputs of one graph that the optimizer does not hold. Their gradients go to `grad`, as after `backward`."""
 
-    def __init__(self, graph: LossGraph, inputs: Sequence[Any], optimizer: weakref.ref[torch.optim.Optimizer]) -> None:
-        owned = _parameter_ids(optimizer())
+    def __init__(self, graph: LossGraph, inputs: Sequence[Any], optimizers: weakref.ref[OptimizerList]) -> None:
+        owned = _parameter_ids(optimizers())
         self.candidates = [i for i in graph.differentiated if id(inputs[i]) not in owned or not inputs[i].requires_grad]
         self._graph_for = functools.cache(graph.giving_gradients)
-        self._optimizer = optimizer
+        self._optimizers = optimizers
 
     def run(self, run: Callable[[LossGraph, Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
-        owned = _parameter_ids(self._optimizer())
+        owned = _parameter_ids(self._optimizers())
         positions = tuple(i for i in self.candidates if id(inputs[i]) not in owned and inputs[i].is_leaf)
         results = run(self._graph_for(positions), inputs)
         count = len(results) - len(positions)

@@ -34,10 +34,11 @@ def _call(loss_fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 class CompiledLoss:
     """Calls the loss function with graph breaks allowed, and records the code objects that it has run."""
 
-    def __init__(self, loss_fn: Callable[..., Any], target: str | None) -> None:
+    def __init__(self, loss_fn: Callable[..., Any], target: str | None, dynamic: bool | None) -> None:
         _release_abandoned()
         self._loss_fn, function = loss_fn, fresh_copy(_call)
-        self._compiled = torch.compile(function, backend=_compile_piece, options={"target": target} if target else None)
+        options: Any = {"target": target} if target else None
+        self._compiled = torch.compile(function, backend=_compile_piece, dynamic=dynamic, options=options)
         self._codes = _in_use[id(self)] = {id(function.__code__): function.__code__}
         weakref.finalize(self, _abandon, id(self)).atexit = False
 

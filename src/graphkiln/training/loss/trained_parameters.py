@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from graphkiln.frontends.torch.reachability import reachable, reachable_modules
-from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
 
 
 class Reach:
     """Refuses a step whose loss is computed from other weights than its optimizer's."""
 
-    def __init__(self, loss_fn: Any, optimizer: torch.optim.Optimizer, expected: Collection[int]) -> None:
+    def __init__(self, loss_fn: Any, optimizers: OptimizerList, expected: Collection[int]) -> None:
         """A copy of a step `expected` to reach the parameters with these numbers, since its original did."""
-        self._loss_fn, self._optimizer, self._expected = loss_fn, optimizer, set(expected)
+        self._loss_fn, self._optimizers, self._expected = loss_fn, optimizers, set(expected)
         self.arguments: tuple[Any, ...] = ()  # of the running call
         self.has_trained = False
 
@@ -33,7 +33,8 @@ class Reach:
                     "still uses the original model. Make a new step for the copied model and optimizer, or let "
                     "loss_fn be a module, a method or a functools.partial that holds the whole model."
                 )
-            if not trained and not (numbers and (self.has_trained or self._optimizer.state)):
+            has_state = any(optimizer.state for optimizer in self._optimizers)
+            if not trained and not (numbers and (self.has_trained or has_state)):
                 raise RuntimeError(
                     "The loss reaches none of the optimizer's parameters, so the step would train nothing. "
                     "They are frozen or unused, or loss_fn uses another model than the optimizer's, "
@@ -46,4 +47,4 @@ class Reach:
         modules = reachable_modules(*roots)
         held = (parameter for module in modules for parameter in module.parameters(recurse=False))
         found = set(map(id, itertools.chain(trained, reachable(*roots), held)))
-        return {number for number, parameter in enumerate(parameters_of(self._optimizer)) if id(parameter) in found}
+        return {number for number, parameter in enumerate(self._optimizers.parameters()) if id(parameter) in found}

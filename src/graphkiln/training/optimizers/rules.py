@@ -6,7 +6,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import lr_scheduler
 
+from graphkiln.compat.training import GLOBAL_STEP_HOOKS, step_hooks_of
 from graphkiln.ir import Node
 from graphkiln.ir.library import optimizers
 from graphkiln.training.optimizers.lamb import Lamb, step_count_dtype
@@ -19,12 +21,13 @@ STEP_COUNT = "step"
 class Form(NamedTuple):
     """The settings of a parameter group that change the compiled update. The others are run-time scalars."""
 
+    rule: "Rule"
     state: tuple[str | None, ...]  # keys of `optimizer.state`, as the update takes them; None where unused
     decays: bool
     switches: tuple[bool, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """`update` takes the weight, the gradient, the state, the numbers and, by name, the switches."""
 
@@ -36,7 +39,7 @@ class Rule:
 
     def form(self, group: Group) -> Form:
         switches = tuple([bool(group[key]) for key in self.switches.values()])
-        return Form(self.state(group), bool(group["weight_decay"]), switches)
+        return Form(self, self.state(group), bool(group["weight_decay"]), switches)
 
 
 def _adam_numbers(group: Group) -> tuple[Any, ...]:
@@ -83,7 +86,22 @@ RULES: dict[type[torch.optim.Optimizer], Rule] = {
 }
 
 
+def rule_for(optimizer: torch.optim.Optimizer) -> Rule | None:
+    """None if its `step` may do anything else than the rule, and so has to be traced."""
+    if type(optimizer) not in RULES or any(step_hooks_of(optimizer)) or any(GLOBAL_STEP_HOOKS):
+        return None
+    return None if "step" in optimizer.__dict__ and has_replaced_step(optimizer) else RULES[type(optimizer)]
+
+
+def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
+    """A stock scheduler wraps `step` only to note that it was called."""
+    step: Any = optimizer.step
+    is_schedulers = getattr(step, "__globals__", None) is lr_scheduler.__dict__
+    return getattr(step, "__wrapped__" if is_schedulers else "__func__", None) is not type(optimizer).step
+
+
 def initial_state(optimizer: torch.optim.Optimizer, group: Group, parameter: torch.Tensor, key: str) -> torch.Tensor:
     if key == STEP_COUNT:
-        return torch.zeros((), dtype=step_count_dtype(group), device=parameter.device if group.get("fused") else "cpu")
+        device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        return torch.zeros((), dtype=step_count_dtype(group), device=device)
     return torch.full_like(parameter, optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
 from graphkiln.training.optimizers.parameters import is_like
 
 
@@ -25,25 +26,32 @@ class Accumulation:
 
     batches: tuple[Batch, ...] = ()
     is_changed = False  # since the running call began
-    _optimizer: torch.optim.Optimizer
-    _origin: tuple[Any, Any] | None = None  # the optimizer's state and first group, as the latest call saw them
+    _optimizers: OptimizerList
+    _origins: Sequence[tuple[Any, Any]] = ()  # each optimizer's state and first group, as the latest call saw them
 
     def __init__(self, period: int) -> None:
         self.period = period
+        self.divisor = period  # of each call's loss
+        self.keeps_sums = period > 1
         self.calls = 0  # since the last update
         # The memory outlives an update, so that programs keep their addresses.
         self.sums: dict[torch.Tensor, torch.Tensor] = {}
         self.pending: dict[torch.Tensor, None] = {}  # the parameters whose sums count, as an ordered set
 
-    def follow(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._origin = (optimizer.state, optimizer.param_groups[0]) if self.calls else None
+    def follow(self, optimizers: OptimizerList) -> None:
+        self._optimizers = optimizers
+        self._origins = [(optimizer.state, optimizer.param_groups[0]) for optimizer in optimizers if self.calls]
+
+    def schedule(self, is_due: bool) -> None:
+        """Lets a trainer say whether the next call updates. Such a caller weights its losses itself."""
+        self.notice_rollback()
+        self.period = self.calls + (1 if is_due else 2)
+        self.keeps_sums |= not is_due
 
     def notice_rollback(self) -> None:
         """`load_state_dict` replaces both objects. Unlike a hook, that also shows through a wrapped optimizer."""
-        if self._origin:
-            state, group = self._origin
-            if state is not self._optimizer.state and group is not self._optimizer.param_groups[0]:
+        for optimizer, (state, group) in zip(self._optimizers, self._origins, strict=False):
+            if state is not optimizer.state and group is not optimizer.param_groups[0]:
                 self.discard()
 
     def require_unchanged(self) -> None:
@@ -65,7 +73,7 @@ class Accumulation:
         else:
             self.calls, self.is_changed = self.calls + 1, True
             self.pending.update(dict.fromkeys(trained))
-            self.follow(self._optimizer)
+            self.follow(self._optimizers)
 
     def discard(self) -> None:
         if self.calls:
@@ -76,7 +84,7 @@ class Accumulation:
         pending, sums = dict.fromkeys(sums), self.sums | sums if sums else self.sums
         # No call lies between these writes, so no signal handler can run between them.
         self.calls, self.pending, self.sums, self.batches = calls, pending, sums, batches
-        self._origin, self.is_changed = None, True
+        self._origins, self.is_changed = (), True
 
     def sum_for(self, parameter: torch.Tensor) -> torch.Tensor:
         known = self.sums.get(parameter)

@@ -1,6 +1,7 @@
 """The fallback: an eager training loop, with the loss function compiled in pieces between its graph breaks."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,7 +15,6 @@ from graphkiln.training.loss.backward_calls import LossWatch, NeedsEager, mentio
 from graphkiln.training.loss.piecewise import CompiledLoss
 from graphkiln.training.loss.results import loss_of
 from graphkiln.training.optimizers.closures import StartingPoint, copied, may_ask_for_closure, needs_closure
-from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.steps.accumulation import Batch
 from graphkiln.training.steps.buffers import buffers_restored_on_failure
 from graphkiln.training.steps.context import StepContext
@@ -24,11 +24,12 @@ class PiecewiseStep:
     """Uses PyTorch's autograd, clipping and `optimizer.step`. A call that fails still changes nothing."""
 
     def __init__(self, context: StepContext) -> None:
-        self._loss_fn, self._optimizer, self._accumulation = context.loss_fn, context.optimizer, context.accumulation
-        self._deferral, self._reach, self._limit = context.deferral, context.reach, context.limit
-        self.compiled_loss = CompiledLoss(context.loss_fn, context.options.target)
+        self._loss_fn, self._optimizers, self._accumulation = context.loss_fn, context.optimizers, context.accumulation
+        self._deferral, self._reach, self._context = context.deferral, context.reach, context
+        self.compiled_loss = CompiledLoss(context.loss_fn, context.settings.options.target, context.settings.dynamic)
         self.watch = LossWatch()
-        self.needs_closure = needs_closure(context.optimizer)
+        self._optimizer, *others = context.optimizers  # Only a step's sole optimizer gets a closure.
+        self.needs_closure = False if others else needs_closure(self._optimizer)
         self._may_call_backward = mentions_backward(context.loss_fn)
         self._dynamo_fails = False
 
@@ -60,7 +61,7 @@ class PiecewiseStep:
     @contextmanager
     def _sums_in_grad(self) -> Iterator[list[torch.Tensor]]:
         """They are copies, since a backward pass or an update may fail halfway."""
-        accumulation, parameters = self._accumulation, parameters_of(self._optimizer)
+        accumulation, parameters = self._accumulation, self._optimizers.parameters()
         try:
             for parameter in parameters:
                 parameter.grad = accumulation.sums[parameter].clone() if parameter in accumulation.pending else None
@@ -94,18 +95,22 @@ class PiecewiseStep:
         return result
 
     def _differentiate(self, args: Sequence[Any], kwargs: dict[str, Any], is_compiled: bool) -> Any:
+        scale = self._context.scaling.scale() if self._context.scaling else None
+
         def differentiate() -> Any:
             result = self.compiled_loss(args, kwargs) if is_compiled else self._loss_fn(*args, **kwargs)
-            loss, period = loss_of(result), self._accumulation.period
+            loss, divisor = loss_of(result) if scale is None else loss_of(result) * scale, self._accumulation.divisor
             with autocast_disabled():  # The caller's covers the forward pass alone.
-                (loss / period if period > 1 else loss).backward()
+                (loss / divisor if divisor > 1 else loss).backward()
             return result
 
         return self.watch.run(differentiate, is_compiled)
 
     def _update(self, parameters: list[torch.Tensor], calls: int, batches: Sequence[Batch], is_compiled: bool) -> None:
-        self._finish_gradients(parameters)
-        if self.needs_closure is False:
+        norm, overflowed = self._finish_gradients(parameters)
+        if overflowed:
+            self._commit()
+        elif self.needs_closure is False:
             self._commit()
             self._step_optimizer()
         else:
@@ -119,6 +124,9 @@ class PiecewiseStep:
                 start.restore()
                 raise
         self._accumulation.discard()
+        self._context.outcome.norm = norm
+        self._context.note_overflow(overflowed)
+        self._optimizers.note_update(overflowed)
 
     def _steps_without_closure(self, start: StartingPoint) -> bool:
         try:
@@ -139,7 +147,7 @@ class PiecewiseStep:
             )
 
         def evaluate() -> torch.Tensor:
-            parameters = parameters_of(self._optimizer)
+            parameters = self._optimizers.parameters()
             for parameter in parameters:
                 parameter.grad = None
             losses = [loss_of(self._differentiate(args, kwargs, is_compiled)).detach() for args, kwargs, _ in batches]
@@ -149,19 +157,35 @@ class PiecewiseStep:
         self._step_optimizer(closure=start.closure(self._joint_loss([batch.loss for batch in batches]), evaluate))
         self.needs_closure = True
 
-    def _finish_gradients(self, parameters: list[torch.Tensor]) -> None:
+    def _finish_gradients(self, parameters: list[torch.Tensor]) -> tuple[torch.Tensor | None, bool]:
+        """Gives their norm before clipping, and whether the update is to be skipped."""
         self._exchange(parameters)
-        if self._limit is not None:
-            self._clip(_with_gradients(parameters), self._limit)
+        trained, context, norm = _with_gradients(parameters), self._context, None
+        if context.scaling:
+            inverse = context.scaling.inverse_scale()
+            for parameter in trained:
+                parameter.grad.mul_(inverse)
+        overflowed = context.skips and not self._are_finite(trained)
+        if (limit := context.settings.clip_grad_norm) is not None:
+            norm = self._norm(trained)
+            if limit < math.inf:
+                torch.nn.utils.clip_grads_with_norm_(trained, limit, norm)
+        if context.settings.clip_grad_value is not None and trained:
+            torch.nn.utils.clip_grad_value_(trained, context.settings.clip_grad_value)
+        return norm, overflowed
 
     def _exchange(self, parameters: list[Any]) -> None:
         """For other ranks, if there are any."""
 
-    def _clip(self, trained: list[Any], limit: float) -> None:
-        torch.nn.utils.clip_grad_norm_(trained, limit)
+    def _are_finite(self, trained: list[Any]) -> bool:
+        gradients = (parameter.grad for parameter in trained)
+        return all((grad.coalesce().values() if grad.is_sparse else grad).isfinite().all() for grad in gradients)
+
+    def _norm(self, trained: list[Any]) -> torch.Tensor:
+        return torch.nn.utils.get_total_norm([parameter.grad for parameter in trained])
 
     def _joint_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
-        first, *others = (loss / self._accumulation.period for loss in losses)
+        first, *others = (loss / self._accumulation.divisor for loss in losses)
         return sum(others, first)
 
     def _commit(self) -> None:
@@ -170,7 +194,8 @@ class PiecewiseStep:
 
     def _step_optimizer(self, **closure: Any) -> None:
         with nullcontext() if closure else autocast_disabled():
-            self._optimizer.step(**closure)
+            for optimizer in self._optimizers:
+                optimizer.step(**closure)
 
     def raise_users_error(self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Exception) -> None:
         """Runs the loss function only to see what it raises."""
@@ -180,7 +205,7 @@ class PiecewiseStep:
 
 
 def _with_gradients(parameters: list[torch.Tensor]) -> list[Any]:
-    return [parameter for parameter in parameters if parameter.grad is not None]
+    return [parameter for parameter in dict.fromkeys(parameters) if parameter.grad is not None]
 
 
 def _generators_now() -> Callable[[], None]:

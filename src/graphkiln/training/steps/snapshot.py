@@ -1,7 +1,8 @@
-"""An optimizer's groups and state at one moment, with a quick test of whether they are still the same."""
+"""The optimizers' groups and state at one moment, with a quick test of whether they are still the same."""
 
 from array import array
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -10,21 +11,24 @@ import torch
 from graphkiln.compat.training import gradient_hooks_of
 from graphkiln.frontends.torch.aten.layouts import is_plain
 from graphkiln.training.loss.obstacles import Obstacle
-from graphkiln.training.optimizers.parameters import parameters_of
-from graphkiln.training.optimizers.rules import RULES
+from graphkiln.training.optimizers.rules import Rule, rule_for
+from graphkiln.training.optimizers.tracing.tracer import OptimizerTracer
 
 _address_of = torch.Tensor.data_ptr
 _gradient_of = attrgetter("grad")
 _flatten = chain.from_iterable
 
 
-def _members(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """Every object whose replacement makes an address stale."""
-    state = optimizer.state
-    members = [*state, *_flatten(map(dict.values, state.values()))]
-    for group in optimizer.param_groups:
-        members.append(group)
-        members += group["params"]
+def _members(optimizers: Iterable[torch.optim.Optimizer], rules: Iterable[Rule | None]) -> list[Any]:
+    """Every object whose replacement makes an address stale. Without a rule, a tracer watches the state."""
+    members: list[Any] = []
+    for optimizer, rule in zip(optimizers, rules, strict=True):
+        if rule:
+            members += optimizer.state
+            members += _flatten(map(dict.values, optimizer.state.values()))
+        for group in optimizer.param_groups:
+            members.append(group)
+            members += group["params"]
     return members
 
 
@@ -35,17 +39,24 @@ def _has_address(value: Any) -> bool:
 class Snapshot:
     """Guards the addresses that programs hold, and keeps the hyperparameters in an array that they read."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.rule = RULES[type(optimizer)]
-        self._optimizer, self._groups = optimizer, list(optimizer.param_groups)
-        self._parameters = parameters_of(optimizer)
-        self.group_numbers = {id(weight): n for n, group in enumerate(self._groups) for weight in group["params"]}
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer], tracers: Sequence[OptimizerTracer]) -> None:
+        """Each optimizer comes with a tracer, which is used only if it has no rule."""
+        self._optimizers, self._rules = optimizers, list(map(rule_for, optimizers))
+        self.tracers = [tracer for tracer, rule in zip(tracers, self._rules, strict=True) if not rule]
+        self.groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+        self._parameters = [weight for _, group in self.groups for weight in group["params"]]
+        self.group_numbers = {id(x): n for n, (_, group) in enumerate(self.groups) for x in group["params"]}
         if len(self.group_numbers) < len(self._parameters):
             raise Obstacle("the optimizer lists a parameter twice")
-        if any(group.get("differentiable") or group.get("capturable") for group in self._groups):
-            raise Obstacle("the optimizer is differentiable or capturable")
-        self.forms = tuple(map(self.rule.form, self._groups))
-        self._members = _members(optimizer)
+        if any(group.get("differentiable") for _, group in self.groups):
+            raise Obstacle("the optimizer is differentiable")
+        rules = [(rule_for(optimizer), group) for optimizer, group in self.groups]
+        self._ruled = [(rule, group) for rule, group in rules if rule]
+        self.forms = tuple(rule.form(group) if rule else None for rule, group in rules)
+        self._ruled_forms = list(filter(None, self.forms))
+        counts = (len(rule.numbers(group)) if rule else 0 for rule, group in rules)
+        self.number_starts = tuple(accumulate(counts, initial=0))
+        self._members = _members(optimizers, self._rules)
         self._tensors = list(dict.fromkeys(filter(_has_address, self._members)))
         self._addresses = list(map(_address_of, self._tensors))
         # While these live, no other tensor can take their place at the same address.
@@ -56,12 +67,13 @@ class Snapshot:
         self.numbers = self._read_numbers()
 
     def is_current(self) -> bool:
-        members = _members(self._optimizer)
+        members = _members(self._optimizers, self._rules)
         return (
-            len(members) == len(self._members)
+            list(map(rule_for, self._optimizers)) == self._rules
+            and len(members) == len(self._members)
             and all(map(is_, members, self._members))
             and list(map(_address_of, self._tensors)) == self._addresses
-            and tuple(map(self.rule.form, self._groups)) == self.forms
+            and [rule.form(group) for rule, group in self._ruled] == self._ruled_forms
         )
 
     def has_gradient_hooks(self) -> bool:
@@ -83,4 +95,4 @@ class Snapshot:
         self.numbers[:] = self._read_numbers()
 
     def _read_numbers(self) -> "array[float]":
-        return array("d", [*_flatten(map(self.rule.numbers, self._groups))])
+        return array("d", [number for rule, group in self._ruled for number in rule.numbers(group)])

@@ -8,25 +8,26 @@ from typing import Any, TypeVar
 
 import torch
 
-from graphkiln.compat.training import HAS_STEPPED
 from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.aot.second_derivatives import SecondDerivative
-from graphkiln.frontends.torch.aten.devices import Options
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.backend import CompiledParts
 from graphkiln.ir.locations import portable
 from graphkiln.training.loss.capture import Capture
+from graphkiln.training.loss.deferred_calls import make_calls
+from graphkiln.training.loss.graph_breaks import construct_in
 from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
 from graphkiln.training.loss.results import detached
 from graphkiln.training.loss.trained_parameters import Reach
-from graphkiln.training.optimizers.parameters import parameters_of
+from graphkiln.training.optimizers.optimizer_list import OptimizerList
 from graphkiln.training.steps import advice, checkpoints
 from graphkiln.training.steps.accumulation import Accumulation, ChangedDuringCall
-from graphkiln.training.steps.context import StepContext
+from graphkiln.training.steps.context import Outcome, Settings, StepContext
 from graphkiln.training.steps.hooks import refuse_foreign_code
+from graphkiln.training.steps.loss_scaling import LossScaling
 from graphkiln.training.steps.piecewise import PiecewiseStep
 from graphkiln.training.steps.signals import SignalDeferral
 from graphkiln.training.steps.whole_graph import WholeStep
@@ -48,37 +49,41 @@ class TrainStep(Inspectable):
     def __init__(
         self,
         loss_fn: Callable[..., Any],
-        optimizer: torch.optim.Optimizer,
+        optimizers: OptimizerList,
         accumulation: Accumulation,
-        limit: float | None,
-        memory_budget: int | None,
-        options: Options,
-        source: str,
+        settings: Settings,
         reached: Sequence[int] = (),
     ) -> None:
-        self._loss_fn, self._optimizer, self._accumulation = loss_fn, optimizer, accumulation
-        self._options, self._source = options, source
-        accumulation.follow(optimizer)
-        deferral, reach = SignalDeferral(accumulation.require_unchanged), Reach(loss_fn, optimizer, reached)
-        self._context = StepContext(loss_fn, optimizer, accumulation, deferral, reach, limit, memory_budget, options)
+        self._loss_fn, self._optimizers, self._accumulation = loss_fn, optimizers, accumulation
+        self._options, self._source = settings.options, settings.source
+        accumulation.follow(optimizers)
+        deferral, reach = SignalDeferral(accumulation.require_unchanged), Reach(loss_fn, optimizers, reached)
+        scalers = filter(None, (settings.grad_scaler, *(wrapper.scaler for wrapper in optimizers.wrappers)))
+        settings = settings._replace(grad_scaler=(scaler := next(scalers, None)))
+        is_scaled = scaler is not None and scaler.is_enabled()
+        self._scaling = LossScaling(scaler, optimizers.parameters()[0].device) if scaler and is_scaled else None
+        self._outcome = Outcome()
+        self._context = StepContext(
+            loss_fn, optimizers, accumulation, deferral, reach, settings, self._scaling, self._outcome
+        )
         self._deferral, self._reach, self._whole = deferral, reach, self._new_whole_step()
-        self._capture = Capture(loss_fn, optimizer, self._whole.run, always_retry=options.strict)
+        self._capture = Capture(loss_fn, optimizers, self._whole.run, self._options.strict, settings.dynamic)
         self._obstacles: dict[Fallback, None] = {}  # an ordered set
         self._pieces_lack_derivatives = False
         self._lock = threading.RLock()
 
     def pickled_state(self) -> dict[str, Any]:
         """The arguments of `train_step`, and the accumulated gradients."""
+        first, *others = self._optimizers
         return {
+            **self._context.settings._asdict(),
             "loss_fn": self._loss_fn,
-            "optimizer": self._optimizer,
-            "clip_grad_norm": self._context.limit,
-            "memory_budget": self._context.memory_budget,
+            "optimizer": [first, *others] if others else first,
             "options": self._options._asdict(),
             "process_group": None,
             "source": portable(self._source),
             "reached": self._reach.expected_of_copy(),
-            "state_dict": checkpoints.saved_state(self._accumulation, parameters_of(self._optimizer), True),
+            "state_dict": checkpoints.saved_state(self._accumulation, self._optimizers.parameters(), True),
         }
 
     @functools.cached_property
@@ -122,12 +127,14 @@ class TrainStep(Inspectable):
             self._deferral.end()
 
     def _call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        refuse_foreign_code(self._optimizer)
-        result = self._capture(args, kwargs)
+        refuse_foreign_code()
+        result, deferred_calls = self._capture(args, kwargs, self._scaling.scale() if self._scaling else None)
         if self._whole.unreviewed:
             self._whole.review(result)
         if not self._accumulation.calls:
-            self._optimizer.__dict__[HAS_STEPPED] = True
+            self._optimizers.note_update(self._outcome.was_skipped)
+        if deferred_calls:
+            make_calls(deferred_calls)
         return result
 
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -158,7 +165,7 @@ class TrainStep(Inspectable):
         if line := self._pieces.watch.backward_line:
             obstacle = Obstacle("the loss function calls backward", line, needs_eager=True)
         if (fallback := self._fallback_for(obstacle)) not in self._obstacles:
-            advice.warn(fallback)
+            advice.warn(fallback, self._context.settings.memory_budget)
             self._obstacles[fallback] = None
 
     @_outside_dynamo
@@ -168,8 +175,16 @@ class TrainStep(Inspectable):
         It does nothing if there have been no calls since the last update. The optimizer's own `step` does the work.
         """
         with self._lock:
-            if self._accumulation.period > 1:
+            if self._accumulation.keeps_sums:
                 self._attempt(self._flush)
+
+    def leave_in_grad(self) -> None:
+        """Adds the accumulated gradients to each parameter's `grad`, for a trainer that updates by itself."""
+        with self._lock:
+            for parameter in self._accumulation.pending:
+                total = self._accumulation.sums[parameter]
+                parameter.grad = total.clone() if parameter.grad is None else parameter.grad + total
+            self._accumulation.discard()
 
     def _flush(self) -> None:
         if self._accumulation.calls:
@@ -186,7 +201,7 @@ class TrainStep(Inspectable):
         """A copy of the accumulated gradients and their count. Save the model's and the optimizer's beside it."""
         with self._lock:
             with_batches = bool(self._accumulation.batches) and self._pieces.needs_closure is not None
-            state = checkpoints.saved_state(self._accumulation, parameters_of(self._optimizer), with_batches)
+            state = checkpoints.saved_state(self._accumulation, self._optimizers.parameters(), with_batches)
             return state | {checkpoints.PART: self._part} if self._part and state["calls"] else state
 
     @_outside_dynamo
@@ -199,9 +214,7 @@ class TrainStep(Inspectable):
             raise TypeError(f"load_state_dict takes what a step's state_dict gives, not a {type(state).__name__}")
         with self._lock:
             self._whole.forget_addresses()
-            checkpoints.load_state(
-                self._accumulation, parameters_of(self._optimizer), self._own_part(state), self._part
-            )
+            checkpoints.load_state(self._accumulation, self._optimizers.parameters(), self._own_part(state), self._part)
 
     def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         return state
@@ -209,6 +222,17 @@ class TrainStep(Inspectable):
     def whole_state_dict(self) -> dict[str, Any]:
         """What `graphkiln.whole_state_dict` gives for the step."""
         return self.state_dict()
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The joint norm of the latest update's gradients, before clipping. None without `clip_grad_norm`."""
+        with self._lock:
+            return None if self._outcome.norm is None else self._outcome.norm.clone()
+
+    @property
+    def was_skipped(self) -> bool:
+        """Whether `skip_nonfinite` or `grad_scaler` has dropped the latest update."""
+        return self._outcome.was_skipped
 
     @property
     def loss_fn(self) -> Callable[..., Any]:
@@ -232,7 +256,7 @@ class TrainStep(Inspectable):
             built=[*whole.executables, *pieces.executables],
             shown=[whole.latest] if whole.latest else pieces.executables,
             fallbacks=[*self._obstacles, *eager_graphs(pieces)],
-            graph_breaks=pieces.graph_breaks,
+            graph_breaks=[replace(reason, why=construct_in(reason.why)) for reason in pieces.graph_breaks],
             recompiles=[
                 *(replace(reason, source=reason.source or self._source) for reason in whole.recompiles),
                 *pieces.recompiles,

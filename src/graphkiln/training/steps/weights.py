@@ -9,27 +9,29 @@ import torch
 from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain
 from graphkiln.training.loss.obstacles import Obstacle
 from graphkiln.training.optimizers.parameters import describe, is_like
-from graphkiln.training.optimizers.rules import STEP_COUNT, Form, Rule, initial_state
+from graphkiln.training.optimizers.rules import STEP_COUNT, Form, Group, initial_state
 from graphkiln.training.steps.update import Target
 
 
 @dataclass
 class Weight:
-    """A trained parameter, with its optimizer state and its accumulated gradient."""
+    """A trained parameter, with its optimizer state and its accumulated gradient.
+
+    With no `group`, it is another tensor that a traced optimizer uses.
+    """
 
     parameter: torch.Tensor
     position: int | None
-    group: int
+    group: int | None
     memory: dict[str, torch.Tensor] = field(default_factory=dict)  # by role, or by key of the state
     new_state: dict[str, torch.Tensor] = field(default_factory=dict)  # the optimizer's once a step succeeds
 
-    def add_state(self, optimizer: torch.optim.Optimizer, rule: Rule, form: Form, model: torch.Tensor) -> None:
+    def add_state(self, optimizer: torch.optim.Optimizer, group: Group, form: Form, model: torch.Tensor) -> None:
         """`model` is what the state looks like: the parameter, or this rank's shard of it."""
         state = optimizer.state.get(self.parameter, {})
         for key in filter(None, form.state):
             value = state.get(key)
-            if value is None and (not state or rule.marks_first_step):
-                group = optimizer.param_groups[self.group]
+            if value is None and (not state or form.rule.marks_first_step):
                 value = self.new_state[key] = initial_state(optimizer, group, model, key)
             is_count = isinstance(value, torch.Tensor) and value.ndim == 0 and value.is_floating_point()
             if value is None or not (is_count if key == STEP_COUNT else is_like(value, model)):

@@ -15,7 +15,7 @@ from graphkiln.compat.operators import schema_of
 from graphkiln.compat.tensors import suggest_memory_format
 from graphkiln.frontends.torch.aten import upsampling
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
-from graphkiln.frontends.torch.tracing import masks
+from graphkiln.frontends.torch.tracing import foreach, masks
 
 aten = torch.ops.aten
 _EXPORTED_UPSAMPLES = {getattr(aten, name).vec: mode for (mode, _), name in upsampling.ATEN_NAMES.items()}
@@ -115,6 +115,7 @@ def _unique_slices(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 # For ATen ops. Each gives NotImplemented if the op can stay as it is.
 OPS: dict[Any, Callable[..., Any]] = {
     **masks.WITHOUT_MASKS,
+    **foreach.ONE_BY_ONE,
     aten.max_unpool2d.default: _max_unpool,
     **{op: functools.partial(_unique_slices, op) for op in (aten.unique_dim.default, aten.unique_consecutive.default)},
 }

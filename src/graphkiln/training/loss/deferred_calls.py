@@ -1,0 +1,211 @@
+"""Calls that only report, such as `print`, are taken out of the loss function and made after the program.
+
+Dynamo's trace lists each with copies of its arguments. They are made in their order, and as if from their own lines.
+"""
+
+import dis
+import functools
+import inspect
+import operator
+import re
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from graphkiln.compat import dynamo
+from graphkiln.compat import training_bytecode as bytecode
+from graphkiln.compat.dynamo import ConstantVariable, TensorVariable
+from graphkiln.compat.training_bytecode import Intercepted, Loaded, Promised, TupleVariable, is_unread, object_of
+
+# The caller, the owner, the name of its method or None to call the owner itself, and the arguments.
+DeferredCall = tuple[Callable[..., Any], Any, str | None, tuple[Any, ...], dict[str, Any]]
+_LEVELS = "debug|info|warning|warn|error|critical|log"
+# Methods that give None, by the package and the name of a class. With no class, they are functions of the package.
+_REPORTERS = {
+    ("logging", "Logger"): _LEVELS,
+    ("logging", "LoggerAdapter"): _LEVELS,
+    ("logging", None): _LEVELS,
+    ("lightning", "LightningModule"): "log|log_dict|print",
+    ("pytorch_lightning", "LightningModule"): "log|log_dict|print",
+    ("loguru", "Logger"): _LEVELS,
+    ("torch", "SummaryWriter"): r"add_\w+",
+    ("tqdm", "tqdm"): "write|set_postfix|set_description",
+    ("wandb", "Run"): "log",
+    ("wandb", None): "log",
+}
+_METRICS = {("torchmetrics", "Metric"), ("torchmetrics", "MetricCollection")}
+# Among the arguments of a deferred call, these are deferred too.
+_FORMATTERS = str, repr, format, round, float, int
+_FORMATTING_METHODS = "tolist", "numpy"
+(_REMAINDER,) = (step.arg for step in dis.get_instructions(lambda a, b: a % b) if step.opname == "BINARY_OP")
+_Appended = dict[int, list[Any] | None]  # the lists with deferred appends, by id; None if the loss reads one
+
+
+class _ResultOf:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def make_calls(calls: Sequence[DeferredCall]) -> None:
+    results: list[Any] = []
+
+    def resolved(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: resolved(item) for key, item in value.items()}
+        if type(value) in (tuple, list):
+            return type(value)(map(resolved, value))
+        return results[value.number] if type(value) is _ResultOf else value
+
+    for caller, owner, method, args, kwargs in calls:
+        results.append(caller(getattr(owner, method) if method else owner, resolved(args), resolved(kwargs)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _caller_at(file: str, line: int, name: str) -> Callable[..., Any]:
+    """Loggers and warnings name the frame that calls them."""
+    template = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+    return types.FunctionType(template.__code__.replace(co_filename=file, co_firstlineno=line, co_name=name), {})
+
+
+def _kinds(value: Any) -> list[tuple[str, str | None]]:
+    if inspect.ismodule(value):
+        return [(value.__name__, None)]
+    bases = (value if isinstance(value, type) else type(value)).__mro__
+    return [(str(base.__module__).partition(".")[0], base.__name__) for base in bases]
+
+
+def _defer(tx: Any, args: Sequence[Any], kwargs: dict[str, Any], owner: Any, method: str | None = None) -> Promised:
+    given = TupleVariable([_copy(tx, argument) for argument in args])
+    named = {ConstantVariable.create(name): _copy(tx, argument) for name, argument in kwargs.items()}
+    caller = Loaded(_caller_at(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name))
+    call = TupleVariable([caller, owner, Loaded(method), given, bytecode.ConstDictVariable(named)])
+    calls = tx.output.root_tx.symbolic_locals["deferred_calls"]
+    calls.call_method(tx, "append", [call], {})
+    return Promised(len(calls.items) - 1)
+
+
+def _reporter(owner: Any, method: str | None = None) -> Intercepted:
+    def on_call(tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        _defer(tx, args, kwargs, owner, method)
+        return ConstantVariable.create(None)
+
+    return Intercepted(on_call)
+
+
+def _reference(variable: Any) -> Any:
+    return Loaded(origin=variable.source) if is_unread(variable) else variable
+
+
+def _copy(tx: Any, variable: Any) -> Any:
+    """An argument as it is now. The rest of the step may write to it."""
+    may_hold_tensors = isinstance(object_of(variable), torch.Tensor | list | dict | tuple)
+    if is_unread(variable) and variable.source and not may_hold_tensors:
+        return _reference(variable)
+    kind = type(variable := variable.realize())
+    if kind is Promised:
+        return Loaded(_ResultOf(variable.number))
+    if kind is TensorVariable:
+        return variable.call_method(tx, "detach", [], {}).call_method(tx, "clone", [], {})
+    if kind is bytecode.StringFormatVariable:
+        return _copy(tx, _defer(tx, variable.sym_args, variable.sym_kwargs, Loaded(variable.format_string), "format"))
+    if kind in (TupleVariable, bytecode.ListVariable):
+        return kind([_copy(tx, item) for item in variable.items])
+    if kind is bytecode.ConstDictVariable and variable.python_type() is dict:
+        keys = variable.unpack_var_sequence(tx)
+        return kind({key: _copy(tx, variable.call_method(tx, "__getitem__", [key], {})) for key in keys})
+    return variable
+
+
+def _is_reporting_function(value: Any) -> bool:
+    return value is print or value is warnings.warn
+
+
+def _is_in_report(tx: Any) -> bool:
+    """Whether the arguments of a deferred call are being computed."""
+    return any(type(x) is Intercepted or _is_reporting_function(object_of(x)) for x in tx.stack)
+
+
+def _load_attribute(appended: _Appended, stock: Callable[..., None], tx: Any, name: str) -> None:
+    owner = tx.stack[-1]
+    kinds = _kinds(object_of(owner))
+    is_reporter = any(re.fullmatch(_REPORTERS.get(kind, ""), name) for kind in kinds)
+    if is_reporter or (name == "append" and _may_defer_append(appended, tx, owner)):
+        tx.stack[-1] = _reporter(_reference(owner), name)
+    elif name in ("update", "compute", "reset") and not _METRICS.isdisjoint(kinds):
+        tx.stack[-1] = Intercepted(functools.partial(_defer, owner=_reference(owner), method=name))
+    elif name in _FORMATTING_METHODS and _is_in_report(tx) and isinstance(owner, TensorVariable):
+        unbound = Loaded(getattr(torch.Tensor, name))
+        tx.stack[-1] = Intercepted(lambda tx, args, kwargs: _defer(tx, [owner, *args], kwargs, unbound))
+    else:
+        stock(tx, name)
+
+
+def _may_defer_append(appended: _Appended, tx: Any, owner: Any) -> bool:
+    """Dynamo would guard the list's length, and so compile again at each call."""
+    if not is_unread(owner) or type(items := object_of(owner)) is not list or items in tx.output.side_effects:
+        return False
+    return appended.setdefault(id(items), items) is not None
+
+
+def _retrace_if_read(appended: _Appended, tx: Any) -> None:
+    """A list that the loss function reads as well needs its items at once."""
+    if read := [key for key, items in appended.items() if items is not None and items in tx.output.side_effects]:
+        appended.update(dict.fromkeys(read))
+        dynamo.restart_trace("a list is read after an append")
+
+
+def _call(stock: Callable[..., None], tx: Any, function: Any, args: Any, kwargs: Any) -> None:
+    value = object_of(function)
+    is_classifier_metric = str(getattr(value, "__module__", "")).startswith("torchmetrics.functional.classification")
+    is_formatter = any(value is formatter for formatter in _FORMATTERS) and _is_in_report(tx)
+    if _is_reporting_function(value):
+        tx.push(_reporter(Loaded(value)).call_function(tx, args, kwargs))
+    elif is_classifier_metric or not _METRICS.isdisjoint(_kinds(value)):
+        tx.push(_defer(tx, args, kwargs, _reference(function)))
+    elif is_formatter and not all(argument.is_python_constant() for argument in args):
+        tx.push(_defer(tx, args, kwargs, Loaded(value)))
+    else:
+        stock(tx, function, args, kwargs)
+
+
+def _format(stock: Callable[..., None], tx: Any, specification: Any, flags: int) -> None:
+    """Dynamo would fix a symbolic number to its present value, or fail if that comes from a tensor."""
+    value = tx.stack[-1]
+    if _is_in_report(tx) or (isinstance(value, bytecode.SymNodeVariable) and free_unbacked_symbols(value.sym_num)):
+        template = "{" + ("", "!s", "!r", "!a")[flags & 3] + ":" + specification.as_python_constant() + "}"
+        tx.push(bytecode.StringFormatVariable.create(template, [tx.pop()], {}))
+    else:
+        stock(tx, specification, flags)
+
+
+def _step(appended: _Appended, stock: Callable[..., bool], tx: Any) -> bool:
+    is_remainder = tx.instruction_pointer is not None and _is_remainder(tx.instructions[tx.instruction_pointer])
+    if is_remainder and isinstance(object_of(tx.stack[-2]), str) and _is_in_report(tx):
+        tx.push(_defer(tx, tx.popn(2), {}, Loaded(operator.mod)))
+        tx.instruction_pointer += 1
+        return True
+    try:
+        return stock(tx)
+    finally:
+        _retrace_if_read(appended, tx)
+
+
+def _is_remainder(instruction: Any) -> bool:
+    return bool(instruction.opname == "BINARY_OP" and instruction.arg == _REMAINDER)
+
+
+@contextmanager
+def calls_deferred() -> Iterator[None]:
+    appended: _Appended = {}
+    with (
+        bytecode.patch_attribute_load(functools.partial(_load_attribute, appended)),
+        bytecode.patch_call(_call),
+        bytecode.patch_formatting(_format),
+        dynamo.patch_instruction_step(functools.partial(_step, appended)),
+    ):
+        yield
