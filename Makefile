@@ -6,7 +6,7 @@ INTERNALS_TESTS := tests/serving/test_export.py \
 	$(patsubst %,tests/frontends/torch/test_%.py,result_dtypes torch_compile) \
 	$(patsubst %,tests/training/test_%.py,patches recurrent second_derivatives traps)
 
-.PHONY: demo test test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-gpu bench-gpu
+.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -26,6 +26,10 @@ test-versions: .venv-oldest/installed .venv-newest/installed
 		$$bin/pytest --numprocesses 2 --dist worksteal $(or $(ARGS),$(FRONTEND_TESTS)); \
 		for example in examples/*.py; do echo $$bin $$example; $$bin/python $$example; done; \
 	done
+
+# compile_trainer and traced optimizers, inside TRL, sentence-transformers and the other packages.
+test-trainers: .venv-trainers/installed
+	GRAPHKILN_SWEEP=1 .venv-trainers/bin/pytest --numprocesses 2 --dist worksteal $(or $(ARGS),tests/integrations tests/training/test_traced_optimizers.py)
 
 # The tests that lean most on PyTorch's internals, on whichever release pip picks.
 test-plain-install: .venv-plain/installed
@@ -71,6 +75,10 @@ bench: .venv/bench.installed
 bench-deploy: .venv/bench.installed
 	$(BIN)/python -m benchmarks.deploy $(ARGS)
 
+# For example: make bench-trainers ARGS="--parts minilm --engines inductor compile_trainer"
+bench-trainers: .venv/dev.installed
+	$(BIN)/python -m benchmarks.trainers $(ARGS)
+
 # For example: make bench-distributed ARGS="--ranks 4 --jobs time"
 bench-distributed: .venv/dev.installed
 	$(BIN)/python -m benchmarks.distributed $(ARGS)
@@ -110,6 +118,7 @@ $(BIN)/python:
 # The development requirements with another PyTorch, which brings its own Triton.
 .venv-oldest/installed: requirements-oldest.txt
 .venv-newest/installed: requirements-newest.txt
+.venv-trainers/installed: requirements-trainers.txt
 .venv-%/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	grep -Ev '^(torch|triton)==' requirements-dev.txt > $(@D)/requirements.txt

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphkiln.frontends.torch.aten.fallbacks import Unsupported
     from graphkiln.frontends.torch.tracing.single_ops import op_by_op
     from graphkiln.integrations.onnx_runtime import replace_onnxruntime
+    from graphkiln.integrations.trainers.api import compile_trainer
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
     from graphkiln.serving.export import export
@@ -43,6 +44,7 @@ __all__ = [
     "Verdict",
     "WatchError",
     "check",
+    "compile_trainer",
     "dump",
     "explain",
     "export",
@@ -69,6 +71,7 @@ _HOMES = {
     "Verdict": "graphkiln.diagnostics.checking.verdict",
     "WatchError": "graphkiln.diagnostics.watchpoints",
     "check": "graphkiln.diagnostics.check",
+    "compile_trainer": "graphkiln.integrations.trainers.api",
     "dump": "graphkiln.diagnostics.debugging",
     "explain": "graphkiln.diagnostics.explain",
     "export": "graphkiln.serving.export",
