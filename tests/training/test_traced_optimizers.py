@@ -88,6 +88,7 @@ class Handmade(optim.Optimizer):
             for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
                 state, gradient = self.state[parameter], parameter.grad.data
                 state["step"] = state.get("step", 0) + 1
+                state.setdefault("first", {group["lr"] * 0: copy.deepcopy(gradient)})
                 state["mean"] = beta1 * state.get("mean", 0) + (1 - beta1) * gradient
                 state["norm"] = max(gradient.norm().item(), self.floor)
                 rate = float(group["lr"]) * sqrt(1 - beta2 ** state["step"]) / (1 - math.pow(beta1, self.steps))

@@ -84,6 +84,8 @@ class TensorCalls(torch.overrides.TorchFunctionMode):
             return self._attribute(function, function.__self__.__name__, *args)
         if name == "__hash__":
             return id(args[0])
+        if name == "__deepcopy__":
+            return self._call(torch.Tensor.clone, args[:1], {})
         if (module := str(getattr(function, "__module__", None))).endswith("profiler"):
             with modes_disabled():
                 return function(*args, **kwargs)

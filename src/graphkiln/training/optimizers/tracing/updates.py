@@ -3,7 +3,7 @@
 import builtins
 import traceback
 from array import array
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from graphkiln.compat.dispatch import FakeTensor, autocast_disabled, modes_disabled
-from graphkiln.compat.pytrees import tree_flatten, tree_unflatten
 from graphkiln.compat.tensors import storage_address
 from graphkiln.compat.training import patch_logging
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
@@ -30,7 +29,7 @@ from graphkiln.training.optimizers.tracing.tensor_calls import TensorCalls
 # Makes a new value for a place, from the results of the tape.
 Maker = Callable[[Sequence[Any]], Any]
 _IMPLEMENTATIONS = "foreach", "fused"  # PyTorch's optimizers have a plain loop with the same meaning.
-_STORED_AS_THEY_ARE = torch.Tensor | torch.dtype | torch.device | int | float | str | None
+_STORED_AS_THEY_ARE = torch.Tensor | torch.Size | torch.dtype | torch.device | int | float | str | None
 
 
 class TracedUpdate:
@@ -140,6 +139,12 @@ def _functions_traced(state: PythonState) -> Iterator[None]:
         yield
 
 
+def _key(key: Any) -> Any:
+    if type(key) is FakeTensor:
+        raise Untraceable("uses a temporary tensor as a key")
+    return tuple(map(_key, key)) if type(key) is tuple else key.pinned() if type(key) is TracedNumber else key
+
+
 class _Ends:
     """What a traced step has left behind: new values for tensors, and new objects for places."""
 
@@ -157,18 +162,22 @@ class _Ends:
             if isinstance(old, torch.Tensor) and holders[id(old)] == 1 and not old.requires_grad and is_like(new, old):
                 self._values[id(old)] = old, calls.value_of(new)  # The old one keeps its place, and so its address.
             else:
-                self.writes.append((place, self._maker(new)))
+                self.writes.append((Place(place.holder, _key(place.key)), self._maker(new)))
         kept = [calls.value_of(tensor) for tensor in calls.used() if id(tensor) not in self._values]
         self.written, self.values = [pair[0] for pair in self._values.values()], [x for _, x in self._values.values()]
         if len(set(map(storage_address, (*kept, *self.values)))) < len(kept) + len(self.values):
             raise Untraceable("keeps two tensors that share memory")
 
     def _maker(self, value: Any) -> Maker:
-        leaves, structure = tree_flatten(value)
-        makers = list(map(self._leaf_maker, leaves))
-        if len(leaves) == 1 and leaves[0] is value:
-            return makers[0]
-        return lambda results: tree_unflatten([make(results) for make in makers], structure)
+        kind = type(value)
+        if kind in (list, tuple):
+            items = list(map(self._maker, value))
+            return lambda results: kind(make(results) for make in items)
+        if kind in (dict, OrderedDict, defaultdict):
+            makers, empty = {_key(key): self._maker(item) for key, item in value.items()}, value.copy()
+            empty.clear()
+            return lambda results: empty | {key: make(results) for key, make in makers.items()}
+        return self._leaf_maker(value)
 
     def _leaf_maker(self, leaf: Any) -> Maker:
         if type(leaf) is TracedNumber and leaf.term and leaf.tensor is None:
