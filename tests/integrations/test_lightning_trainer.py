@@ -15,7 +15,7 @@ from trainer_runs import IN_SWEEP
 
 import graphkiln
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(workers|LeafSpec|Checkpoint directory)")
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:.*(workers|LeafSpec|Checkpoint directory)")]
 
 
 class Classifier(lightning.LightningModule):

@@ -11,6 +11,8 @@ from trainer_runs import IN_SWEEP, assert_same_runs, language_model, padded, sen
 
 import graphkiln
 
+pytestmark = pytest.mark.cpu_only
+
 
 def trainer_for(folder, model=None, kind=transformers.Trainer, callbacks=None, **settings):
     """Seven batches an epoch, of which the last is short and alone in its group."""

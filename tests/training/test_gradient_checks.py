@@ -48,17 +48,15 @@ def test_finite_gradients_whose_norm_overflows_are_applied():
     twins.check(torch.full((4,), 1e30))
 
 
-@pytest.mark.parametrize(("route", "options"), [("rule", None), ("traced", {"target": "triton"}), ("pieces", None)])
-def test_a_gradient_scaler_scales_skips_and_grows_as_in_eager(route, options):
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_gradient_scaler_scales_skips_and_grows_as_in_eager(route):
     def loss(model, x, y, factor):
         return classify(model, x, y) * factor
 
     models = [model := small_mlp(), copy.deepcopy(model)]
     optimizers = [ROUTES[route](x.parameters()) for x in models]
-    scalers = [torch.amp.GradScaler("cpu", init_scale=2.0**100, growth_interval=2) for _ in models]
-    step = graphkiln.train_step(
-        partial(loss, model), optimizers[0], clip_grad_norm=0.1, grad_scaler=scalers[0], options=options
-    )
+    scalers = [torch.amp.GradScaler(model[0].bias.device.type, init_scale=2.0**100, growth_interval=2) for _ in models]
+    step = graphkiln.train_step(partial(loss, model), optimizers[0], clip_grad_norm=0.1, grad_scaler=scalers[0])
     for factor in (1e10, 1, 1, 1e10, 1):
         inputs = *batch(), torch.tensor(float(factor))
         assert_close(step(*inputs), expected := loss(models[1], *inputs))

@@ -132,8 +132,8 @@ class Lookahead(optim.Optimizer):
             parameter.copy_(slow.lerp_(parameter, 0.5))
 
 
-def test_an_optimizer_around_another_with_accumulation_on_the_gpu_pipeline():
-    Twins(optimizer=Lookahead, accumulate=2, clip_grad_norm=0.5, options={"target": "triton"}).train(4)
+def test_an_optimizer_around_another_with_accumulation():
+    Twins(optimizer=Lookahead, accumulate=2, clip_grad_norm=0.5).train(4)
 
 
 def test_a_moving_average_in_a_step_hook_joins_the_program():
