@@ -5,6 +5,8 @@ import torch
 from against_eager import assert_matches_eager, both_routes, kilned, randn
 
 import graphkiln
+from graphkiln.ir import DType, Tensor, ops
+from graphkiln.ir.library.linalg.padding import unpadded_shape
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -52,6 +54,17 @@ def test_transforms(length):
     assert_matches_eager(transforms, lambda: (torch.randn(3, length), complex_leaf(length, 2).detach()), **CLOSE)
 
 
+def test_padding_is_not_transformed():
+    def padded(z):
+        spectrum = z.new_zeros(40, 33)
+        spectrum[3:5, 1:3], spectrum[-2:, :2] = z, z * 2
+        return torch.fft.irfft2(spectrum + spectrum), torch.fft.fft(spectrum.t()[1:], dim=0), torch.fft.ifft(z, 100)
+
+    assert_matches_eager(padded, lambda: (complex_leaf(2, 2),), backward=True, **CLOSE)
+    corner = ops.pad(ops.parameter("x", Tensor(DType.F32, (2, 3))), [1, 0], [5, 7])
+    assert unpadded_shape(ops.narrow(ops.transpose(corner + corner, [1, 0]), 1, 1, 6)) == (3, 2)
+
+
 def test_the_error_of_a_long_transform_is_near_eagers():
     x = torch.randn(2, 3 * 2**15, dtype=torch.complex64)
     ours, eager = (f(x) - torch.fft.fft(x.cdouble()) for f in (kilned(lambda x: torch.fft.fft(x)), torch.fft.fft))
@@ -81,7 +94,7 @@ def test_a_spectral_convolution(route):
 
 def test_an_exported_spectrogram():
     def spectrogram(x):
-        return torch.stft(x, 80, 20, window=torch.hann_window(80), return_complex=True).abs()
+        return torch.stft(x, 80, 20, window=torch.linspace(0, 3, 80).sin(), return_complex=True).abs()
 
     session = graphkiln.export(spectrogram, torch.randn(2, 300), ({1: torch.export.Dim.AUTO},))
     x = torch.randn(2, 777)

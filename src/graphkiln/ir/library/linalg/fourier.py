@@ -12,7 +12,7 @@ from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library.arithmetic import size_as
 from graphkiln.ir.library.indexing import along, take
 from graphkiln.ir.ops.views import with_axis
-from graphkiln.ir.symbolic import Shape, Size, product
+from graphkiln.ir.symbolic import Shape, Size, minimum, product
 
 _LARGEST_RADIX = 64
 LONGEST_STAGE = 256  # Up to here, one stage is cheaper than Bluestein's algorithm.
@@ -83,17 +83,16 @@ def _bluestein(x: Complex, length: int, inverse: bool) -> Complex:
     chirp = _roots(distances * distances, 2 * length, inverse, dtype)
     head = chirp.mapped(lambda part: ops.narrow(part, 1, 0, length))
     kernel = _stages(chirp.conjugate().mapped(lambda part: part / padded), padded, False)
-    spread = x.times(head).mapped(lambda part: ops.pad(part, [0] * 3, [0, padded - length, 0]))
-    convolved = _stages(_stages(spread, padded, False).times(kernel), padded, True)
-    return convolved.mapped(lambda part: ops.narrow(part, 1, 0, length)).times(head)
+    return _stages(_stages(x.times(head), padded, False).times(kernel), padded, True, length).times(head)
 
 
-def _stages(x: Complex, count: Size, inverse: bool) -> Complex:
-    """The first `count` frequencies, along the middle one of three axes."""
-    (outer, length, inner), dtype = x.real.shape, x.real.dtype
+def _stages(x: Complex, length: Size, inverse: bool, count: Size | None = None) -> Complex:
+    """The first `count` frequencies along the middle one of three axes, which zeros extend to `length`."""
+    (outer, given, inner), dtype, count = x.real.shape, x.real.dtype, length if count is None else count
     if _is_one_stage(length):
-        return x.times(_matrix((length, count), length, inverse, dtype), _applied)
+        return x.times(_matrix((given, count), length, inverse, dtype), _applied)
     assert isinstance(length, int)
+    x = x.mapped(lambda part: ops.pad(part, [0] * 3, [0, length - given, 0]))
     if radix := _radix(length):
         rest = length // radix
         x = _stages(x.reshaped(outer, radix, rest * inner), radix, inverse).reshaped(outer, radix, rest, inner)
@@ -110,23 +109,22 @@ def _around(x: Complex, axis: int) -> Complex:
     return x.reshaped(product(shape[:axis]), shape[axis], product(shape[axis + 1 :]))
 
 
-def transform(x: Complex, axis: int, inverse: bool = False, onesided: bool = False) -> Complex:
-    """`onesided` leaves out the negative frequencies."""
+def transform(
+    x: Complex, axis: int, inverse: bool = False, onesided: bool = False, length: Size | None = None
+) -> Complex:
+    """`onesided` leaves out the negative frequencies. Zeros extend the axis to a `length`."""
     shape = x.real.shape
-    count = shape[axis] // 2 + 1 if onesided else shape[axis]
-    return _stages(_around(x, axis), count, inverse).reshaped(*with_axis(shape, axis, count))
+    length = shape[axis] if length is None else length
+    count = length // 2 + 1 if onesided else length
+    return _stages(_around(x, axis), length, inverse, count).reshaped(*with_axis(shape, axis, count))
 
 
 def inverse_to_real(x: Complex, axis: int, length: Size) -> Node:
     """From the frequencies that are not negative. Any that are missing count as zero."""
-    shape, half, (real, imaginary) = x.real.shape, length // 2 + 1, _around(x, axis)
+    shape, given = x.real.shape, minimum(x.real.shape[axis], length // 2 + 1)
+    real, imaginary = _around(x, axis).mapped(lambda part: ops.narrow(part, 1, 0, given))
     assert imaginary
-    frequencies = ops.iota((1, half, 1), 1)
+    frequencies = ops.iota((1, given, 1), 1)
     is_own_mirror = frequencies.equals(0) | (2 * frequencies).equals(ops.size_value(length))
-    real, imaginary = (ops.pad(part, [0] * 3, [0, half - shape[axis], 0]) for part in (real, imaginary))
     x = Complex(ops.select(is_own_mirror, real, 2 * real), ops.select(is_own_mirror, 0, 2 * imaginary))
-    if _is_one_stage(length):
-        x = x.times(_matrix((half, length), length, True, real.dtype), _applied)
-    else:
-        x = _stages(x.mapped(lambda part: ops.pad(part, [0] * 3, [0, length - half, 0])), length, True)
-    return ops.reshape(x.real, with_axis(shape, axis, length))
+    return ops.reshape(_stages(x, length, True).real, with_axis(shape, axis, length))
