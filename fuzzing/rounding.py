@@ -57,6 +57,9 @@ class Noise(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__.removesuffix("_")
         overwrites = (name == "index_put" and not any(args[3:4])) or (name == "scatter" and "reduce" not in kwargs)
+        if name == "arange" and self._is_precise and kwargs.get("dtype") in (torch.float16, torch.bfloat16):
+            # Eager rounds the first number of each vector, and then the others again.
+            return op(*args, **kwargs | {"dtype": torch.float32}).to(kwargs["dtype"])
         if op.is_view or overwrites or (name in _EXACT and "alpha" not in kwargs):
             return op(*args, **kwargs)
         if self._is_precise:

@@ -216,11 +216,6 @@ def past_graph_breaks() -> list[Any]:
     return getattr(torch._dynamo.utils, "graph_break_reasons", [])
 
 
-def call_before_first_trace(backend: Callable[..., Any], function: Callable[[], None]) -> None:
-    """From PyTorch 2.15, `torch.compile` calls the function when it is given this backend."""
-    vars(backend)["_dynamo_backend_init"] = function
-
-
 GLOBAL_HOOKS = (
     "_global_forward_pre_hooks",
     "_global_forward_hooks",

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphkiln
-from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 
 SWEEP = bool(os.environ.get("GRAPHKILN_SWEEP"))
 # A whole step that meets one of these faults goes on in pieces, so that route adds little.
@@ -693,11 +692,10 @@ def test_a_branch_that_only_raises_keeps_a_step_whole():
         return (weight * x).sum()
 
     step = graphkiln.train_step(loss_fn, torch.optim.SGD([weight], lr=1), strict=True)
-    with whole_step_patches():
-        step(torch.ones(2))
-        with pytest.raises(ValueError, match="too large: 7"):
-            step(torch.full((2,), 7.0))
-        with pytest.raises(KeyError):
-            step(torch.full((2,), -torch.inf))
-        step(torch.ones(2))
+    step(torch.ones(2))
+    with pytest.raises(ValueError, match="too large: 7"):
+        step(torch.full((2,), 7.0))
+    with pytest.raises(KeyError):
+        step(torch.full((2,), -torch.inf))
+    step(torch.ones(2))
     assert weight.tolist() == [-2, -2]

@@ -12,7 +12,6 @@ from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 
 import graphkiln
-from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 from graphkiln.frontends.torch.tracing import host
 
 
@@ -218,8 +217,7 @@ def test_an_associative_scan_is_one_loop_for_every_length(reverse):
     step = graphkiln.train_step(loss, torch.optim.SGD([ours], lr=0.01), strict=True)
     for length in (5, 9, 6, 30):
         x = torch.randn(2, length, 4)
-        with whole_step_patches():
-            step(ours, x)
+        step(ours, x)
         eager = eager - 0.01 * torch.autograd.grad(loss(eager, x), eager)[0]
     torch.testing.assert_close(ours, eager)
     assert graphkiln.explain(step).compilations == 2

@@ -76,10 +76,6 @@ def apply_whole_if_transformed(stock: Callable[..., Any], variable: Any, tx: Any
     return (dynamo.opaque_apply if _is_transforming() else stock)(variable, tx, args, kwargs)
 
 
-def prepare_first_traces() -> None:
-    pass
-
-
 def keep_derivatives(retrace: Retrace, module: fx.GraphModule) -> None:
     gradients = [node for node in all_nodes(module) if node.target is torch.autograd.grad]
     builds_graph = any(node.kwargs.get("create_graph") or any(node.args[4:5]) for node in gradients)

@@ -18,10 +18,10 @@ _WHY = "a branch on a tensor's value raises an error"
 _ENDS = "JUMP", "RETURN", "RAISE", "YIELD", "FOR_ITER"
 
 
-def require_truth(condition: Any, expected: bool) -> None:
+def require_truth(condition: Any, expected: bool, message: str) -> None:
     if not isinstance(condition, torch.Tensor):
         condition = torch.full((), condition, dtype=torch.float64, device="cpu")
-    torch.ops.aten._assert_async.msg(condition.bool() == expected, _WHY)
+    torch.ops.aten._assert_async.msg(condition.bool() == expected, message)
 
 
 def _raises(tx: Any, start: int) -> bool:
@@ -40,17 +40,30 @@ def _depends_on_data(variable: Any) -> bool:
     return isinstance(count, int) and count == 1
 
 
+def branch_on_data(tx: Any) -> int | None:
+    """The position of the jump, if the next instruction asks for the truth of a value that data decides."""
+    if (position := tx.instruction_pointer) is None or not tx.output.is_root_tracer():
+        return None
+    position += tx.instructions[position].opname == "TO_BOOL"
+    name = tx.instructions[position].opname
+    is_branch = name.startswith("POP_JUMP") and name.endswith(("IF_TRUE", "IF_FALSE"))
+    return position if is_branch and _depends_on_data(tx.stack[-1].realize()) else None
+
+
+def assume_truth(tx: Any, expected: bool, message: str) -> None:
+    """The trace takes one way at such a branch, and the graph checks that."""
+    tx.output.create_proxy("call_function", require_truth, (tx.stack[-1].as_proxy(), expected, message), {})
+    tx.stack[-1] = dynamo.ConstantVariable.create(expected)
+
+
 def step(stock: Callable[[Any], bool], tx: Any) -> bool:
-    jump = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
-    is_branch = jump and jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("IF_TRUE", "IF_FALSE"))
-    if jump and is_branch and tx.output.is_root_tracer() and _depends_on_data(condition := tx.stack[-1].realize()):
-        staying, jumping = _raises(tx, tx.instruction_pointer + 1), _raises(tx, tx.indexof[jump.target])
-        if staying != jumping:
-            expected = staying == jump.opname.endswith("IF_TRUE")
-            tx.output.create_proxy("call_function", require_truth, (condition.as_proxy(), expected), {})
-            tx.stack[-1] = dynamo.ConstantVariable.create(expected)
+    if (position := branch_on_data(tx)) is not None:
+        jump = tx.instructions[position]
+        if (staying_raises := _raises(tx, position + 1)) != _raises(tx, tx.indexof[jump.target]):
+            assume_truth(tx, staying_raises == jump.opname.endswith("IF_TRUE"), _WHY)
     return stock(tx)
 
 
 def raising_branches(module: fx.GraphModule) -> dict[fx.Node, str]:
-    return dict.fromkeys(module.graph.find_nodes(op="call_function", target=require_truth), _WHY)
+    checks = module.graph.find_nodes(op="call_function", target=require_truth)
+    return {check: _WHY for check in checks if check.args[-1] == _WHY}
