@@ -37,9 +37,13 @@ class Rule:
     switches: Mapping[str, str]  # the group's key for each
     marks_first_step: bool = False  # `update` is also told whether the state is new
 
+    def settings(self, group: Group) -> tuple[Any, ...]:
+        """What the form follows from. Each call reads it."""
+        return self.state(group), bool(group["weight_decay"]), *map(group.__getitem__, self.switches.values())
+
     def form(self, group: Group) -> Form:
-        switches = tuple([bool(group[key]) for key in self.switches.values()])
-        return Form(self, self.state(group), bool(group["weight_decay"]), switches)
+        state, decays, *switches = self.settings(group)
+        return Form(self, state, decays, tuple(map(bool, switches)))
 
 
 def _adam_numbers(group: Group) -> tuple[Any, ...]:

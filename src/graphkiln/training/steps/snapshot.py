@@ -11,7 +11,7 @@ import torch
 from graphkiln.compat.training import gradient_hooks_of
 from graphkiln.frontends.torch.aten.layouts import is_plain
 from graphkiln.training.loss.obstacles import Obstacle
-from graphkiln.training.optimizers.rules import Rule, rule_for
+from graphkiln.training.optimizers.rules import rule_for
 from graphkiln.training.optimizers.tracing.tracer import OptimizerTracer
 
 _address_of = torch.Tensor.data_ptr
@@ -19,13 +19,13 @@ _gradient_of = attrgetter("grad")
 _flatten = chain.from_iterable
 
 
-def _members(optimizers: Iterable[torch.optim.Optimizer], rules: Iterable[Rule | None]) -> list[Any]:
+def _members(optimizers: Iterable[torch.optim.Optimizer], with_rules: Iterable[torch.optim.Optimizer]) -> list[Any]:
     """Every object whose replacement makes an address stale. Without a rule, a tracer watches the state."""
     members: list[Any] = []
-    for optimizer, rule in zip(optimizers, rules, strict=True):
-        if rule:
-            members += optimizer.state
-            members += _flatten(map(dict.values, optimizer.state.values()))
+    for optimizer in with_rules:
+        members += optimizer.state
+        members += _flatten(map(dict.values, optimizer.state.values()))
+    for optimizer in optimizers:
         for group in optimizer.param_groups:
             members.append(group)
             members += group["params"]
@@ -53,10 +53,11 @@ class Snapshot:
         rules = [(rule_for(optimizer), group) for optimizer, group in self.groups]
         self._ruled = [(rule, group) for rule, group in rules if rule]
         self.forms = tuple(rule.form(group) if rule else None for rule, group in rules)
-        self._ruled_forms = list(filter(None, self.forms))
+        self._settings = [(rule.settings, group, rule.settings(group)) for rule, group in self._ruled]
         counts = (len(rule.numbers(group)) if rule else 0 for rule, group in rules)
         self.number_starts = tuple(accumulate(counts, initial=0))
-        self._members = _members(optimizers, self._rules)
+        self._with_rules = list(filter(rule_for, optimizers))
+        self._members = _members(optimizers, self._with_rules)
         self._tensors = list(dict.fromkeys(filter(_has_address, self._members)))
         self._addresses = list(map(_address_of, self._tensors))
         # While these live, no other tensor can take their place at the same address.
@@ -67,13 +68,15 @@ class Snapshot:
         self.numbers = self._read_numbers()
 
     def is_current(self) -> bool:
-        members = _members(self._optimizers, self._rules)
+        for read, group, settings in self._settings:
+            if read(group) != settings:
+                return False
+        members = _members(self._optimizers, self._with_rules)
         return (
             list(map(rule_for, self._optimizers)) == self._rules
             and len(members) == len(self._members)
             and all(map(is_, members, self._members))
             and list(map(_address_of, self._tensors)) == self._addresses
-            and [rule.form(group) for rule, group in self._ruled] == self._ruled_forms
         )
 
     def has_gradient_hooks(self) -> bool:
@@ -95,4 +98,7 @@ class Snapshot:
         self.numbers[:] = self._read_numbers()
 
     def _read_numbers(self) -> "array[float]":
-        return array("d", [number for rule, group in self._ruled for number in rule.numbers(group)])
+        numbers = array("d")
+        for rule, group in self._ruled:
+            numbers.extend(rule.numbers(group))
+        return numbers

@@ -1,7 +1,7 @@
 """Turns an optimizer's calls on real tensors and traced numbers into calls on fake tensors."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +41,11 @@ class _Known(NamedTuple):
     term: Term
 
 
-def _repeat(function: Callable[..., Any], structure: Any, *leaves: Any) -> Any:
-    args, kwargs = tree_unflatten([x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves], structure)
-    return function(*args, **kwargs)
+def _repeat(function: Callable[..., Any], names: Sequence[str], *values: Any) -> Any:
+    """The last values are keyword arguments. The first is copied, since the function may write to it."""
+    first, *others = values[: len(values) - len(names)]
+    options = dict(zip(names, values[1 + len(others) :], strict=True)) if names else {}
+    return function(first.clone() if isinstance(first, torch.Tensor) else first, *others, **options)
 
 
 class TensorCalls(torch.overrides.TorchFunctionMode):
@@ -55,7 +57,6 @@ class TensorCalls(torch.overrides.TorchFunctionMode):
         """Both mappings hold fake tensors, by the id of a real one."""
         self._numbers, self._inputs = numbers, inputs
         self._gradients: dict[int, torch.Tensor | None] = {key: fake.clone() for key, fake in gradients.items()}
-        self._trained = set(gradients)
         self._copies: dict[int, torch.Tensor] = {}
         self._reals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # with the first copy, by the id of that
         self._known: dict[int, _Known] = {}
@@ -68,7 +69,7 @@ class TensorCalls(torch.overrides.TorchFunctionMode):
                 refuse("uses a tensor that cannot be found by following the names in its code")
             copy = self._copies[id(tensor)] = self._inputs[id(tensor)].clone()
             self._reals[id(copy)] = tensor, copy
-            if copy.ndim == 0 and id(tensor) not in self._trained:
+            if copy.ndim == 0 and not tensor.requires_grad:
                 self._known[id(copy)] = _Known(copy, version_of(copy), self._numbers.tape.constant(tensor))
         return self._copies[id(tensor)]
 
@@ -122,18 +123,21 @@ class TensorCalls(torch.overrides.TorchFunctionMode):
         if name == "item" or function.__name__ in ("__bool__", "__float__", "__int__", "__index__"):
             number = self._item(args[0])
             return number if name == "item" else self._python_value(name, number)
-        terms = list(map(self._term_of, leaves)) if name in _REPEATABLE else [None]
+        is_repeatable = name in _REPEATABLE and args and "out" not in kwargs
+        terms = list(map(self._term_of, (*args, *kwargs.values()))) if is_repeatable else [None]
         if any(type(leaf) is TracedNumber for leaf in leaves):
             result = self._call_with_numbers(function, name, args, kwargs)
         else:
             result = function(*args, **kwargs)
         if all(terms) and isinstance(result, torch.Tensor) and result.ndim == 0:
-            repeat = functools.partial(_repeat, function, structure)
+            repeat = functools.partial(_repeat, function, tuple(kwargs))
             self._known[id(result)] = _Known(result, version_of(result), self._on_host(repeat, *terms))
         real, _ = self._reals.get(id(result), (result, None))
         return real if real is result or self._copies[id(real)] is result else result
 
     def _term_of(self, leaf: Any) -> Term | None:
+        if isinstance(leaf, list | tuple) and leaf:
+            return None
         if not isinstance(leaf, torch.Tensor):
             return self._numbers.term_of(leaf)
         known = self._known.get(id(leaf))
