@@ -84,7 +84,7 @@ with probe():
 with probe():
     from torch._dynamo.source import AttrSource
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-    from torch._dynamo.variables.base import VariableTracker
+    from torch._dynamo.variables import VariableTracker
 
     patch_inlining = patch_point(InstructionTranslatorBase, "inline_user_function_return", "fn")
 
