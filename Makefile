@@ -5,8 +5,12 @@ INTERNALS_TESTS := tests/serving/test_export.py \
 	$(patsubst %,tests/frontends/torch/lowerings/test_%.py,control_flow_ops data_dependent_sizes) \
 	$(patsubst %,tests/frontends/torch/test_%.py,result_dtypes torch_compile) \
 	$(patsubst %,tests/training/test_%.py,patches recurrent second_derivatives traps)
+ARM_TESTS := tests/backends/test_kernels.py tests/compiler/test_frozen.py tests/compiler/test_control_flow.py \
+	tests/backends/cpu --ignore tests/backends/cpu/test_distant_pages.py --ignore tests/backends/cpu/test_chunk_figures.py \
+	tests/serving/test_session.py tests/serving/test_kiln_format.py tests/frontends/onnx/test_onnx_ops.py
+ARM_CPU ?= neoverse-v1
 
-.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-gpu bench-gpu
+.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-arm test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -36,6 +40,15 @@ test-plain-install: .venv-plain/installed
 	.venv-plain/bin/python -c "import torch; print('PyTorch', torch.__version__)"
 	.venv-plain/bin/pytest --numprocesses 2 --dist worksteal -q $(INTERNALS_TESTS)
 	.venv-plain/bin/python examples/physics_informed.py
+
+# NEON code under QEMU, which takes Debian's or Ubuntu's apt. For a sample: make test-arm ARGS="--one-in 10"
+test-arm: build/arm/installed
+	set -e; for python in build/arm/usr/bin/python-*; do $$python -m pytest -q -p without_torch tests/backends/cpu/test_arm.py; done
+	build/arm/usr/bin/python-$(ARM_CPU) -m pytest -q -p without_torch --numprocesses 2 --dist worksteal $(ARM_TESTS) $(ARGS)
+
+build/arm/installed: .ci/set-up-arm requirements-dev.txt | $(BIN)/python
+	.ci/set-up-arm $(BIN)/python $(@D)
+	touch $@
 
 sweep: .venv/dev.installed
 	GRAPHKILN_RANDOM_GRAPHS=5000 $(BIN)/pytest tests/compiler/test_random_graphs.py
