@@ -12,6 +12,13 @@ from conformance.verdicts import COMPILED, FALLBACK, FAULTS, NOT_CAPTURED, SKIPP
 from conformance.zoo.running import TOLERANCE
 from conformance.zoo.tasks import SIZES, TASKS
 
+_EXPORT = """
+## Export
+
+"Not exported" counts the models that `torch.export` cannot trace, or traces for only some of the sizes.
+
+{}
+"""
 _PAGE = """\
 # Hugging Face models
 
@@ -24,13 +31,7 @@ these tasks, and compares graphkiln with eager PyTorch {torch}.{sample}
 A model with a fallback still gives eager's result.
 
 {train}
-
-## Export
-
-"Not exported" counts the models that `torch.export` cannot trace, or traces for only some of the sizes.
-
 {export}
-
 ## Method
 
 - A model is 64 wide where its configuration allows that, and keeps one layer of each kind. Its weights are random.
@@ -80,16 +81,17 @@ def _section(verdicts, route, columns):
 
 
 def page(verdicts, options):
+    outcomes = {"with a fallback": [FALLBACK], "not exported": [NOT_CAPTURED], "wrong": FAULTS}
+    part = (
+        f"--one-in {options.one_in} --seed {options.seed} --calls {options.calls} --routes {' '.join(options.routes)}"
+    )
     skipped = _names(name for (name, *_), verdict in verdicts.items() if verdict.status == SKIPPED)
     return _PAGE.format(
-        sample=f"\nThis run took a seeded sample, `--one-in {options.one_in} --seed {options.seed}`."
-        * (options.one_in > 1),
+        sample=f"\nThis run took a seeded sample: `{part}`." * (options.one_in > 1),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         train=_section(verdicts, "train", {"with a fallback": [FALLBACK], "wrong": FAULTS}),
-        export=_section(
-            verdicts, "export", {"with a fallback": [FALLBACK], "not exported": [NOT_CAPTURED], "wrong": FAULTS}
-        ),
+        export=_EXPORT.format(_section(verdicts, "export", outcomes)) if "export" in options.routes else "",
         sizes=", ".join(f"{count} x {length}" for count, length in SIZES[: options.calls]),
         tolerance=TOLERANCE,
         multiple=ERROR_MULTIPLE,
