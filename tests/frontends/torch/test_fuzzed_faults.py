@@ -193,3 +193,13 @@ def test_equal_results_have_their_own_storage():
     first, second, _ = kilned(twice)(torch.ones(2, 3), torch.ones(1, requires_grad=True))
     first.fill_(1)
     assert second.tolist() == [0, 0, 0]
+
+
+@both_routes
+def test_updated_copies_of_a_view_with_gaps_have_eagers_strides(route):
+    def updated(x, rows):
+        view, ones = x.diagonal(1, 0, 2), torch.ones(2, 2, 2)
+        filled = view.index_fill(1, rows, 4), view.index_fill(0, rows, x[0, 0, 0, 0]), view.masked_fill(view > 0, 1)
+        return filled, view.index_put((rows,), ones), view.index_copy(1, rows, ones), view.put(rows, rows.float())
+
+    assert_matches_eager(updated, lambda: (torch.randn(3, 2, 3, 2), torch.tensor([1, 0])), route)

@@ -19,7 +19,7 @@ from graphkiln.frontends.torch.tracing.fake_inputs import example_size
 
 _GUESSED = frozenset(
     overloads_named(
-        "index.Tensor log_sigmoid_forward floor_divide native_batch_norm _native_batch_norm_legit "
+        "index.Tensor index_fill log_sigmoid_forward floor_divide native_batch_norm _native_batch_norm_legit "
         "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional"
     )
 )
