@@ -1,27 +1,17 @@
 """Prints the step times of stock trainers, and of each optimizer. Run it with `python -m benchmarks.trainers`."""
 
 import argparse
-import contextlib
 import multiprocessing
-import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import torch
-
 from benchmarks.trainers import optimizers
-from benchmarks.trainers.jobs import ENGINES, JOBS
-
-
-def _run(job: str, engine: str, *settings: object) -> float:
-    torch.manual_seed(0)
-    with contextlib.redirect_stdout(sys.stderr):
-        return JOBS[job](engine, *settings)
+from benchmarks.trainers.jobs import ENGINES, JOBS, run
 
 
 def _seconds(*arguments: object) -> float:
     """Accelerate keeps its settings for as long as its process lives."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run, *arguments).result()
+        return pool.submit(run, *arguments).result()
 
 
 def main() -> None:

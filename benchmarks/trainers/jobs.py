@@ -1,7 +1,9 @@
 """Each job trains for two epochs on the same batches of varying size, and gives the mean step time of the last."""
 
+import contextlib
 import itertools
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -145,3 +147,9 @@ def lightning_resnet(engine: str, steps: int, device: str, layers: int | None) -
 
 
 JOBS = {"minilm": minilm, "smollm2-lora": smollm2_lora, "lightning-resnet": lightning_resnet}
+
+
+def run(job: str, engine: str, steps: int, device: str, layers: int | None) -> float:
+    torch.manual_seed(0)
+    with contextlib.redirect_stdout(sys.stderr):
+        return JOBS[job](engine, steps, device, layers)
