@@ -33,6 +33,7 @@ class LightningSteps(TrainerSteps):
     def __init__(self, trainer: Any, settings: Settings) -> None:
         super().__init__(trainer, settings)
         self._is_prepared = self._has_run = False  # for this batch
+        self._optimizer: Any = None  # Each `fit` makes its own.
         self._is_in_group = False  # of batches whose gradients accumulate
         vars(trainer.strategy).update(
             training_step=self._training_step, backward=self._backward, optimizer_step=self._optimizer_step
@@ -45,8 +46,10 @@ class LightningSteps(TrainerSteps):
         """The optimizer's step comes first, on a batch that has one: it calls the rest as its closure."""
         trainer, progress = self._trainer, lightning_progress(self._trainer)
         is_first = progress.batch % trainer.accumulate_grad_batches == 0
-        if not self._is_prepared and (is_first or not self._is_in_group):
-            self.prepare(_weighted_loss, self._plan(), list(self._find_fallbacks()))
+        plan = self._plan()
+        if not self._is_prepared and (is_first or not self._is_in_group or plan.optimizer is not self._optimizer):
+            self._optimizer = plan.optimizer
+            self.prepare(_weighted_loss, plan, list(self._find_fallbacks()))
             if progress.skips_backward:  # Stochastic weight averaging ends with an epoch for batch norm's statistics.
                 self.compiles_step = self.compiles_update = False
         self._is_in_group = progress.accumulates

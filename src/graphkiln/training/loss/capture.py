@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +13,6 @@ from torch import fx
 from graphkiln.compat import dynamo, training_dynamo
 from graphkiln.compat.dynamo_cache import release_backend
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch.aten.naming import innermost_user_line
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.eviction import release_code
 from graphkiln.frontends.torch.capture.review import review
@@ -22,7 +20,7 @@ from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
 from graphkiln.training.loss.deferred_calls import DeferredCall, calls_deferred
 from graphkiln.training.loss.fake_tensors import fake_results_corrected
 from graphkiln.training.loss.graph import LossGraph, mark_loss
-from graphkiln.training.loss.graph_breaks import construct_in
+from graphkiln.training.loss.graph_breaks import construct_in, places_of
 from graphkiln.training.loss.guessed_branches import branches_guessed, reporting_wrong_guesses
 from graphkiln.training.loss.input_gradients import InputGradients, gradient_flags_traced
 from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
@@ -124,11 +122,11 @@ class Capture:
             self._latest_break = "Dynamo's recompile limit was reached", None
         except dynamo.TorchDynamoException as error:
             frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
-            source = innermost_user_line("".join(traceback.format_list(frames)))
+            source, inside = places_of(frames)
             why = str(error).strip().partition("\n")[0]
             if isinstance(error, dynamo.TorchRuntimeError) or training_dynamo.USER_ERROR_HINT in str(error):
                 raise SuspectedMistake(why, source) from error
-            self._latest_break = f"graph break: {construct_in(str(error))}", source
+            self._latest_break = f"graph break: {construct_in(str(error))}{inside}", source
         # Many models set something up in their first call, so the second is tried too.
         self._retry_at = RETRY_FACTOR * (self._misses - 1)
         raise Obstacle(*self._latest_break)

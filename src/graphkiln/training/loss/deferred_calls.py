@@ -6,12 +6,12 @@ Dynamo's trace lists each with copies of its arguments. They are made in their o
 import dis
 import functools
 import inspect
-import operator
 import re
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -42,8 +42,23 @@ _METRICS = {("torchmetrics", "Metric"), ("torchmetrics", "MetricCollection")}
 # Among the arguments of a deferred call, these are deferred too.
 _FORMATTERS = str, repr, format, round, float, int
 _FORMATTING_METHODS = "tolist", "numpy"
-(_REMAINDER,) = (step.arg for step in dis.get_instructions(lambda a, b: a % b) if step.opname == "BINARY_OP")
-_Appended = dict[int, list[Any] | None]  # the lists with deferred appends, by id; None if the loss reads one
+_METHODS_OF_RESULTS = "item", "detach", "cpu", "mean", *_FORMATTING_METHODS
+# By the argument of their instruction.
+_OPERATORS = {
+    step.arg: function
+    for function in (lambda a, b: a + b, lambda a, b: a - b, lambda a, b: a * b, lambda a, b: a / b, lambda a, b: a % b)
+    for step in dis.get_instructions(function)
+    if step.opname == "BINARY_OP"
+}
+
+
+@dataclass
+class _Attempts:
+    """What the traces of one frame have learnt. Where deferring proves wrong, Dynamo starts again without it."""
+
+    appended: dict[int, list[Any] | None] = field(default_factory=dict)  # by id; None if the loss reads the list
+    defers_metrics: bool = True
+    has_metrics: bool = False  # that may serve as a loss
 
 
 class _ResultOf:
@@ -51,7 +66,8 @@ class _ResultOf:
         self.number = number
 
 
-def make_calls(calls: Sequence[DeferredCall]) -> None:
+def make_calls(calls: Sequence[DeferredCall], returned: Any) -> Any:
+    """Gives what the loss function has `returned`, with the results of the calls in it."""
     results: list[Any] = []
 
     def resolved(value: Any) -> Any:
@@ -63,6 +79,7 @@ def make_calls(calls: Sequence[DeferredCall]) -> None:
 
     for caller, owner, method, args, kwargs in calls:
         results.append(caller(getattr(owner, method) if method else owner, resolved(args), resolved(kwargs)))
+    return resolved(returned)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,18 +124,27 @@ def _copy(tx: Any, variable: Any) -> Any:
     if is_unread(variable) and variable.source and not may_hold_tensors:
         return _reference(variable)
     kind = type(variable := variable.realize())
-    if kind is Promised:
-        return Loaded(_ResultOf(variable.number))
     if kind is TensorVariable:
         return variable.call_method(tx, "detach", [], {}).call_method(tx, "clone", [], {})
     if kind is bytecode.StringFormatVariable:
         return _copy(tx, _defer(tx, variable.sym_args, variable.sym_kwargs, Loaded(variable.format_string), "format"))
+    return _with_items(_copy, tx, variable)
+
+
+def _with_items(convert: Callable[[Any, Any], Any], tx: Any, variable: Any) -> Any:
+    """Converts the items of a container, and marks the place of a deferred call's result."""
+    if (kind := type(variable)) is Promised:
+        return Loaded(_ResultOf(variable.number))
     if kind in (TupleVariable, bytecode.ListVariable):
-        return kind([_copy(tx, item) for item in variable.items])
+        return kind([convert(tx, item) for item in variable.items])
     if kind is bytecode.ConstDictVariable and variable.python_type() is dict:
         keys = variable.unpack_var_sequence(tx)
-        return kind({key: _copy(tx, variable.call_method(tx, "__getitem__", [key], {})) for key in keys})
+        return kind({key: convert(tx, variable.call_method(tx, "__getitem__", [key], {})) for key in keys})
     return variable
+
+
+def _returned(tx: Any, variable: Any) -> Any:
+    return variable if variable.source else _with_items(_returned, tx, variable)
 
 
 def _is_reporting_function(value: Any) -> bool:
@@ -130,42 +156,48 @@ def _is_in_report(tx: Any) -> bool:
     return any(type(x) is Intercepted or _is_reporting_function(object_of(x)) for x in tx.stack)
 
 
-def _load_attribute(appended: _Appended, stock: Callable[..., None], tx: Any, name: str) -> None:
+def _load_attribute(attempts: _Attempts, stock: Callable[..., None], tx: Any, name: str) -> None:
     owner = tx.stack[-1]
     kinds = _kinds(object_of(owner))
     is_reporter = any(re.fullmatch(_REPORTERS.get(kind, ""), name) for kind in kinds)
-    if is_reporter or (name == "append" and _may_defer_append(appended, tx, owner)):
+    if is_reporter or (name == "append" and _may_defer_append(attempts, tx, owner)):
         tx.stack[-1] = _reporter(_reference(owner), name)
-    elif name in ("update", "compute", "reset") and not _METRICS.isdisjoint(kinds):
+    elif name in ("update", "compute", "reset") and attempts.defers_metrics and not _METRICS.isdisjoint(kinds):
         tx.stack[-1] = Intercepted(functools.partial(_defer, owner=_reference(owner), method=name))
-    elif name in _FORMATTING_METHODS and _is_in_report(tx) and isinstance(owner, TensorVariable):
+    elif (
+        (name in _FORMATTING_METHODS
+        and _is_in_report(tx)
+        and isinstance(owner, TensorVariable))
+        or (name in _METHODS_OF_RESULTS and type(owner) is Promised)
+    ):
         unbound = Loaded(getattr(torch.Tensor, name))
         tx.stack[-1] = Intercepted(lambda tx, args, kwargs: _defer(tx, [owner, *args], kwargs, unbound))
     else:
         stock(tx, name)
 
 
-def _may_defer_append(appended: _Appended, tx: Any, owner: Any) -> bool:
+def _may_defer_append(attempts: _Attempts, tx: Any, owner: Any) -> bool:
     """Dynamo would guard the list's length, and so compile again at each call."""
     if not is_unread(owner) or type(items := object_of(owner)) is not list or items in tx.output.side_effects:
         return False
-    return appended.setdefault(id(items), items) is not None
+    return attempts.appended.setdefault(id(items), items) is not None
 
 
-def _retrace_if_read(appended: _Appended, tx: Any) -> None:
+def _retrace_if_read(appended: dict[int, list[Any] | None], tx: Any) -> None:
     """A list that the loss function reads as well needs its items at once."""
     if read := [key for key, items in appended.items() if items is not None and items in tx.output.side_effects]:
         appended.update(dict.fromkeys(read))
         dynamo.restart_trace("a list is read after an append")
 
 
-def _call(stock: Callable[..., None], tx: Any, function: Any, args: Any, kwargs: Any) -> None:
+def _call(attempts: _Attempts, stock: Callable[..., None], tx: Any, function: Any, args: Any, kwargs: Any) -> None:
     value = object_of(function)
     is_classifier_metric = str(getattr(value, "__module__", "")).startswith("torchmetrics.functional.classification")
     is_formatter = any(value is formatter for formatter in _FORMATTERS) and _is_in_report(tx)
     if _is_reporting_function(value):
         tx.push(_reporter(Loaded(value)).call_function(tx, args, kwargs))
-    elif is_classifier_metric or not _METRICS.isdisjoint(_kinds(value)):
+    elif attempts.defers_metrics and (is_classifier_metric or not _METRICS.isdisjoint(_kinds(value))):
+        attempts.has_metrics |= bool(getattr(value, "is_differentiable", False))
         tx.push(_defer(tx, args, kwargs, _reference(function)))
     elif is_formatter and not all(argument.is_python_constant() for argument in args):
         tx.push(_defer(tx, args, kwargs, Loaded(value)))
@@ -183,29 +215,35 @@ def _format(stock: Callable[..., None], tx: Any, specification: Any, flags: int)
         stock(tx, specification, flags)
 
 
-def _step(appended: _Appended, stock: Callable[..., bool], tx: Any) -> bool:
-    is_remainder = tx.instruction_pointer is not None and _is_remainder(tx.instructions[tx.instruction_pointer])
-    if is_remainder and isinstance(object_of(tx.stack[-2]), str) and _is_in_report(tx):
-        tx.push(_defer(tx, tx.popn(2), {}, Loaded(operator.mod)))
-        tx.instruction_pointer += 1
-        return True
+def _step(attempts: _Attempts, stock: Callable[..., bool], tx: Any) -> bool:
+    instruction = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
+    if instruction and instruction.opname == "BINARY_OP" and instruction.arg in _OPERATORS:
+        makes_text = isinstance(object_of(tx.stack[-2]), str) and _is_in_report(tx)
+        if makes_text or Promised in map(type, tx.stack[-2:]):
+            tx.push(_defer(tx, tx.popn(2), {}, Loaded(_OPERATORS[instruction.arg])))
+            tx.instruction_pointer += 1
+            return True
+    if instruction and instruction.opname == "RETURN_VALUE" and tx is tx.output.root_tx:
+        result, calls = tx.stack[-1].items
+        tx.stack[-1] = TupleVariable([_returned(tx, result) if calls.items else result, calls])
     try:
         return stock(tx)
+    except (dynamo.GraphBreak, NotImplementedError):
+        if not (attempts.defers_metrics and attempts.has_metrics):
+            raise
+        attempts.defers_metrics = False
+        dynamo.restart_trace("the loss may need the result of a metric")
     finally:
-        _retrace_if_read(appended, tx)
-
-
-def _is_remainder(instruction: Any) -> bool:
-    return bool(instruction.opname == "BINARY_OP" and instruction.arg == _REMAINDER)
+        _retrace_if_read(attempts.appended, tx)
 
 
 @contextmanager
 def calls_deferred() -> Iterator[None]:
-    appended: _Appended = {}
+    attempts = _Attempts()
     with (
-        bytecode.patch_attribute_load(functools.partial(_load_attribute, appended)),
-        bytecode.patch_call(_call),
+        bytecode.patch_attribute_load(functools.partial(_load_attribute, attempts)),
+        bytecode.patch_call(functools.partial(_call, attempts)),
         bytecode.patch_formatting(_format),
-        dynamo.patch_instruction_step(functools.partial(_step, appended)),
+        dynamo.patch_instruction_step(functools.partial(_step, attempts)),
     ):
         yield

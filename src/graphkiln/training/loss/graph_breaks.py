@@ -1,6 +1,11 @@
 """Says what broke the graph in the terms of the user's code. Dynamo's messages speak of its own internals."""
 
 import re
+import traceback
+from collections.abc import Sequence
+
+from graphkiln.frontends.torch.aten.naming import innermost_user_line, is_library
+from graphkiln.ir.locations import portable
 
 # By a pattern in Dynamo's message. The first that matches holds.
 _CONSTRUCTS = {
@@ -19,6 +24,13 @@ _CONSTRUCTS = {
     r"Promised": "a use of a metric's result other than logging it",
     r"HigherOrderOperator: Mutating|HOP: Unsafe side effect": "a side effect inside a checkpoint, a branch or a loop",
 }
+
+
+def places_of(frames: Sequence[traceback.FrameSummary]) -> tuple[str | None, str]:
+    """The user's own line, and words for the line of an installed package that it has led to."""
+    own = [frame for frame in frames if "-packages/" not in frame.filename and not is_library(frame.filename)]
+    line, innermost = (innermost_user_line("".join(traceback.format_list(x))) for x in (own or frames, frames))
+    return line, f", in {portable(innermost)}" if innermost and innermost != line else ""
 
 
 def construct_in(message: str) -> str:

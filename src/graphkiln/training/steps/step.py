@@ -133,9 +133,7 @@ class TrainStep(Inspectable):
             self._whole.review(result)
         if not self._accumulation.calls:
             self._optimizers.note_update(self._outcome.was_skipped)
-        if deferred_calls:
-            make_calls(deferred_calls)
-        return result
+        return make_calls(deferred_calls, result) if deferred_calls else result
 
     def _call_despite(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         obstacle.needs_eager |= self._pieces_lack_derivatives
