@@ -1,5 +1,7 @@
 """TRL, sentence-transformers and optimizers from other packages. `make test-trainers` installs them."""
 
+from functools import partial
+
 import pytest
 import torch
 from trainer_runs import IN_SWEEP, assert_same_runs, language_model, sentences, train
@@ -34,21 +36,30 @@ def assert_compiles_whole(make):
     assert len(graphkiln.explain(compiled).recompiles) <= 3, graphkiln.explain(compiled).recompiles
 
 
-@pytest.mark.parametrize(("kind", "extra"), [("SFT", {}), ("DPO", {"precompute_ref_log_probs": True})])
-def test_trl_with_lora(tmp_path, kind, extra):
+def trl_trainer(folder, kind, **settings):
     trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
+    torch.manual_seed(0)
+    return getattr(trl, f"{kind}Trainer")(
+        language_model(),
+        args=getattr(trl, f"{kind}Config")(str(folder), bf16=False, **SETTINGS, **settings),
+        train_dataset=dataset("text") if kind == "SFT" else dataset("prompt", "chosen", "rejected"),
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False),
+    )
 
-    def make():
-        torch.manual_seed(0)
-        return getattr(trl, f"{kind}Trainer")(
-            language_model(),
-            args=getattr(trl, f"{kind}Config")(str(tmp_path), bf16=False, **SETTINGS, **extra),
-            train_dataset=dataset("text") if kind == "SFT" else dataset("prompt", "chosen", "rejected"),
-            processing_class=tokenizer(),
-            peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False),
-        )
 
-    assert_compiles_whole(make)
+@pytest.mark.parametrize(("kind", "settings"), [("SFT", {}), ("DPO", {"precompute_ref_log_probs": True})])
+def test_trl_with_lora(tmp_path, kind, settings):
+    assert_compiles_whole(partial(trl_trainer, tmp_path, kind, **settings))
+
+
+def test_dpo_with_a_reference_pass_runs_in_pieces(tmp_path):
+    make = partial(trl_trainer, tmp_path, "DPO", max_steps=2)
+    with pytest.warns(UserWarning, match="cannot make one") as caught:
+        (compiled := graphkiln.compile_trainer(make())).train()
+    print([str(x.message) for x in caught])
+    assert sum("cannot make one" in str(warning.message) for warning in caught) == 1
+    assert_same_runs(compiled, train(make()), fallbacks=len(graphkiln.explain(compiled).fallbacks))
 
 
 def test_sentence_transformers(tmp_path):

@@ -1,6 +1,7 @@
 """`print`, loggers and appends in the loss function are made after the program, and do not split it."""
 
 import logging
+from collections import defaultdict
 
 import pytest
 import torch
@@ -47,11 +48,28 @@ def test_a_list_that_only_grows_causes_no_recompilation():
     def loss(model, x, y):
         model.pending.append(classify(model, x, y))
         model.history.append({"loss": model.pending[0].detach(), "rows": len(x)})
+        model.series["rows"].append(len(x))
         return model.pending.pop()
 
     twins = Twins(loss=loss)
     for model in twins.models:
-        model.history, model.pending = [], []
+        model.history, model.pending, model.series = [], [], defaultdict(list)
     twins.train(4)
     assert_close(twins.model.history, twins.eager_model.history)
-    assert not twins.report.recompiles and not any(torch.is_tensor(x) for x in twins.model.pending)
+    assert twins.model.series == {"rows": [5] * 4} and not twins.model.pending and not twins.report.recompiles
+
+
+@pytest.mark.filterwarnings("ignore:train_step cannot make one")
+@pytest.mark.parametrize("is_weight", [False, True], ids=["returned", "in the loss"])
+def test_a_metric_has_its_value_wherever_it_is_used(is_weight):
+    import torchmetrics
+
+    def loss(model, x, y):
+        percent = model.accuracy(logits := model[0](x), y) * 100
+        return logits.square().mean() * (percent if is_weight else 1), {"percent": percent}
+
+    model = torch.nn.ModuleList([torch.nn.Linear(6, 3)])
+    model.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+    twins, inputs = Twins(model, loss=loss, strict=not is_weight), batch(20)
+    assert_close(twins.step(*inputs), loss(twins.eager_model, *inputs))
+    assert_close(*(model.accuracy.compute() for model in twins.models))

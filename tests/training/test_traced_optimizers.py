@@ -160,6 +160,13 @@ def test_a_teacher_that_the_loss_reads_can_follow_the_student():
     twins.train()
 
 
+@pytest.mark.parametrize("optimizer", [ADAMW, optim.Adamax], ids=["rule", "traced"])
+def test_complex_parameters(optimizer):
+    model = nn.ParameterList([torch.randn(6, 3, dtype=torch.complex64)])
+    twins = Twins(model, optimizer, lambda model, x, _: (x.cfloat() @ model[0]).abs().mean(), clip_grad_norm=0.1)
+    twins.train()
+
+
 def test_foreach_ops_compile_outside_an_optimizer():
     def update(averages, weights):
         torch._foreach_lerp_(averages, weights, 0.1)

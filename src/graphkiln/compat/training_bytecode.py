@@ -21,7 +21,6 @@ with probe():
         TupleVariable,
         VariableTracker,
     )
-    from torch._dynamo.variables.tensor import SymNodeVariable
 
     class Loaded(VariableTracker):
         """An object that the compiled frame only passes on, and so needs no guard."""

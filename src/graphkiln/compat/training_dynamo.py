@@ -73,7 +73,7 @@ with probe():
 
     patch_new_graph = patch_point(OutputGraph, "__init__")
 with probe():
-    from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, builtin
+    from torch._dynamo.variables import TensorVariable, builtin
 
     # PyTorch 2.13 moved this method.
     SETATTR: tuple[type, str] = (
@@ -83,7 +83,6 @@ with probe():
     )
     patch_setattr = patch_point(*SETATTR)
     patch_tensor_method = patch_point(TensorVariable, "call_method")
-    patch_torch_function = patch_point(TorchInGraphFunctionVariable, "call_function")
 
     def mark_requires_grad(variable: TensorVariable) -> None:
         require(variable, "requires_grad")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
 # A graph break may lie on a rare branch, so capture is tried again whenever the calls have grown this many times.
 RETRY_FACTOR = 32
 _RUN_ONLY = False  # As Dynamo's callback: use compiled code whose guards hold, and compile nothing.
+_OWN = os.path.dirname(__file__)
 _copies = itertools.count()
 
 
@@ -105,11 +107,11 @@ class Capture:
                 training_dynamo.fullgraph_call(),
                 training_dynamo.complete_guards(),
                 training_dynamo.whole_step_settings(),
+                branches_guessed(),
                 whole_step_patches(),
                 gradient_flags_traced(),
                 fake_results_corrected(),
                 calls_deferred(),
-                branches_guessed(),
             ):
                 return self._compiled(self._loss_fn, args, kwargs, scale)
         except _NotCaptured:
@@ -121,7 +123,7 @@ class Capture:
         except dynamo.FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
         except dynamo.TorchDynamoException as error:
-            frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
+            frames = [frame for frame in getattr(error, "real_stack", None) or () if _OWN not in frame.filename]
             source, inside = places_of(frames)
             why = str(error).strip().partition("\n")[0]
             if isinstance(error, dynamo.TorchRuntimeError) or training_dynamo.USER_ERROR_HINT in str(error):

@@ -9,6 +9,7 @@ import inspect
 import re
 import types
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -56,7 +57,7 @@ _OPERATORS = {
 class _Attempts:
     """What the traces of one frame have learnt. Where deferring proves wrong, Dynamo starts again without it."""
 
-    appended: dict[int, list[Any] | None] = field(default_factory=dict)  # by id; None if the loss reads the list
+    appended: dict[int, Any] = field(default_factory=dict)  # containers by id, or None for one that the loss reads
     defers_metrics: bool = True
     has_metrics: bool = False  # that may serve as a loss
 
@@ -78,6 +79,7 @@ def make_calls(calls: Sequence[DeferredCall], returned: Any) -> Any:
         return results[value.number] if type(value) is _ResultOf else value
 
     for caller, owner, method, args, kwargs in calls:
+        owner = results[owner.number] if type(owner) is _ResultOf else owner
         results.append(caller(getattr(owner, method) if method else owner, resolved(args), resolved(kwargs)))
     return resolved(returned)
 
@@ -115,6 +117,8 @@ def _reporter(owner: Any, method: str | None = None) -> Intercepted:
 
 
 def _reference(variable: Any) -> Any:
+    if type(variable) is Promised:
+        return Loaded(_ResultOf(variable.number))
     return Loaded(origin=variable.source) if is_unread(variable) else variable
 
 
@@ -134,7 +138,7 @@ def _copy(tx: Any, variable: Any) -> Any:
 def _with_items(convert: Callable[[Any, Any], Any], tx: Any, variable: Any) -> Any:
     """Converts the items of a container, and marks the place of a deferred call's result."""
     if (kind := type(variable)) is Promised:
-        return Loaded(_ResultOf(variable.number))
+        return _reference(variable)
     if kind in (TupleVariable, bytecode.ListVariable):
         return kind([convert(tx, item) for item in variable.items])
     if kind is bytecode.ConstDictVariable and variable.python_type() is dict:
@@ -160,15 +164,12 @@ def _load_attribute(attempts: _Attempts, stock: Callable[..., None], tx: Any, na
     owner = tx.stack[-1]
     kinds = _kinds(object_of(owner))
     is_reporter = any(re.fullmatch(_REPORTERS.get(kind, ""), name) for kind in kinds)
-    if is_reporter or (name == "append" and _may_defer_append(attempts, tx, owner)):
+    if is_reporter or (name == "append" and (type(owner) is Promised or _may_defer_append(attempts, tx, owner, list))):
         tx.stack[-1] = _reporter(_reference(owner), name)
     elif name in ("update", "compute", "reset") and attempts.defers_metrics and not _METRICS.isdisjoint(kinds):
         tx.stack[-1] = Intercepted(functools.partial(_defer, owner=_reference(owner), method=name))
-    elif (
-        (name in _FORMATTING_METHODS
-        and _is_in_report(tx)
-        and isinstance(owner, TensorVariable))
-        or (name in _METHODS_OF_RESULTS and type(owner) is Promised)
+    elif (name in _FORMATTING_METHODS and _is_in_report(tx) and isinstance(owner, TensorVariable)) or (
+        name in _METHODS_OF_RESULTS and type(owner) is Promised
     ):
         unbound = Loaded(getattr(torch.Tensor, name))
         tx.stack[-1] = Intercepted(lambda tx, args, kwargs: _defer(tx, [owner, *args], kwargs, unbound))
@@ -176,14 +177,14 @@ def _load_attribute(attempts: _Attempts, stock: Callable[..., None], tx: Any, na
         stock(tx, name)
 
 
-def _may_defer_append(attempts: _Attempts, tx: Any, owner: Any) -> bool:
+def _may_defer_append(attempts: _Attempts, tx: Any, owner: Any, kind: type) -> bool:
     """Dynamo would guard the list's length, and so compile again at each call."""
-    if not is_unread(owner) or type(items := object_of(owner)) is not list or items in tx.output.side_effects:
+    if not is_unread(owner) or type(items := object_of(owner)) is not kind or items in tx.output.side_effects:
         return False
     return attempts.appended.setdefault(id(items), items) is not None
 
 
-def _retrace_if_read(appended: dict[int, list[Any] | None], tx: Any) -> None:
+def _retrace_if_read(appended: dict[int, Any], tx: Any) -> None:
     """A list that the loss function reads as well needs its items at once."""
     if read := [key for key, items in appended.items() if items is not None and items in tx.output.side_effects]:
         appended.update(dict.fromkeys(read))
@@ -208,11 +209,25 @@ def _call(attempts: _Attempts, stock: Callable[..., None], tx: Any, function: An
 def _format(stock: Callable[..., None], tx: Any, specification: Any, flags: int) -> None:
     """Dynamo would fix a symbolic number to its present value, or fail if that comes from a tensor."""
     value = tx.stack[-1]
-    if _is_in_report(tx) or (isinstance(value, bytecode.SymNodeVariable) and free_unbacked_symbols(value.sym_num)):
+    if _is_in_report(tx) or (isinstance(value, dynamo.SymNodeVariable) and free_unbacked_symbols(value.sym_num)):
         template = "{" + ("", "!s", "!r", "!a")[flags & 3] + ":" + specification.as_python_constant() + "}"
         tx.push(bytecode.StringFormatVariable.create(template, [tx.pop()], {}))
     else:
         stock(tx, specification, flags)
+
+
+def _appends_to_item(attempts: _Attempts, tx: Any) -> bool:
+    """As in `history["loss"].append(loss)`, where a `defaultdict` may make the list."""
+    following = tx.instructions[tx.instruction_pointer + 1]
+    is_append = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval == "append"
+    return is_append and _may_defer_append(attempts, tx, tx.stack[-2], defaultdict)
+
+
+def _skip(tx: Any, result: Promised) -> bool:
+    """Ends an instruction that has been deferred."""
+    tx.push(result)
+    tx.instruction_pointer += 1
+    return True
 
 
 def _step(attempts: _Attempts, stock: Callable[..., bool], tx: Any) -> bool:
@@ -220,9 +235,10 @@ def _step(attempts: _Attempts, stock: Callable[..., bool], tx: Any) -> bool:
     if instruction and instruction.opname == "BINARY_OP" and instruction.arg in _OPERATORS:
         makes_text = isinstance(object_of(tx.stack[-2]), str) and _is_in_report(tx)
         if makes_text or Promised in map(type, tx.stack[-2:]):
-            tx.push(_defer(tx, tx.popn(2), {}, Loaded(_OPERATORS[instruction.arg])))
-            tx.instruction_pointer += 1
-            return True
+            return _skip(tx, _defer(tx, tx.popn(2), {}, Loaded(_OPERATORS[instruction.arg])))
+    if instruction and instruction.opname == "BINARY_SUBSCR" and _appends_to_item(attempts, tx):
+        owner, key = tx.popn(2)
+        return _skip(tx, _defer(tx, [key], {}, _reference(owner), "__getitem__"))
     if instruction and instruction.opname == "RETURN_VALUE" and tx is tx.output.root_tx:
         result, calls = tx.stack[-1].items
         tx.stack[-1] = TupleVariable([_returned(tx, result) if calls.items else result, calls])

@@ -7,9 +7,9 @@ from typing import Any
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
 
-from graphkiln.compat.dynamo import TensorVariable
+from graphkiln.compat.dynamo import TensorVariable, patch_torch_call
 from graphkiln.compat.operators import check
-from graphkiln.compat.training_dynamo import patch_new_graph, patch_torch_function
+from graphkiln.compat.training_dynamo import patch_new_graph
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
 
@@ -35,5 +35,5 @@ def _call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: 
 
 @contextmanager
 def fake_results_corrected() -> Iterator[None]:
-    with patch_new_graph(_new_graph), patch_torch_function(_call):
+    with patch_new_graph(_new_graph), patch_torch_call(_call):
         yield

@@ -9,13 +9,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphkiln.compat import dynamo
-from graphkiln.compat.dynamo import ConstantVariable, TensorVariable
-from graphkiln.compat.training_bytecode import SymNodeVariable
+from graphkiln.frontends.torch.capture.raising_branches import assume_truth, branch_on_data, require_truth
 from graphkiln.ir.locations import captured
 from graphkiln.training.loss.obstacles import Obstacle
 
@@ -25,27 +22,11 @@ _MESSAGE = "a branch on a tensor's value has gone its rare way"
 
 
 def _step(stock: Callable[..., bool], tx: Any) -> bool:
-    if tx.instruction_pointer is not None and str(tx.f_globals.get("__name__")).startswith(_FRAMEWORKS):
-        instruction = tx.instructions[tx.instruction_pointer]
-        is_branch = re.fullmatch(r"POP_JUMP\w*_IF_(TRUE|FALSE)|TO_BOOL", instruction.opname)
-        if is_branch and _depends_on_data(condition := tx.stack[-1]):
-            target = condition.as_proxy().node.target
-            guess = getattr(target, "__name__", target) not in _RARELY_TRUE
-            arguments = condition.as_proxy(), guess, f"{_MESSAGE} at {tx.f_code.co_filename}:{tx.lineno}"
-            tx.output.create_proxy("call_function", require_truth, arguments, {})
-            tx.stack[-1] = ConstantVariable.create(guess)
+    if str(tx.f_globals.get("__name__")).startswith(_FRAMEWORKS) and branch_on_data(tx) is not None:
+        target = tx.stack[-1].as_proxy().node.target
+        guess = getattr(target, "__name__", target) not in _RARELY_TRUE
+        assume_truth(tx, guess, f"{_MESSAGE} at {tx.f_code.co_filename}:{tx.lineno}")
     return stock(tx)
-
-
-def _depends_on_data(variable: Any) -> bool:
-    is_number = isinstance(variable, SymNodeVariable)
-    return bool(free_unbacked_symbols(variable.sym_num)) if is_number else isinstance(variable, TensorVariable)
-
-
-def require_truth(condition: Any, truth: bool, message: str) -> None:
-    if not isinstance(condition, torch.Tensor):
-        condition = torch.scalar_tensor(condition, dtype=torch.bool, device="cpu")
-    torch.ops.aten._assert_async.msg(condition.bool() == truth, message)
 
 
 def branches_guessed() -> AbstractContextManager[None]:

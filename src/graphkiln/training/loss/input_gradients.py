@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.compat import training_dynamo
+from graphkiln.compat import dynamo, training_dynamo
 from graphkiln.compat.dynamo import ConstantVariable, InstructionTranslatorBase, TensorVariable
 from graphkiln.training.loss.graph import LossGraph
 from graphkiln.training.optimizers.optimizer_list import OptimizerList
@@ -62,7 +62,7 @@ def gradient_flags_traced() -> Iterator[None]:
     with (
         training_dynamo.patch_tensor_method(_method),
         training_dynamo.patch_setattr(_assignment),
-        training_dynamo.patch_torch_function(_keyword),
+        dynamo.patch_torch_call(_keyword),
     ):
         yield
 

@@ -108,4 +108,5 @@ def initial_state(optimizer: torch.optim.Optimizer, group: Group, parameter: tor
     if key == STEP_COUNT:
         device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
         return torch.zeros((), dtype=step_count_dtype(group), device=device)
-    return torch.full_like(parameter, optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0)
+    value = optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0
+    return torch.full_like(parameter, complex(value, value) if parameter.is_complex() else value)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.frontends.torch.aten.layouts import geometry_of
 from graphkiln.ir import Graph
 from graphkiln.training.loss.graph import Backward
 from graphkiln.training.loss.obstacles import Obstacle
@@ -63,7 +64,7 @@ class Connections:
             weight = Weight(tensor, self._positions.get(id(tensor)), group=None)
             if weight.position is None:
                 weight.memory[update.WEIGHT] = tensor
-            elif (layout := self._layouts[weight.position]) and layout.shape != tensor.shape:
+            elif (layout := self._layouts[weight.position]) and layout.shape != geometry_of(tensor)[0]:
                 raise Obstacle("the optimizer uses an input of the loss function whose size varies")
             self._weights.append(weight)
         return self._indices[id(tensor)]

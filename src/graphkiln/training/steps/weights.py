@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import torch
 
-from graphkiln.frontends.torch.aten.layouts import Layout, dtype_of, is_plain
+from graphkiln.frontends.torch.aten.layouts import Layout, is_plain
 from graphkiln.training.loss.obstacles import Obstacle
+from graphkiln.training.optimizers.lamb import Lamb
 from graphkiln.training.optimizers.parameters import describe, is_like
 from graphkiln.training.optimizers.rules import STEP_COUNT, Form, Group, initial_state
 from graphkiln.training.steps.update import Target
@@ -28,6 +29,8 @@ class Weight:
 
     def add_state(self, optimizer: torch.optim.Optimizer, group: Group, form: Form, model: torch.Tensor) -> None:
         """`model` is what the state looks like: the parameter, or this rank's shard of it."""
+        if model.is_complex() and isinstance(optimizer, Lamb):
+            raise Obstacle("Lamb takes no complex parameters")
         state = optimizer.state.get(self.parameter, {})
         for key in filter(None, form.state):
             value = state.get(key)
@@ -44,12 +47,8 @@ class Weight:
         return Target(self.position, self.group, layouts)
 
 
-def _layout(tensor: torch.Tensor) -> Layout:
-    return Layout(dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, str(tensor.device))
-
-
 def _dense_layout(tensor: torch.Tensor) -> Layout:
-    if not is_plain(tensor) or (layout := _layout(tensor)).memory_order is None:
+    if not is_plain(tensor) or (layout := Layout.of(tensor)).memory_order is None:
         raise Obstacle(f"the optimizer holds {describe(tensor)} that is not a plain, dense array")
     return layout
 
@@ -65,6 +64,6 @@ def refuse_shared_memory(weights: Sequence[Weight]) -> None:
 
 def _spans(tensors: Iterable[torch.Tensor]) -> Iterable[tuple[int, int]]:
     for tensor in tensors:
-        if count := tensor.numel() if tensor.is_contiguous() else _layout(tensor).span:
-            assert isinstance(count, int)
-            yield tensor.data_ptr(), tensor.data_ptr() + count * tensor.element_size()
+        if length := tensor.nbytes if tensor.is_contiguous() else Layout.of(tensor).physical.nbytes:
+            assert isinstance(length, int)
+            yield tensor.data_ptr(), tensor.data_ptr() + length

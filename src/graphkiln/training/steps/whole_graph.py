@@ -218,7 +218,9 @@ class WholeStep:
         """The scalars in which a program tells of the gradients."""
         dtypes = {}
         if self._context.settings.clip_grad_norm is not None:
-            dtypes[update.NORM] = functools.reduce(torch.promote_types, {x.dtype for x in trained} or [torch.float32])
+            dtypes[update.NORM] = functools.reduce(
+                torch.promote_types, {x.dtype.to_real() for x in trained} or [torch.float32]
+            )
         if self._context.skips:
             dtypes[update.OVERFLOW] = torch.float64
         device = trained[0].device if trained else "cpu"
