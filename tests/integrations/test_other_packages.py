@@ -57,7 +57,6 @@ def test_dpo_with_a_reference_pass_runs_in_pieces(tmp_path):
     make = partial(trl_trainer, tmp_path, "DPO", max_steps=2)
     with pytest.warns(UserWarning, match="cannot make one") as caught:
         (compiled := graphkiln.compile_trainer(make())).train()
-    print([str(x.message) for x in caught])
     assert sum("cannot make one" in str(warning.message) for warning in caught) == 1
     assert_same_runs(compiled, train(make()), fallbacks=len(graphkiln.explain(compiled).fallbacks))
 
