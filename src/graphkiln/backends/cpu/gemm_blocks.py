@@ -12,10 +12,12 @@ import numpy as np
 
 from graphkiln.ir.symbolic import Symbol, evaluate
 
-# The kernel's last sizes: the sides of a block, in multiples.
-HEIGHT, WIDTH = Symbol("block_height", low=1), Symbol("block_width", low=1)
+# The kernel's last sizes: the sides of a block, in multiples, and the number of threads that share its units.
+HEIGHT, WIDTH, THREADS = BLOCK_SIZES = tuple(Symbol(f"block_{name}", low=1) for name in ("height", "width", "threads"))
 BARRIER_CYCLES = 2000
 _REMOTE_CYCLES_PER_BYTE = 0.1
+_CONTENTION = 0.5  # of the time to stream weights, which does not overlap once many threads do so
+_STRAGGLING = 0.1  # of a unit, by which the slowest of many threads ends after the others
 _UNIT_CYCLES = 600  # to claim and start a unit
 
 
@@ -78,9 +80,15 @@ def even_blocks(extent: int, largest: int, multiple: int, threads: int) -> list[
     return list(dict.fromkeys(even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads)))
 
 
+def _crowding(threads: int) -> float:
+    """Zero for two threads, on which the other figures were measured, and nearly one for many."""
+    return max(1 - 2 / threads, 0)
+
+
 def rounds(units: Any, share: Any, threads: int) -> Any:
     """How many whole units the slowest thread runs. With many, stealing evens out the short last ones."""
-    return np.minimum(_ceil(units, threads), np.maximum(share / threads + 0.5, 1))
+    whole = np.minimum(_ceil(units, threads), np.maximum(share / threads + 0.5, 1))
+    return whole + _STRAGGLING * _crowding(threads)
 
 
 def transfer_cycles(nbytes: Any) -> Any:
@@ -92,6 +100,7 @@ def transfer_cycles(nbytes: Any) -> Any:
 def choose_blocks(gemm: Gemm, threads: int, height: int = 0) -> Blocks:
     """Minimises the slowest thread's estimated time. A `height` leaves only the width to choose."""
     batch, rows, columns = gemm[:3]
+    gemm = gemm._replace(right_cycles=gemm.right_cycles + gemm.stream_cycles * _CONTENTION * _crowding(threads))
     heights = np.array([height] if height else even_blocks(rows, gemm.tallest, gemm.row_multiple, threads))[:, None]
     widths = np.array(even_blocks(columns, gemm.widest, gemm.column_multiple, threads))
     row_blocks = batch * _ceil(rows, heights)

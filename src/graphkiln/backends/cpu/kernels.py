@@ -7,7 +7,7 @@ from graphkiln.backends.cpu.codegen.blocked_transpose import blocked_transpose_p
 from graphkiln.backends.cpu.codegen.lowering import lower
 from graphkiln.backends.cpu.contraction.generator import contraction_program
 from graphkiln.backends.cpu.contraction.routines import Routine
-from graphkiln.backends.cpu.gemm_blocks import HEIGHT, WIDTH, Gemm
+from graphkiln.backends.cpu.gemm_blocks import BLOCK_SIZES, Gemm
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir import DType, Graph, Kind, Tensor
 from graphkiln.ir.ops.reductions import BUCKET, CONTRACT, SCAN, SCATTER_IN_ORDER
@@ -42,7 +42,7 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu) -> Sourc
     else:
         program = _SERIAL.get(body.outputs[0].op, blocked_transpose_program)(body) or rows_program(body)
     buffer_count = len(body.parameters) + len(body.outputs) + bool(gemm)
-    text = lower(program, name, cpu, buffer_count, [*sizes, HEIGHT, WIDTH] if gemm else sizes)
+    text = lower(program, name, cpu, buffer_count, [*sizes, *BLOCK_SIZES] if gemm else sizes)
     return Source(
         text,
         tuple(routines),

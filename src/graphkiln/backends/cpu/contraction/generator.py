@@ -18,7 +18,7 @@ from graphkiln.backends.cpu.contraction.prefetch import Access, PrefetchList, ac
 from graphkiln.backends.cpu.contraction.routines import Routine
 from graphkiln.backends.cpu.contraction.stages import Stages
 from graphkiln.backends.cpu.contraction.zeros import NOTE_WORDS
-from graphkiln.backends.cpu.gemm_blocks import Gemm
+from graphkiln.backends.cpu.gemm_blocks import THREADS, Gemm
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.packed import panel_memory, panels_of
@@ -34,6 +34,7 @@ from graphkiln.ir.symbolic import (
     hint_of,
     maximum,
     minimum,
+    of_atom,
     product,
     terms_of,
 )
@@ -198,7 +199,8 @@ class _Contraction:
 
     def build(self) -> None:
         program, blocks, stride, passes = self.program, self.blocks, self.packer.padded_width, self._passes
-        stages = Stages(program, product(self._grid), passes, self._may_split)
+        threads = of_atom(THREADS) if blocks.gemm else 1
+        stages = Stages(program, product(self._grid), passes, self._may_split, threads)
         panel_count = 1 if passes == 1 else ceil_divide(blocks.height, self._height)
         partial = program.scratch(self._dtype, panel_count * self._height * stride)
         with program.loop(stages.trips, passes) as trip:
@@ -428,7 +430,7 @@ class _Contraction:
 
 
 def contraction_program(body: Graph, node: Node, cpu: Cpu) -> tuple[Program, list[Routine], Gemm | None]:
-    """With a `Gemm`, the kernel takes the shared scratch as a last buffer, and its block's sides as last sizes."""
+    """With a `Gemm`, the kernel takes the shared scratch as a last buffer, and `BLOCK_SIZES` as its last sizes."""
     contraction = _Contraction(body, node, cpu)
     contraction.build()
     return contraction.program, [*contraction.routines, *contraction.packer.routines], contraction.blocks.gemm

@@ -30,7 +30,7 @@ from graphkiln.memory.problem import round_up
 from graphkiln.runtime.plan import CallStep, HostStep, JumpStep, KernelStep, LabelStep, MoveStep, ReturnStep
 from graphkiln.runtime.resizing import Segment, calls_by_function
 
-_SCRATCH_ROW = -2  # from the end of a kernel's arguments. Its blocks' sides come just before.
+_SCRATCH_ROW = -2  # from the end of a kernel's arguments. A GEMM's block sizes come just before.
 
 
 class Schedule:

@@ -37,7 +37,7 @@ class Grid(NamedTuple):
     cycles: int
     scratch_bytes: int
     span: float  # the cycles of the slowest thread, if the kernel is launched on its own
-    blocks: tuple[int, ...] = ()  # the arguments of a GEMM that takes its blocks' sides
+    blocks: tuple[int, ...] = ()  # the `BLOCK_SIZES` of a GEMM that takes them
     passes: int = 0  # over the depth, if they are units of their own
     adding_cycles: int = 0  # of the stage that adds those up
     part_units: int = 0  # in one part of a tile
@@ -133,7 +133,7 @@ class Partition:
         if not (gemm and blocks):
             return Grid(units, cycles, scratch, _span(units, cycles, threads))
         epilogue = max(cycles - gemm.arithmetic_cycles, 0) * -(-units // threads) / (units or 1)
-        grid = Grid(units, cycles, scratch, blocks.cycles + epilogue, sides)
+        grid = Grid(units, cycles, scratch, blocks.cycles + epilogue, (*sides, threads))
         if blocks.splits_depth and units:
             adding = int(transfer_cycles(4 * gemm.passes * gemm.rows * gemm.columns))
             return grid._replace(cycles=cycles + adding, passes=gemm.passes, adding_cycles=adding)

@@ -16,6 +16,7 @@ from graphkiln.backends.cpu.executor.workspace import (
     STATUS_SLOT,
     ZERO_SLOT,
 )
+from graphkiln.backends.cpu.gemm_blocks import BLOCK_SIZES
 from graphkiln.ir.ops.chunks import in_chunk, in_first_chunk
 from graphkiln.ir.symbolic import Size
 from graphkiln.memory.buffers import Location
@@ -44,7 +45,7 @@ class Template:
     """The kernel arguments of all steps, as rows with symbolic offsets.
 
     `spans` gives each step's rows: its locations, and for a kernel its sizes, scratch and status too. A GEMM whose
-    blocks each call chooses has the shared scratch after its locations, and the blocks' sides after its sizes.
+    blocks each call chooses has the shared scratch after its locations, and `BLOCK_SIZES` after its sizes.
     """
 
     def __init__(self, plan: Plan, functions: Sequence[int], literals: Sequence[int]) -> None:
@@ -64,7 +65,7 @@ class Template:
             if isinstance(step, KernelStep):
                 has_blocks = bool(plan.codes[step.code].blocking)
                 rows += [_Row(SHARED_SLOT)] * has_blocks
-                rows += (_Row(ZERO_SLOT, size) for size in (*step.sizes, *(0, 0) * has_blocks))
+                rows += (_Row(ZERO_SLOT, size) for size in (*step.sizes, *[0] * len(BLOCK_SIZES) * has_blocks))
                 rows += _Row(SCRATCH_SLOT), _Row(STATUS_SLOT)
             self.spans.append(range(start, len(rows)))
         symbolic: dict[Size, int] = {0: 0}
