@@ -224,9 +224,8 @@ class Plan(NamedTuple):
     def sizes_of(self, step: KernelStep, size: Evaluator, chunk: int = 0) -> dict[str, int]:
         return dict(zip(self.codes[step.code].symbols, map(in_chunk(size, chunk), step.sizes), strict=True))
 
-    def slices(self, steps: Sequence[KernelStep], size: Evaluator, chunk: int = 0) -> dict[Location, int]:
-        """The bytes of one tile's part of each value that stays inside a tile group."""
-        size = in_chunk(size, chunk)
+    def slices(self, steps: Sequence[KernelStep], size: Evaluator) -> dict[Location, int]:
+        """The bytes of one tile's part of each value that stays inside a tile group. `size` knows the chunk."""
         return {
             location: (size(self.tiles[location.number]) + size(location.offset)) // max(size(step.tiles), 1)
             for step in steps

@@ -4,11 +4,10 @@ A unit of the kernel is one block of the result. If those are too few, each pass
 own. The passes are then added in the order in which one thread would add them, so no bit changes.
 """
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from graphkiln.ir.symbolic import Symbol, evaluate
 
@@ -45,18 +44,17 @@ class Gemm(NamedTuple):
 
     @property
     def passes(self) -> int:
-        return int(_ceil(self.depth, self.pass_depth)) if self.pass_depth else 1
+        return _ceil(self.depth, self.pass_depth) if self.pass_depth else 1
 
     @property
     def arithmetic_cycles(self) -> float:
         return float(self.batch * self.rows * self.columns * self.depth * self.multiply_add_cycles)
 
-    def unit_cycles(self, height: Any, width: Any, sharing: Any = 0) -> Any:
-        """For numbers or arrays. `sharing` is the share of its rows that another thread has just written."""
-        tall, wide = np.minimum(height, self.rows), np.minimum(width, self.columns)
-        column = np.maximum(_ceil(tall, self.row_step) * self.row_step * self.multiply_add_cycles, self.stream_cycles)
+    def unit_cycles(self, tall: int, wide: int, sharing: float = 0) -> float:
+        """`sharing` is the share of its rows that another thread has just written."""
+        column = max(_ceil(tall, self.row_step) * self.row_step * self.multiply_add_cycles, self.stream_cycles)
         row = self.left_cycles + transfer_cycles(self.left_itemsize * sharing)
-        return self.depth * (wide * (column + self.right_cycles) + tall * row) + _UNIT_CYCLES
+        return float(self.depth * (wide * (column + self.right_cycles) + tall * row) + _UNIT_CYCLES)
 
 
 class Blocks(NamedTuple):
@@ -66,18 +64,19 @@ class Blocks(NamedTuple):
     cycles: float  # of the slowest thread
 
 
-def _ceil(size: Any, divisor: Any) -> Any:
+def _ceil(size: int, divisor: int) -> int:
     return -(-size // divisor)
 
 
 def even_block(extent: int, count: int, multiple: int) -> int:
-    return int(_ceil(_ceil(extent, count), multiple) * multiple)
+    return _ceil(extent, count * multiple) * multiple
 
 
 def even_blocks(extent: int, largest: int, multiple: int, threads: int) -> list[int]:
     """The lengths that are worth trying, longest first."""
     fewest = _ceil(extent, largest)
-    return list(dict.fromkeys(even_block(extent, count, multiple) for count in range(fewest, fewest + 2 * threads)))
+    counts = range(fewest, min(fewest + 2 * threads, _ceil(extent, multiple) + 1))
+    return list(dict.fromkeys(even_block(extent, count, multiple) for count in counts))
 
 
 def _crowding(threads: int) -> float:
@@ -85,13 +84,12 @@ def _crowding(threads: int) -> float:
     return max(1 - 2 / threads, 0)
 
 
-def rounds(units: Any, share: Any, threads: int) -> Any:
+def rounds(units: int, share: float, threads: int) -> float:
     """How many whole units the slowest thread runs. With many, stealing evens out the short last ones."""
-    whole = np.minimum(_ceil(units, threads), np.maximum(share / threads + 0.5, 1))
-    return whole + _STRAGGLING * _crowding(threads)
+    return min(_ceil(units, threads), max(share / threads + 0.5, 1)) + _STRAGGLING * _crowding(threads)
 
 
-def transfer_cycles(nbytes: Any) -> Any:
+def transfer_cycles(nbytes: float) -> float:
     """To read what another core has written."""
     return nbytes * _REMOTE_CYCLES_PER_BYTE
 
@@ -99,22 +97,26 @@ def transfer_cycles(nbytes: Any) -> Any:
 @lru_cache(maxsize=4096)
 def choose_blocks(gemm: Gemm, threads: int, height: int = 0) -> Blocks:
     """Minimises the slowest thread's estimated time. A `height` leaves only the width to choose."""
+    if contention := gemm.stream_cycles * _CONTENTION * _crowding(threads):
+        gemm = gemm._replace(right_cycles=gemm.right_cycles + contention)
     batch, rows, columns = gemm[:3]
-    gemm = gemm._replace(right_cycles=gemm.right_cycles + gemm.stream_cycles * _CONTENTION * _crowding(threads))
-    heights = np.array([height] if height else even_blocks(rows, gemm.tallest, gemm.row_multiple, threads))[:, None]
-    widths = np.array(even_blocks(columns, gemm.widest, gemm.column_multiple, threads))
-    row_blocks = batch * _ceil(rows, heights)
-    units, unit = (
-        row_blocks * _ceil(columns, widths),
-        gemm.unit_cycles(heights, widths, (1 - row_blocks / threads).clip(0)),
-    )
-    area = np.minimum(heights, rows) * np.minimum(widths, columns)
-    share = batch * rows * columns / area
-    cycles = [unit * rounds(units, share, threads)]
-    if (passes := gemm.passes) > 1 and threads > 1:
-        partial_cycles = transfer_cycles(4 * area)
-        one_pass = (unit - _UNIT_CYCLES) / passes + _UNIT_CYCLES + partial_cycles
-        adding = (passes * partial_cycles + _UNIT_CYCLES) * rounds(units, share, threads)
-        cycles.append(one_pass * rounds(units * passes, share * passes, threads) + adding + BARRIER_CYCLES)
-    splits, row, column = np.unravel_index(np.argmin(cycles), (len(cycles), len(heights), len(widths)))
-    return Blocks(int(heights[row, 0]), int(widths[column]), bool(splits), float(cycles[splits][row, column]))
+    heights = [height] if height else even_blocks(rows, gemm.tallest, gemm.row_multiple, threads)
+    widths = even_blocks(columns, gemm.widest, gemm.column_multiple, threads)
+    best, passes = Blocks(0, 0, False, math.inf), gemm.passes if threads > 1 else 1
+    for block_rows in heights:
+        tall, row_blocks = min(block_rows, rows), batch * _ceil(rows, block_rows)
+        for block_columns in widths:
+            wide, units = min(block_columns, columns), row_blocks * _ceil(columns, block_columns)
+            unit = gemm.unit_cycles(tall, wide, max(1 - row_blocks / threads, 0))
+            share = batch * rows * columns / (tall * wide)
+            if (cycles := unit * (whole_rounds := rounds(units, share, threads))) < best.cycles:
+                best = Blocks(block_rows, block_columns, False, cycles)
+            if passes > 1:
+                partial = transfer_cycles(4 * tall * wide)
+                one_pass = (unit - _UNIT_CYCLES) / passes + _UNIT_CYCLES + partial
+                cycles = one_pass * rounds(units * passes, share * passes, threads) + BARRIER_CYCLES
+                if (cycles := cycles + (passes * partial + _UNIT_CYCLES) * whole_rounds) < best.cycles:
+                    best = Blocks(block_rows, block_columns, True, cycles)
+            if unit * share / threads >= best.cycles:
+                break  # Narrower blocks only add work.
+    return best

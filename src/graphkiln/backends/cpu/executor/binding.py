@@ -162,21 +162,22 @@ class Tasks:
     def _launches(self, first: int, steps: list[KernelStep], chunk: _Chunk) -> list[Launch]:
         """They run one after another. There are several for a GEMM's stages, or if threads share a group's kernels."""
         if steps[0].tiles is None:
-            grids, parts = [self.partition.kernel(steps[0], chunk.number)], 0
-        else:
-            grids, parts, _, tiles, *_ = group = self.partition.group(steps, chunk.number)
-            self._place_slices(first, steps, group, chunk)
-        calls = [self._call(number, grid, chunk) for number, grid in enumerate(grids, first)]
+            launches = self._stages(first, self.partition.kernel(steps[0], chunk.number), chunk)
+            self.pieces += ((launch, steps) for launch in launches)
+            return launches
+        grids, parts, _, tiles, *_ = group = self.partition.group(steps, chunk.number)
+        self._place_slices(first, steps, group, chunk)
         if parts:
-            by_tile = (call._replace(units=x.units // (tiles or 1)) for call, x in zip(calls, grids, strict=True))
-            pieces = [(self._launch(tuple(by_tile), tiles, sum(grid.cycles for grid in grids), parts), steps)]
+            calls = (self._call(n, grid, chunk, grid.units // (tiles or 1)) for n, grid in enumerate(grids, first))
+            pieces = [(self._launch(tuple(calls), tiles, sum(grid.cycles for grid in grids), parts), steps)]
         else:
-            kernels = zip(calls, grids, steps, strict=True)
-            pieces = [(launch, [step]) for call, grid, step in kernels for launch in self._stages(call, grid)]
+            kernels = enumerate(zip(grids, steps, strict=True), first)
+            pieces = [(launch, [step]) for n, (grid, step) in kernels for launch in self._stages(n, grid, chunk)]
         self.pieces += pieces
         return [launch for launch, _ in pieces]
 
-    def _stages(self, call: KernelCall, grid: Grid) -> list[Launch]:
+    def _stages(self, number: int, grid: Grid, chunk: _Chunk) -> list[Launch]:
+        call = self._call(number, grid, chunk, 1)
         if not grid.passes:
             return [self._launch((call,), grid.units, grid.cycles)]
         passes, adding = (call._replace(first_unit=grid.units * stage) for stage in (1, 1 + grid.passes))
@@ -188,14 +189,14 @@ class Tasks:
     def _launch(self, calls: tuple[KernelCall, ...], tiles: int, cycles: int, parts: int = 1) -> Launch:
         return Launch(calls, tiles, chunk_count(tiles * parts, cycles, self.partition.threads), cycles, parts)
 
-    def _call(self, number: int, grid: Grid, chunk: _Chunk) -> KernelCall:
+    def _call(self, number: int, grid: Grid, chunk: _Chunk, units: int) -> KernelCall:
         span, step = self.template.spans[number], self._plan.steps[number]
         assert isinstance(step, KernelStep)
         if grid.blocks:
             stop = span.stop - chunk.first_row + _SCRATCH_ROW
             chunk.rows[stop - len(grid.blocks) : stop, 1] = grid.blocks
         rows = range(span.start + chunk.shift, span.stop + chunk.shift)
-        return KernelCall(self.template.functions[step.code], rows, 1, part_units=grid.part_units)
+        return KernelCall(self.template.functions[step.code], rows, units, 0, grid.part_units)
 
     def _add_launches(self, launches: list[Launch]) -> None:
         """They may overlap."""
@@ -205,7 +206,8 @@ class Tasks:
             self._end_chain()
             self.tasks += shared
         for launch in small:  # One thread runs these in order, so they need no barriers.
-            self._chain.append(launch.calls[0]._replace(units=launch.tiles))
+            address, arguments, _, first_unit, _ = launch.calls[0]
+            self._chain.append(KernelCall(address, arguments, launch.tiles, first_unit))
             self._chain_cycles += launch.cycles
         if shared:
             self._add_task(Barrier())

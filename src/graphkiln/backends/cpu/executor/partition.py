@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from operator import itemgetter
 from typing import NamedTuple, Self
-
-import numpy as np
 
 from graphkiln.backends.cpu.executor.template import launched_together
 from graphkiln.backends.cpu.gemm_blocks import (
@@ -18,10 +17,11 @@ from graphkiln.backends.cpu.gemm_blocks import (
     rounds,
     transfer_cycles,
 )
+from graphkiln.ir.ops.chunks import in_chunk
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.memory.buffers import Location
 from graphkiln.memory.problem import round_up
-from graphkiln.runtime.plan import Evaluator, KernelStep, Plan
+from graphkiln.runtime.plan import Code, Evaluator, KernelStep, Plan
 
 _CHUNK_CYCLES = 1500  # Less work than this does not repay handing it to another thread.
 _CYCLES_PER_THREAD = 100  # Each thread of a launch delays the barrier after it.
@@ -78,6 +78,7 @@ class Partition:
         self.shared_bytes = 0
         self._grids: dict[object, Grid] = {}
         self._groups: dict[object, tuple[list[Grid], int, float]] = {}
+        self._in_chunk = cache(lambda chunk: cache(in_chunk(size, chunk)))
 
     @property
     def total_bytes(self) -> int:
@@ -100,17 +101,18 @@ class Partition:
 
     def kernel(self, step: KernelStep, chunk: int) -> Grid:
         if not (grid := self._grids.get(key := (step.code, step.sizes, chunk))):
-            grid = self._grids[key] = self._grid(step, chunk, gemm := self._gemm(step, chunk), self.threads)
+            grid = self._grids[key] = (instance := self._instance(step, chunk)).grid(self.threads)
             self.scratch_bytes = max(self.scratch_bytes, grid.scratch_bytes)
-            if gemm and grid.passes:
+            if (gemm := instance.gemm) and grid.passes:
                 self.shared_bytes = max(self.shared_bytes, grid.passes * gemm.rows * gemm.columns * _PARTIAL_ITEMSIZE)
         return grid
 
     def group(self, steps: Sequence[KernelStep], chunk: int) -> Group:
         assert steps[0].tiles is not None
-        tiles, slices = max(self.size(steps[0].tiles), 0), self.plan.slices(steps, self.size, chunk)
+        tiles, slices = max(self.size(steps[0].tiles), 0), self.plan.slices(steps, self._in_chunk(chunk))
         if (key := (tiles, chunk, steps[0].splits_rows, *((x.code, x.sizes) for x in steps))) not in self._groups:
-            self._groups[key] = self._cut_group(steps, chunk, tiles)
+            instances = [self._instance(step, chunk) for step in steps]
+            self._groups[key] = _cut_group(instances, tiles, steps[0].splits_rows, self.threads)
         group = Group(*self._groups[key], tiles, slices, is_private=tiles >= self.threads)
         own = max(grid.scratch_bytes for grid in group.grids)
         if group.is_private:
@@ -120,16 +122,24 @@ class Partition:
         self.scratch_bytes = max(self.scratch_bytes, own)
         return group
 
-    def _gemm(self, step: KernelStep, chunk: int) -> Gemm | None:
-        fields = self.plan.codes[step.code].blocking
-        return Gemm._make(fields).at(self.plan.sizes_of(step, self.size, chunk)) if fields else None
+    def _instance(self, step: KernelStep, chunk: int) -> "_Instance":
+        code = self.plan.codes[step.code]
+        return _Instance(code, dict(zip(code.symbols, map(self._in_chunk(chunk), step.sizes), strict=True)))
 
-    def _grid(self, step: KernelStep, chunk: int, gemm: Gemm | None, threads: int, height: int = 0) -> Grid:
-        code, sizes = self.plan.codes[step.code], self.plan.sizes_of(step, self.size, chunk)
+
+class _Instance:
+    """A kernel at a call's sizes."""
+
+    def __init__(self, code: Code, sizes: dict[str, int]) -> None:
+        self.code, self._sizes, self._cycles = code, sizes, max(evaluate(code.cycles, sizes), 0)
+        self.gemm = Gemm._make(code.blocking).at(sizes) if code.blocking else None
+
+    def grid(self, threads: int, height: int = 0) -> Grid:
+        code, sizes, cycles, gemm = self.code, self._sizes, self._cycles, self.gemm
         if blocks := gemm and choose_blocks(gemm, threads, height):
             sides = blocks.rows // gemm.row_multiple, blocks.columns // gemm.column_multiple
             sizes[HEIGHT.name], sizes[WIDTH.name] = sides
-        units, cycles, scratch = (max(evaluate(x, sizes), 0) for x in (code.units, code.cycles, code.scratch_bytes))
+        units, scratch = max(evaluate(code.units, sizes), 0), max(evaluate(code.scratch_bytes, sizes), 0)
         if not (gemm and blocks):
             return Grid(units, cycles, scratch, _span(units, cycles, threads))
         epilogue = max(cycles - gemm.arithmetic_cycles, 0) * -(-units // threads) / (units or 1)
@@ -139,39 +149,42 @@ class Partition:
             return grid._replace(cycles=cycles + adding, passes=gemm.passes, adding_cycles=adding)
         return grid
 
-    def _cut_group(self, steps: Sequence[KernelStep], chunk: int, tiles: int) -> tuple[list[Grid], int, float]:
-        """Chooses among whole tiles, parts of their rows, and sharing each kernel."""
-        gemms, threads = [self._gemm(step, chunk) for step in steps], self.threads
 
-        def grids(threads: int, height: int = 0) -> list[Grid]:
-            return [self._grid(step, chunk, gemm, threads, height) for step, gemm in zip(steps, gemms, strict=True)]
+def _cut_group(
+    kernels: Sequence[_Instance], tiles: int, splits_rows: bool, threads: int
+) -> tuple[list[Grid], int, float]:
+    """Chooses among whole tiles, parts of their rows, and sharing each kernel."""
+    gemms = [kernel.gemm for kernel in kernels]
 
-        whole, products = grids(1), list(filter(None, gemms))
-        alone = sum(grid.span for grid in whole)
-        best = whole, 1, alone * -(-tiles // threads) / (tiles or 1)
-        if tiles % threads == 0 or not all(grid.units for grid in whole):
-            return best
-        if tiles < threads:
-            shared = grids(threads)
-            span = sum(grid.span for grid in shared) * _SHARED_SLOWDOWN + (len(steps) - 1) * BARRIER_CYCLES
-            best = min(best, (shared, 0, span), key=itemgetter(2))
-        if not steps[0].splits_rows or sum("contract" in self.plan.codes[x.code].ops for x in steps) > len(products):
-            return best
-        rows, tallest = products[0].rows, min(gemm.tallest for gemm in products)
-        multiple = math.lcm(*(gemm.row_multiple for gemm in products))
-        heights = np.array([x for x in even_blocks(rows, tallest, multiple, threads) if x < rows and x <= tallest])
-        if not len(heights):
-            return best
-        # Each part packs the keys and the values again.
-        repeated = sum(gemm.unit_cycles(0, gemm.columns) for gemm in products)
-        part_cycles = max(alone / tiles - repeated, 0) * heights / rows + repeated
-        spans = part_cycles * rounds(tiles * -(-rows // heights), tiles * rows / heights, threads)
-        if (span := float(spans.min())) >= best[2]:
-            return best
-        height = int(heights[spans.argmin()])
-        parts = -(-rows // height)
-        cut = [
-            grid._replace(part_units=grid.units // tiles // parts if gemm else grid.units // tiles // rows * height)
-            for grid, gemm in zip(grids(1, height), gemms, strict=True)
-        ]
-        return cut, parts, span
+    def grids(threads: int, height: int = 0) -> list[Grid]:
+        return [kernel.grid(threads, height) for kernel in kernels]
+
+    whole, products = grids(1), list(filter(None, gemms))
+    alone = sum(grid.span for grid in whole)
+    best = whole, 1, alone * -(-tiles // threads) / (tiles or 1)
+    if tiles % threads == 0 or not all(grid.units for grid in whole):
+        return best
+    if tiles < threads:
+        shared = grids(threads)
+        span = sum(grid.span for grid in shared) * _SHARED_SLOWDOWN + (len(kernels) - 1) * BARRIER_CYCLES
+        best = min(best, (shared, 0, span), key=itemgetter(2))
+    if not splits_rows or any("contract" in kernel.code.ops and not kernel.gemm for kernel in kernels):
+        return best
+    rows, tallest = products[0].rows, min(gemm.tallest for gemm in products)
+    multiple = math.lcm(*(gemm.row_multiple for gemm in products))
+    # Each part packs the keys and the values again.
+    repeated = sum(gemm.unit_cycles(0, gemm.columns) for gemm in products)
+
+    def span_of(height: int) -> float:
+        part_cycles = max(alone / tiles - repeated, 0) * height / rows + repeated
+        return float(part_cycles * rounds(tiles * -(-rows // height), tiles * rows / height, threads))
+
+    height = min(even_blocks(rows, tallest, multiple, threads), key=span_of)
+    if height >= rows or height > tallest or (span := span_of(height)) >= best[2]:
+        return best
+    parts = -(-rows // height)
+    cut = [
+        grid._replace(part_units=grid.units // tiles // parts if gemm else grid.units // tiles // rows * height)
+        for grid, gemm in zip(grids(1, height), gemms, strict=True)
+    ]
+    return cut, parts, span
