@@ -17,7 +17,7 @@ from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.verifier import verify
 from graphkiln.memory.budget import fewest_drops
-from graphkiln.memory.buffers import assign_buffers
+from graphkiln.memory.buffers import Location, assign_buffers
 from graphkiln.memory.checker import check_placement
 from graphkiln.passes.collectives import fuse_collectives
 from graphkiln.passes.joins import join_long_concatenations
@@ -127,6 +127,8 @@ def _build(graph: Graph, target: Target, memory_budget: int | None, is_rewritten
         with showing("generating machine code"), unbound(), suppress(KernelsReplaced):
             objects = stage(kernel_compiler.assemble, plan.objects)
     plan = plan._replace(names=tuple(parameter.attrs["name"] for parameter in graph.parameters))
+    for number, parameter in enumerate(graph.parameters):
+        plan = plan.repeating(Location("caller", number)) if parameter.attrs.get("repeats") else plan
     if is_verifying():
         check_placement(*plan.typical_placement())
     return stage(target.load, plan, objects)

@@ -85,7 +85,7 @@ def free_to_clone(graph: Graph) -> set[Node]:
 
 def _context_below(node: Node, operand: Node, context: object) -> object:
     """Names the index at which `node` reads `operand`."""
-    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE, UPDATED) or context == _MANY:
+    if node.op.kind is Kind.CONTRACT or node.op in (RANDOM, RECOMPUTE, UPDATED, STORED_ROWS) or context == _MANY:
         return _MANY
     if node.op.kind in _ALWAYS_ROOTS or node.op is CHECK:
         return context

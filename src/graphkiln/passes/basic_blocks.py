@@ -13,6 +13,7 @@ from graphkiln.ir.ops.effects import ASSIGN, CHECK, LOAD
 from graphkiln.ir.ops.maps import RECOMPUTE
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import PARAMETER
+from graphkiln.ir.ops.updates import UPDATED
 from graphkiln.ir.ops.views import without_reshapes
 from graphkiln.ir.symbolic import Symbol
 from graphkiln.passes.lifetimes import data_inputs, typical_bytes
@@ -41,7 +42,9 @@ def with_carries_as_refs(body: Graph, carried: Sequence[int]) -> Graph:
 
 def _is_cloned(node: Node) -> bool:
     """Views and constants are made again in each block that uses them."""
-    return bool(node.op.source_index) or node.op in (LOAD, RECOMPUTE) or not (node.inputs or node.op is PARAMETER)
+    return (
+        bool(node.op.source_index) or node.op in (LOAD, RECOMPUTE, UPDATED) or not (node.inputs or node.op is PARAMETER)
+    )
 
 
 def _is_given(node: Node) -> bool:

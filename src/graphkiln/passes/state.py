@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from graphkiln.ir import Graph, Node, Ref, ops
 from graphkiln.ir.ops.maps import COPY, LE, SELECT
 from graphkiln.ir.ops.reductions import BUCKET, SEGMENT_REDUCE
-from graphkiln.ir.ops.sources import CONSTANT, IOTA
+from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER
 from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED
-from graphkiln.ir.ops.views import BROADCAST, GATHER, RESHAPE, TRANSPOSE, flatten, source_index, view_chain
-from graphkiln.ir.symbolic import Shape, Symbol, at_most, of_atom
+from graphkiln.ir.ops.views import BROADCAST, GATHER, RESHAPE, TRANSPOSE, axis_symbol, flatten, source_index, view_chain
+from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, of_atom
 
 
 def _along_rows(node: Node, like: Node) -> Node | None:
@@ -40,24 +40,32 @@ def _rearranged_from(node: Node) -> Node | None:
     return source if all(view.op in (RESHAPE, TRANSPOSE) for view in views) else None
 
 
+def _index_behind(node: Node, at: Shape) -> Shape:
+    return functools.reduce(lambda index, view: source_index(view, index), view_chain(node)[:-1], at)
+
+
+def _position(node: Node, at: Shape) -> Size:
+    return flatten(_index_behind(node, at), view_chain(node)[-1].shape)
+
+
 def _in_place(value: Node, state: Node) -> Node:
     """The new value of some state. If it is the old one but for a few rows, only those are stored."""
     updated = _rearranged_from(value)
     if not updated or updated.op is not UPDATED or _rearranged_from(base := updated.inputs[0]) is not state:
         return value
     axes = enumerate(value.shape)
-    at: Shape = tuple(0 if size == 1 else of_atom(Symbol(f"i{axis}", limit=size)) for axis, size in axes)
-    views = *view_chain(value)[:-1], *view_chain(base)[:-1]
-    old_index = functools.reduce(lambda index, view: source_index(view, index), views, at)
-    stays = flatten(old_index, state.shape) == flatten(at, state.shape)
-    targets = updated.inputs[2].inputs[1].inputs[0]
-    return STORED_ROWS(value, updated, targets) if stays and at_most(1, base.shape[0]) else value
+    at = tuple(0 if size == 1 else of_atom(Symbol(f"i{axis}", limit=size)) for axis, size in axes)
+    if _position(base, _index_behind(value, at)) != flatten(at, state.shape) or not at_most(1, base.shape[0]):
+        return value
+    position = _position(base, tuple(0 if n == 1 else of_atom(axis_symbol(axis)) for axis, n in enumerate(base.shape)))
+    targets = COPY(updated.inputs[2].inputs[1].inputs[0])  # They may come from state that is stored first.
+    return STORED_ROWS(updated, targets, shape=state.shape, position=position)
 
 
 def with_state(graph: Graph, following: Mapping[Node, Node]) -> Graph:
     """Each parameter in `following` becomes a ref, and a run ends by assigning it the node that it maps to."""
     effects = ops.Effects()
-    refs = {x: ops.parameter(x.attrs["name"], Ref(x.tensor)) for x in graph.parameters if x in following}
+    refs = {x: PARAMETER(**{**x.attrs, "type": Ref(x.tensor)}) for x in graph.parameters if x in following}
     loads = {parameter: effects.load(ref) for parameter, ref in refs.items()}
     new, loaded = {x: loads.get(x, x) for x in graph.parameters}, set(loads.values())
     for node in Graph(graph.parameters, [*graph.outputs, *following.values()], graph.effects).nodes:

@@ -9,8 +9,8 @@ from graphkiln.ir.ops.quantized import DECODE, DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REDUCE, REPAIR, SEGMENT_REDUCE, identity_of, row_length
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER, RANDOM, SIZE, random_word
 from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED, stored_count
-from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, flatten, source_index, unflatten, with_axis
-from graphkiln.ir.symbolic import Shape, Size, at_most, maximum
+from graphkiln.ir.ops.views import CONCAT, GATHER, PLACE, axis_symbol, flatten, source_index, unflatten, with_axis
+from graphkiln.ir.symbolic import Shape, Size, at_most, maximum, substitute
 from graphkiln.tile.program import (
     Apply,
     Buffer,
@@ -103,12 +103,11 @@ class Elements:
         return Store(buffer, target, Apply(combiner, [so_far, self.flat(node.inputs[0], position)]))
 
     def _store_row(self, node: Node, buffer: Buffer, position: Size) -> Store:
-        _, updated, targets = node.inputs
+        updated, targets = node.inputs
         number, *rest = unflatten(position, (targets.numel, *updated.shape[1:]))
         index = self._clamped(self.at(targets, (number,)), updated.shape[0]), *rest
-        old = self.at(updated.inputs[0], index)
-        assert isinstance(old, Load)
-        return Store(buffer, old.position, self.at(updated, index))
+        place = substitute(node.attrs["position"], {axis_symbol(axis): at for axis, at in enumerate(index)})
+        return Store(buffer, place, self.at(updated, index))
 
     def _clamped(self, index: Value, size: Size) -> Size:
         below = Apply("min", [index, Index(size - 1)])

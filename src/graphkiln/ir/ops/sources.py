@@ -23,7 +23,8 @@ class Blob:
         return f"blob:{hashlib.sha256(self.data).hexdigest()[:32]}"
 
 
-PARAMETER = Op("parameter", Kind.SOURCE, lambda name, type: type, None, effects=True)
+# With `repeats` it is an int64 ref, and the graph runs again for as long as a run leaves that nonzero.
+PARAMETER = Op("parameter", Kind.SOURCE, lambda name, type, repeats=False: type, None, effects=True)
 LITERAL = Op(
     "literal",
     Kind.SOURCE,

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir.graph import Kind, Node, Op
-from graphkiln.ir.symbolic import Size, product
+from graphkiln.ir.ops.views import axis_symbol
+from graphkiln.ir.symbolic import Size, evaluate, product
+from graphkiln.ir.types import Tensor
 
 
 def _updated_reference(base: Any, rows: Any, winners: Any) -> Any:
@@ -14,13 +16,22 @@ def _updated_reference(base: Any, rows: Any, winners: Any) -> Any:
     return np.asarray(result)
 
 
+def _stored_reference(updated: Any, targets: Any, shape: tuple[int, ...], position: Size) -> Any:
+    axes = {axis_symbol(axis).name: grid for axis, grid in enumerate(np.indices(updated.shape, sparse=True))}
+    result = np.empty(updated.size, updated.dtype)
+    result[np.broadcast_to(evaluate(position, axes), updated.shape)] = updated
+    return result.reshape(shape)
+
+
 # `base`, with `rows[winners[i]]` as row `i` wherever that winner is not negative. Readers see through it, with no copy.
 UPDATED = Op("updated", Kind.VIEW, lambda base, rows, winners: base, _updated_reference, cost=2)
-# Its first operand, as the value to assign to a ref. That is the ref's own value, updated only in the rows `targets` of
-# `updated`, so the kernel stores no others.
-STORED_ROWS = Op("stored_rows", Kind.VIEW, lambda value, updated, targets: value, lambda value, *_: value)
+# `updated` in a ref's layout, as the value to assign to the ref that it came from. The kernel stores only the rows
+# `targets`. `position` is the flat place in the ref of the element at an index, in terms of `axis_symbol`s.
+STORED_ROWS = Op(
+    "stored_rows", Kind.VIEW, lambda updated, targets, shape, position: Tensor(updated.dtype, shape), _stored_reference
+)
 
 
 def stored_count(stored: Node) -> Size:
-    _, updated, targets = stored.inputs
+    updated, targets = stored.inputs
     return targets.numel * product(updated.shape[1:])
