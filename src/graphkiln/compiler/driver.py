@@ -102,11 +102,16 @@ def compile_program(
             compilation.write(_PLANS, key, program.plan.to_bytes())
             compilation.finish(program.plan)
     settings = target, memory_budget, is_rewritten
-    program.origin = Origin(compressed(description), *settings, compilation.timings, compilation.was_cached)
+    program.origin = Origin(compressed(description), *settings, compilation.timings, compilation.was_cached, key=key)
     if not compilation.was_cached and len(program.plan.codes) >= _MANY_KERNELS:
         del compilation, description
         stage(target.tidy_up)
     return program
+
+
+def cached_program(key: str, target: Target) -> Program | None:
+    """By its origin's key, with no graph at hand. It has no origin."""
+    return _stored(Compilation(Graph([], []), target).read(_PLANS, key), target)
 
 
 def _stored(data: bytes | None, target: Target) -> Program | None:

@@ -1,6 +1,6 @@
 """Compiles a graph with constant weights, for inference: all that depends only on them is folded and pre-packed."""
 
-import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from graphkiln.backends.cpu.executor.program import BoundCpuProgram
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.target import Target
 from graphkiln.compat.system import HUGE_PAGE_BYTES
-from graphkiln.compiler.driver import collector_paused, compile_program
+from graphkiln.compiler.driver import cached_program, collector_paused, compile_program
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, HostHandler
@@ -21,11 +21,12 @@ from graphkiln.passes.weights.constants import Split, split_constants
 from graphkiln.passes.weights.convolutions import freeze_convolutions
 from graphkiln.passes.weights.quantized_layers import fuse_quantized_layers
 from graphkiln.runtime import cache
-from graphkiln.runtime.origin import Timing, compressed
+from graphkiln.runtime.origin import Origin, Timing, compressed
 from graphkiln.runtime.program import BoundProgram, Program
 
 Value = TypeVar("Value")
 _SPLITS = "splits"
+_SMALLEST_MAPPED_BYTES = 1 << 20
 
 
 class FrozenProgram:
@@ -46,13 +47,48 @@ class FrozenProgram:
         for node, array in weights.items():
             if node not in parameters or node.type != Tensor(DType(array.dtype.name), array.shape):
                 raise TypeError(f"A {array.dtype} array of shape {array.shape} cannot be the value of {node}.")
-        fixed = [node for node in graph.parameters if node in weights]
         self.parameters = tuple(node for node in graph.parameters if node not in weights)
-        arrays = [np.require(weights[node], requirements=["C", "A"]) for node in fixed]
-        run_once = functools.partial(_run_once, arrays=arrays, target=target)
-        self.program, self.arrays = fold_constants(
-            graph, dict(zip(fixed, arrays, strict=True)), arrays, target, run_once
-        )
+        fixed = {node: np.require(weights[node], requirements="C") for node in graph.parameters if node in weights}
+        arrays = list(fixed.values())
+
+        def run_once(once: Graph) -> list[Array]:
+            program = compile_program(once, target, is_rewritten=True)
+            assert program.origin
+            self._once = program.origin.key, [hint_of(output.tensor.nbytes) for output in once.outputs]
+            return _run_once(program, arrays, self._once[1])
+
+        self.program, values = fold_constants(graph, fixed, arrays, target, run_once)
+        numbers = {id(array): number for number, array in enumerate(arrays)}
+        self._kept = [numbers[id(value)] for value in values if id(value) in numbers]
+        self.arrays = list(map(_resident, values))
+
+    def recipe(self) -> bytes:
+        """What `restored` needs to find the programs in the cache."""
+        origin = self.program.origin
+        assert origin
+        return json.dumps([*self._once, self._kept, origin.key, origin.timings]).encode() + b"\n" + origin.description
+
+    @classmethod
+    def restored(
+        cls, recipe: bytes, outline: Graph, weights: Mapping[Node, Array], target: CpuTarget
+    ) -> "FrozenProgram | None":
+        """For a graph of which only the parameters are at hand. None if it must be compiled after all."""
+        header, _, description = recipe.partition(b"\n")
+        once_key, sizes, kept, key, timings = json.loads(header)
+        if not (once := cached_program(once_key, target)) or not (program := cached_program(key, target)):
+            return None
+        numbered = {
+            n: np.require(weights[x], requirements="C") for n, x in enumerate(outline.parameters) if x in weights
+        }
+        *folded, may_merge = _run_once(once, arrays := list(numbered.values()), sizes)
+        if not may_merge:
+            return None
+        frozen = cls.__new__(cls)
+        frozen.program, frozen.arrays = program, [*(_resident(arrays[number]) for number in kept), *folded]
+        frozen.parameters = tuple(node for node in outline.parameters if node not in weights)
+        timings = tuple(map(Timing._make, timings))
+        program.origin = Origin(description, target, None, False, timings, True, numbered, len(frozen.arrays), key)
+        return frozen
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
         """Its `run` takes the addresses of `parameters`, which are the graph's other ones, then of the outputs."""
@@ -115,9 +151,16 @@ def _split(
     return split, compilation.timings
 
 
-def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Array]:
+def _resident(weight: Array) -> Array:
+    """A small weight is copied from its file, where it may be unaligned and between pages that are not needed.
+
+    A large one is a table or a matrix that is read as it is, and its loads need no alignment.
+    """
+    return weight.copy() if weight.nbytes < _SMALLEST_MAPPED_BYTES and not weight.flags.writeable else weight
+
+
+def _run_once(program: Program, arrays: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
     """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
-    sizes = [hint_of(output.tensor.nbytes) for output in graph.outputs]
     total = sum(map(round_up, sizes))
     alignment = HUGE_PAGE_BYTES if total > HUGE_PAGE_BYTES else round_up(1)
     block = np.empty(total + alignment, np.uint8)
@@ -125,6 +168,5 @@ def _run_once(graph: Graph, arrays: Sequence[Array], target: Target) -> list[Arr
     for size in sizes:
         results.append(block[start : start + size])
         start += round_up(size)
-    program = compile_program(graph, target, is_rewritten=True)
     program.bind({}).execute([array.ctypes.data for array in (*arrays, *results)])
     return results

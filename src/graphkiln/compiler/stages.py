@@ -66,6 +66,16 @@ def listening(listener: Listener, afresh: bool = False) -> Iterator[None]:
         _is_afresh.reset(freshness)
 
 
+def _is_stock(target: Target) -> bool:
+    rewrites = (rule.rewrite for rule in (*simplify.RULES, *reductions.RULES))
+    return all(is_from(code, "graphkiln") for code in (type(target), *rewrites))
+
+
+def may_read_cache(target: Target) -> bool:
+    """Whether a whole compilation may be skipped, for a cache above the compiler's own."""
+    return _is_stock(target) and not _is_afresh.get() and not os.environ.get("GRAPHKILN_DUMP_IR")
+
+
 class Compilation:
     """One compilation's timings, dumps, failure record and access to the cache.
 
@@ -74,8 +84,7 @@ class Compilation:
     """
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        rewrites = (rule.rewrite for rule in (*simplify.RULES, *reductions.RULES))
-        self._is_cacheable = all(is_from(code, "graphkiln") for code in (type(target), *rewrites))
+        self._is_cacheable = _is_stock(target)
         self.was_cached = False
         self._graph, self._seconds = graph, dict[str, float]()
         self._latest: tuple[str, Graph] = INPUT, graph

@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +17,11 @@ from numpy.typing import NDArray
 
 DRAFTS = "." + "[0-9a-f]" * 16 + ".part"  # A writer that is killed leaves one behind.
 _LEAST_MAPPED_BYTES = 1 << 20
+_ALIGNMENT = 64
+
+
+class _Snapshot(mmap.mmap):
+    """A read-only mapping of a nameless file, which nothing else can change."""
 
 
 def cache_folder() -> Path:
@@ -47,21 +52,41 @@ def mapped(path: Path) -> mmap.mmap | bytes:
     return contents
 
 
+def _owner(array: NDArray[Any]) -> object:
+    """Of its memory."""
+    owner: Any = array
+    while (below := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
+        owner = below
+    return owner
+
+
+def _is_spillable(array: NDArray[Any]) -> bool:
+    return array.nbytes > mmap.PAGESIZE and not isinstance(_owner(array), _Snapshot)
+
+
+def would_spill(arrays: Sequence[NDArray[Any]]) -> bool:
+    return sum(array.nbytes for array in arrays if _is_spillable(array)) >= _LEAST_MAPPED_BYTES
+
+
 def spilled(arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-    """Read-only copies in a nameless file, if one can be made."""
-    starts = []
+    """The large ones as read-only copies in a nameless file, if one can be made and they are not in one already."""
+    starts = {}
 
     def write(file: BinaryIO) -> None:
-        for array in arrays:
-            starts.append(file.seek(-file.tell() % array.itemsize, os.SEEK_CUR))
+        for array in filter(_is_spillable, arrays):
+            starts[id(array)] = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
-    if not (data := _mapped_nameless(write)):
+    if not would_spill(arrays) or not (data := _mapped_nameless(write)):
         return arrays
-    return [
-        np.ndarray(array.shape, array.dtype, data, start) if array.size else array
-        for array, start in zip(arrays, starts, strict=True)
-    ]
+    return [np.ndarray(x.shape, x.dtype, data, starts[id(x)]) if id(x) in starts else x for x in arrays]
+
+
+def release_pages(arrays: Iterable[NDArray[Any]]) -> None:
+    """Takes the files that they are mapped from out of this process's memory, until they are next read."""
+    for owner in {id(owner): owner for owner in map(_owner, arrays)}.values():
+        if isinstance(owner, _Snapshot):
+            owner.madvise(mmap.MADV_DONTNEED)
 
 
 def _mapped_nameless(write: Callable[[BinaryIO], object]) -> mmap.mmap | None:
@@ -70,7 +95,7 @@ def _mapped_nameless(write: Callable[[BinaryIO], object]) -> mmap.mmap | None:
         with tempfile.TemporaryFile(dir=folder) as file:
             write(file)
             file.flush()
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else None
+            return _Snapshot(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else None
     except OSError:  # A fault of the cache costs only memory.
         return None
 

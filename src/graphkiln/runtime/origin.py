@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     # A session's program takes `folded` addresses of its own first, in place of the graph's weights.
     weights: Mapping[int, Array] = {}  # by the number of the parameter
     folded: int = 0
+    key: str = ""  # of its plan in the cache
 
     def graph(self) -> Graph:
         graph: Graph = from_json(zlib.decompress(self.description).decode())

@@ -16,6 +16,7 @@ from graphkiln.frontends.torch.aten.layouts import TORCH_DTYPES, dtype_of
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.calls import BoundCall, CallingConvention, run_unobserved, shape_at
+from graphkiln.runtime.files import release_pages
 from graphkiln.runtime.program import BoundProgram
 
 _MOST_BINDINGS = 256
@@ -67,6 +68,7 @@ class GpuModel:
         fixed, convention = dict(zip(model.weight_nodes, model.weights, strict=True)), on_tensors(graph.outputs)
         program, self._weights = fold_constants(graph, fixed, weights, target, run_once)
         self._bind = functools.lru_cache(_MOST_BINDINGS)(lambda sizes: BoundCall(program.bind(dict(sizes)), convention))
+        release_pages(model.weights)
         if device != "cpu":
             torch.cuda.current_stream(device).synchronize()  # Later calls may come on any stream.
 

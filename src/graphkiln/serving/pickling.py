@@ -19,7 +19,7 @@ from graphkiln.serving.kiln.privacy import portable_interface, portable_model
 from graphkiln.serving.kiln.reader import described_model
 from graphkiln.serving.kiln.writer import describe_model
 from graphkiln.serving.precision import AtPrecision, at_precision
-from graphkiln.serving.sources import Importable
+from graphkiln.serving.sources import Importable, on_disk
 
 
 def state_of(source: Model | Importable) -> dict[str, Any]:
@@ -47,9 +47,9 @@ def source_of(state: dict[str, Any]) -> Model | Importable:
     if state["format"] == "onnx":
         return at_precision(_onnx_model(state), state["precision"])
     if state["format"] == "kiln":
-        return _with_host(described_model(state["manifest"], state["tensors"], allows_host_ops=True))
+        return _with_host(on_disk(described_model(state["manifest"], state["tensors"], allows_host_ops=True)))
     usual, *fallbacks = (_ir_model(state["precision"], *graph) for graph in state["graphs"])
-    return _with_host(dataclasses.replace(usual, fallbacks=functools.partial(tuple, fallbacks)))
+    return _with_host(on_disk(dataclasses.replace(usual, fallbacks=functools.partial(tuple, fallbacks))))
 
 
 def _with_host(model: Model) -> Model:
@@ -91,6 +91,7 @@ def _onnx_state(model: Any) -> dict[str, Any]:
 
 def _onnx_model(state: dict[str, Any]) -> Importable:
     from graphkiln.frontends.onnx.model import OnnxModel
+    from graphkiln.frontends.onnx.weights import spill_weights
 
     functions = {name: LocalFunction(*map(_parsed, parts)) for name, parts in state["functions"].items()}
     main, interface = _parsed(state["graph"]), _interface(*state["interface"])
@@ -98,7 +99,8 @@ def _onnx_model(state: dict[str, Any]) -> Importable:
         (Port if name in main.initializers else OptionalPort)(name, DType(dtype), shape)
         for name, dtype, shape in state.get("optional", ())
     )
-    return OnnxModel(Source(main, interface, state["opsets"], functions, optional, state.get("about", {})))
+    spill_weights(source := Source(main, interface, state["opsets"], functions, optional, state.get("about", {})))
+    return OnnxModel(source)
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,7 @@ from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.ir.serialization import to_json
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
 from graphkiln.runtime.calls import on_arrays, run_unobserved
+from graphkiln.runtime.files import release_pages, spilled
 from graphkiln.serving.signature import fallback_for
 from graphkiln.serving.sources import Importable
 
@@ -57,15 +58,19 @@ class AtPrecision:
         assert not isinstance(self.original, Model)
         return AtPrecision(self.original.taking(names), self.precision)
 
-    def imported(self, examples: Sequence[Array] | None) -> Model | str:
+    def fingerprint(self) -> None:
+        """Its weights are made from its graphs."""
+
+    def imported(self, examples: Sequence[Array] | None, flags: Mapping[int, int] = {}) -> Model | str:
         if isinstance(original := self.original, Model):
             return self._narrowed(original if examples is None else fallback_for(original, examples))
-        model = original.imported(examples)
+        model = original.imported(examples, flags)
         return model if isinstance(model, str) else self._narrowed(model)
 
     def _narrowed(self, model: Model) -> Model:
         make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision)
         weights = self._made(make, dict(zip(model.weight_nodes, model.weights, strict=True)))
+        release_pages(model.weights)
         fallbacks = functools.partial(self._fallbacks, model)
         return dataclasses.replace(model, graph=graph, weights=weights, fallbacks=fallbacks, precision=self.precision)
 
@@ -80,10 +85,10 @@ class AtPrecision:
                 recipe = to_json(Graph(sources, [value]))
                 keys[value] = recipe, *(id(arrays[source]) for source in sources)
         if missing := [value for value, key in keys.items() if key not in self._weights]:
-            given = [np.require(arrays[weight], requirements=["C", "A"]) for weight in make.parameters]
+            given = [np.require(arrays[weight], requirements="C") for weight in make.parameters]
             results = run_unobserved(
                 compile_program(Graph(make.parameters, missing)).bind({}), on_arrays(missing), given
             )
-            kept = list(arrays.values())
+            kept, results = list(arrays.values()), list(spilled(results))
             self._weights |= {keys[value]: (result, kept) for value, result in zip(missing, results, strict=True)}
         return tuple(self._weights[keys[value]][0] if value in keys else arrays[value] for value in make.outputs)

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compat.system import MEMORY_BYTES
 from graphkiln.compiler.frozen import FrozenProgram
-from graphkiln.frontends.errors import InputError, ModelError
+from graphkiln.frontends.errors import InputError
 from graphkiln.frontends.model import Model
-from graphkiln.ir import GraphError
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.runtime.calls import BindingCache, BoundCall, on_arrays
 from graphkiln.serving.kiln.safety import secured
+from graphkiln.serving.outlines import Compiled
 from graphkiln.serving.signature import Signature
 
 if TYPE_CHECKING:
@@ -42,24 +41,23 @@ class Binding(BoundCall[Array]):
 
 
 class Runner:
-    """Compiles one graph of a model, and binds it to each set of input shapes that it meets."""
+    """One compiled graph of a model, which it binds to each set of input shapes that it meets."""
 
-    def __init__(self, model: Model, target: CpuTarget, seeded: random.Random) -> None:
-        self.model, self._reads_values = model, bool(model.deciding_inputs)
-        self._draw = functools.partial((seeded if model.is_seeded else random).getrandbits, 63)
-        try:
-            self._graph, conditions = secured(model.graph)
-            self.signature = Signature(model, conditions)
-        except GraphError as error:
-            raise ModelError(f"the graph is not sound: {error}") from None
-        self.program = FrozenProgram(self._graph, dict(zip(model.weight_nodes, model.weights, strict=True)), target)
+    def __init__(self, compiled: Compiled, whole: Callable[[], Model | str], seeded: random.Random) -> None:
+        """The compiled model may be an outline, and `whole` gives it with its nodes."""
+        self.model, conditions, self.program = compiled
+        self.signature, self._whole = Signature(self.model, conditions), whole
+        self._reads_values = bool(self.model.deciding_inputs)
+        self._draw = functools.partial((seeded if self.model.is_seeded else random).getrandbits, 63)
         self._bindings = BindingCache[Binding | str](_MOST_BINDINGS)
 
     @functools.cached_property
     def on_gpu(self) -> "Callable[[str], GpuModel]":
         from graphkiln.serving.gpu_models import gpu_models
 
-        return gpu_models(self.model, self._graph, self._draw)
+        model = self._whole()
+        assert isinstance(model, Model)
+        return gpu_models(model, secured(model.graph)[0], self._draw)
 
     def binding_for(self, arrays: Sequence[Array]) -> Binding | str:
         """Gives the reason, if the graph does not hold for these inputs."""

@@ -28,6 +28,7 @@ from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.runtime.calls import address_of
+from graphkiln.runtime.files import release_pages
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor, without_absent
 from graphkiln.serving.fast_path import Shortcut, no_shortcut, shortcuts
@@ -113,8 +114,7 @@ class Session(Inspectable, OnnxRuntimeMethods):
         self._variants: dict[frozenset[str], Session] = {}  # by the optional inputs that they take
         self._inputs, self._outputs, self._metadata = source.interface
         self._positions = {port.name: position for position, port in enumerate(self._outputs)}
-        self._general = source if isinstance(source, Model) else source.imported(None)
-        self._graphs = Specializations(source, self._general, threads)
+        self._graphs = Specializations(source, threads)
         self._latest: Binding | None = None
         self._reported: BoundProgram | None = None
         self._repeats = 0
@@ -127,6 +127,11 @@ class Session(Inspectable, OnnxRuntimeMethods):
     def _forget_threads(self) -> None:
         self._graphs.lock = threading.Lock()
         self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
+
+    @property
+    def _general(self) -> Model | str:
+        """The graph for typical sizes, which a session does not keep, or the reason that there is none."""
+        return self._source if isinstance(self._source, Model) else self._source.imported(None)
 
     @property
     def precision(self) -> str | None:
@@ -225,8 +230,8 @@ class Session(Inspectable, OnnxRuntimeMethods):
         arrays = [value if isinstance(value, np.ndarray) else stand_in(value) for value in inputs]
         require_declared(self._inputs, arrays)
         # Only a model whose structure its inputs decide needs their values on the host.
-        is_plain = isinstance(self._general, Model) and not self._general.deciding_inputs
-        binding = self._graphs.runners[0].binding_for(arrays) if is_plain else None
+        general = self._graphs.general
+        binding = None if isinstance(general, str) or general.model.deciding_inputs else general.binding_for(arrays)
         if not isinstance(binding, Binding):
             binding = self._graphs.binding_for(list(map(as_array, self._inputs, given)))
         runner = next(runner for runner in self._graphs.runners if runner.model is binding.model)
@@ -258,11 +263,12 @@ class Session(Inspectable, OnnxRuntimeMethods):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, atomically."""
-        if isinstance(self._general, str):
-            raise ModelError(f"The model cannot be saved, since its graph differs between calls: {self._general}.")
+        if isinstance(model := self._general, str):
+            raise ModelError(f"The model cannot be saved, since its graph differs between calls: {model}.")
         if self._optional:
             warnings.warn(f"{path} will not take optional inputs, such as {self._optional[0].name!r}.", stacklevel=2)
-        save_model(portable_model(self._general), Path(path), f"graphkiln {__version__}")
+        save_model(portable_model(model), Path(path), f"graphkiln {__version__}")
+        release_pages(model.weights)
 
     def report(self) -> Report:
         """For the latest call's sizes or, before any, for typical ones."""

@@ -1,12 +1,15 @@
 """Loads a session's model from an ONNX or `.kiln` file, given as a path or as bytes."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from graphkiln.frontends.model import Interface, Model, Port
 from graphkiln.ir.interpreter import Array
+from graphkiln.runtime.files import spilled, would_spill
 from graphkiln.serving.kiln.container import is_container
 from graphkiln.serving.kiln.reader import load_model
 
@@ -30,8 +33,11 @@ class Importable(Protocol):
     def taking(self, names: Collection[str]) -> "Importable":
         """With some of the optional inputs as required ones."""
 
-    def imported(self, examples: Sequence[Array] | None) -> Model | str:
-        """With no examples, it may give the reason that it needs some."""
+    def fingerprint(self) -> tuple[str, Sequence[Array]] | None:
+        """A digest of all that its graphs depend on, and the arrays that their weights are among. None if unknown."""
+
+    def imported(self, examples: Sequence[Array] | None, flags: Mapping[int, int] = {}) -> Model | str:
+        """With no examples, it may give the reason that it needs some. `flags` then hint at inputs of one integer."""
 
 
 def opened(given: Given | None, sizes: Mapping[str, int], options: Any = None) -> Model | Importable:
@@ -51,4 +57,17 @@ def opened(given: Given | None, sizes: Mapping[str, int], options: Any = None) -
         return OnnxModel.read(file, sizes, options)
     if sizes:
         raise ValueError("`sizes` is for ONNX models. Those of a .kiln file are as it was saved.")
-    return load_model(file)
+    return on_disk(load_model(file))
+
+
+def on_disk(model: Model) -> Model:
+    """Once they are packed, the weights are read only to save or check the model, so the system may page them out."""
+    if not would_spill(model.weights):
+        return model
+    models = [model, *model.fallbacks()]
+    weights = {id(weight): weight for graph in models for weight in graph.weights}
+    moved = dict(zip(weights, spilled(list(weights.values())), strict=True))
+    usual, *others = (
+        replace(x, weights=tuple(moved[id(weight)] for weight in x.weights), fallbacks=tuple) for x in models
+    )
+    return replace(usual, fallbacks=functools.partial(tuple, others))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from graphkiln.frontends.onnx.lowerings import EXTENSIONS, LOWERINGS
 from graphkiln.frontends.onnx.lowerings.registry import constant_node
 from graphkiln.frontends.onnx.schemas import function_of, has_body, schema_of
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
+from graphkiln.frontends.onnx.weights import is_visible, weights_of
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.graph import require
@@ -31,22 +32,24 @@ _MOST_ATTEMPTS = 16
 _MOST_FALLBACKS = 16
 # Such a name says only "free".
 _PLACEHOLDER = re.compile(r"\W*|-1|none|null|unk|unknown|any|dyn|dynamic", re.IGNORECASE)
-_BUILT_IN_SCALARS = 16  # Each distinct one makes distinct kernels, and a quantised model has hundreds.
 
 
 class NeedsExample(Exception):
     """The graph's structure depends on what a call brings. The message says on what."""
 
 
-def import_model(source: Source, examples: Sequence[Array] | None = None) -> Model:
-    """With `examples`, the graph holds for those inputs, and for as many others as its structure allows."""
+def import_model(source: Source, examples: Sequence[Array] | None = None, flags: Mapping[int, int] = {}) -> Model:
+    """With `examples`, the graph holds for those inputs, and for as many others as its structure allows.
+
+    Without them, `flags` may give the values of inputs of one integer or bool, by position.
+    """
     by_name, by_axis = (_input_shapes(source, examples, trusts_names) for trusts_names in (True, False))
     try:
-        model = _settled(source, by_name, examples).model
+        model = _settled(source, by_name, examples, flags=flags).model
     except (ModelError, NeedsExample):
         if by_name == by_axis:
             raise
-        model = _settled(source, by_axis, examples).model
+        model = _settled(source, by_axis, examples, flags=flags).model
     if examples is not None:
         return model
     return dataclasses.replace(model, fallbacks=functools.partial(_fallbacks, source, model))
@@ -195,24 +198,6 @@ def _input_shapes(source: Source, examples: Sequence[Array] | None, trusts_names
     return shapes
 
 
-def _weights_of(source: Source) -> list[Array]:
-    """Every tensor but small indices and the commonest scalars, which are built into the code."""
-    blocks, arrays = [source.main, *(function.body for function in source.functions.values())], list[Array]()
-    uses: Counter[bytes] = Counter()
-    for block in blocks:
-        tensors = dict(block.initializers)
-        for operation in block.operations:
-            blocks += [attribute for attribute in operation.attributes.values() if isinstance(attribute, Block)]
-            if operation.kind == "Constant" and isinstance(value := operation.attributes.get("value"), np.ndarray):
-                tensors.update(dict.fromkeys(operation.outputs, value))
-        tensors = {name: x for name, x in tensors.items() if x.size > LARGEST_FOLDED * (x.dtype == np.int64)}
-        scalars = {name: x.tobytes() for name, x in tensors.items() if x.size == 1}
-        uses.update(scalars[name] for operation in block.operations for name in operation.inputs if name in scalars)
-        arrays += tensors.values()
-    common = dict(uses.most_common(_BUILT_IN_SCALARS))
-    return [array for array in arrays if array.size > 1 or array.tobytes() not in common]
-
-
 def _unconstrained(parameter: Node, position: int) -> Node:
     """For an input that nothing reads, such as the empty past of a merged decoder's first call."""
     sizes = enumerate(parameter.shape)
@@ -238,11 +223,11 @@ class _Importer:
         self._source, self._pinned = source, pinned
         self._weights = {
             ops.parameter(f"weight{number}", Tensor(DType(array.dtype.name), array.shape)): array
-            for number, array in enumerate(_weights_of(source))
+            for number, array in enumerate(weights_of(source))
         }
         self._nodes = {id(array): node for node, array in self._weights.items()}
         self._operations, self._read = itertools.count(), set[Value]()
-        self.context = Context(assumptions, self._weights)
+        self.context = Context(assumptions, {node: x for node, x in self._weights.items() if is_visible(x)})
         self.context.inputs = self.inputs = [
             ops.parameter(port.name, Tensor(port.dtype, shape))
             for port, shape in zip(source.interface.inputs, shapes, strict=True)

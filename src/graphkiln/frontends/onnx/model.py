@@ -10,6 +10,7 @@ from graphkiln.frontends.onnx.importer import NeedsExample, import_model
 from graphkiln.frontends.onnx.reader import read_source
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.frontends.onnx.support import require_supported
+from graphkiln.frontends.onnx.weights import fingerprint, spill_weights
 from graphkiln.ir.interpreter import Array
 
 
@@ -20,6 +21,7 @@ class OnnxModel(NamedTuple):
     def read(file: Path | bytes, sizes: Mapping[str, int], options: Any = None) -> "OnnxModel":
         """`sizes` fixes free sizes by name."""
         require_supported(source := read_source(file, options))
+        spill_weights(source)
         inputs, outputs, metadata = source.interface
         free = list(dict.fromkeys(size for port in inputs for size in port.shape or () if isinstance(size, str)))
         for name, value in sizes.items():
@@ -57,8 +59,11 @@ class OnnxModel(NamedTuple):
         main = main._replace(inputs=tuple(order), initializers=defaults)
         return OnnxModel(self.source._replace(main=main, interface=interface._replace(inputs=inputs), optional=()))
 
-    def imported(self, examples: Sequence[Array] | None) -> Model | str:
+    def fingerprint(self) -> tuple[str, list[Array]]:
+        return fingerprint(self.source)
+
+    def imported(self, examples: Sequence[Array] | None, flags: Mapping[int, int] = {}) -> Model | str:
         try:
-            return import_model(self.source, examples)
+            return import_model(self.source, examples, flags)
         except NeedsExample as need:
             return str(need)

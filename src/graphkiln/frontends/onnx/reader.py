@@ -14,6 +14,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_NODES, require_tame
 from graphkiln.frontends.model import Interface, OptionalPort, Port
+from graphkiln.frontends.onnx.folding import LARGEST_FOLDED
 from graphkiln.frontends.onnx.ordering import in_execution_order
 from graphkiln.frontends.onnx.session_options import Overrides, overrides_in
 from graphkiln.frontends.onnx.source import Block, LocalFunction, Operation, Reference, Source
@@ -128,6 +129,7 @@ class Reader:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._operations = 0
+        self._files: dict[Path, Any] = {}  # snapshots of external data
 
     def block(
         self,
@@ -201,7 +203,10 @@ class Reader:
             if tensor.data_location == TensorProto.EXTERNAL:
                 array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype.numpy).reshape(shape)
             elif raw_data is not None:
-                array = np.frombuffer(raw_data, dtype.numpy).reshape(shape).copy()
+                array = np.frombuffer(raw_data, dtype.numpy).reshape(shape)
+                array = (
+                    array if array.size > LARGEST_FOLDED else array.copy()
+                )  # Reading it would page its neighbours in.
             else:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, OSError, RuntimeError) as error:
@@ -222,4 +227,6 @@ class Reader:
             raise ValueError(f"its external data {location!r:.80} is not a file in the model's folder")
         if int(entries.get("length", nbytes)) != nbytes or not 0 <= offset <= target.stat().st_size - nbytes:
             raise ValueError(f"its external data {location!r:.80} does not hold {nbytes:,} bytes at offset {offset:,}")
-        return np.fromfile(target, np.uint8, nbytes, offset=offset)
+        if target not in self._files:
+            self._files[target] = mapped(target)
+        return np.frombuffer(self._files[target], np.uint8, nbytes, offset)
