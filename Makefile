@@ -10,7 +10,7 @@ ARM_TESTS := tests/backends/test_kernels.py tests/compiler/test_frozen.py tests/
 	tests/serving/test_session.py tests/serving/test_kiln_format.py tests/frontends/onnx/test_onnx_ops.py
 ARM_CPU ?= neoverse-v1
 
-.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-distributed bench-scaling check-install test-arm test-gpu bench-gpu
+.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-published bench-distributed bench-scaling check-install test-arm test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -91,6 +91,10 @@ bench-deploy: .venv/bench.installed
 # For example: make bench-trainers ARGS="--parts minilm --engines inductor compile_trainer"
 bench-trainers: .venv/dev.installed
 	$(BIN)/python -m benchmarks.trainers $(ARGS)
+
+# For example: make bench-published ARGS="--files silero-vad piper --clients magika"
+bench-published: .venv-clients/installed
+	.venv-clients/bin/python -m benchmarks.deploy.published $(ARGS)
 
 # For example: make bench-distributed ARGS="--ranks 4 --jobs time"
 bench-distributed: .venv/dev.installed

@@ -13,6 +13,7 @@ import graphkiln
 from graphkiln.cli import main
 from graphkiln.diagnostics import roofline
 from graphkiln.diagnostics.page.repeats import stretches
+from graphkiln.frontends.onnx.model import OnnxModel
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'&$data<!--"
 
@@ -128,10 +129,10 @@ def test_names_stay_text_and_no_local_file_is_quoted(browser, tmp_path, capsys):
     browser.click(".node")
     assert HOSTILE in browser.texts("aside td code") and not browser.texts("img") and not browser.problems
 
-    session = graphkiln.Session(tmp_path / "model.onnx")
-    for node in session._general.graph.nodes:
+    imported = OnnxModel.read(tmp_path / "model.onnx", {}).imported(None)
+    for node in imported.graph.nodes:
         node.source = f"{secret}:1 in {HOSTILE}"
-    session.save(tmp_path / "model.kiln")
+    graphkiln.Session.of(imported).save(tmp_path / "model.kiln")
     (session := graphkiln.Session(tmp_path / "model.kiln"))(np.ones((3, 4), np.float32))
     page.write_text(graphkiln.explain(session)._repr_html_())
     assert "secret.py" in page.read_text() and "swordfish" not in page.read_text()

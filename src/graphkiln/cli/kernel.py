@@ -14,9 +14,9 @@ from graphkiln.diagnostics.checking.references import Reference, named_results
 from graphkiln.diagnostics.checking.standalone_kernels import KernelDescription, StandaloneKernel, made_up, shape_of
 from graphkiln.frontends.errors import MALFORMED, InputError, ModelError
 from graphkiln.frontends.model import Port
+from graphkiln.frontends.signature import require_declared
 from graphkiln.ir.text import printable, to_text
 from graphkiln.runtime.profiling import timing
-from graphkiln.serving.signature import require_declared
 
 _TIMED_SECONDS, _MOST_RUNS = 0.5, 100
 

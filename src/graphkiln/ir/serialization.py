@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import OPS, Graph, Node, located
 from graphkiln.ir.ops.sources import Blob
-from graphkiln.ir.symbolic import CALLS, Atom, Expr, Size, Symbol, of_atom, product
+from graphkiln.ir.symbolic import Atom, Binary, Expr, Size, Symbol
 from graphkiln.ir.types import TOKEN, Ref, Tensor, Token
 
 
@@ -105,7 +105,15 @@ class _Decoder:
         self._graphs: list[Graph] = []
 
     def add_size(self, terms: Any) -> None:
-        self._sizes.append(sum(factor * product(map(self.value, atoms)) for factor, *atoms in terms))
+        """It was written in its normal form."""
+        self._sizes.append(Expr(tuple((tuple(map(self._atom, atoms)), factor) for factor, *atoms in terms)))
+
+    def _atom(self, atom: Any) -> Atom:
+        ((tag, content),) = atom.items()
+        if tag != "symbol":
+            return Binary(tag, *self.value(content))
+        name, low, limit, hint = self.value(content)
+        return Symbol(name, low, limit, self._hints.get(name, hint))
 
     def add_graph(self, graph: Any) -> None:
         nodes: list[Node] = []
@@ -140,7 +148,4 @@ class _Decoder:
                 return self._sizes[content]
             case "graph":
                 return self._graphs[content]
-            case "symbol":
-                name, low, limit, hint = self.value(content)
-                return of_atom(Symbol(name, low, limit, self._hints.get(name, hint)))
-        return CALLS[tag](*self.value(content))
+        raise ValueError(f"{tag!r} names no kind of value")

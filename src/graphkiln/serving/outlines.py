@@ -12,12 +12,12 @@ from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.compiler.stages import may_read_cache
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.model import Condition, Model, Premise
+from graphkiln.frontends.signature import Signature
 from graphkiln.ir import Graph, GraphError, ops
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.runtime import cache
 from graphkiln.serving.kiln.safety import secured
-from graphkiln.serving.signature import Signature
 from graphkiln.serving.sources import Importable
 
 _OUTLINES = "outlines"

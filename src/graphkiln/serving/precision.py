@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.compiler.driver import compile_program
 from graphkiln.frontends.model import Interface, Model, Port
+from graphkiln.frontends.signature import fallback_for
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
@@ -16,7 +17,6 @@ from graphkiln.ir.serialization import to_json
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
 from graphkiln.runtime.calls import on_arrays, run_unobserved
 from graphkiln.runtime.files import release_pages, spilled
-from graphkiln.serving.signature import fallback_for
 from graphkiln.serving.sources import Importable
 
 

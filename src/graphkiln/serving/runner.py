@@ -11,12 +11,12 @@ from graphkiln.compat.system import MEMORY_BYTES
 from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.frontends.errors import InputError
 from graphkiln.frontends.model import Model
+from graphkiln.frontends.signature import Signature
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.runtime.calls import BindingCache, BoundCall, on_arrays
 from graphkiln.serving.kiln.safety import secured
 from graphkiln.serving.outlines import Compiled
-from graphkiln.serving.signature import Signature
 
 if TYPE_CHECKING:
     from graphkiln.serving.gpu_models import GpuModel

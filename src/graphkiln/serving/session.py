@@ -24,6 +24,7 @@ from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.fallbacks import HostOp
 from graphkiln.frontends.model import Model, OptionalPort, Port
+from graphkiln.frontends.signature import require_declared
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
@@ -39,7 +40,6 @@ from graphkiln.serving.onnx_runtime.settings import review_providers, threads_of
 from graphkiln.serving.pickling import source_of, state_of
 from graphkiln.serving.precision import AtPrecision, at_precision, require_known
 from graphkiln.serving.runner import Binding
-from graphkiln.serving.signature import require_declared
 from graphkiln.serving.sources import Given, Importable, opened
 from graphkiln.serving.specializations import Specializations
 

@@ -13,11 +13,11 @@ from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.model import Model
+from graphkiln.frontends.signature import fallback_for
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.files import release_pages
 from graphkiln.serving.outlines import Compiled, compiled, compiled_import
 from graphkiln.serving.runner import Binding, Runner
-from graphkiln.serving.signature import fallback_for
 from graphkiln.serving.sources import Importable
 
 _MOST_SPECIAL_RUNNERS = 8

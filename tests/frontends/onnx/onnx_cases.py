@@ -9,9 +9,9 @@ from onnx import helper, numpy_helper
 
 from graphkiln.frontends.errors import InputError
 from graphkiln.frontends.model import Model
+from graphkiln.frontends.signature import Signature, fallback_for
 from graphkiln.ir.interpreter import interpret
 from graphkiln.serving.kiln.safety import secured
-from graphkiln.serving.signature import Signature, fallback_for
 
 onnxruntime.set_default_logger_severity(4)
 FLOATS = ["float32", "float32", "float32", "float64", "float16"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from torch.export import dynamic_shapes as shapes
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from graphkiln.compat import pytrees, symbolic_shapes
 from graphkiln.compat.aot_autograd import export_hooks_removed
@@ -22,14 +24,17 @@ from graphkiln.compat.dispatch import FakeTensorMode
 from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.model import Condition, Interface, Model, Port
+from graphkiln.frontends.signature import takes_shapes
 from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch import specialization
+from graphkiln.frontends.torch.aten import recurrent_ops
 from graphkiln.frontends.torch.aten.arrays import to_array
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, examples_of
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, examples_of
 from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
 from graphkiln.frontends.torch.aten.layouts import require_supported
 from graphkiln.frontends.torch.capture.prepare import prepare
+from graphkiln.frontends.torch.other_sizes import breaking, tied_to
 from graphkiln.frontends.torch.tracing.control_ops import CONTROL_OPS
 from graphkiln.frontends.torch.tracing.expressions import Translator, is_rounded
 from graphkiln.frontends.torch.tracing.fake_inputs import FakeInputs
@@ -55,6 +60,9 @@ from graphkiln.ir.symbolic import (
 )
 
 _MOST_FALLBACKS = 80  # Enough for four axes, each of which may be zero, one or more.
+_MOST_PATHS = 6
+_NEW_PATH = -1
+_CONCATENATIONS = torch.ops.aten.cat.default, torch.ops.aten.concat.default, torch.ops.aten.concatenate.default
 _Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which the tensor keeps from being used again
 
 
@@ -66,12 +74,23 @@ class _FunctionModule(nn.Module):
         self.forward = function
 
 
+class _RecurrenceAsLoops(TorchFunctionMode):
+    """PyTorch would unroll an RNN, GRU or LSTM, and so fix a length that is dynamic."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_network = function in recurrent_ops.KINDS and not kwargs and isinstance(args[3], bool)  # It is not packed.
+        if is_network and isinstance(args[0].shape[1 if args[-1] else 0], torch.SymInt):
+            return recurrent_ops.run_network(recurrent_ops.KINDS[function], *args)
+        return function(*args, **kwargs or {})
+
+
 class _Example(NamedTuple):
     """The arguments of one trace."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dims: list[dict[int, Any]]  # for each tensor among them, its dynamic axes
+    path: int = 0  # numbers the way through the model's comparisons of sizes that it is meant to take
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -88,7 +107,7 @@ class _Example(NamedTuple):
         args, kwargs = pytrees.tree_map_only(
             torch.Tensor, lambda tensor: tensor.new_zeros(next(remaining)), (self.args, self.kwargs)
         )
-        return _Example(args, kwargs, self.dims)
+        return self._replace(args=args, kwargs=kwargs)
 
     def fixing(self, sizes: Sequence[Shape], values: Mapping[str, int]) -> "_Example":
         """`sizes` are the tensors' with some symbol replaced by a number, and `values` are for the others."""
@@ -106,7 +125,7 @@ class _Example(NamedTuple):
 
 
 def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) -> Model:
-    """Its fallbacks are the graphs for sizes of one and zero, where the model treats those apart."""
+    """Its fallbacks are the graphs for sizes that the model treats apart, such as one and zero."""
     if not callable(model):
         raise TypeError(f"export takes a module or a function, not a {type(model).__name__}")
     module = model if isinstance(model, nn.Module) else _FunctionModule(model)
@@ -116,11 +135,15 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     snapshots: _Snapshots = {}
     general, pending = _traced(module, _example(module, args, kwargs, dynamic_shapes), dynamic_shapes, snapshots)
-    fallbacks, tried = [], set[object]()
+    fallbacks, tried, paths = list[Model](), set[object](), itertools.count(1)
     while pending and len(tried) < _MOST_FALLBACKS:
-        example = pending.pop(0)
-        if example.fixed_sizes not in tried:
-            tried.add(example.fixed_sizes)
+        if (example := pending.pop(0)).path == _NEW_PATH:
+            sizes = [tuple(tensor.shape) for tensor in example.tensors]
+            is_served = any(takes_shapes(known, sizes) for known in (general, *fallbacks))
+            if is_served or (example := example._replace(path=next(paths))).path > _MOST_PATHS:
+                continue
+        if (key := (example.fixed_sizes, example.path)) not in tried:
+            tried.add(key)
             with specialization.tolerating_errors():  # The session then refuses these sizes.
                 fallback, further = _traced(module, example, example.dynamic_shapes(module), snapshots)
                 pending += further
@@ -157,7 +180,7 @@ def _example(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
 def _traced(
     module: nn.Module, example: _Example, dynamic_shapes: Any, snapshots: _Snapshots
 ) -> tuple[Model, list[_Example]]:
-    """The model, and examples of the small sizes for which it needs other graphs."""
+    """The model, and examples of the sizes for which it needs other graphs."""
     # Choosing a library for a convolution would add guards on the batch size.
     no_libraries = torch.backends.nnpack.flags(False), torch.backends.mkldnn.flags(False, None, None, None)
     with torch.no_grad(), no_libraries[0], no_libraries[1]:
@@ -170,9 +193,14 @@ def _traced(
     conditions = (*model.conditions, *(Condition(of_atom(atom) - 2, reason) for atom, size in special if size == 1))
     examples = []
     for atom, size in special:
-        sizes = [tuple(substitute(extent, {atom: size}) for extent in node.shape) for node in model.inputs]
+        small = dict.fromkeys(tied_to(atom, model.conditions, fakes.example_sizes), size)
+        sizes = [tuple(substitute(extent, small) for extent in node.shape) for node in model.inputs]
         if all(evaluate(extent, fakes.example_sizes) >= 0 for shape in sizes for extent in shape):
             examples.append(example.fixing(sizes, fakes.example_sizes))
+    for slack, _ in fakes.outcomes(comparisons or ()):
+        for values in breaking(slack, fakes.example_sizes):
+            moved = example.with_shapes([evaluate(extent, values) for extent in node.shape] for node in model.inputs)
+            examples.append(moved._replace(path=_NEW_PATH))
     return dataclasses.replace(model, conditions=conditions), examples
 
 
@@ -192,6 +220,7 @@ def _program(
             with (
                 specialization.watching_comparisons() as comparisons,
                 symbolic_shapes.patch_float_truncation(truncate),
+                _RecurrenceAsLoops(),
             ):
                 outcome: ExportedProgram | Exception = export()
         except Exception as error:
@@ -274,6 +303,14 @@ class _Fakes(FakeInputs):
         limits = [Condition(_slack(guard), "a size comes from a float") for guard in self._translator.limits]
         return exported + traced + limits
 
+    def outcomes(self, comparisons: Iterable[specialization.Comparison]) -> list[Condition]:
+        """That each of the model's own comparisons comes out as it did."""
+        tests = {
+            sympy.S(test.relation(self._exported.replace(test.difference).xreplace(self._ours), 0)): test.outcome
+            for test in dict.fromkeys(comparisons)
+        }
+        return self._conditions(test if outcome else sympy.Not(test) for test, outcome in tests.items())
+
     def special_sizes(
         self,
         module: fx.GraphModule,
@@ -303,7 +340,7 @@ class _Fakes(FakeInputs):
         at_one = {theirs for theirs in atoms if may_branch(theirs, 1)}
         accepted = [theirs for theirs, atom in atoms.items() if atom.low < 2 and holds({atom.name: 1})]
         at_one |= specialization.reshaping_symbols(module, set(accepted) - at_one, least_sizes)
-        at_zero = at_one | {theirs for theirs in atoms if may_branch(theirs, 0)}
+        at_zero = at_one | {theirs for theirs in atoms if may_branch(theirs, 0)} | _appended_symbols(module)
         return [
             (atom, size)
             for size, found in ((1, at_one), (0, at_zero))
@@ -318,6 +355,18 @@ class _Fakes(FakeInputs):
         return [
             Condition(x, "the export holds only for such sizes") for x in dict.fromkeys(slacks) if not at_most(0, x)
         ]
+
+
+def _appended_symbols(module: fx.GraphModule) -> set[Any]:
+    """The dynamic lengths that `cat` appends to, as with a decoder's past, which starts empty."""
+    found = set()
+    for node in all_nodes(module):
+        if node.target in _CONCATENATIONS:
+            operands, axis = (*node.args, node.kwargs.get("dim", 0))[:2]
+            parts: Any = pytrees.tree_map(example_of, operands)
+            lengths = [part.shape[axis] for part in parts if part.ndim == example_of(node).ndim]
+            found.update(length.node.expr for length in lengths[:-1] if isinstance(length, torch.SymInt))
+    return found
 
 
 def _slack(guard: Guard) -> Size:

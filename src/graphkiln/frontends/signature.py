@@ -92,13 +92,17 @@ def _symbol_sources(sizes: Sequence[Size]) -> dict[Symbol, SymbolSource]:
     return sources
 
 
+def takes_shapes(model: Model, shapes: Sequence[tuple[int, ...]]) -> bool:
+    with contextlib.suppress(InputError, GraphError):
+        Signature(model, ()).sizes_for(shapes)
+        return True
+    return False
+
+
 def fallback_for(model: Model, arrays: Sequence[Array]) -> Model:
     """The first of a model's other graphs that holds for these inputs."""
     for fallback in model.fallbacks():
-        if fallback.refusal(arrays):
-            continue
-        with contextlib.suppress(InputError, GraphError):
-            Signature(fallback, ()).sizes_for([array.shape for array in arrays])
+        if not fallback.refusal(arrays) and takes_shapes(fallback, [array.shape for array in arrays]):
             return fallback
     raise ModelError("none of its graphs holds for these sizes")
 
