@@ -142,3 +142,8 @@ $(BIN)/python:
 	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $(@D)/requirements.txt \
 		$(addprefix -r ,$(wildcard requirements-$*.txt)) -e ".[torch]"
 	touch $@
+
+.venv-clients/installed: requirements-clients.txt pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -r requirements-clients.txt -e .
+	touch $@

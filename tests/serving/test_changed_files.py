@@ -1,6 +1,8 @@
 """A session does not depend on the files or the buffers that it was opened from."""
 
+import gc
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -8,9 +10,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnx_models import floats, model_of, reopened, session_of
 
 import graphkiln
+from graphkiln.frontends.onnx.model import OnnxModel
 from graphkiln.runtime import files
+from graphkiln.serving.kiln.reader import load_model
 
 ROWS = np.array([0, 4095, 7])
 
@@ -77,3 +82,38 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "copyfileobj", lambda *_, **__: path.write_bytes(b""))
     with pytest.raises(OSError, match="written to while it was being read"):
         graphkiln.Session(path)
+
+
+def resident_bytes_of(folder):
+    mappings = re.findall(r"^\w+-\w+ (.*)\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.M)
+    return sum(1024 * int(kilobytes) for header, kilobytes in mappings if str(folder) in header)
+
+
+@pytest.mark.parametrize("form", ["path", "bytes", "kiln", "pickle"])
+def test_weights_that_have_been_packed_leave_memory_and_come_back_exactly(tmp_path, monkeypatch, form):
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(cache := tmp_path / "cache"))
+    weight, x = floats(1024, 512), floats(2, 1024)
+    onnx.save(
+        model_of("(float[n, 1024] x) => (float[n, 512] y) { y = MatMul(x, w) }", w=weight), path := tmp_path / "m"
+    )
+    session = graphkiln.Session(path.read_bytes() if form == "bytes" else path)
+    session = reopened(session, tmp_path) if form == "kiln" else session
+    session = pickle.loads(pickle.dumps(session)) if form == "pickle" else session
+    gc.collect()
+    np.testing.assert_allclose(session(x), x @ weight, atol=1e-3)
+    assert str(cache) in Path("/proc/self/maps").read_text() and resident_bytes_of(cache) < weight.nbytes // 8
+    session.save(tmp_path / "again.kiln")
+    np.testing.assert_array_equal(*load_model(tmp_path / "again.kiln").weights, weight)
+
+
+def test_a_warm_open_imports_nothing_and_sees_new_weights(monkeypatch):
+    def opened(seed, shape):
+        text = "(float[n, 64] x) => (float[n, a, b] y) { z = MatMul(x, w) y = Reshape(z, shape) }"
+        session = session_of(text, w=floats(64, 64, seed=seed), shape=shape)
+        np.testing.assert_allclose(session(x), (x @ floats(64, 64, seed=seed)).reshape(shape), atol=1e-4, strict=True)
+
+    x = floats(3, 64)
+    opened(0, [-1, 8, 8])
+    opened(0, [-1, 4, 16])
+    monkeypatch.setattr(OnnxModel, "imported", lambda *_: pytest.fail("It was imported again."))
+    opened(1, [-1, 8, 8])

@@ -8,6 +8,7 @@ import transformers
 from onnx_models import reopened
 from torch import nn
 from torch.export import Dim
+from torch.utils._pytree import tree_leaves
 
 import graphkiln
 
@@ -130,3 +131,43 @@ def test_a_bad_index_raises():
     session = graphkiln.export(nn.Embedding(10, 4), torch.tensor([1, 2]))
     with pytest.raises(IndexError):
         session(torch.tensor([1, 10]))
+
+
+def assert_exports(model, example, dynamic_shapes, calls, folder):
+    graphkiln.export(model.eval(), example, dynamic_shapes).save(folder / "model.kiln")
+    session = graphkiln.Session(folder / "model.kiln")
+    for call in calls:
+        feed = {port.name: tensor for port, tensor in zip(session.get_inputs(), tree_leaves(call), strict=True)}
+        with torch.no_grad():
+            torch.testing.assert_close(session.run(None, feed), tree_leaves(model(*call)))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_a_recurrent_layer_takes_a_free_length(tmp_path):
+    calls = [(torch.randn(2, length, 4),) for length in (7, 19, 1)]
+    assert_exports(nn.LSTM(4, 5, batch_first=True), calls[0], ({1: torch.export.Dim("length")},), calls, tmp_path)
+
+
+class WithPast(nn.Module):
+    def forward(self, x, keys, values):
+        keys, values = torch.cat([keys, x], 1), torch.cat([values, -x], 1)
+        return (x @ keys.mT).softmax(-1) @ values, keys, values
+
+
+def test_a_past_may_be_empty(tmp_path):
+    calls = [(torch.randn(2, 3, 4), *torch.randn(2, 2, past, 4)) for past in (5, 0)]
+    assert_exports(WithPast(), calls[0], (None, *[{1: torch.export.Dim.DYNAMIC}] * 2), calls, tmp_path)
+
+
+class WithNativeSize(nn.Module):
+    """As DINOv2, which interpolates its position embeddings for any image but a square of one size."""
+
+    def forward(self, x):
+        height, width = x.shape
+        return x + 1 if (height // 2) * (width // 2) == 25 and height == width else x * 2
+
+
+@pytest.mark.parametrize("example", [(10, 10), (6, 8)])
+def test_sizes_that_the_model_compares_take_either_path(example, tmp_path):
+    calls = [(torch.randn(shape),) for shape in (example, (10, 10), (11, 11), (10, 11), (14, 6))]
+    assert_exports(WithNativeSize(), calls[0], (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),), calls, tmp_path)

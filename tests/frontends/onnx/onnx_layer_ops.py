@@ -22,7 +22,10 @@ def resize(case):
         attributes["nearest_mode"] = case.maybe(case.pick(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]))
     else:
         # ONNX Runtime's filters against aliasing round integers after each axis.
-        case.steps, attributes["antialias"] = 1, case.flag(18) if dtype == "float32" else None
+        case.steps, attributes["antialias"] = (
+            int(mode == "cubic" or "crop" in coordinates),
+            case.flag(18) if dtype == "float32" else None,
+        )
     if mode == "cubic":
         attributes |= {"cubic_coeff_a": case.maybe(-0.5), "exclude_outside": case.flag()}
     axes = case.maybe(case.pick([[2, 3], [3, 2], [-2, -1]]), 18)
@@ -47,8 +50,11 @@ def resize(case):
 
 @generates("Upsample")
 def upsample(case):
-    case.opset, scales = case.pick([7, 9]), [1.0, 1.0, *(float(max(1, case.pick(SCALES))) for _ in range(2))]
-    x, mode = case.data([1, 2, case.between(1, 20), case.between(1, 20)]), case.pick(["nearest", "linear"])
+    """In opset 10 it is `Resize`, which may shrink too."""
+    case.opset = case.pick([7, 9, 10, 10])
+    scales = [1.0, 1.0, *(float(max(case.opset < 10, case.pick(SCALES))) for _ in range(2))]
+    case.kind = "Resize" if case.opset == 10 else case.kind
+    x, mode = case.data([1, 2, case.between(5, 20), case.between(5, 20)]), case.pick(["nearest", "linear"])
     case.node(x, scales=scales, mode=mode) if case.opset == 7 else case.node(x, np.array(scales, F), mode=mode)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
@@ -46,23 +47,24 @@ def _shown(options: Any, graph: onnx.GraphProto, keeps_external: bool) -> Overri
             probe.initializer.add(name=tensor.name, data_type=TensorProto.FLOAT, dims=_PLACEHOLDER)
         probe.output.add(name=tensor.name)
     names = [output.name for output in probe.output]
-    inputs = [info for info in graph.input if info.name not in set(names) and info.type.HasField("tensor_type")]
+    for info in graph.input:
+        kind = info.type.tensor_type
+        if info.name not in names and kind.HasField("shape"):
+            probe.input.append(helper.make_tensor_value_info(info.name, TensorProto.FLOAT, [0]))  # It stays empty.
+            probe.input[-1].type.tensor_type.shape.dim.extend(kind.shape.dim)
+            probe.output.add(name=info.name)
+    if not probe.output:
+        return Overrides({}, {})
+    model = helper.make_model(probe, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
     with _writing_no_files(options):
-        weights, sizes = (
-            InferenceSession(_serialized(part), options, ["CPUExecutionProvider"], enable_fallback=0)
-            if part.output
-            else None
-            for part in (probe, helper.make_graph([], "sizes", inputs, inputs, probe.initializer))
-        )
-    values = zip(names, weights.run(None, {}) if weights else (), strict=True)
-    shapes = {port.name: port.shape for port in sizes.get_inputs()} if sizes else {}
+        session = InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)
+    shapes = {port.name: port.shape[1:] for port in session.get_inputs()}
+    feed = {
+        name: np.empty([0, *(size if isinstance(size, int) and size >= 0 else 0 for size in shape)], np.float32)
+        for name, shape in shapes.items()
+    }
+    values = zip(names, session.run(None, feed), strict=False)
     return Overrides({name: array for name, array in values if list(array.shape) != _PLACEHOLDER}, shapes)
-
-
-def _serialized(graph: onnx.GraphProto) -> bytes:
-    return bytes(
-        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
-    )
 
 
 def overrides_in(options: Any, graph: onnx.GraphProto, has_folder: bool) -> Overrides:

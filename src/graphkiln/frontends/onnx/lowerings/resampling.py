@@ -25,6 +25,7 @@ from graphkiln.ir.symbolic import Size, hint_of, maximum
 
 Tap = tuple[Node, Node]  # a position along one axis, and its weight
 _TIE = 1e-6  # A position that is this near to halfway between two elements counts as halfway.
+_BY_SCALE = "by scale"  # Before opset 11, ONNX Runtime rounds positions up where an axis shrinks, and otherwise down.
 _WHOLE = 1e-4  # An interpolated integer that is this near to a whole number has missed it only by rounding.
 
 
@@ -152,7 +153,8 @@ def _resize(
             stretch = min(context.numbers(scale, "its scales")[0], 1) if antialias else 1
             x = _interpolated(x, axis, sources, smoothing[0], smoothing[1], stretch, exclude_outside)
         else:
-            x = indexing.take(x, ops.cast(chosen(nearest_mode, _ROUNDINGS)(sources), DType.I64), axis)
+            rounding = ("ceil" if context.number(scale) < 1 else "floor") if nearest_mode == _BY_SCALE else nearest_mode
+            x = indexing.take(x, ops.cast(chosen(rounding, _ROUNDINGS)(sources), DType.I64), axis)
         if crops:
             is_inside = (sources >= 0) & (sources <= size_as(old - 1, working))
             x = ops.select(indexing.along(is_inside, axis, x.rank), x, extrapolation_value)
@@ -204,12 +206,10 @@ def _interpolated(
 
 @lowers("Upsample", since=7)
 def _upsample(context: Context, x: Node, scales: Given, mode: str = "nearest") -> Node:
-    """Also `Resize` in opset 10. ONNX Runtime rounds positions down where an axis grows, and up where it shrinks."""
-    resize = functools.partial(_resize, context, mode=mode, coordinate_transformation_mode="asymmetric")
-    if mode == "nearest" and min(factors := context.numbers(scales, "its scales")) < 1:
-        x = resize(x, None, [min(n, 1) for n in factors], nearest_mode="ceil")
-        scales = [max(n, 1) for n in factors]
-    return resize(x, None, scales, nearest_mode="floor")
+    """Also `Resize` in opset 10."""
+    return _resize(
+        context, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=_BY_SCALE
+    )
 
 
 def sampled(x: Node, leading: Sequence[Node | int], taps: Sequence[Sequence[Tap]], shape: Sequence[Size]) -> list[Node]:
