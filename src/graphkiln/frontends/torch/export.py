@@ -359,7 +359,7 @@ class _Fakes(FakeInputs):
 
 def _appended_symbols(module: fx.GraphModule) -> set[Any]:
     """The dynamic lengths that `cat` appends to, as with a decoder's past, which starts empty."""
-    found = set()
+    found: set[Any] = set()
     for node in all_nodes(module):
         if node.target in _CONCATENATIONS:
             operands, axis = (*node.args, node.kwargs.get("dim", 0))[:2]

@@ -6,6 +6,7 @@ index, so the first chunk's buffers serve all chunks. Unlike control flow, such 
 basic blocks.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 
 from graphkiln.ir.attributes import symbols_in
@@ -34,6 +35,7 @@ def index_among(symbols: Iterable[Symbol]) -> Symbol | None:
     return next(filter(is_chunk_index, symbols), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def in_first_chunk(size: Size) -> Size:
     return substitute(size, dict.fromkeys(filter(is_chunk_index, symbols_of(size)), 0))
 
@@ -52,6 +54,8 @@ def in_chunk(size: Callable[[Size], int], chunk: int) -> Callable[[Size], int]:
     """Extends an evaluator of sizes to those inside a loop."""
 
     def value(wanted: Size) -> int:
+        if not chunk:  # Most loops have one chunk, and `size` remembers what the layers have in common.
+            return size(in_first_chunk(wanted))
         if not index_among(symbols := symbols_of(wanted)):
             return size(wanted)
         return int(evaluate(wanted, {x.name: chunk if is_chunk_index(x) else size(of_atom(x)) for x in symbols}))
