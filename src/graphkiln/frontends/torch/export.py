@@ -305,11 +305,12 @@ class _Fakes(FakeInputs):
 
     def outcomes(self, comparisons: Iterable[specialization.Comparison]) -> list[Condition]:
         """That each of the model's own comparisons comes out as it did."""
-        tests = {
-            sympy.S(test.relation(self._exported.replace(test.difference).xreplace(self._ours), 0)): test.outcome
-            for test in dict.fromkeys(comparisons)
-        }
-        return self._conditions(test if outcome else sympy.Not(test) for test, outcome in tests.items())
+        found = []
+        for relation, difference, outcome in dict.fromkeys(comparisons):
+            test = sympy.S(relation(self._exported.replace(difference).xreplace(self._ours), 0))
+            with suppress(Unsupported):  # It compares floats.
+                found += self._conditions([test if outcome else sympy.Not(test)])
+        return found
 
     def special_sizes(
         self,
