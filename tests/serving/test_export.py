@@ -171,3 +171,18 @@ class WithNativeSize(nn.Module):
 def test_sizes_that_the_model_compares_take_either_path(example, tmp_path):
     calls = [(torch.randn(shape),) for shape in (example, (10, 10), (11, 11), (10, 11), (14, 6))]
     assert_exports(WithNativeSize(), calls[0], (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),), calls, tmp_path)
+
+
+class SpectralFilter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.Parameter(torch.randn(3, 5, dtype=torch.complex64))
+
+    def forward(self, x):
+        return torch.fft.irfft(torch.fft.rfft(x) * self.gains)
+
+
+def test_weights_may_be_complex_but_inputs_may_not(tmp_path):
+    assert_exports(SpectralFilter(), call := (torch.randn(3, 8),), None, [call], tmp_path)
+    with pytest.raises(graphkiln.Unsupported, match="complex"):
+        graphkiln.export(lambda x: x.abs(), torch.randn(3, dtype=torch.complex64))

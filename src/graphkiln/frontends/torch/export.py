@@ -32,7 +32,7 @@ from graphkiln.frontends.torch.aten.arrays import to_array
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, examples_of
 from graphkiln.frontends.torch.aten.fx_interpreter import run_graph
-from graphkiln.frontends.torch.aten.layouts import require_supported
+from graphkiln.frontends.torch.aten.layouts import as_pairs, require_supported
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.other_sizes import breaking, tied_to
 from graphkiln.frontends.torch.tracing.control_ops import CONTROL_OPS
@@ -263,7 +263,7 @@ class _Fakes(FakeInputs):
         self._translator = Translator(self._sizes)
 
     def _like(self, example: torch.Tensor) -> torch.Tensor:
-        require_supported(example)
+        require_supported(example, takes_complex=True)
         shape = list(map(self._number, example.shape))
         if any(isinstance(size, torch.SymInt) for size in shape):
             return torch.empty(shape, dtype=example.dtype, device=example.device)
@@ -410,6 +410,7 @@ def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: _Snapshots) ->
     inputs, weights = {}, {}
     for spec, node in zip(tensors, parameters, strict=True):
         if spec.kind is InputKind.USER_INPUT:
+            require_supported(examples[signature.input_specs.index(spec)])
             inputs[spec.arg.name] = node
         elif node in used:
             weights[node] = _snapshot(state[spec.target], node, snapshots)
@@ -425,7 +426,7 @@ def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: _Snapshots) ->
 def _snapshot(tensor: Any, node: Node, snapshots: _Snapshots) -> Array:
     """A copy of the memory that the tensor covers. All graphs of one export share it."""
     if (key := (tensor.device, tensor.data_ptr(), node.type)) not in snapshots:
-        memory = tensor.detach().as_strided([hint_of(node.numel)], [1])
+        memory = as_pairs(tensor.detach().resolve_conj()).as_strided([hint_of(node.numel)], [1])
         snapshots[key] = tensor, to_array(memory).copy().reshape(list(map(hint_of, node.shape)))
     return snapshots[key][1]
 

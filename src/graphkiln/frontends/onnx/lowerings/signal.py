@@ -1,37 +1,31 @@
-"""Fourier transforms, as products with a float64 matrix. The last axis holds a real part, or both parts."""
+"""Fourier transforms, computed in float64. The last axis holds a real part, or both parts."""
 
-import math
 
 from graphkiln.frontends.onnx.context import Context, Given
 from graphkiln.frontends.onnx.lowerings.registry import axes_in, lowers, moved
+from graphkiln.frontends.onnx.lowerings.sequences import stacked
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.graph import require
 from graphkiln.ir.library import indexing
 from graphkiln.ir.library.arithmetic import size_as
+from graphkiln.ir.library.linalg import fourier
 from graphkiln.ir.ops.views import with_axis
-from graphkiln.ir.symbolic import Size, minimum, product
+from graphkiln.ir.symbolic import Size, hint_of, minimum
 
 
 def _transform(context: Context, x: Node, period: Size, inverse: bool, onesided: bool) -> Node:
     """Along the last axis but one, which is cut to the period or padded with zeros."""
     require(x.shape[-1] in (1, 2), "its last axis must have size one or two")
-    half, to_real = period // 2 + 1, inverse and onesided
-    x = ops.narrow(x, -2, 0, minimum(x.shape[-2], half if to_real else period))
-    shape = (*x.shape[-2:], half if onesided and not inverse else period, 1 if to_real else 2)
-    time, part, frequency, wanted = (ops.iota(shape, axis) for axis in range(4))
-    # Counted in quarters of a step, so that a quarter turn gives an exact zero.
-    whole = ops.size_value(period)
-    quarters = ops.elementwise("rem", time * frequency, whole) * (4 if inverse else -4) + (part - wanted) * whole
-    is_zero = ops.elementwise("rem", quarters + whole, 2 * whole).equals(0)
-    angles = ops.cast(quarters, DType.F64) * (math.pi / 2) / size_as(period, DType.F64)
-    matrix = ops.select(is_zero, 0, ops.elementwise("cos", angles))
-    if to_real:
-        matrix *= ops.select(time.equals(0) | (2 * time).equals(whole), ops.constant(1, DType.F64), 2)
-    if inverse:
-        matrix /= size_as(period, DType.F64)
-    rows = ops.reshape(ops.cast(x, DType.F64), (product(x.shape[:-2]), *x.shape[-2:]))
-    context.spectra.add(spectrum := ops.cast(ops.contract("btp,tpfw->bfw", rows, matrix), x.dtype))
-    return ops.reshape(spectrum, (*x.shape[:-2], *shape[2:]))
+    axis, values = x.rank - 2, ops.cast(ops.narrow(x, -2, 0, minimum(x.shape[-2], period)), DType.F64)
+    parts = [ops.reshape(ops.narrow(values, -1, part, 1), values.shape[:-1]) for part in range(hint_of(x.shape[-1]))]
+    if inverse and onesided:
+        signal = fourier.Complex(parts[0], parts[1] if parts[1:] else ops.constant(0, DType.F64, parts[0].shape))
+        results = [fourier.inverse_to_real(signal, axis, period)]
+    else:
+        results = list(filter(None, fourier.transform(fourier.Complex(*parts), axis, inverse, onesided, period)))
+    joined = stacked(context, results, -1)
+    context.spectra.add(spectrum := ops.cast(joined / size_as(period, DType.F64) if inverse else joined, x.dtype))
+    return spectrum
 
 
 @lowers("DFT")
