@@ -19,6 +19,7 @@ from benchmarks.deploy.published import engines
 # These two import ONNX Runtime, which the engines' processes must not get by importing this module.
 _FILES, _CLIENTS = "benchmarks.deploy.published.files", "benchmarks.deploy.published.clients"
 _ROUNDS = 3
+_CHAOTIC_EXCESS = 1.5  # ONNX Runtime's distance from itself varies this much between inputs.
 _FRAME = 1024  # samples
 
 
@@ -49,6 +50,12 @@ def _distance(name: str, result: Any, expected: Any) -> float:
     if name.startswith("kokoro"):
         return float(abs(_spectrum(result) - _spectrum(expected)).mean())
     return relative_error(result, expected)
+
+
+def _allowed_error(name: str, peer_error: float) -> float:
+    if name.endswith("fp16"):  # graphkiln rounds after each op, where ONNX Runtime's CPU kernels stay in float32.
+        return 4 * float(np.finfo(np.float16).eps)
+    return Tolerances().results + (_CHAOTIC_EXCESS if name.startswith("kokoro") else QUANTISED_EXCESS) * peer_error
 
 
 def compare_file(options: argparse.Namespace, name: str) -> tuple[float, bool]:
@@ -82,7 +89,7 @@ def compare_file(options: argparse.Namespace, name: str) -> tuple[float, bool]:
         ", ".join(f"{x.seconds:.2f}" for x in (mine, peer)),
     ]
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    return other / own, error <= Tolerances().results + QUANTISED_EXCESS * peer_error
+    return other / own, error <= _allowed_error(name, peer_error)
 
 
 def compare_client(folder: Path, name: str) -> bool:

@@ -102,7 +102,7 @@ def test_an_exported_atan2_is_finite_at_the_origin_and_a_plain_quotient_is_not()
     assert np.isnan(angle[0])
 
 
-def test_the_phase_of_a_spectrum_is_pytorchs():
+def test_the_first_bin_of_a_negative_signal_has_a_phase_of_pi():
     parts = "z = STFT(x, four, , four)  re = Gather<axis = 3>(z, first)  im = Gather<axis = 3>(z, second)"
     text = f"(float[1, 8] x) => (float[1, 2, 3] y) {{ {parts} {_ATAN2} }}"
     session = session_of(text, pi=F(math.pi), zero=F(0), four=4, first=0, second=1)

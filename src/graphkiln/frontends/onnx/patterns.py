@@ -161,9 +161,12 @@ def atan2(context: Context, choice: Node) -> Node | None:
     turns = [turn for turn in moved.inputs[1:] if turn.op in (ADD, SUB) and turn.inputs[0] is angle]
     if [_is_close(_number(context, turn.inputs[1]) or 0, math.pi) for turn in turns] != [True, True]:
         return None
-    if view_chain(y)[-1] in context.spectra:
+    *views, source = view_chain(y)
+    if source in context.spectra:
         # The export gives -pi where y is zero. For a real signal's first bin, PyTorch and ONNX Runtime both give pi.
-        return ops.elementwise("atan2", *(ops.select(side.equals(0), 0, side) for side in (y, x)))
+        bins = ops.iota(source.shape, source.rank - 2)
+        bins = functools.reduce(lambda seen, view: view.with_inputs([seen]), reversed(views), bins)
+        choice = ops.select(y.equals(0) & is_left & bins.equals(0), math.pi, choice)
     return ops.select(y.equals(0) & x.equals(0), 0, choice)
 
 

@@ -1,6 +1,5 @@
 """Fourier transforms, computed in float64. The last axis holds a real part, or both parts."""
 
-
 from graphkiln.frontends.onnx.context import Context, Given
 from graphkiln.frontends.onnx.lowerings.registry import axes_in, lowers, moved
 from graphkiln.frontends.onnx.lowerings.sequences import stacked
