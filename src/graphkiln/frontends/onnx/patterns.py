@@ -165,7 +165,7 @@ def atan2(context: Context, choice: Node) -> Node | None:
     if source in context.spectra:
         # The export gives -pi where y is zero. For a real signal's first bin, PyTorch and ONNX Runtime both give pi.
         bins = ops.iota(source.shape, source.rank - 2)
-        bins = functools.reduce(lambda seen, view: view.with_inputs([seen]), reversed(views), bins)
+        bins = functools.reduce(lambda seen, view: view.op(seen, **view.attrs), reversed(views), bins)
         choice = ops.select(y.equals(0) & is_left & bins.equals(0), math.pi, choice)
     return ops.select(y.equals(0) & x.equals(0), 0, choice)
 

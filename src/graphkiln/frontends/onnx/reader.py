@@ -227,6 +227,8 @@ class Reader:
             raise ValueError(f"its external data {location!r:.80} is not a file in the model's folder")
         if int(entries.get("length", nbytes)) != nbytes or not 0 <= offset <= target.stat().st_size - nbytes:
             raise ValueError(f"its external data {location!r:.80} does not hold {nbytes:,} bytes at offset {offset:,}")
+        if nbytes == target.stat().st_size:  # A snapshot of each tensor's own file would hold too many descriptors.
+            return np.fromfile(target, np.uint8)
         if target not in self._files:
             self._files[target] = mapped(target)
         return np.frombuffer(self._files[target], np.uint8, nbytes, offset)
