@@ -10,6 +10,7 @@ from graphkiln.ir.symbolic import Size, at_most, ceil_divide, hint_of, of_atom
 
 _DEEPEST = 320  # steps
 _DEEPEST_PREPACKED = 768
+_DEEPEST_DECODED = 192  # One panel of expanded weights then stays in L1, which a product of few rows needs.
 _PREPACKED_BYTES_PER_ROW = 4096  # A thread waits for its first block, which must be small beside its work.
 _USUAL_DEPTH = 256
 _FEW_ROWS = 128  # These split as evenly as the row kernels around them, so that each thread keeps its own rows.
@@ -34,6 +35,7 @@ class Problem:
     right_cycles: float
     prepacked: bool
     is_scaled: bool
+    is_decoded: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def plan_blocks(problem: Problem, cpu: Cpu) -> Blocking:
     if problem.prepacked:  # The next block arrives in L2 beside this one.
         deepest, room = _DEEPEST_PREPACKED, min(room // 2, rows * _PREPACKED_BYTES_PER_ROW)
         together = microkernel.panels_together(rows)
+    if problem.is_decoded:
+        deepest, room = _DEEPEST_DECODED, 0
     if is_amx := microkernel.engine is Engine.AMX:
         deepest = amx.USUAL_STEPS
     passes = hint_of(ceil_divide(depth_planned, deepest * microkernel.group))

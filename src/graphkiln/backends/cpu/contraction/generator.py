@@ -22,7 +22,7 @@ from graphkiln.backends.cpu.gemm_blocks import THREADS, Gemm
 from graphkiln.backends.cpu.host import Cpu
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.ops.packed import panel_memory, panels_of
-from graphkiln.ir.ops.quantized import NIBBLES
+from graphkiln.ir.ops.quantized import DECODE, NIBBLES
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, roles_of
 from graphkiln.ir.ops.views import flatten, unflatten
 from graphkiln.ir.symbolic import (
@@ -134,6 +134,7 @@ class _Contraction:
             right_cycles=0.05 if is_unmoved else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
             prepacked=self._prepacked,
             is_scaled=bool(self._scale_block),
+            is_decoded=node.inputs[self._sides[1]].op is DECODE,
         )
         blocks = self.blocks = plan_blocks(problem, cpu)
         self.packer = Packer(self.program, problem, blocks, depth_run, cpu)

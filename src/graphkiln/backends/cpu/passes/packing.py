@@ -53,12 +53,19 @@ def _column_side(node: Node) -> int | None:
         node.op is not CONTRACT
         or not (node.dtype.is_float or "dtype" in node.attrs)
         or "block" in node.attrs
-        or any(operand.op is DECODE for operand in node.inputs)
         or not is_wide(node, roles := roles_of(node))
         or not roles.rows
     ):
         return None
     return int(roles.columns[0] in node.attrs["right"])
+
+
+def _in_panels(decoded: Node, width: int) -> Node:
+    """The weights stay narrow, and each call expands them from memory that it reads in order."""
+    stored = (
+        ops.reshape(packed(ops.reshape(x, (1, *x.shape)), width), x.shape) if x.rank else x for x in decoded.inputs
+    )
+    return decoded.with_inputs(list(stored))
 
 
 def pack_weights(graph: Graph, weights: Collection[Node], formats: Formats) -> Graph:
@@ -80,6 +87,9 @@ def pack_weights(graph: Graph, weights: Collection[Node], formats: Formats) -> G
         roles, side, terms = roles_of(node), chosen[node], (node.attrs["left"], node.attrs["right"])
         x, weight, other, own = inputs[1 - side], inputs[side], terms[1 - side], terms[side]
         summed = "".join(letter for letter in other if letter in roles.summed)
+        if weight.op is DECODE:
+            width = formats(x.dtype, weight.dtype, node.dtype).columns
+            return node.with_inputs([*inputs[:side], _in_panels(weight, width), *inputs[side + 1 :]])
         if roles.columns[0] in own:
             order = roles.batch + summed + roles.columns
             read = formats(x.dtype, weight.dtype, node.dtype)
