@@ -150,7 +150,7 @@ def main() -> None:
     for first in range(0, len(cases), options.jobs):
         if benchmark.seconds_left > 0:
             benchmark.run(cases[first : first + options.jobs])
-    print(table(benchmark.figures, [4, 8, 16] * options.kernels))
+    print(table(benchmark.figures, [4, 8, 16, 32, 64] * options.kernels))
     if left := [case for case in cases if case not in benchmark.figures]:
         print(f"\n{len(left)} cases have no result. Run the command again to go on.")
     sys.exit(benchmark.has_failed)

@@ -26,6 +26,7 @@ def _rows(figures: Mapping[Case, Any], workload: str, precision: str) -> Iterato
     own = (figures[Case(workload, precision, OURS, threads)] for threads in sorted(ours))
     modelled = next((x["modelled"] for x in own if "modelled" in x), {})
     yield "modelled, ms", {int(threads): f"{value * 1e3:.4g}" for threads, value in modelled.items()}
+    yield "modelled efficiency", {int(n): f"{modelled['1'] / value / int(n):.0%}" for n, value in modelled.items()}
     peers = {threads: [seconds[threads] for seconds in times.values() if threads in seconds] for threads in ours}
     yield "over the best peer", {n: f"{min(theirs) / ours[n]:.2f}x" for n, theirs in peers.items() if theirs}
 

@@ -136,5 +136,5 @@ def measure(case: Case, seconds: float, with_kernels: bool) -> dict[str, Any]:
             median_seconds(_run, seconds / 2, fewest=1)
         report = graphkiln.explain(_compiled)
         figures["kernels"] = [[x.name, x.title, x.flops, x.bytes_moved, x.seconds] for x in report.kernels]
-        figures["modelled"] = {threads: report.scaling(threads).seconds for threads in THREAD_COUNTS}
+        figures["modelled"] = {str(threads): report.scaling(threads).seconds for threads in THREAD_COUNTS}
     return figures

@@ -39,6 +39,7 @@ BIG_LITTLE = for_each_cpu("cpu_capacity", [414] * 4 + [1024] * 4)
     [
         (SERVER, range(16), 8),
         (SERVER, [0, 1, 8, 2], 3),
+        (SERVER, [0, 8], 2),
         (LAPTOP, range(12), 10),
         (LAPTOP, range(6), 2),
         (BIG_LITTLE, range(8), 4),

@@ -16,12 +16,13 @@ class HardwareThread(NamedTuple):
 
 
 def useful_cores(cpus: Sequence[HardwareThread]) -> int:
-    """Hyperthreads share their core's vector units, so a core counts once.
+    """Hyperthreads share their core's vector units, so a core counts once, unless it is the only one.
 
     A short kernel is cut evenly and waits for its slowest thread, so slow cores count only if there are enough of them.
     """
     speeds = sorted({cpu.core: cpu.speed for cpu in cpus}.values(), reverse=True)
-    return max(range(1, len(speeds) + 1), key=lambda count: count * speeds[count - 1])
+    best = max(range(1, len(speeds) + 1), key=lambda count: count * speeds[count - 1])
+    return best if len(speeds) > 1 else len(cpus)
 
 
 def in_pinning_order(cpus: Sequence[HardwareThread], spread: bool) -> list[int]:
