@@ -26,12 +26,12 @@ def judge(case, symbolic):
     is_random = not torch.equal(state, torch.get_rng_state())
     whole, calls = CompiledParts(), []
 
-    def backend(graph, examples):
+    def graphkiln(graph, examples):  # The name gets Dynamo's first trace corrected.
         run = _as_one_program(graph, whole) if case.way.one_program else compile_graph(graph, examples)
         return lambda *inputs: calls.append(graph) or run(*inputs)
 
     function = _with_gradients(case) if case.way.one_program else case.function
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=symbolic)
+    compiled = torch.compile(function, backend=graphkiln, fullgraph=True, dynamic=symbolic)
     try:
         with torch._dynamo.config.patch(allow_rnn=True, trace_autograd_ops=case.way.one_program):
             actual = _observe_one_program(case, compiled) if case.way.one_program else _observe(case, compiled)

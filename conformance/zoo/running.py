@@ -68,7 +68,7 @@ def _norm(x):
     return torch.linalg.vector_norm(x.double().nan_to_num(1, 2, -2))
 
 
-def _compare(ours, eager, in_float64):
+def compare(ours, eager, in_float64):
     """Each maps names to tensors. Where a model magnifies rounding, eager's own error sets the limit."""
     if missing := ours.keys() ^ eager.keys():
         raise Mismatch(f"only one run has {min(missing)}")
@@ -118,7 +118,7 @@ def _trained(model, batches, make_step):
 def _train(model, batches):
     step, ours = _trained(copy.deepcopy(model), batches, graphkiln.train_step)
     _, eager = _trained(copy.deepcopy(model), batches, _eager_step)
-    _compare(ours, eager, lambda: _trained(model.double(), map(_doubled, batches), _eager_step)[1])
+    compare(ours, eager, lambda: _trained(model.double(), map(_doubled, batches), _eager_step)[1])
     return _verdict(step)
 
 
@@ -158,7 +158,7 @@ def _export(model, batches):
         ours = _logits(lambda batch: session(*batch.values()), batches)
     except ValueError as error:
         return Verdict(NOT_CAPTURED, f"it is exported for some sizes only: {summary(error)}")
-    _compare(ours, _logits(module, batches), lambda: _logits(module.double(), map(_doubled, batches)))
+    compare(ours, _logits(module, batches), lambda: _logits(module.double(), map(_doubled, batches)))
     return _verdict(session)
 
 

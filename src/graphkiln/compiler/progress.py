@@ -22,7 +22,7 @@ _wait = _Wait()
 
 
 def _is_watched() -> bool:
-    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    return "ipykernel" in sys.modules or bool(getattr(sys.stderr, "isatty", bool)())
 
 
 def _show(phases: list[str], start: float, is_over: threading.Event) -> None:

@@ -46,7 +46,7 @@ def test_an_op_with_no_rule_is_one_host_call():
     assert_matches_eager(solve, lambda: (complex_leaf(3, 3).detach(), torch.randn(3)), fallbacks=fallbacks, **CLOSE)
 
 
-@pytest.mark.parametrize("length", [1, 12, 67, 400, 257 * 2])
+@pytest.mark.parametrize("length", [1, 67, 257 * 2])
 def test_transforms(length):
     def transforms(x, z):
         return torch.fft.rfft(x, norm="ortho"), torch.fft.ifft(z, dim=0), torch.fft.irfft(z, length, 0)

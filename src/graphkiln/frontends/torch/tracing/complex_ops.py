@@ -20,7 +20,7 @@ aten = torch.ops.aten
 RULES: dict[Overload, Callable[..., Any]] = {}
 SAME_PAIRS = aten.view_as_real.default, aten.view_as_complex.default, aten._conj.default
 TRANSFORMS = frozenset(overloads_named("_fft_c2c _fft_r2c _fft_c2r"))
-_MAKERS = {*SAME_PAIRS, *TRANSFORMS, aten.complex.default, aten.polar.default, aten.linalg_eig.default}
+_MAKERS = {*SAME_PAIRS, *TRANSFORMS, aten.complex.default, aten.polar.default}
 # The positions of the arguments that count axes. Other views follow from their results' shapes and strides.
 _AXES = {
     **dict.fromkeys(overloads_named("slice.Tensor select.int unbind.int"), (1,)),

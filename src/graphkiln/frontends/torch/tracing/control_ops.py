@@ -69,7 +69,7 @@ def _rows(sequences: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _stacks(rows: Sequence[Any], count: Any) -> list[Any]:
     if not all(isinstance(row, Snapshot | None) for row in rows):
         raise Unsupported("a loop stacks Python numbers")
-    return [row and row.fake.new_empty((count, *row.shape)) for row in rows]
+    return [row and row.fake.new_empty((count, *row.fake.shape)) for row in rows]
 
 
 def _cond(recorder: Recorder, op: Any, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
