@@ -102,3 +102,19 @@ def test_an_exported_spectrogram():
     assert not graphkiln.explain(session).fallbacks
     with pytest.raises(graphkiln.Unsupported, match="view_as_real"):
         graphkiln.export(lambda x: torch.fft.fft(x), x)
+
+
+def test_a_complex_weight_trains_in_one_program():
+    def loss(weight, x):
+        return torch.fft.irfft(torch.fft.rfft(x) * weight.conj()).square().sum()
+
+    ours, x = complex_leaf(5), torch.randn(3, 8)
+    eager = ours.detach().clone().requires_grad_()
+    step = graphkiln.train_step(loss, torch.optim.SGD([ours], lr=0.01, momentum=0.9), strict=True)
+    optimizer = torch.optim.SGD([eager], lr=0.01, momentum=0.9)
+    for _ in range(3):
+        step(ours, x)
+        optimizer.zero_grad()
+        loss(eager, x).backward()
+        optimizer.step()
+    torch.testing.assert_close(ours, eager)

@@ -20,8 +20,8 @@ def _from_operands(node: Node, of: Callable[[Node], Shape]) -> Shape:
     if node.op is ADD and all(operand.rank for operand in node.inputs):
         return _union(*map(of, node.inputs))
     if node.op is CONCAT:
-        axis = node.attrs["axis"]
-        return with_axis(functools.reduce(_union, map(of, node.inputs)), axis, node.shape[axis])
+        axis, joined = node.attrs["axis"], functools.reduce(_union, map(of, node.inputs))
+        return with_axis(joined, axis, node.shape[axis])
     if node.op is PLACE and set(node.attrs["steps"]) == {1}:
         base, part = map(of, node.inputs)
         ends = (minimum(start + n, size) for start, n, size in zip(node.attrs["starts"], part, node.shape, strict=True))
