@@ -32,6 +32,7 @@ def backend(request, monkeypatch):
     if borrows := request.param == "OpenMP":
         pytest.importorskip("torch")
         assert threads._openmp_functions()
+    monkeypatch.setattr(threads, "usable_cpus", lambda: 8)
     monkeypatch.setattr(threads, "_pool", threads.Pool(borrows))
 
 

@@ -38,6 +38,8 @@ def test_openmp_may_give_a_smaller_team_and_is_avoided_after_a_fork():
         print(os.waitstatus_to_exitcode(os.wait()[1]))
 
         from table_kernels import *
+        from graphkiln.backends.cpu.executor import threads
+        threads.usable_cpus = lambda: 8
         print(run([launch(count, word(0), tiles=5)], threads=5, words=5))
         print(holds_in_forked_child(lambda: len(meeting_threads(3)) == 3))
     """
@@ -93,6 +95,15 @@ def test_a_refused_thread_leaves_its_share_to_the_others(monkeypatch):
     monkeypatch.setattr(threads, "start_thread", lambda function, argument: False)
     monkeypatch.setattr(threads, "_pool", threads.Pool(may_borrow=False))
     assert run([launch(count, word(0), tiles=5)], threads=4, words=5) == (0, [1] * 5)
+
+
+def test_an_absurd_thread_count_is_not_passed_to_openmp(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(threads, "start_thread", lambda function, argument: False)
+    monkeypatch.setattr(threads, "_pool", threads.Pool(may_borrow=True))
+    graph = Graph([x := tensor(1 << 16)], [x * 2])
+    (doubled,) = run_natively(compile_program(graph, CpuTarget(threads=10**6)), graph, [np.ones(1 << 16, "f")])
+    assert (doubled == 2).all()
 
 
 def test_a_sleeping_worker_wakes_for_each_call(monkeypatch):

@@ -111,7 +111,7 @@ def choose_blocks(gemm: Gemm, threads: int, height: int = 0) -> Blocks:
             share = batch * rows * columns / (tall * wide)
             if (cycles := unit * (whole_rounds := rounds(units, share, threads))) < best.cycles:
                 best = Blocks(block_rows, block_columns, False, cycles)
-            if passes > 1:
+            if passes > 1 and units < 2 * threads:
                 partial = transfer_cycles(4 * tall * wide)
                 one_pass = (unit - _UNIT_CYCLES) / passes + _UNIT_CYCLES + partial
                 cycles = one_pass * rounds(units * passes, share * passes, threads) + BARRIER_CYCLES

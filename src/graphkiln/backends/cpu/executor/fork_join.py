@@ -4,8 +4,9 @@
 calling thread, and at most once for each other number below a `count` of at most `threads`. Any member but thread 0
 may be missing, so `entry` must never wait for one to arrive.
 
-A lone caller borrows OpenMP's threads if the pool knows them. Callers that overlap divide the CPUs evenly, and each
-recruits its share from the pool's idle workers.
+A lone caller borrows OpenMP's threads if the pool knows them, but never more than there are CPUs, since libgomp ends
+the process if it cannot start one. Callers that overlap divide the CPUs evenly, and each recruits its share from the
+pool's idle workers.
 """
 
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ def emit_fork_join(function: LlvmFunction) -> None:
     pool.publish(PoolField.RECENT_CALLERS, recent)
     callers = (recent + (_CALLS_REMEMBERED - 1)) / _CALLS_REMEMBERED
     parallel = pool.observe(PoolField.OPENMP_PARALLEL)
-    borrows = parallel.differs(0) & callers.equals(1)
+    borrows = parallel.differs(0) & callers.equals(1) & (team_size <= pool[PoolField.CPUS])
     with function.when(borrows):
         # libgomp ends the threads that a smaller team leaves out, so the size stays, and those members just return.
         job = Words.on_stack(function, [entry, arguments, pool[PoolField.OPENMP_THREAD_NUMBER], threads])

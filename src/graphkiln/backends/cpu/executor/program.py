@@ -16,6 +16,7 @@ from graphkiln.backends.cpu.executor.profiler import Stopwatch
 from graphkiln.backends.cpu.executor.schedule_model import replay
 from graphkiln.backends.cpu.executor.template import Template, launched_together
 from graphkiln.backends.cpu.executor.thread_tuner import ThreadTuner
+from graphkiln.backends.cpu.executor.threads import MOST_THREADS
 from graphkiln.backends.cpu.executor.workspace import Workspace, WorkspacePool
 from graphkiln.compat.system import default_threads
 from graphkiln.ir import Tensor
@@ -36,7 +37,7 @@ class CpuProgram(Program):
     def __init__(self, plan: Plan, objects: Mapping[str, bytes], threads: int | None = None) -> None:
         """Without `threads`, each call takes the process's default."""
         super().__init__(plan)
-        self.threads = threads
+        self.threads = threads and min(threads, MOST_THREADS)
         self.segment = functools.cache(functools.partial(segment_from, plan))
         self.late_schedules: dict[Hashable, Schedule] = {}
         self._library = Library(objects) if objects else None

@@ -25,7 +25,8 @@ from graphkiln.compat.system import (
     was_forked,
 )
 
-_MOST_WORKERS = 1023
+MOST_THREADS = 1024
+_MOST_WORKERS = MOST_THREADS - 1
 _POOL_WORDS = PoolField.MAILBOXES + _MOST_WORKERS * LINE_WORDS
 _WANTED_WORKERS = int(PoolField.WANTED_WORKERS)  # Quicker than an enum at each run.
 
@@ -36,7 +37,7 @@ class Pool:
     """It borrows PyTorch's threads if it may, so that two pools do not spin against each other."""
 
     def __init__(self, may_borrow: bool) -> None:
-        self._may_borrow, self._borrows = may_borrow, False
+        self._may_borrow, self._borrowed = may_borrow, 0  # the most threads to ask of OpenMP
         self._address: int = libc.calloc(_POOL_WORDS, 8)  # Never freed, because workers outlive Python's objects.
         self._words = (ctypes.c_int64 * _POOL_WORDS).from_address(self._address)
         libc.pthread_mutex_init(ctypes.c_void_p(self._address + 8 * PoolField.MUTEX), None)
@@ -48,7 +49,8 @@ class Pool:
         """Gets ready for a call on so many threads."""
         if self._may_borrow and NATIVE_MODULE in sys.modules:
             self._borrow()
-        if (wanted := max(self._words[_WANTED_WORKERS], 0 if self._borrows else threads - 1)) > self._workers:
+        wanted = max(self._words[_WANTED_WORKERS], 0 if threads <= self._borrowed else threads - 1)
+        if wanted > self._workers:
             self._grow(wanted)
         return self._address
 
@@ -56,7 +58,8 @@ class Pool:
         if functions := _openmp_functions():
             self._words[PoolField.OPENMP_MEMBER] = runtime_function(emit_openmp_member)
             self._words[PoolField.OPENMP_THREAD_NUMBER], self._words[PoolField.OPENMP_PARALLEL] = functions
-        self._may_borrow, self._borrows = False, bool(functions)
+            self._borrowed = self._words[PoolField.CPUS] = usable_cpus()
+        self._may_borrow = False
 
     def _grow(self, wanted: int) -> None:
         """If the system refuses a thread, the others take over its share."""
