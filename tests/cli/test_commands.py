@@ -112,7 +112,7 @@ def test_explain_and_bench(capsys):
     assert re.search(r"input +x: float32\[batch, 4\].*output +rows.*kernels +\d.*Gather", capsys.readouterr().out, re.S)
     main(["explain", "model.onnx", "--profile", "--size", "batch=70"])
     assert re.search(r"ids: int64\[70\].*GB/s", capsys.readouterr().out, re.S)
-    main(["bench", "model.onnx", "named.npz", "--seconds", "0.01"])
+    main(["bench", "model.onnx", "named.npz", "--seconds", "0.01", "--threads", "1"])
     assert re.search(r"x: float32\[3, 4\].*median +[\d.]+ ms", capsys.readouterr().out, re.S)
 
 
