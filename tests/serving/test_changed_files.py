@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from onnx_models import floats, model_of, reopened, session_of
+from onnx_models import floats, model_of, reopened
 
 import graphkiln
 from graphkiln.frontends.onnx.model import OnnxModel
@@ -106,14 +106,15 @@ def test_weights_that_have_been_packed_leave_memory_and_come_back_exactly(tmp_pa
     np.testing.assert_array_equal(*load_model(tmp_path / "again.kiln").weights, weight)
 
 
-def test_a_warm_open_imports_nothing_and_sees_new_weights(monkeypatch):
-    def opened(seed, shape):
+def test_a_warm_open_imports_nothing_with_new_weights_or_threads(monkeypatch):
+    def opened(seed, shape, threads=1):
         text = "(float[n, 64] x) => (float[n, a, b] y) { z = MatMul(x, w) y = Reshape(z, shape) }"
-        session = session_of(text, w=floats(64, 64, seed=seed), shape=shape)
+        model = model_of(text, w=floats(64, 64, seed=seed), shape=shape)
+        session = graphkiln.Session(model.SerializeToString(), threads=threads)
         np.testing.assert_allclose(session(x), (x @ floats(64, 64, seed=seed)).reshape(shape), atol=1e-4, strict=True)
 
     x = floats(3, 64)
     opened(0, [-1, 8, 8])
     opened(0, [-1, 4, 16])
     monkeypatch.setattr(OnnxModel, "imported", lambda *_: pytest.fail("It was imported again."))
-    opened(1, [-1, 8, 8])
+    opened(1, [-1, 8, 8], threads=2)

@@ -1,6 +1,7 @@
-"""Caches the import of a model, so that a warm open builds no graph.
+"""Compiles a model through a cache of its own, so that a warm open neither checks nor splits a graph, nor imports one.
 
-An entry holds an outline, which is the model without its nodes, and names the cached plans that compute it.
+An entry names the cached plans that compute the model. For an import it also holds an outline, which is the model
+without its nodes.
 """
 
 import dataclasses
@@ -32,6 +33,30 @@ class Compiled(NamedTuple):
 
 
 def compiled(model: Model, target: CpuTarget) -> Compiled:
+    if not may_read_cache(target):
+        return _compiled_anew(model, target)
+    key = cache.cache_key(
+        repr((target, len(model.inputs), len(model.weights))), to_json((model.graph, model.conditions))
+    )
+    if (entry := cache.read(_OUTLINES, key)) and (found := _restored(entry, model, target)):
+        return found
+    cache.write(_OUTLINES, key, _entry(made := _compiled_anew(model, target)))
+    return made
+
+
+def _entry(made: Compiled) -> bytes:
+    return b"\n".join([to_json(made.conditions).encode(), made.program.recipe()])
+
+
+def _restored(entry: bytes, model: Model, target: CpuTarget) -> Compiled | None:
+    """None if the cache has lost a plan."""
+    conditions, _, recipe = entry.partition(b"\n")
+    weights = dict(zip(model.weight_nodes, model.weights, strict=True))
+    program = FrozenProgram.restored(recipe, model.graph, weights, target)
+    return Compiled(model, list(map(Condition._make, from_json(conditions.decode()))), program) if program else None
+
+
+def _compiled_anew(model: Model, target: CpuTarget) -> Compiled:
     try:
         graph, conditions = secured(model.graph)
         Signature(model, conditions)
@@ -47,25 +72,21 @@ def compiled_import(source: Importable, flags: Mapping[int, int], target: CpuTar
         return model if isinstance(model := source.imported(None, flags), str) else compiled(model, target)
     digest, arrays = fingerprint
     key = cache.cache_key(repr((target, sorted(flags.items()))), digest)
-    if (entry := cache.read(_OUTLINES, key)) and (found := _restored(entry, source, arrays, target)):
+    header, _, entry = (cache.read(_OUTLINES, key) or b"").partition(b"\n")
+    if entry and (found := _restored(entry, _outline(header, source, arrays), target)):
         return found
     if isinstance(model := source.imported(None, flags), str):
         return model
-    _, conditions, program = compiled(model, target)
+    made = _compiled_anew(model, target)
     results = [ops.constant(0, output.dtype, output.shape) for output in model.graph.outputs]
     outline, numbers = Graph(model.graph.parameters, results), {id(array): n for n, array in enumerate(arrays)}
     weights = [numbers[id(weight)] for weight in model.weights]
-    header = to_json((outline, weights, model.conditions, model.premises, model.is_seeded, conditions))
-    cache.write(_OUTLINES, key, b"\n".join([header.encode(), program.recipe()]))
-    return Compiled(dataclasses.replace(model, graph=outline, fallbacks=tuple), conditions, program)
+    header = to_json((outline, weights, model.conditions, model.premises, model.is_seeded)).encode()
+    cache.write(_OUTLINES, key, b"\n".join([header, _entry(made)]))
+    return made._replace(model=dataclasses.replace(model, graph=outline, fallbacks=tuple))
 
 
-def _restored(entry: bytes, source: Importable, arrays: Sequence[Array], target: CpuTarget) -> Compiled | None:
-    """None if the cache has lost a plan."""
-    header, _, recipe = entry.partition(b"\n")
-    outline, numbers, conditions, premises, is_seeded, added = from_json(header.decode())
-    model = Model(outline, source.interface, tuple(arrays[n] for n in numbers), tuple(map(Condition._make, conditions)))
-    model = dataclasses.replace(model, premises=tuple(map(Premise._make, premises)), is_seeded=is_seeded)
-    weights = dict(zip(model.weight_nodes, model.weights, strict=True))
-    program = FrozenProgram.restored(recipe, outline, weights, target)
-    return Compiled(model, list(map(Condition._make, added)), program) if program else None
+def _outline(header: bytes, source: Importable, arrays: Sequence[Array]) -> Model:
+    graph, numbers, conditions, premises, is_seeded = from_json(header.decode())
+    model = Model(graph, source.interface, tuple(arrays[n] for n in numbers), tuple(map(Condition._make, conditions)))
+    return dataclasses.replace(model, premises=tuple(map(Premise._make, premises)), is_seeded=is_seeded)
