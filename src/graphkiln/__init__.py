@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graphkiln.memory.budget import BudgetError
     from graphkiln.runtime.collectives.rounds import PeerLostError, RankError
     from graphkiln.serving.export import export
+    from graphkiln.serving.generation.generator import Generator
     from graphkiln.serving.session import Session
     from graphkiln.training.api import train_step
     from graphkiln.training.distributed.embedding import SplitEmbedding
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BudgetError",
+    "Generator",
     "InputError",
     "Lamb",
     "ModelError",
@@ -59,6 +61,7 @@ __all__ = [
 # Each name loads on first use, so that importing graphkiln imports neither torch nor LLVM.
 _HOMES = {
     "BudgetError": "graphkiln.memory.budget",
+    "Generator": "graphkiln.serving.generation.generator",
     "InputError": "graphkiln.frontends.errors",
     "Lamb": "graphkiln.training.optimizers.lamb",
     "ModelError": "graphkiln.frontends.errors",

@@ -44,14 +44,18 @@ def _size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
+def _add_session_options(command: argparse.ArgumentParser) -> None:
+    narrow = "bfloat16", "int8", "int4"
+    command.add_argument("--precision", choices=narrow, help="narrow the weights (default: the model's own)")
+    command.add_argument("--threads", type=_threads, metavar="N", help="default: OMP_NUM_THREADS, or every core")
+
+
 def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def add(name: str, summary: str, takes_inputs: bool = True, sizes: str | None = None) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         command.set_defaults(run=f"models:{name}")
         command.add_argument("model", type=Path, help="an ONNX or .kiln file")
-        narrow = "bfloat16", "int8", "int4"
-        command.add_argument("--precision", choices=narrow, help="narrow the weights (default: the model's own)")
-        command.add_argument("--threads", type=_threads, metavar="N", help="default: OMP_NUM_THREADS, or every core")
+        _add_session_options(command)
         if takes_inputs:
             forms = "NAME=FILE.npy, a .npy file for the next input, or a .npz file of named arrays"
             command.add_argument("inputs", nargs="*", metavar="input", help=forms)
@@ -78,6 +82,24 @@ def _add_model_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
     bench.add_argument("--seconds", type=_seconds, default=3, help="how long to run (default: %(default)s)")
 
 
+def _add_generate_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "stream a language model's answer to a prompt"
+    command = commands.add_parser("generate", help=summary, description=summary, epilog=_EXIT_CODES)
+    command.add_argument("model", help="a name on the Hugging Face hub, a folder or a .kiln file")
+    command.add_argument("prompt")
+    command.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    command.add_argument("--tokenizer", metavar="NAME", help="a name or a folder (default: the model's)")
+    command.add_argument("--save", type=Path, metavar="FILE", help="also write the generator as a .kiln file")
+    command.add_argument("--max-length", type=_positive, metavar="N", help="the most tokens, prompt included")
+    command.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: until the model stops")
+    command.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
+    command.add_argument("--top-k", type=int, metavar="N")
+    for name in ("--top-p", "--min-p", "--repetition-penalty"):
+        command.add_argument(name, type=float, metavar="X")
+    _add_session_options(command)
+    command.set_defaults(run="generate:generate")
+
+
 def _add_kernel_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "run one kernel's JSON on its own, time it and check it against float64"
     kernel = commands.add_parser("kernel", help=summary, description=summary, epilog=_EXIT_CODES)
@@ -99,6 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     demo.set_defaults(run="demo:run_demo")
 
     _add_model_commands(commands)
+    _add_generate_command(commands)
     _add_kernel_command(commands)
 
     plan = commands.add_parser("plan", help="give each buffer of a CSV file an offset in one arena")

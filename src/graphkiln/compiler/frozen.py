@@ -55,7 +55,7 @@ class FrozenProgram:
             program = compile_program(once, target, is_rewritten=True)
             assert program.origin
             self._once = program.origin.key, [hint_of(output.tensor.nbytes) for output in once.outputs]
-            return _run_once(program, arrays, self._once[1])
+            return run_into_block(program, arrays, self._once[1])
 
         self.program, values = fold_constants(graph, fixed, arrays, target, run_once)
         numbers = {id(array): number for number, array in enumerate(arrays)}
@@ -80,7 +80,7 @@ class FrozenProgram:
         numbered = {
             n: np.require(weights[x], requirements="C") for n, x in enumerate(outline.parameters) if x in weights
         }
-        *folded, may_merge = _run_once(once, arrays := list(numbered.values()), sizes)
+        *folded, may_merge = run_into_block(once, arrays := list(numbered.values()), sizes)
         if not may_merge:
             return None
         frozen = cls.__new__(cls)
@@ -159,7 +159,7 @@ def _resident(weight: Array) -> Array:
     return weight.copy() if weight.nbytes < _SMALLEST_MAPPED_BYTES and not weight.flags.writeable else weight
 
 
-def _run_once(program: Program, arrays: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+def run_into_block(program: Program, arrays: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
     """Gives each output's bytes. They share one block, for which NumPy asks for huge pages."""
     total = sum(map(round_up, sizes))
     alignment = HUGE_PAGE_BYTES if total > HUGE_PAGE_BYTES else round_up(1)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from graphkiln.compiler.driver import compile_program
+from graphkiln.compiler.shared_weights import recipe_of
 from graphkiln.frontends.model import Interface, Model, Port
 from graphkiln.frontends.signature import fallback_for
 from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
-from graphkiln.ir.serialization import to_json
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
 from graphkiln.runtime.calls import on_arrays, run_unobserved
 from graphkiln.runtime.files import release_pages, spilled
@@ -63,11 +63,11 @@ class AtPrecision:
 
     def imported(self, examples: Sequence[Array] | None, flags: Mapping[int, int] = {}) -> Model | str:
         if isinstance(original := self.original, Model):
-            return self._narrowed(original if examples is None else fallback_for(original, examples))
+            return self.narrowed(original if examples is None else fallback_for(original, examples))
         model = original.imported(examples, flags)
-        return model if isinstance(model, str) else self._narrowed(model)
+        return model if isinstance(model, str) else self.narrowed(model)
 
-    def _narrowed(self, model: Model) -> Model:
+    def narrowed(self, model: Model) -> Model:
         make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision)
         weights = self._made(make, dict(zip(model.weight_nodes, model.weights, strict=True)))
         release_pages(model.weights)
@@ -75,15 +75,13 @@ class AtPrecision:
         return dataclasses.replace(model, graph=graph, weights=weights, fallbacks=fallbacks, precision=self.precision)
 
     def _fallbacks(self, model: Model) -> Iterator[Model]:
-        return map(self._narrowed, model.fallbacks())
+        return map(self.narrowed, model.fallbacks())
 
     def _made(self, make: Graph, arrays: dict[Node, Array]) -> tuple[Array, ...]:
         keys: dict[Node, Any] = {}
         for value in make.outputs:
             if value.op is not PARAMETER:
-                sources = [node for node in Graph([], [value]).nodes if node in arrays]
-                recipe = to_json(Graph(sources, [value]))
-                keys[value] = recipe, *(id(arrays[source]) for source in sources)
+                keys[value] = recipe_of(value, arrays)
         if missing := [value for value, key in keys.items() if key not in self._weights]:
             given = [np.require(arrays[weight], requirements="C") for weight in make.parameters]
             results = run_unobserved(

@@ -63,7 +63,7 @@ _MOST_FALLBACKS = 80  # Enough for four axes, each of which may be zero, one or 
 _MOST_PATHS = 6
 _NEW_PATH = -1
 _CONCATENATIONS = torch.ops.aten.cat.default, torch.ops.aten.concat.default, torch.ops.aten.concatenate.default
-_Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which the tensor keeps from being used again
+Snapshots = dict[object, tuple[torch.Tensor, Array]]  # by the memory, which the tensor keeps from being used again
 
 
 class _FunctionModule(nn.Module):
@@ -133,7 +133,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection` or `AdditionalInputs`
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    snapshots: _Snapshots = {}
+    snapshots: Snapshots = {}
     general, pending = _traced(module, _example(module, args, kwargs, dynamic_shapes), dynamic_shapes, snapshots)
     fallbacks, tried, paths = list[Model](), set[object](), itertools.count(1)
     while pending and len(tried) < _MOST_FALLBACKS:
@@ -150,6 +150,11 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
                 if _result_types(fallback) == _result_types(general):
                     fallbacks.append(fallback)
     return dataclasses.replace(general, fallbacks=functools.partial(tuple, fallbacks))
+
+
+def traced_once(module: nn.Module, args: tuple[Any, ...], dynamic_shapes: Any, snapshots: Snapshots) -> Model:
+    """With no graphs for other sizes. Traces that get the same `snapshots` share their weights."""
+    return _traced(module, _example(module, args, {}, dynamic_shapes), dynamic_shapes, snapshots)[0]
 
 
 def _result_types(model: Model) -> list[tuple[str, DType]]:
@@ -178,7 +183,7 @@ def _example(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
 
 
 def _traced(
-    module: nn.Module, example: _Example, dynamic_shapes: Any, snapshots: _Snapshots
+    module: nn.Module, example: _Example, dynamic_shapes: Any, snapshots: Snapshots
 ) -> tuple[Model, list[_Example]]:
     """The model, and examples of the sizes for which it needs other graphs."""
     # Choosing a library for a convolution would add guards on the batch size.
@@ -391,7 +396,7 @@ def _prepared(program: ExportedProgram) -> fx.GraphModule:
     return prepare(program.graph_module)
 
 
-def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: _Snapshots) -> Model:
+def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: Snapshots) -> Model:
     signature, examples = program.graph_signature, fakes.values
     if any(spec.kind is not OutputKind.USER_OUTPUT for spec in signature.output_specs):
         raise Unsupported("the model has effects besides its results")
@@ -423,7 +428,7 @@ def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: _Snapshots) ->
     return Model(graph, interface, tuple(weights.values()), tuple(fakes.conditions()), host=run_host_op)
 
 
-def _snapshot(tensor: Any, node: Node, snapshots: _Snapshots) -> Array:
+def _snapshot(tensor: Any, node: Node, snapshots: Snapshots) -> Array:
     """A copy of the memory that the tensor covers. All graphs of one export share it."""
     if (key := (tensor.device, tensor.data_ptr(), node.type)) not in snapshots:
         memory = as_pairs(tensor.detach().resolve_conj()).as_strided([hint_of(node.numel)], [1])

@@ -1,0 +1,1 @@
+"""Text generation: `Generator`, its settings, its cache and its compiled programs."""

@@ -1,0 +1,109 @@
+"""The KV cache and recurrent state of one batch of sequences, and what runs on them."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphkiln.frontends.errors import InputError
+from graphkiln.frontends.step_layout import StepInputs
+from graphkiln.ir.interpreter import Array
+from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inputs
+from graphkiln.serving.generation.programs import Programs, Step
+from graphkiln.serving.generation.settings import Filters
+
+_CAPACITY_STEP = 64  # Attention reads the filled part of the cache, rounded up to this.
+_LONGEST_PIECE = 512  # of a prompt, which bounds its activations
+
+
+class Cache:
+    """What a generator remembers of one conversation, or one batch of them. `Generator.new_cache` makes it."""
+
+    def __init__(self, programs: Programs) -> None:
+        self.programs, self.lock = programs, threading.Lock()
+        self._layout, self._position = programs.layout, np.zeros((), np.int64)
+        self._tokens = self._mask = np.zeros((0, 0), np.int64)
+        self._states: list[Array] = []
+        self._source: Sequence[Array] = ()
+        self._encoded: list[Array] = []
+
+    def get_seq_length(self) -> int:
+        """How many tokens of each sequence it holds."""
+        return int(self._position)
+
+    def _reusable(self, tokens: Array, mask: Array, source: Sequence[Array]) -> int:
+        """The length of the start that a prompt shares with what is held. The prompt's last token always runs."""
+        held = self.get_seq_length()
+        is_same_source = len(source) == len(self._source) and all(map(np.array_equal, source, self._source))
+        if not self._states or tokens.shape[1] != self._tokens.shape[1] or not is_same_source:
+            return 0
+        count = min(held, mask.shape[1] - 1)
+        differs = ((tokens[:count] != self._tokens[:count]) | (mask[:, :count] != self._mask[:, :count]).T).any(1)
+        count = int(differs.argmax()) if differs.any() else count
+        return 0 if self._layout.is_recurrent and count < held else count  # Such state cannot be rewound.
+
+    def begin(self, tokens: Array, mask: Array, source: Sequence[Array]) -> None:
+        """`tokens` is `[length, batch]`. It starts with the prompt, and the loop writes the rest."""
+        if not (count := self._reusable(tokens, mask, source)):
+            self._clear(len(mask), source)
+        self._position[...], self._tokens = count, tokens
+        self._mask = np.pad(mask, [(0, 0), (0, self._layout.max_length - mask.shape[1])], constant_values=1)
+
+    def _step(self) -> Step:
+        step = self.programs.step(self._tokens.shape[1])
+        assert step
+        return step
+
+    def _clear(self, batch: int, source: Sequence[Array]) -> None:
+        self._states, self._tokens, self._source = [], np.zeros((0, batch), np.int64), source
+        step, layout = self._step(), self._layout
+        nodes = layout.inputs(step.model.inputs)
+        lengths = [] if layout.sources < 2 else [source[0].shape[1]]
+
+        def shape_of(node_shape: Sequence[object], free: Sequence[int]) -> list[int]:
+            given = iter(free)
+            return [size if isinstance(size, int) else next(given) for size in node_shape]
+
+        batches = [batch] * (batch > 1)
+        self._encoded = [np.empty(shape_of(x.shape, batches + lengths), x.dtype.numpy) for x in nodes.encoded]
+        # The system gives zeros their memory only when they are written.
+        states = [
+            np.zeros(shape_of(node.shape, [layout.max_length] * axis + batches), node.dtype.numpy)
+            for node, axis in zip(nodes.states, layout.batch_axes, strict=True)
+        ]
+        if source:
+            inputs = self._inputs(np.empty((batch, 1)), np.empty((batch, self._capacity_for(1))), states)
+            self.programs.run(step, "encoder", self._sizes(step, inputs), [*source, *self._encoded])
+        self._states = states
+
+    def _capacity_for(self, length: int) -> int:
+        return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self._layout.max_length)
+
+    def _inputs(self, ids: Array, mask: Array, states: Sequence[Array]) -> StepInputs[Array]:
+        filled = [x[: mask.shape[1]] if axis else x for x, axis in zip(states, self._layout.batch_axes, strict=True)]
+        return StepInputs(ids, self._position, np.ascontiguousarray(mask), filled, self._source, self._encoded)
+
+    def _sizes(self, step: Step, inputs: StepInputs[Array]) -> dict[str, int]:
+        arrays = *inputs[:3], *inputs.states, *inputs.source, *inputs.encoded
+        return step.signature.sizes_for([array.shape for array in arrays])
+
+    def read_prompt(self, stop: int) -> None:
+        """Fills the cache up to a position, as far as the model takes several tokens at once."""
+        while (count := min(stop - (start := self.get_seq_length()), _LONGEST_PIECE)) > 1:
+            if not (step := self.programs.step(self._tokens.shape[1], is_prompt=True)):
+                return
+            ids = np.ascontiguousarray(self._tokens[start : start + count].T)
+            inputs = self._inputs(ids, self._mask[:, : self._capacity_for(start + count)], self._states)
+            try:
+                sizes = self._sizes(step, inputs)
+            except InputError:  # The model's code holds only for other lengths.
+                return
+            self.programs.run(step, "prompt", sizes, [ids, *decoder_inputs(inputs)])
+
+    def decode(self, stop: int, filters: Filters, loop: LoopInputs[Array]) -> None:
+        """Runs the native loop up to a position, or less far: until all sequences end, or the capacity must grow."""
+        step, capacity = self._step(), self._capacity_for(self.get_seq_length() + 1)
+        inputs = self._inputs(self._tokens[:1].T, self._mask[:, :capacity], self._states)
+        loop.integers[2] = min(stop, capacity)
+        sizes = {**self._sizes(step, inputs), LENGTH: len(self._tokens)}
+        self.programs.run(step, filters, sizes, [*decoder_inputs(inputs), *loop])
