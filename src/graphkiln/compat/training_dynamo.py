@@ -69,6 +69,24 @@ with probe():
 
 
 with probe():
+    from torch._dynamo import config
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def _wrap_number(stock: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
+        is_attribute = "." in builder.source.name
+        with configured(config, {"assume_static_by_default": True} if is_attribute else {}):
+            return stock(builder, *args, **kwargs)
+
+    _NUMBER_WRAPPERS = patch_point(VariableBuilder, "wrap_symint"), patch_point(VariableBuilder, "wrap_symfloat")
+
+    @contextmanager
+    def attributes_static_until_changed() -> Iterator[None]:
+        """Under `dynamic=True`, a head's width and every other setting of a model would be a symbol too."""
+        with _NUMBER_WRAPPERS[0](_wrap_number), _NUMBER_WRAPPERS[1](_wrap_number):
+            yield
+
+
+with probe():
     from torch._dynamo.output_graph import OutputGraph
 
     patch_new_graph = patch_point(OutputGraph, "__init__")

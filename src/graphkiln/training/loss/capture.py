@@ -107,6 +107,7 @@ class Capture:
                 training_dynamo.fullgraph_call(),
                 training_dynamo.complete_guards(),
                 training_dynamo.whole_step_settings(),
+                training_dynamo.attributes_static_until_changed(),
                 branches_guessed(),
                 whole_step_patches(),
                 gradient_flags_traced(),
