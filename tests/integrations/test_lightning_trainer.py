@@ -146,7 +146,7 @@ VARIANTS = {
     "value": {"gradient_clip_algorithm": "value", "gradient_clip_val": 0.01},
     "skipping": {"kind": Skipping},
     "schedule": {"accumulate_grad_batches": 1, "extra": [partial(callbacks.GradientAccumulationScheduler, {1: 2})]},
-    "average": {"extra": [callbacks.EMAWeightAveraging]},
+    "average": {"extra": [lambda: callbacks.EMAWeightAveraging()]},
     "swa": {"max_epochs": 3, "extra": [partial(callbacks.StochasticWeightAveraging, 0.01, 1, 1)]},
     "double": {"precision": "64-true"},
 }
