@@ -32,8 +32,13 @@ test-versions: .venv-oldest/installed .venv-newest/installed
 	done
 
 # compile_trainer and traced optimizers, inside TRL, sentence-transformers and the other packages.
-test-trainers: .venv-trainers/installed
+test-trainers: .venv-trainers/installed .venv/dev.installed build/oldest-trainers
 	GRAPHKILN_SWEEP=1 .venv-trainers/bin/pytest --numprocesses 2 --dist worksteal $(or $(ARGS),tests/integrations tests/training/test_traced_optimizers.py)
+	PYTHONPATH=build/oldest-trainers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest tests/integrations/test_*_trainer.py
+
+build/oldest-trainers: requirements-trainers-oldest.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $@ -r $<
+	touch $@
 
 # The tests that lean most on PyTorch's internals, on whichever release pip picks.
 test-plain-install: .venv-plain/installed

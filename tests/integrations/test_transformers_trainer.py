@@ -1,5 +1,6 @@
 """`compile_trainer` inside transformers' `Trainer`, against the plain trainer."""
 
+import sys
 import warnings
 
 import pytest
@@ -117,11 +118,14 @@ def test_bfloat16(tmp_path):
     assert_same_runs(train(graphkiln.compile_trainer(compiled)), train(plain), rtol=3e-2, atol=1e-2)
 
 
-def test_other_objects_are_refused(tmp_path):
+def test_other_objects_and_old_releases_are_refused(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="not this Linear"):
         graphkiln.compile_trainer(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match=r"only after graphkiln\.compile_trainer"):
-        graphkiln.explain(trainer_for(tmp_path))
+        graphkiln.explain(trainer := trainer_for(tmp_path))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.9.2")
+    with pytest.raises(RuntimeError, match=r"needs transformers 4\.57 or newer, not 4\.9\.2"):
+        graphkiln.compile_trainer(trainer)
 
 
 def test_accelerates_optimizer_is_seen_through():

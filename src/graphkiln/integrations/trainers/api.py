@@ -1,5 +1,7 @@
 """`graphkiln.compile_trainer`. It knows a trainer by the name of its class, and so imports no framework."""
 
+import re
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -7,10 +9,12 @@ from graphkiln.compat.pickling import public
 from graphkiln.compat.training_frameworks import LIGHTNING, is_instance
 from graphkiln.diagnostics.explain import ATTACHED
 from graphkiln.integrations.trainers.lightning import LightningSteps
+from graphkiln.integrations.trainers.steps import base_named
 from graphkiln.integrations.trainers.transformers import TransformersSteps
 from graphkiln.training.api import checked_settings
 
 Trainer = TypeVar("Trainer")
+_OLDEST = {"transformers": (4, 57), "lightning": (2, 4), "pytorch_lightning": (2, 4)}
 
 
 @public
@@ -40,6 +44,10 @@ def compile_trainer(
             f"compile_trainer takes a Trainer of transformers or of Lightning, not this {type(trainer).__name__}. "
             "For a training loop of your own, use graphkiln.train_step."
         )
+    package = base_named(trainer, "Trainer").__module__.partition(".")[0]
+    version, oldest = sys.modules[package].__version__, _OLDEST[package]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        raise RuntimeError(f"compile_trainer needs {package} {oldest[0]}.{oldest[1]} or newer, not {version}.")
     settings = checked_settings(dynamic, memory_budget, strict, options)
     if steps := vars(trainer).get(ATTACHED):
         steps.settings = settings

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from graphkiln.compat.dispatch import dispatch_modes
 from graphkiln.compat.pytrees import tree_map_only
 from graphkiln.training.optimizers.tracing.refusals import refuse
 from graphkiln.training.optimizers.tracing.tape import Tape, Term
@@ -161,6 +162,10 @@ def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Native functions would ask a stand-in for its value. This one records the call instead."""
 
     def call(*operands: Any, **options: Any) -> Any:
+        if not dispatch_modes():  # Another thread has come to the same code.
+            return function(*operands, **options)
+        if function is print:
+            refuse("calls print")
         if function is not max and function is not min:
             operands = tuple(x.item() if isinstance(x, torch.Tensor) else x for x in operands)
         elif len(operands) == 1 and not options:
@@ -191,10 +196,6 @@ def _traced_type(kind: type) -> type:
     return Conversion(kind.__name__, (kind,), {})
 
 
-def _refuse_printing(*_: Any, **__: Any) -> NoReturn:
-    refuse("calls print")
-
-
 _MATH_FUNCTIONS = {name: _traced(value) if callable(value) else value for name, value in vars(math).items()}
 # By the id of what a global name of the optimizer's code may hold.
 STAND_INS: dict[int, Any] = {
@@ -208,5 +209,5 @@ STAND_INS: dict[int, Any] = {
     id(min): _traced(min),
     id(float): _traced_type(float),
     id(int): _traced_type(int),
-    id(print): _refuse_printing,
+    id(print): _traced(print),
 }
