@@ -19,7 +19,9 @@ from benchmarks.timing import median_seconds
 PROMPT, NEW, BATCH = 256, 64, 8
 GGUF_TYPES = {"bfloat16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BILLION = transformers.LlamaConfig(32000, 2048, 5632, 22, 32, 4)  # the sizes of TinyLlama
+BILLION = transformers.LlamaConfig(
+    hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4
+)
 MODELS: dict[str, Callable[[], Any]] = {
     "smollm2": partial(transformers.AutoModelForCausalLM.from_pretrained, SMOL, dtype="float32"),
     "llama-1b": lambda: transformers.LlamaForCausalLM(BILLION).eval(),
