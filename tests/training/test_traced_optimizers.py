@@ -167,6 +167,21 @@ def test_complex_parameters(optimizer):
     twins.train()
 
 
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_a_hook_sees_only_the_updates_of_earlier_optimizers(hooked):
+    model, seen = small_mlp(), torch.zeros(9 + 3)
+    optimizers, before = [SGD(model[0].parameters()), SGD(model[2].parameters())], model[2].bias.clone()
+    optimizers[hooked].register_step_post_hook(
+        lambda *_: seen.copy_(torch.cat([model[0].bias, model[2].bias]).detach())
+    )
+    step = graphkiln.train_step(partial(classify, model), optimizers, strict=True)
+    step(*batch())
+    assert_same_bits(seen, torch.cat([model[0].bias, model[2].bias if hooked else before]))
+    optimizers[hooked].register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 0.1))
+    with pytest.raises(graphkiln.Unsupported, match="gradient of a parameter that is not its own"):
+        step(*batch())
+
+
 def test_foreach_ops_compile_outside_an_optimizer():
     def update(averages, weights):
         torch._foreach_lerp_(averages, weights, 0.1)

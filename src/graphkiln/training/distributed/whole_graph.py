@@ -19,9 +19,10 @@ from graphkiln.training.loss.obstacles import Obstacle
 from graphkiln.training.optimizers.parameters import parameters_of
 from graphkiln.training.optimizers.sharding import split_tables
 from graphkiln.training.steps.context import StepContext
+from graphkiln.training.steps.launches import Launch
 from graphkiln.training.steps.snapshot import Snapshot
 from graphkiln.training.steps.weights import Weight
-from graphkiln.training.steps.whole_graph import Launch, WholeStep, require_owned
+from graphkiln.training.steps.whole_graph import WholeStep, require_owned
 
 SMALLEST_SPARSE_BYTES = 1 << 20  # Sending a smaller table whole costs less than one more collective.
 _ROWS_ROUNDED_TO = 64  # Fewer distinct capacities need fewer task tables.

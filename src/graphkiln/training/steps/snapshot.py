@@ -44,6 +44,8 @@ class Snapshot:
         self._optimizers, self._rules = optimizers, list(map(rule_for, optimizers))
         self.tracers = [tracer for tracer, rule in zip(tracers, self._rules, strict=True) if not rule]
         self.groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+        owners = [optimizer for optimizer, _ in self.groups]
+        self.traced_groups = {tracer: owners.index(tracer.optimizer) for tracer in self.tracers}  # the first of each
         self._parameters = [weight for _, group in self.groups for weight in group["params"]]
         self.group_numbers = {id(x): n for n, (_, group) in enumerate(self.groups) for x in group["params"]}
         if len(self.group_numbers) < len(self._parameters):

@@ -1,6 +1,6 @@
 """Connects the trace of an optimizer's `step` to the weights, the gradients and the inputs of a step's program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,14 +31,15 @@ class Connections:
     """`weights` gains an entry for each other tensor that a trace uses, such as its state or an averaged weight."""
 
     def __init__(
-        self, tracers: Sequence[OptimizerTracer], weights: list[Weight], backward: Backward, inputs: Sequence[Any]
+        self, tracers: Mapping[OptimizerTracer, int], weights: list[Weight], backward: Backward, inputs: Sequence[Any]
     ) -> None:
+        """Each tracer comes with the number of its optimizer's first group."""
         self._weights, self._layouts = weights, backward.imported.signature.layouts
         self._indices = {id(weight.parameter): index for index, weight in enumerate(weights)}
         self._positions = {id(value): position for position, value in enumerate(inputs)}
         trained = [weight.parameter for weight in weights]
         self.updates = [update_for(tracer, trained) for tracer in tracers]
-        self.recipes = tuple(map(self._recipe, self.updates))
+        self.recipes = tuple(map(self._recipe, self.updates, tracers.values()))
         # A later optimizer, or any after the forward pass, may find other values than the host did.
         changed = {id(inputs[position]) for position, _ in backward.imported.mutations}
         for tracer, traced in zip(tracers, self.updates, strict=True):
@@ -46,7 +47,7 @@ class Connections:
                 raise Obstacle(f"the optimizer {type(tracer.optimizer).__name__} branches on a tensor's value")
             changed.update(map(id, traced.written))
 
-    def _recipe(self, traced: TracedUpdate) -> update.Traced:
+    def _recipe(self, traced: TracedUpdate, first_group: int) -> update.Traced:
         graph = traced.imported.graph
         used = set(Graph([], graph.outputs, graph.effects).nodes)
         roles = [(update.WEIGHT, tensor) for tensor in traced.tensors]
@@ -56,7 +57,8 @@ class Connections:
             for parameter, (name, tensor) in zip(graph.parameters, roles, strict=False)
         ]
         inputs += [(number, update.TRACED_NUMBER) for number in range(len(traced.numbers))]
-        return update.Traced(traced.imported.to_json(), tuple(inputs), tuple(map(self._index_of, traced.written)))
+        written = tuple(map(self._index_of, traced.written))
+        return update.Traced(traced.imported.to_json(), tuple(inputs), written, first_group)
 
     def _index_of(self, tensor: torch.Tensor) -> int:
         if id(tensor) not in self._indices:

@@ -38,6 +38,7 @@ class Traced(NamedTuple):
     text: str  # of its graph
     inputs: tuple[Role | None, ...]  # None, or left off the end, where the graph does not use one
     written: tuple[int, ...]  # the target of each result
+    first_group: int
 
 
 class Treatment(NamedTuple):
@@ -127,19 +128,23 @@ class UpdateEmitter:
         self._trace.effects.assign(self._extra((0, name), Ref(value.tensor)), value)
 
     def _apply(self, gradients: dict[int, Node]) -> None:
-        recipe = self._recipe
-        for index, gradient in gradients.items():
-            group = recipe.targets[index].group
-            assert group is not None
-            with located(self._name(index) + (UPDATE if recipe.forms else "/accumulate")):
-                if not recipe.forms:
-                    self._write(index, SUM, gradient)
-                elif form := recipe.forms[group]:
-                    self._update(index, gradient, form, range(*recipe.number_starts[group : group + 2]))
-        first_number = 0
+        """Optimizers take their turns, since a hook of one may read the weights of another."""
+        recipe, first_group, first_number = self._recipe, 0, 0
         for order, (traced, imported) in enumerate(zip(recipe.traced, self._graphs, strict=True), 1):
+            self._apply_rules(gradients, range(first_group, first_group := traced.first_group))
             self._update_as_traced(traced, imported, gradients, first_number, order)
             first_number += sum(role is not None and role[1] == TRACED_NUMBER for role in traced.inputs)
+        self._apply_rules(gradients, range(first_group, len(recipe.number_starts)))
+
+    def _apply_rules(self, gradients: dict[int, Node], groups: range) -> None:
+        recipe = self._recipe
+        for index, gradient in gradients.items():
+            if (group := recipe.targets[index].group) is not None and group in groups:
+                with located(self._name(index) + (UPDATE if recipe.forms else "/accumulate")):
+                    if not recipe.forms:
+                        self._write(index, SUM, gradient)
+                    elif form := recipe.forms[group]:
+                        self._update(index, gradient, form, range(*recipe.number_starts[group : group + 2]))
 
     def _name(self, index: int) -> str:
         position = self._recipe.targets[index].position

@@ -1,11 +1,8 @@
 """Runs a step as one compiled program. Addresses and programs are cached while the optimizer's structure holds."""
 
-import functools
-import math
 import traceback
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,18 +10,17 @@ import torch
 from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.compat.tensors import increment_versions, storage_address
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch.aten.layouts import dtype_of
 from graphkiln.frontends.torch.capture import exception_handlers
-from graphkiln.frontends.torch.tracing.executable import Binding, Picker, picker
+from graphkiln.frontends.torch.tracing.executable import Binding, picker
 from graphkiln.frontends.torch.tracing.trace import Executable
 from graphkiln.ir.locations import place_of
 from graphkiln.training.loss.graph import Backward, LossGraph
 from graphkiln.training.loss.obstacles import Obstacle
 from graphkiln.training.optimizers.parameters import describe, is_like
 from graphkiln.training.optimizers.tracing.tracer import OptimizerTracer
-from graphkiln.training.optimizers.tracing.updates import TracedUpdate
 from graphkiln.training.steps import update
 from graphkiln.training.steps.context import StepContext
+from graphkiln.training.steps.launches import Launch, reports_for, treatment_for
 from graphkiln.training.steps.snapshot import Snapshot
 from graphkiln.training.steps.traced_updates import Connections, refusals_as_obstacles, update_for
 from graphkiln.training.steps.weights import Weight, refuse_shared_memory
@@ -34,31 +30,6 @@ _FALSE, _TRUE = array("d", [0]), array("d", [1])
 
 def _address(numbers: "array[float]", index: int = 0) -> int:
     return numbers.buffer_info()[0] + index * numbers.itemsize
-
-
-@dataclass(slots=True)
-class Launch:
-    """A compiled step, with the addresses of the optimizer state and the other memory that it updates."""
-
-    executable: Executable
-    weights: list[Weight]
-    addresses: list[int]
-    tensors: list[torch.Tensor]
-    storages: set[int]
-    other_inputs: Picker  # the tensors that are not trained
-    needs_bookkeeping: bool | None  # whether Python changes state after the program; None until `review` knows
-    traced: list[TracedUpdate]  # one for each of the snapshot's tracers, in a call that updates
-    shared_inputs: list[tuple[int, torch.Tensor]]  # the untrained inputs that those use, with their positions
-    norm: torch.Tensor | None  # Both are where the program reports on the gradients.
-    overflow: torch.Tensor | None
-
-    def traces_hold(self, inputs: Sequence[Any]) -> bool:
-        is_shared = all(inputs[position] is tensor for position, tensor in self.shared_inputs)
-        return is_shared and all(traced.holds() for traced in self.traced)
-
-    @property
-    def makes_state(self) -> bool:
-        return any(weight.new_state for weight in self.weights) or any(traced.new_tensors for traced in self.traced)
 
 
 class WholeStep:
@@ -95,6 +66,10 @@ class WholeStep:
         if snapshot is None or (snapshot.tracers and not _are_current(snapshot.tracers)) or not snapshot.is_current():
             self._snapshot, self._launches = None, {}
             snapshot = self._snapshot = self._new_snapshot()
+        for tracer in snapshot.tracers:
+            if tracer.is_doubtful:
+                with refusals_as_obstacles(tracer):
+                    tracer.require_hope()
         _refuse_gradient_hooks(snapshot)
         snapshot.refresh_numbers()
         if self._scaling:
@@ -190,9 +165,9 @@ class WholeStep:
         for tracer in snapshot.tracers:
             if not (is_due or tracer.has_succeeded):  # One that turns out to need a closure needs this batch too.
                 update_for(tracer, trained)
-        connections = Connections(snapshot.tracers if is_due else (), weights, backward, inputs)
-        reports = self._reports(trained) if is_due else {}
-        program = self._program_for(backward, weights, snapshot, connections, self._treatment(reports))
+        connections = Connections(snapshot.traced_groups if is_due else {}, weights, backward, inputs)
+        reports = reports_for(self._context, trained) if is_due else {}
+        program = self._program_for(backward, weights, snapshot, connections, treatment_for(self._context, reports))
         numbers = [_address(traced.numbers, n) for traced in connections.updates for n in range(len(traced.numbers))]
         memory = [tensor for weight in weights for tensor in weight.memory.values()]
         shared = {x.position: x.parameter for x in weights[len(trained) :] if x.position is not None}
@@ -212,28 +187,6 @@ class WholeStep:
             list(shared.items()),
             reports.get(update.NORM),
             reports.get(update.OVERFLOW),
-        )
-
-    def _reports(self, trained: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The scalars in which a program tells of the gradients."""
-        dtypes = {}
-        if self._context.settings.clip_grad_norm is not None:
-            dtypes[update.NORM] = functools.reduce(
-                torch.promote_types, {x.dtype.to_real() for x in trained} or [torch.float32]
-            )
-        if self._context.skips:
-            dtypes[update.OVERFLOW] = torch.float64
-        device = trained[0].device if trained else "cpu"
-        return {name: torch.zeros((), dtype=dtype, device=device) for name, dtype in dtypes.items()}
-
-    def _treatment(self, reports: dict[str, torch.Tensor]) -> update.Treatment:
-        settings, norm = self._context.settings, reports.get(update.NORM)
-        return update.Treatment(
-            unscales=self._scaling is not None,
-            skips=self._context.skips,
-            norm=None if norm is None else dtype_of(norm.dtype),
-            clips=settings.clip_grad_norm not in (None, math.inf),
-            clips_values=settings.clip_grad_value is not None,
         )
 
     def _gather_weights(self, backward: Backward, inputs: Sequence[Any], snapshot: Snapshot) -> list[Weight]:
@@ -335,13 +288,8 @@ def _is_repeated_on_failure() -> bool:
 
 
 def _are_current(tracers: Sequence[OptimizerTracer]) -> bool:
-    are_current = True
-    for tracer in tracers:
-        are_current &= tracer.is_current()
-        if tracer.is_doubtful:
-            with refusals_as_obstacles(tracer):
-                tracer.require_hope()
-    return are_current
+    """Asks all of them, since each then drops what is stale."""
+    return min(map(OptimizerTracer.is_current, tracers), default=True)
 
 
 def _refuse_gradient_hooks(snapshot: Snapshot) -> None:

@@ -52,10 +52,14 @@ class TensorCalls(torch.overrides.TorchFunctionMode):
     """The optimizer keeps its real tensors, as keys and values. Each has a fake copy that takes its place in calls."""
 
     def __init__(
-        self, numbers: Numbers, inputs: Mapping[int, torch.Tensor], gradients: Mapping[int, torch.Tensor]
+        self,
+        numbers: Numbers,
+        inputs: Mapping[int, torch.Tensor],
+        gradients: Mapping[int, torch.Tensor],
+        owned: set[int],
     ) -> None:
-        """Both mappings hold fake tensors, by the id of a real one."""
-        self._numbers, self._inputs = numbers, inputs
+        """Both mappings hold fake tensors, by the id of a real one. `owned` has those of the optimizer's parameters."""
+        self._numbers, self._inputs, self._owned = numbers, inputs, owned
         self._gradients: dict[int, torch.Tensor | None] = {key: fake.clone() for key, fake in gradients.items()}
         self._copies: dict[int, torch.Tensor] = {}
         self._reals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # with the first copy, by the id of that
@@ -98,7 +102,9 @@ class TensorCalls(torch.overrides.TorchFunctionMode):
         return self._call(function, args, kwargs)
 
     def _attribute(self, access: Callable[..., Any], name: str, tensor: torch.Tensor, *new: Any) -> Any:
-        if name == "grad" and new:
+        if name == "grad" and tensor.requires_grad and id(tensor) not in self._owned:
+            refuse("uses the gradient of a parameter that is not its own")
+        elif name == "grad" and new:
             self._gradients[id(tensor)] = new[0]
         elif name == "grad":
             return self._gradients.get(id(tensor))

@@ -49,8 +49,8 @@ class OptimizerTracer:
     def update_for(self, with_gradients: Sequence[torch.Tensor]) -> TracedUpdate:
         """A trace whose guards hold, for an update in which these parameters have gradients."""
         self._state = self._state or PythonState(self.optimizer)
-        visible = set(map(id, (*self._state.tensors, *parameters_of(self.optimizer))))
-        trained = [parameter for parameter in with_gradients if id(parameter) in visible]
+        owned = set(map(id, parameters_of(self.optimizer)))
+        trained = [parameter for parameter in with_gradients if id(parameter) in owned]
         for update in self._updates:
             if list(map(id, update.trained)) == list(map(id, trained)) and update.holds():
                 return update

@@ -18,7 +18,7 @@ from graphkiln.frontends.torch.aten.fx_interpreter import current_source
 from graphkiln.frontends.torch.tracing.importer import Imported
 from graphkiln.frontends.torch.tracing.trace import trace
 from graphkiln.ir.locations import UPDATE
-from graphkiln.training.optimizers.parameters import is_like
+from graphkiln.training.optimizers.parameters import is_like, parameters_of
 from graphkiln.training.optimizers.rules import has_replaced_step
 from graphkiln.training.optimizers.tracing.numbers import STAND_INS, Numbers, TooManyNumbers, TracedNumber
 from graphkiln.training.optimizers.tracing.python_state import ABSENT, Place, PythonState
@@ -80,7 +80,7 @@ class TracedUpdate:
         with ExitStack() as stack:
             stack.callback(current_source.reset, current_source.set(type(optimizer).__name__ + UPDATE))
             stack.callback(state.restore)
-            calls = TensorCalls(numbers, inputs, gradients)
+            calls = TensorCalls(numbers, inputs, gradients, set(map(id, parameters_of(optimizer))))
             _install(numbers, state)
             before = [place.reader()() for place in state.places]
             try:
