@@ -90,7 +90,7 @@ def test_sizes_that_fit_no_graph_are_refused_by_name(tmp_path):
 
 def test_a_model_that_needs_no_guess_is_saved_once(tmp_path):
     session_of("(float[n, 3] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=floats(3, 2)).save(tmp_path / "model.kiln")
-    assert not load_model(tmp_path / "model.kiln").fallbacks()
+    assert not list(load_model(tmp_path / "model.kiln").fallbacks())
 
 
 def test_saving_warns_if_sizes_pick_between_too_many_graphs(tmp_path):

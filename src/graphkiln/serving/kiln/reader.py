@@ -13,7 +13,7 @@ from graphkiln.frontends.errors import MALFORMED, ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
 from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
-from graphkiln.ir.graph import require
+from graphkiln.ir.graph import GraphError, require
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import LOOP, READ_SIZE, SWITCH
 from graphkiln.ir.ops.effects import CHECK, HOST
@@ -56,24 +56,27 @@ def described_model(manifest: Any, extents: list[Array], allows_host_ops: bool =
         usual = reader.model(manifest, range(_count(manifest["weights"], len(extents))))
         precision = manifest.get("precision") and _among(PRECISIONS, manifest["precision"])
     # Most files never meet the sizes that their fallbacks are for, and open sooner without them.
-    fallbacks = functools.cache(lambda: _fallbacks(manifest, extents, usual.weights, allows_host_ops))
+    fallbacks = _fallback_reader(manifest, extents, usual.weights, allows_host_ops)
     return dataclasses.replace(usual, fallbacks=fallbacks, precision=precision)
 
 
-def _fallbacks(
+def _fallback_reader(
     manifest: Any, extents: list[Array], shared: Sequence[Array], allows_host_ops: bool
-) -> tuple[Model, ...]:
+) -> Callable[[], Iterator[Model]]:
     """A weight that the usual graph has too is the same array, so it is saved and pickled once."""
+    with _well_formed():
+        described = _typed(manifest.get("fallbacks", []), list)
 
-    def fallback(given: Any) -> Model:
-        numbers = _each(_count, given["weights"])
+    @functools.cache
+    @_well_formed()
+    def fallback(position: int) -> Model:
+        numbers = _each(_count, (given := described[position])["weights"])
         model = _Reader(given["sizes"], extents, allows_host_ops).model({**manifest, **given}, numbers)
         pairs = zip(numbers, model.weights, strict=True)
         weights = (shared[n] if n < len(shared) and _same_type(shared[n], own) else own for n, own in pairs)
         return dataclasses.replace(model, weights=tuple(weights))
 
-    with _well_formed():
-        return _each(fallback, manifest.get("fallbacks", []))
+    return lambda: map(fallback, range(len(described)))
 
 
 def _same_type(a: Array, b: Array) -> bool:
@@ -92,9 +95,9 @@ def _well_formed() -> Iterator[None]:
 
 
 def _typed(value: Any, kind: type[Value]) -> Value:
-    require(type(value) is kind, f"{value!r:.40} stands where a value of type {kind.__name__} belongs")
-    checked: Value = value
-    return checked
+    if type(value) is not kind:
+        raise GraphError(f"{value!r:.40} stands where a value of type {kind.__name__} belongs")
+    return value
 
 
 def _integer(value: Any) -> int:
@@ -103,8 +106,9 @@ def _integer(value: Any) -> int:
 
 
 def _count(value: Any, most: int = MOST_ELEMENTS) -> int:
-    require(0 <= _typed(value, int) <= most, f"{value!r:.40} is out of range")
-    return _typed(value, int)
+    if not 0 <= (count := _typed(value, int)) <= most:
+        raise GraphError(f"{value!r:.40} is out of range")
+    return count
 
 
 def _among(choices: tuple[str, ...], value: Any) -> str:
@@ -135,6 +139,7 @@ class _Reader:
         self._extents, self._nodes, self._depth, self._arithmetic = extents, 0, 0, 0
         self._sizes: list[Size] = []
         self._depths: list[int] = []
+        self._types: dict[str, Tensor] = {}
         for name, *parts in _typed(sizes, list):
             self._depths.append(1 + max((self._depths[x["size"]] for x in parts if type(x) is dict), default=0))
             require(self._depths[-1] <= _DEEPEST_SIZE, f"a size is nested deeper than the limit of {_DEEPEST_SIZE}")
@@ -192,8 +197,10 @@ class _Reader:
         return size
 
     def _type(self, given: Any) -> Tensor:
-        require_tame(shape := _each(self._size, given["shape"]), 2 * MOST_AXES)
-        return Tensor(DType(given["dtype"]), shape)
+        if (key := repr(given)) not in self._types:
+            require_tame(shape := _each(self._size, given["shape"]), 2 * MOST_AXES)
+            self._types[key] = Tensor(DType(given["dtype"]), shape)
+        return self._types[key]
 
     def _array(self, extent: int, kind: Tensor) -> Array:
         shape: Any = kind.shape
@@ -259,7 +266,8 @@ class _Reader:
 
 def _declared(node: Node, declared: Tensor) -> Node:
     """The file's own sizes, so that how this release simplifies their arithmetic does not matter."""
-    require(node.dtype is declared.dtype and node.rank == len(declared.shape), f"{node} is declared as {declared}")
+    if node.dtype is not declared.dtype or node.rank != len(declared.shape):
+        raise GraphError(f"{node} is declared as {declared}")
     return ops.reshape(node, declared.shape)
 
 

@@ -61,7 +61,7 @@ def describe_model(
             writers.append(writer := _Writer(arrays))
             described = {"weights": writer.extents(fallback.weights), **writer.model(fallback)}
             tensors += map(_bytes_of, arrays[len(tensors) :])
-            described_model(manifest | {"fallbacks": [described]}, tensors, allows_host_ops).fallbacks()
+            list(described_model(manifest | {"fallbacks": [described]}, tensors, allows_host_ops).fallbacks())
             fallbacks.append(described)
     except ModelError as error:
         problem = error

@@ -22,6 +22,11 @@ def sink_weight_gradients(graph: Graph) -> Graph:
     def accumulates(node: Node) -> bool:
         return any(user.op is ADD for user in graph.users[node])
 
+    def must_follow(node: Node, first: Node) -> bool:
+        if node.op.kind is not Kind.CONTRACT:
+            return bool(node.attrs.get("defines"))  # It may not wait, since no edge ties a size to its users.
+        return depths[node] > depths[first] or clock.times[node] - clock.times[first] > _FURTHEST
+
     new = {node: node for node in graph.parameters}
     waiting: list[Node] = []
 
@@ -30,12 +35,10 @@ def sink_weight_gradients(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         is_product = node.op.kind is Kind.CONTRACT
-        if waiting and is_product:
-            first = waiting[0]
-            if depths[node] > depths[first] or clock.times[node] - clock.times[first] > _FURTHEST:
-                for delayed in waiting:
-                    copy(delayed)
-                waiting = []
+        if waiting and must_follow(node, waiting[0]):
+            for delayed in waiting:
+                copy(delayed)
+            waiting = []
         if node not in new:
             if (is_product and is_final(node) and not accumulates(node)) or not all(x in new for x in node.inputs):
                 waiting.append(node)
