@@ -118,6 +118,21 @@ def test_bfloat16(tmp_path):
     assert_same_runs(train(graphkiln.compile_trainer(compiled)), train(plain), rtol=3e-2, atol=1e-2)
 
 
+@IN_SWEEP
+@pytest.mark.parametrize(("optim", "schedules"), [("adamw_torch", 2), ("adamw_torch_fused", 3)])
+def test_an_overflow_under_a_gradient_scaler(tmp_path, optim, schedules):
+    """Accelerate makes a scaler only for a GPU, so these get one by hand."""
+    compiled, plain = trainers = [trainer_for(tmp_path, max_steps=3, eval_strategy="no", optim=optim) for _ in range(2)]
+    for trainer in trainers:
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=3e38, backoff_factor=2.0**-100)
+        trainer.accelerator.unscale_gradients = lambda x=trainer: x.accelerator.scaler.unscale_(x.optimizer.optimizer)
+        trainer.model.lm_head.weight.data *= 1000
+    train(graphkiln.compile_trainer(compiled, dynamic=True)), train(plain)
+    assert compiled.lr_scheduler.last_epoch == plain.lr_scheduler.last_epoch == schedules
+    assert compiled.accelerator.scaler.state_dict() == plain.accelerator.scaler.state_dict()
+    assert_close(compiled.model.state_dict(), plain.model.state_dict(), rtol=1e-3, atol=1e-4)
+
+
 def test_other_objects_and_old_releases_are_refused(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="not this Linear"):
         graphkiln.compile_trainer(torch.nn.Linear(1, 1))

@@ -25,7 +25,14 @@ def is_instance(value: object, name: str, *packages: str) -> bool:
 def wrapper_of(optimizer: Any) -> Wrapper | None:
     """If there is one, its `optimizer` attribute is what it wraps."""
     if is_instance(optimizer, "AcceleratedOptimizer", "accelerate"):
-        return Wrapper(optimizer.scaler, lambda was_skipped: setattr(optimizer, "_is_overflow", was_skipped))
+
+        def note_overflow(was_skipped: bool) -> None:
+            """A fused optimizer skips inside its own `step`, which Accelerate does not notice."""
+            optimizer._is_overflow = was_skipped and not getattr(
+                optimizer.optimizer, "_step_supports_amp_scaling", False
+            )
+
+        return Wrapper(optimizer.scaler, note_overflow)
     if is_instance(optimizer, "LightningOptimizer", *LIGHTNING):
 
         def count_step(was_skipped: bool) -> None:
