@@ -40,7 +40,7 @@ A model with a fallback still gives eager's result.
 - Losses, logits, buffers and each weight's gradient must be within {tolerance:.1%} of eager's, by their norms.
   Beyond that, the error against float64 may be {multiple} times eager's own. A mismatch counts if it repeats with new
   weights, since rounding can flip a single ReLU or routing decision.
-- Left out are the architectures that do not run in eager when they are shrunk by these rules: {skipped}
+- Left out are the architectures that do not run in eager when they are shrunk by these rules, for some task:{skipped}
 
 | option, as in `make zoo ARGS="..."` | effect |
 | --- | --- |
@@ -60,7 +60,8 @@ def _markdown(titles, rows):
 
 def _cause(detail):
     """The first, without the line."""
-    return re.sub(r" \(at .*", "", detail.partition("; ")[0])[:120].replace("|", "/").replace("`", "")
+    cause = re.sub(r" \(at .*|^the step runs [a-z ]+: ", "", detail.partition("; ")[0])
+    return textwrap.shorten(cause, 120, placeholder=" ...").replace("|", "/").replace("`", "")
 
 
 def _section(verdicts, route, columns):
@@ -74,7 +75,7 @@ def _section(verdicts, route, columns):
     rows = []
     for title, found in sorted(counts.items(), key=lambda item: item[0] == "all"):
         others = (sum(found[status] for status in statuses) for statuses in columns.values())
-        rows.append((title, found.total(), f"{found[COMPILED]} ({found[COMPILED] / found.total():.0%})", *others))
+        rows.append((title, found.total(), f"{found[COMPILED]} ({found[COMPILED] / found.total():.1%})", *others))
     listed = [(f"`{cause}`", _names(names)) for cause, names in sorted(causes.items(), key=lambda item: -len(item[1]))]
     tables = [_markdown(("task", "architectures", "one program", *columns), rows)]
     return "\n\n".join(tables + [_markdown(("first cause", "model types"), listed)] * bool(listed))

@@ -27,4 +27,4 @@ def test_the_comparison_finds_a_wrong_gradient():
 def test_the_page_counts_verdicts_by_cause():
     verdicts = {("a", "ctc", "train"): Verdict(COMPILED), ("b", "ctc", "train"): Verdict(FALLBACK, "why (at x.py:1)")}
     text = page(verdicts, SimpleNamespace(one_in=1, seed=0, calls=1, routes=["train"]))
-    assert "| all | 2 | 1 (50%) | 1 | 0 |" in text and "| `why` | `b` |" in text
+    assert "| all | 2 | 1 (50.0%) | 1 | 0 |" in text and "| `why` | `b` |" in text
