@@ -1,6 +1,8 @@
 """`Generator` against transformers' own `generate`."""
 
+import dataclasses
 import functools
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +17,8 @@ from torch.testing import assert_close
 
 import graphkiln
 from graphkiln.cli import main
+from graphkiln.serving.kiln.reader import load_model
+from graphkiln.serving.kiln.writer import save_model
 
 SWEEP = pytest.mark.skipif(not os.environ.get("GRAPHKILN_SWEEP"), reason="it runs in `make sweep`")
 SIZES = {
@@ -41,7 +45,16 @@ MODELS = {
     "learned positions": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, n_head=2, bos_token_id=1, eos_token_id=2)),
     "encoder": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**SEQ2SEQ)),
     "relative positions": lambda: hf.T5ForConditionalGeneration(
-        hf.T5Config(300, 16, 8, 24, 1, num_heads=2, decoder_start_token_id=0, initializer_factor=3.0)
+        hf.T5Config(
+            vocab_size=300,
+            d_model=16,
+            d_kv=8,
+            d_ff=24,
+            num_layers=1,
+            num_heads=2,
+            decoder_start_token_id=0,
+            initializer_factor=3.0,
+        )
     ),
 }
 
@@ -186,6 +199,20 @@ def test_a_saved_generator_needs_no_pytorch(tmp_path):
         f"print(graphkiln.Generator(sys.argv[1]).generate({prompt().tolist()}, max_new_tokens=6).tolist())"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == str(expected.tolist())
+
+
+@pytest.mark.parametrize(
+    "change", [{"batch_axes": [1]}, {"batch_axes": [1] * 9}, {"sources": 1}, {"name": 3}, {"x": 0}]
+)
+def test_a_file_whose_layout_does_not_fit_its_graphs_is_refused(change, tmp_path):
+    pair()[1].save(path := tmp_path / "model.kiln")
+    model = load_model(path)
+    model.interface.metadata.update(
+        {k: json.dumps(json.loads(x) | change) for k, x in model.interface.metadata.items()}
+    )
+    save_model(dataclasses.replace(model, fallbacks=tuple), path, "a test")
+    with pytest.raises(graphkiln.ModelError):
+        graphkiln.Generator(path)
 
 
 @pytest.mark.parametrize("precision", ["int8", *(pytest.param(name, marks=SWEEP) for name in ("bfloat16", "int4"))])

@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from graphkiln.frontends.errors import ModelError
+from graphkiln.frontends.errors import MALFORMED, ModelError
+from graphkiln.frontends.model import Model
+from graphkiln.ir import DType
+from graphkiln.ir.graph import require
 
 _KEY = "graphkiln.generator"
 Value = TypeVar("Value")
@@ -35,7 +39,12 @@ class StepLayout(NamedTuple):
     def of(metadata: dict[str, str]) -> "StepLayout":
         if _KEY not in metadata:
             raise ModelError("it holds no generator. Open it with graphkiln.Session")
-        return StepLayout(**json.loads(metadata[_KEY]))
+        with suppress(*MALFORMED, RecursionError):
+            layout = StepLayout(**json.loads(metadata[_KEY]))
+            is_typed = list(map(type, layout)) == [list, int, int, dict, str]
+            if is_typed and set(map(repr, layout.batch_axes)) <= {"0", "1"} and 0 <= layout.sources <= 2:
+                return layout
+        raise ModelError(f"its metadata {_KEY!r} is malformed")
 
     @property
     def is_recurrent(self) -> bool:
@@ -45,3 +54,18 @@ class StepLayout(NamedTuple):
         ids, position, mask, *rest = values
         states, rest = rest[: len(self.batch_axes)], rest[len(self.batch_axes) :]
         return StepInputs(ids, position, mask, states, rest[: self.sources], rest[self.sources :])
+
+    def require_step(self, model: Model, like: Model) -> None:
+        """A generator passes one set of arrays to all of its graphs, by address."""
+        require(len(model.inputs) >= 3 + len(self.batch_axes) + self.sources, "it has too few inputs for a generator")
+        inputs, (logits, *following) = self.inputs(model.inputs), model.graph.outputs or model.inputs
+        integers = *inputs[:3], *(inputs.source if self.sources == 2 else ())
+        require(all(x.dtype is DType.I64 for x in integers), "its tokens, position and masks are not int64")
+        require([x.rank for x in (*inputs[:3], logits)] == [2, 0, 2, 2], "its tokens or logits have another rank")
+        require(bool(inputs.encoded) == bool(self.sources), "its inputs do not fit its encoder")
+        kept = *inputs.states, *inputs.encoded
+        require([x.type for x in following] == [x.type for x in kept], "its outputs do not fit its cache")
+        require([x.dtype for x in model.inputs] == [x.dtype for x in like.inputs], "its graphs take other dtypes")
+        vocabulary = logits.shape[1]
+        is_usual = isinstance(vocabulary, int) and vocabulary == like.graph.outputs[0].shape[1]
+        require(is_usual, "its graphs have no one vocabulary")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphkiln.frontends.errors import InputError
+from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.step_layout import StepInputs
 from graphkiln.ir.interpreter import Array
 from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inputs
@@ -50,8 +50,8 @@ class Cache:
         self._mask = np.pad(mask, [(0, 0), (0, self._layout.max_length - mask.shape[1])], constant_values=1)
 
     def _step(self) -> Step:
-        step = self.programs.step(self._tokens.shape[1])
-        assert step
+        if not (step := self.programs.step(self._tokens.shape[1])):
+            raise ModelError("The generator's file has no graph for a batch.")
         return step
 
     def _clear(self, batch: int, source: Sequence[Array]) -> None:

@@ -37,7 +37,7 @@ def saved_steps(model: Model) -> Tracer:
 
     def find(is_batched: bool, is_prompt: bool) -> Model | None:
         def fits(candidate: Model) -> bool:
-            return [size != 1 for size in candidate.inputs[0].shape] == [is_batched, is_prompt]
+            return [size != 1 for ids in candidate.inputs[:1] for size in ids.shape] == [is_batched, is_prompt]
 
         return model if fits(model) else next(filter(fits, model.fallbacks()), None)
 
@@ -70,6 +70,7 @@ class Programs:
         if model.takes_seed:
             raise ModelError("the model draws random numbers of its own")
         try:
+            self.layout.require_step(model, next(iter(self._steps), model))
             graph, conditions = secured(model.graph)
             return Step(dataclasses.replace(model, graph=graph), Signature(model, conditions))
         except GraphError as error:
