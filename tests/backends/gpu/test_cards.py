@@ -54,8 +54,10 @@ BUILDERS = {name: functools.partial(suites.build, "training", name) for name in 
 BUILDERS |= {"gpt2": lambda: models.gpt2(1), "vit-b": lambda: models.vit(1), "llama-1b": lambda: models.llama(1)}
 BUILDERS |= {"resnet50": models.LARGE["resnet50"].build}
 BUILDERS |= {f"heads of {n}": lambda n=n: Workload(Adapter(Attention(n), lambda m: m()), (), SGD) for n in (80, 128)}
-STEPS = [*((name, False) for name in TRAINING if SWEEP or name != "bert-base"), ("vit-b", True)]
-STEPS += [(name, True) for name in (*TRAINING, "gpt2", "llama-1b", "resnet50")] * SWEEP
+STEPS = [("bert-mini", True), ("resnet18", False), ("wide-deep", False)]
+if SWEEP:
+    STEPS = [(name, is_half) for name in TRAINING for is_half in (False, True)]
+    STEPS += [(name, True) for name in ("vit-b", "gpt2", "llama-1b", "resnet50")]
 
 
 @functools.cache

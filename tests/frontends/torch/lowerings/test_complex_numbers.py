@@ -118,3 +118,13 @@ def test_a_complex_weight_trains_in_one_program():
         loss(eager, x).backward()
         optimizer.step()
     torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize("decompose", [torch.linalg.eig, torch.linalg.eigh, torch.linalg.svd, torch.svd])
+def test_a_loss_that_depends_on_the_phase_of_vectors_raises_as_in_eager(decompose):
+    def loss(z):
+        return decompose(z * 2)[-1].sum().imag
+
+    for function in loss, torch.compile(loss, backend="graphkiln"):
+        with pytest.raises(RuntimeError, match="phi"):
+            function(complex_leaf(3, 3)).backward()

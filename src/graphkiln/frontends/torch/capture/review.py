@@ -13,6 +13,7 @@ from graphkiln.frontends.torch.capture.checkpoints import unfaithful_checkpoints
 from graphkiln.frontends.torch.capture.exception_handlers import dead_calls, handled_calls, reporting_failures
 from graphkiln.frontends.torch.capture.raising_branches import raising_branches
 from graphkiln.frontends.torch.capture.retrace import Retrace, refusal_at
+from graphkiln.frontends.torch.tracing.eager_checks import phase_checked_calls
 
 _KEY = "graphkiln_review"  # on Dynamo's speculation log, which all traces of one frame share
 
@@ -43,6 +44,7 @@ def review(module: fx.GraphModule, strict: bool, is_whole_step: bool = False) ->
     guard_signs_of_zeros(module)
     may_break = not (strict or translator.one_graph)
     refused, handled = unfaithful_checkpoints(module, is_whole_step), handled_calls(module, translator)
+    refused |= phase_checked_calls(module)
     handled |= raising_branches(module)
     if not is_whole_step:  # Only AOTAutograd drops an op that may fail because nothing uses its result.
         refused |= handled if may_break else dead_calls(handled)

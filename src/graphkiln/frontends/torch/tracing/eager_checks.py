@@ -22,6 +22,7 @@ _WRITING_OPERATORS = {
     operator.setitem,
     *(function for name, function in vars(operator).items() if name.startswith("__i")),
 }
+_DECOMPOSITIONS = "linalg_eig", "linalg_eigh", "linalg_svd", "svd", "svd_lowrank", "pca_lowrank"
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
@@ -101,6 +102,16 @@ def require_distinct_outputs(module: fx.GraphModule) -> None:
         moving = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
         if x.requires_grad and Layout(DType.U8, moving, strides).may_overlap:
             raise Unsupported("a result that takes a gradient has overlapping elements")
+
+
+def phase_checked_calls(module: fx.GraphModule) -> dict[fx.Node, str]:
+    """Eager's backward pass refuses a loss that depends on the arbitrary phase of complex vectors. Its trace does not."""
+    return {
+        node: "the gradient of a complex decomposition has a check that only eager makes"
+        for node in module.graph.nodes
+        if node.op.startswith("call") and op_name(node) in _DECOMPOSITIONS
+        if any(x.is_complex() and x.requires_grad for x in _tensors(example_of(node)))
+    }
 
 
 def require_accepted_writes(module: fx.GraphModule) -> None:
