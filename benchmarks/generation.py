@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import graphkiln
-from benchmarks.timing import median_seconds
+from benchmarks.timing import median_seconds, seconds_of
 
 PROMPT, NEW, BATCH = 256, 64, 8
 GGUF_TYPES = {"bfloat16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
@@ -37,11 +37,9 @@ def model_named(name: str) -> Any:
 
 
 def reading_bandwidth() -> float:
-    block = np.ones((1024, 1 << 18), np.float32)
-    session = graphkiln.export(
-        type("Sum", (torch.nn.Module,), {"forward": lambda _, x: x.sum(1)})(), torch.tensor(block)
-    )
-    return block.nbytes / median_seconds(lambda: session(block), 1)
+    """The best of several sums of one GiB, for which NumPy asks for huge pages."""
+    block = torch.from_numpy(np.ones(1 << 28, np.float32))
+    return block.nbytes / min(seconds_of(block.sum) for _ in range(20))
 
 
 def rates(generate: Callable[..., Any], ids: Any) -> tuple[float, float]:

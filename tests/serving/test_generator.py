@@ -202,7 +202,7 @@ def test_a_saved_generator_needs_no_pytorch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"batch_axes": [1]}, {"batch_axes": [1] * 9}, {"sources": 1}, {"name": 3}, {"x": 0}]
+    "change", [{"length_axes": [2]}, {"length_axes": [2] * 9}, {"sources": 1}, {"name": 3}, {"x": 0}]
 )
 def test_a_file_whose_layout_does_not_fit_its_graphs_is_refused(change, tmp_path):
     pair()[1].save(path := tmp_path / "model.kiln")

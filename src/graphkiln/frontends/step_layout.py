@@ -26,7 +26,7 @@ class StepInputs(NamedTuple, Generic[Value]):
 class StepLayout(NamedTuple):
     """The outputs are the last token's logits, the new states, and the `encoded` values that `source` gives."""
 
-    batch_axes: list[int]  # of each state: 1 for keys and values, whose first axis is the capacity, and otherwise 0
+    length_axes: list[int]  # of each state, along which it holds tokens; 0 if it is recurrent. Its first is the batch.
     sources: int
     max_length: int
     generation_config: dict[str, Any]
@@ -42,27 +42,29 @@ class StepLayout(NamedTuple):
         with suppress(*MALFORMED, RecursionError):
             layout = StepLayout(**json.loads(metadata[_KEY]))
             is_typed = list(map(type, layout)) == [list, int, int, dict, str]
-            if is_typed and set(map(repr, layout.batch_axes)) <= {"0", "1"} and 0 <= layout.sources <= 2:
+            if is_typed and set(map(repr, layout.length_axes)) <= {"0", "2", "3"} and 0 <= layout.sources <= 2:
                 return layout
         raise ModelError(f"its metadata {_KEY!r} is malformed")
 
     @property
     def is_recurrent(self) -> bool:
-        return 0 in self.batch_axes
+        return 0 in self.length_axes
 
     def inputs(self, values: Sequence[Value]) -> StepInputs[Value]:
         ids, position, mask, *rest = values
-        states, rest = rest[: len(self.batch_axes)], rest[len(self.batch_axes) :]
+        states, rest = rest[: len(self.length_axes)], rest[len(self.length_axes) :]
         return StepInputs(ids, position, mask, states, rest[: self.sources], rest[self.sources :])
 
     def require_step(self, model: Model, like: Model) -> None:
         """A generator passes one set of arrays to all of its graphs, by address."""
-        require(len(model.inputs) >= 3 + len(self.batch_axes) + self.sources, "it has too few inputs for a generator")
+        require(len(model.inputs) >= 3 + len(self.length_axes) + self.sources, "it has too few inputs for a generator")
         inputs, (logits, *following) = self.inputs(model.inputs), model.graph.outputs or model.inputs
         integers = *inputs[:3], *(inputs.source if self.sources == 2 else ())
         require(all(x.dtype is DType.I64 for x in integers), "its tokens, position and masks are not int64")
         require([x.rank for x in (*inputs[:3], logits)] == [2, 0, 2, 2], "its tokens or logits have another rank")
         require(bool(inputs.encoded) == bool(self.sources), "its inputs do not fit its encoder")
+        pairs = zip(inputs.states, self.length_axes, strict=True)
+        require(all(axis < state.rank for state, axis in pairs), "a state lacks its length axis")
         kept = *inputs.states, *inputs.encoded
         require([x.type for x in following] == [x.type for x in kept], "its outputs do not fit its cache")
         require([x.dtype for x in model.inputs] == [x.dtype for x in like.inputs], "its graphs take other dtypes")

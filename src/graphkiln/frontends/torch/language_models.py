@@ -1,7 +1,7 @@
 """Exports one step of a transformers model, as a pure function of its tokens, its position and its cache.
 
-The cache's tensors are inputs, and their new values are outputs. Keys and values are `[capacity, batch, heads,
-features]`, so that a longer cache starts with a shorter one. Nothing here knows any one architecture.
+The cache's tensors are inputs, and their new values are outputs. Values are `[batch, heads, capacity, features]`, and
+keys have the last two axes swapped, so that attention streams both as they lie. Nothing here knows any architecture.
 """
 
 import dataclasses
@@ -32,15 +32,15 @@ class _KeysAndValues(cache_utils.StaticLayer):
     """A layer's cache, written out of place. A sliding window is left to the model's mask."""
 
     def __init__(self, stored: list[Tensor], position: Tensor, is_sliding: bool) -> None:
-        super().__init__(stored[0].shape[0])
+        super().__init__(stored[1].shape[2])
         self.stored, self.cumulative_length, self.is_sliding, self.is_initialized = stored, position, is_sliding, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         positions = self.cumulative_length + torch.arange(key_states.shape[2])
         self.cumulative_length = self.cumulative_length + key_states.shape[2]
-        pairs = zip(self.stored, (key_states, value_states), strict=True)
-        self.stored = [old.index_copy(0, positions, new.permute(2, 0, 1, 3).to(old.dtype)) for old, new in pairs]
-        self.keys, self.values = (stored.permute(1, 2, 0, 3).to(key_states.dtype) for stored in self.stored)
+        parts = zip(self.stored, (3, 2), (key_states.mT, value_states), strict=True)
+        keys, values = self.stored = [old.index_copy(axis, positions, new.to(old.dtype)) for old, axis, new in parts]
+        self.keys, self.values = keys.mT.to(key_states.dtype), values.to(value_states.dtype)
         return self.keys, self.values
 
 
@@ -85,8 +85,8 @@ def _rebuilt(example: Any, given: Iterator[Tensor], position: Tensor) -> Any:
 def _tie_sizes(ids: Tensor, mask: Tensor, states: Sequence[tuple[Tensor, int]], source: Sequence[Tensor]) -> None:
     """Tracing gives every free size a symbol of its own, until it is told which are equal."""
     pairs = [(x.shape[0], ids.shape[0]) for x in (mask, *source)]
-    pairs += [(state.shape[axis], ids.shape[0]) for state, axis in states]
-    pairs += [(state.shape[0], mask.shape[1]) for state, axis in states if axis]
+    pairs += [(state.shape[0], ids.shape[0]) for state, _ in states]
+    pairs += [(state.shape[axis], mask.shape[1]) for state, axis in states if axis]
     if source and not source[0].is_floating_point():
         pairs += [(x.shape[1 + (x.ndim == 4)], source[0].shape[1]) for x in source[1:]]
     if not all(size == other for size, other in pairs):
@@ -98,14 +98,14 @@ class _Step(nn.Module):
         super().__init__()
         self.model, self._has_encoder = model, bool(model.config.is_encoder_decoder)
         self.layers = (example.self_attention_cache if self._has_encoder else example).layers
-        self.batch_axes = [axis for _, axis in _example_states(self.layers, 1, 1, None)]
+        self.length_axes = [axis for _, axis in _example_states(self.layers, 1, 1, None)]
         self._takes = set(inspect.signature(model.forward).parameters)
 
     def forward(
         self, ids: Tensor, position: Tensor, mask: Tensor, states: list[Tensor], source: list[Tensor]
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """`source` holds an encoder's input, perhaps its mask, and the keys and values that come from them."""
-        _tie_sizes(ids, mask, list(zip(states, self.batch_axes, strict=True)), source)
+        _tie_sizes(ids, mask, list(zip(states, self.length_axes, strict=True)), source)
         given = iter(states)
         layers = [_rebuilt(example, given, position) for example in self.layers]
         cache: Any = cache_utils.DynamicCache()
@@ -169,11 +169,13 @@ def _eager(model: Any, ids: Tensor, source: Sequence[Tensor], use_cache: bool) -
 def _example_states(
     layers: Sequence[Any], batch: int, capacity: int, dtype: torch.dtype | None
 ) -> Iterator[tuple[Tensor, int]]:
-    """Each with its batch axis."""
+    """Each with its length axis."""
     for layer in layers:
         _require_known(layer)
-        for stored in (layer.keys, layer.values) if _has_keys(layer) else ():
-            yield torch.zeros(capacity, batch, stored.shape[1], stored.shape[3], dtype=dtype or stored.dtype), 1
+        if _has_keys(layer):
+            keys, values = layer.keys, layer.values
+            yield keys.new_zeros(batch, keys.shape[1], keys.shape[3], capacity, dtype=dtype), 3
+            yield values.new_zeros(batch, values.shape[1], capacity, values.shape[3], dtype=dtype), 2
         for kind, number in _recurrent_slots(layer):
             state = getattr(layer, kind)[number]
             yield state.new_zeros(batch, *state.shape[1:]), 0
@@ -209,7 +211,7 @@ class LanguageModel:
         max_length = max_length or min(_length_limit(model.config) or _USUAL_LENGTH, _USUAL_LENGTH)
         settings = json.loads(model.generation_config.to_json_string(use_diff=True))
         name = "" if os.path.exists(model.name_or_path) else model.name_or_path  # A saved file holds no local path.
-        self.layout = StepLayout(self._step.batch_axes, len(source), max_length, settings, name)
+        self.layout = StepLayout(self._step.length_axes, len(source), max_length, settings, name)
         if not self._follows_eager([1] * 4):
             raise Unsupported("the model gives other logits with a cache of a fixed capacity, as Generator keeps it")
         self._takes_prompts = self._follows_eager([3, 1, 3])
@@ -249,13 +251,11 @@ class LanguageModel:
         tokens = min(_TOKENS, capacity // 2) if is_prompt else 1
         inputs = self._inputs(_BATCH if is_batched else 1, tokens, capacity, self._dtype)
 
-        def free(batch_axis: int, length_axis: int | None) -> dict[int, Any]:
-            axes = [batch_axis] * is_batched + ([] if length_axis is None else [length_axis])
-            return dict.fromkeys(axes, Dim.DYNAMIC)
+        def free(length_axis: int) -> dict[int, Any]:
+            return dict.fromkeys([0] * is_batched + [length_axis] * bool(length_axis), Dim.DYNAMIC)
 
-        states = [free(axis, 0 if axis else None) for axis in self.layout.batch_axes]
-        source = [free(0, None if self.layout.sources == 1 else 1 + (x.ndim == 4)) for x in inputs[-1]]
-        sizes = free(0, 1 if is_prompt else None), None, free(0, 1), states, source
+        source = [free(0 if self.layout.sources == 1 else 1 + (x.ndim == 4)) for x in inputs[-1]]
+        sizes = free(int(is_prompt)), None, free(1), list(map(free, self.layout.length_axes)), source
         try:
             found = traced_once(self._step, inputs, sizes, self._snapshots)
         except Exception as error:

@@ -12,8 +12,15 @@ from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inpu
 from graphkiln.serving.generation.programs import Programs, Step
 from graphkiln.serving.generation.settings import Filters
 
-_CAPACITY_STEP = 64  # Attention reads the filled part of the cache, rounded up to this.
+_CAPACITY_STEP = 64  # The cache holds its tokens, rounded up to this.
 _LONGEST_PIECE = 512  # of a prompt, which bounds its activations
+
+
+def _resized(state: Array, axis: int, length: int) -> Array:
+    resized = np.zeros((*state.shape[:axis], length, *state.shape[axis + 1 :]), state.dtype)
+    kept = *[slice(None)] * axis, slice(min(length, state.shape[axis]))
+    resized[kept] = state[kept]
+    return resized
 
 
 class Cache:
@@ -66,11 +73,7 @@ class Cache:
 
         batches = [batch] * (batch > 1)
         self._encoded = [np.empty(shape_of(x.shape, batches + lengths), x.dtype.numpy) for x in nodes.encoded]
-        # The system gives zeros their memory only when they are written.
-        states = [
-            np.zeros(shape_of(node.shape, [layout.max_length] * axis + batches), node.dtype.numpy)
-            for node, axis in zip(nodes.states, layout.batch_axes, strict=True)
-        ]
+        states = [np.zeros(shape_of(node.shape, [*batches, 0]), node.dtype.numpy) for node in nodes.states]
         if source:
             inputs = self._inputs(np.empty((batch, 1)), np.empty((batch, self._capacity_for(1))), states)
             self.programs.run(step, "encoder", self._sizes(step, inputs), [*source, *self._encoded])
@@ -79,9 +82,12 @@ class Cache:
     def _capacity_for(self, length: int) -> int:
         return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self._layout.max_length)
 
-    def _inputs(self, ids: Array, mask: Array, states: Sequence[Array]) -> StepInputs[Array]:
-        filled = [x[: mask.shape[1]] if axis else x for x, axis in zip(states, self._layout.batch_axes, strict=True)]
-        return StepInputs(ids, self._position, np.ascontiguousarray(mask), filled, self._source, self._encoded)
+    def _inputs(self, ids: Array, mask: Array, states: list[Array]) -> StepInputs[Array]:
+        """It resizes the states to the mask's length, one at a time, so that no second cache exists."""
+        for number, axis in enumerate(self._layout.length_axes):
+            if axis and states[number].shape[axis] != mask.shape[1]:
+                states[number] = _resized(states[number], axis, mask.shape[1])
+        return StepInputs(ids, self._position, np.ascontiguousarray(mask), states, self._source, self._encoded)
 
     def _sizes(self, step: Step, inputs: StepInputs[Array]) -> dict[str, int]:
         arrays = *inputs[:3], *inputs.states, *inputs.source, *inputs.encoded

@@ -45,7 +45,7 @@ def _part(model: Model, taken: Sequence[Node], results: Sequence[Node]) -> Graph
 
 def _outputs(model: Model, layout: StepLayout) -> tuple[Node, Sequence[Node], Sequence[Node]]:
     logits, *rest = model.graph.outputs
-    return logits, rest[: len(layout.batch_axes)], rest[len(layout.batch_axes) :]
+    return logits, rest[: len(layout.length_axes)], rest[len(layout.length_axes) :]
 
 
 def decoder_inputs(inputs: StepInputs[Value]) -> list[Value]:

@@ -105,7 +105,7 @@ def require_distinct_outputs(module: fx.GraphModule) -> None:
 
 
 def phase_checked_calls(module: fx.GraphModule) -> dict[fx.Node, str]:
-    """Eager's backward pass refuses a loss that depends on the arbitrary phase of complex vectors. Its trace does not."""
+    """Eager's backward pass refuses a loss that depends on the phase of complex vectors, and its trace does not."""
     return {
         node: "the gradient of a complex decomposition has a check that only eager makes"
         for node in module.graph.nodes
