@@ -12,7 +12,7 @@ import pytest
 DIFFERENTIAL = {
     "kernels", "random_graphs", "effects", "control_flow", "control_flow_ops", "data_dependent_sizes", "aliasing",
     "convolution", "indexing_ops", "layer_ops", "pointwise_ops", "reduction_ops", "symbolic_sizes", "long_attention",
-    "sorting_ops", "resampling_and_bags", "special_functions",
+    "sorting_ops", "resampling_and_bags", "special_functions", "linear_algebra", "complex_numbers", "ctc_loss",
 }  # fmt: skip
 
 
