@@ -12,6 +12,7 @@ from conformance.comparing import Mismatch, Seen, compare
 from conformance.verdicts import COMPILED, FALLBACK, NOT_CAPTURED, REFUSED, SKIPPED, Verdict, summary
 from graphkiln.frontends.torch.backend import CompiledParts, compile_graph, compiled_parts
 from graphkiln.frontends.torch.capture.prepare import prepare
+from graphkiln.frontends.torch.tracing.eager_checks import phase_checked_calls
 from graphkiln.frontends.torch.tracing.trace import Unsupported, examples_of, run_graph, trace
 
 
@@ -108,9 +109,11 @@ def _with_gradients(case):
 
 def _as_one_program(graph, parts):
     """What `train_step` does with Dynamo's graph, but for the optimizer."""
-    prepared = prepare(graph)
+    prepared, refused = prepare(graph), phase_checked_calls(graph)
 
     def run(*inputs):
+        if refused:  # `train_step` refuses these when it reviews Dynamo's graph.
+            raise Unsupported(next(iter(refused.values())))
         parts.executables.append(trace(functools.partial(run_graph, prepared), inputs, examples_of(prepared)).finish())
         return parts.executables[-1](inputs)
 

@@ -128,3 +128,7 @@ def test_a_loss_that_depends_on_the_phase_of_vectors_raises_as_in_eager(decompos
     for function in loss, torch.compile(loss, backend="graphkiln"):
         with pytest.raises(RuntimeError, match="phi"):
             function(complex_leaf(3, 3)).backward()
+    weight = torch.randn(3, 3, 2, requires_grad=True)
+    step = graphkiln.train_step(lambda: loss(torch.view_as_complex(weight)), torch.optim.SGD([weight]))
+    with pytest.raises(RuntimeError, match="phi"):
+        step()
