@@ -3,9 +3,10 @@
 from graphkiln.ir import Graph, Node, ops
 from graphkiln.ir.library.attention import Options, attention
 from graphkiln.ir.ops.maps import CAST
-from graphkiln.ir.ops.regions import ITEM, OPERAND, is_composite
+from graphkiln.ir.ops.regions import OPERAND, is_composite
 from graphkiln.ir.ops.views import source_index
 from graphkiln.ir.symbolic import Shape, Symbol, of_atom, symbols_of
+from graphkiln.passes.expand import replace_composites
 
 
 def _repeats_heads(x: Node, group: int) -> bool:
@@ -20,6 +21,8 @@ def _repeats_heads(x: Node, group: int) -> bool:
 
 
 def _folded(node: Node, inputs: list[Node]) -> list[Node] | None:
+    if not is_composite(node, "attention"):
+        return None
     *_, has_mask, _, seed, options = node.attrs["settings"]
     query, key, value, *mask, scale = inputs
     batch, heads, length, _ = query.shape
@@ -41,14 +44,4 @@ def _folded(node: Node, inputs: list[Node]) -> list[Node] | None:
 
 
 def fold_query_groups(graph: Graph) -> Graph:
-    results: dict[Node, list[Node]] = {}
-
-    def fold(node: Node, inputs: list[Node]) -> Node | None:
-        if is_composite(node, "attention") and (found := _folded(node, inputs)):
-            results[node] = found
-        elif node.op is ITEM and node.inputs[0] in results:
-            position: int = node.attrs["position"]
-            return results[node.inputs[0]][position]
-        return None
-
-    return graph.rewritten(fold)
+    return replace_composites(graph, _folded)

@@ -12,7 +12,7 @@ from graphkiln.ir.library.sampling import dropout
 from graphkiln.ir.library.spatial.convolution import Geometry
 from graphkiln.ir.library.spatial.windows import channels_first, channels_last
 from graphkiln.ir.ops.maps import COPY
-from graphkiln.ir.ops.regions import COMPOSITE, ITEM, OPERAND
+from graphkiln.ir.ops.regions import OPERAND
 from graphkiln.ir.ops.sources import CONSTANT
 from graphkiln.ir.ops.target_ops import (
     ATTEND,
@@ -24,6 +24,7 @@ from graphkiln.ir.ops.target_ops import (
 )
 from graphkiln.ir.ops.views import BROADCAST, with_axis
 from graphkiln.ir.symbolic import Shape, Size, at_most, hint_of, product
+from graphkiln.passes.expand import replace_composites
 
 _WIDEST_HEAD_BYTES = 512
 _HEADS_IN_A_BLOCK = 192  # The smallest tiles take no more shared memory than this many positions' features.
@@ -204,17 +205,11 @@ def select_layers(graph: Graph, gpu: Gpu) -> Graph:
         "attention": partial(_attention, gpu),
         "attention_backward": partial(_attention_backward, gpu),
     }
-    results: dict[Node, list[Node]] = {}
 
-    def select(node: Node, inputs: list[Node]) -> Node | None:
-        if node.op is COMPOSITE and (layer := layers.get(node.attrs["name"])):
-            operands = iter(inputs)
-            arguments = [next(operands) if setting == OPERAND else setting for setting in node.attrs["settings"]]
-            if found := layer(*arguments):
-                results[node] = found
-        elif node.op is ITEM and node.inputs[0] in results:
-            position: int = node.attrs["position"]
-            return results[node.inputs[0]][position]
-        return None
+    def select(node: Node, inputs: list[Node]) -> list[Node] | None:
+        if not (layer := layers.get(node.attrs["name"])):
+            return None
+        operands = iter(inputs)
+        return layer(*(next(operands) if setting == OPERAND else setting for setting in node.attrs["settings"]))
 
-    return graph.rewritten(select)
+    return replace_composites(graph, select)
