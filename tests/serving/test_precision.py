@@ -98,6 +98,19 @@ def test_every_length_is_served_and_a_pickle_holds_only_narrow_weights():
 
 
 @torch.no_grad()
+def test_a_vocabulary_that_is_cut_into_chunks_of_rows_stays_narrow():
+    class Likeliest(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).amax(1)
+
+    torch.manual_seed(0)
+    layer, x = Likeliest(32, 40_000, bias=False), torch.randn(300, 32)
+    session = graphkiln.export(layer, x[:8], ({0: torch.export.Dim.DYNAMIC},), precision="int8")
+    assert error(session(x), layer(x)) < 0.02
+    assert not any("dequantize" in kernel.ops for kernel in graphkiln.explain(session).kernels)
+
+
+@torch.no_grad()
 def test_an_outlier_coarsens_only_its_own_block_and_a_nan_its_own_row():
     torch.manual_seed(0)
     layer, x = nn.Linear(1024, 64, bias=False), torch.randn(4, 1024)

@@ -9,7 +9,8 @@ from graphkiln.ir.ops.maps import CAST, COPY, SUB
 from graphkiln.ir.ops.packed import packed
 from graphkiln.ir.ops.quantized import DEQUANTIZE, NIBBLES
 from graphkiln.ir.ops.reductions import CONTRACT, roles_of
-from graphkiln.ir.ops.views import transpose_by_letters, without_broadcast
+from graphkiln.ir.ops.views import REMAP, axis_symbol, transpose_by_letters, without_broadcast
+from graphkiln.ir.symbolic import of_atom, symbols_of
 from graphkiln.passes.weights.constants import constant_nodes
 
 _SHORTEST_BLOCK = 16  # terms, which every microkernel takes in whole unrolled steps
@@ -73,11 +74,23 @@ def narrow_integer_products(graph: Graph, formats: Formats) -> Graph:
     return graph.rewritten(rewrite) if has_any else graph
 
 
+def _with_rows_first(x: Node) -> Node:
+    """Some rows of dequantised codes, as a chunk loop takes them, are those rows of the codes, dequantised."""
+    if x.op is not REMAP or (whole := x.inputs[0]).op is not DEQUANTIZE or (x.rank, whole.rank) != (2, 2):
+        return x
+    rows, columns = x.attrs["index"]
+    if x.shape[1] != whole.shape[1] or columns != of_atom(axis_symbol(1)) or axis_symbol(1) in symbols_of(rows):
+        return x
+    parts = (REMAP(part, shape=(x.shape[0], part.shape[1]), index=(rows, columns)) for part in whole.inputs)
+    return DEQUANTIZE(*parts, **whole.attrs)
+
+
 def _is_block_product(node: Node) -> bool:
     """Rows of signed codes, times rows of codes in blocks of the same length."""
-    if node.op is not CONTRACT or any(x.op is not DEQUANTIZE or x.rank != 2 for x in node.inputs):
+    operands = list(map(_with_rows_first, node.inputs)) if node.op is CONTRACT else []
+    if not operands or any(x.op is not DEQUANTIZE or x.rank != 2 for x in operands):
         return False
-    (a, b), (left, right, result) = node.inputs, (node.attrs[side] for side in ("left", "right", "result"))
+    (a, b), (left, right, result) = operands, (node.attrs[side] for side in ("left", "right", "result"))
     are_blocks_alike = a.attrs["block"] == b.attrs["block"] and a.attrs["block"] % _SHORTEST_BLOCK == 0
     is_plain = a.attrs["zero"] == 0 and a.inputs[0].dtype is DType.I8 and a.inputs[1].dtype is DType.F32
     return are_blocks_alike and is_plain and result == left[0] + right[0] and is_wide(node, roles_of(node))
@@ -89,6 +102,7 @@ def scale_by_blocks(graph: Graph, formats: Formats) -> Graph:
     def rewrite(node: Node, inputs: list[Node]) -> Node | None:
         if not _is_block_product(node) or not literals.isdisjoint(node.inputs):
             return None
+        inputs = list(map(_with_rows_first, inputs))
         ((a, a_scales), (b, b_scales)), block = (x.inputs for x in inputs), inputs[1].attrs["block"]
         # Where the instruction needs an unsigned operand, it is the weights: that correction is one number a block.
         if (read := formats(DType.I8, DType.U8, DType.I32, scaled=True)).group == 1:
