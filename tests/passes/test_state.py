@@ -1,5 +1,7 @@
 """State that a graph updates: a few replaced rows are stored in place, and readers see them with no copy."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from differential import check, tensor
@@ -9,7 +11,7 @@ from graphkiln.ir import DType, Graph, Tensor, ops
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.library.indexing import put_rows
 from graphkiln.ir.ops.sources import PARAMETER
-from graphkiln.ir.ops.updates import STORED_ROWS
+from graphkiln.ir.ops.updates import STORED_ROWS, early_stores
 from graphkiln.ir.ops.views import inverse_order
 from graphkiln.passes.state import with_state
 
@@ -35,6 +37,29 @@ def test_rows_are_stored_along_any_axis(order, targets, own_rows):
     check(graph.parameters, graph.outputs, Given(graph), arrays=arrays)
     expected = interpret(plain, arrays)
     np.testing.assert_equal([*interpret(graph, arrays), arrays[0]], expected)
+
+
+@pytest.mark.parametrize("is_atomic", [True, False])
+def test_rows_are_stored_before_they_are_read_unless_a_later_check_may_undo_that(is_atomic):
+    state, places, rows, effects = tensor(5, 20), tensor(1, dtype=DType.I64), tensor(1, 20), ops.Effects()
+    total = ops.reduce("add", new := put_rows(state, places, rows), [0])
+    effects.check(places < 5, IndexError, "first")
+    effects.check(total < 100, ValueError, "later")
+    graph = with_state(Graph([state, places, rows], [total], effects.tokens()), {state: new}, is_atomic)
+    assert bool(early_stores(graph)) != is_atomic
+    bound, arrays = (
+        compile_program(graph).bind({}),
+        [np.ones(x.shape, x.dtype.numpy) for x in (new, places, rows, total)],
+    )
+    for place, value, error, expected in [
+        (9, 2, IndexError, 1),
+        (4, 3, None, 3),
+        (4, 99, ValueError, 99 - 96 * is_atomic),
+    ]:
+        arrays[1][:], arrays[2][:] = place, value
+        with pytest.raises(error) if error else nullcontext():
+            bound.run([array.ctypes.data for array in arrays])
+        assert np.equal(arrays[0].T, [1, 1, 1, 1, expected]).all() and (error or (arrays[3] == 7).all())
 
 
 def test_a_state_that_moves_is_stored_whole():

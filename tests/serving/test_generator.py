@@ -163,8 +163,9 @@ def test_calls_may_overlap():
 
 def test_a_step_stores_only_its_own_rows_of_the_cache():
     pair()[1].generate(prompt(), max_new_tokens=2)
-    ops = [kernel.ops for kernel in graphkiln.explain(pair()[1]).kernels if "updated" in kernel.ops]
-    assert ops and all({"stored_rows", "contract", "reduce", "gather"} & set(fused) for fused in ops)
+    ops = [kernel.ops for kernel in graphkiln.explain(pair()[1]).kernels]
+    assert sum("stored_rows" in fused for fused in ops) >= 2
+    assert not any("updated" in fused for fused in ops)  # Attention reads the cache as a plain tensor.
 
 
 @pytest.mark.parametrize(

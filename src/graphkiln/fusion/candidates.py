@@ -8,7 +8,7 @@ from graphkiln.ir.ops.chunks import CHUNKS
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, HOST
 from graphkiln.ir.ops.reductions import BLOCK_REDUCE, REPAIR, row_length
 from graphkiln.ir.ops.sources import RANDOM
-from graphkiln.ir.ops.updates import STORED_ROWS, stored_count
+from graphkiln.ir.ops.updates import STORED_ROWS, store_behind, stored_count
 from graphkiln.ir.ops.views import BROADCAST, GATHER, JOIN, PLACE, RESHAPE
 from graphkiln.ir.symbolic import Size, product
 from graphkiln.passes.lifetimes import data_inputs
@@ -68,6 +68,8 @@ def make_candidate(root: Node, roots: set[Node]) -> Candidate:
                 candidate.reads.setdefault(operand, set()).add(below)
                 for part in operand.inputs if operand.op in (JOIN, CHUNKS) else ():
                     candidate.reads[part] = {None}
+                if store := store_behind(operand):
+                    candidate.reads[store] = {None}
             elif (operand, below) not in seen:
                 seen.add((operand, below))
                 pending.append((operand, below))

@@ -137,7 +137,7 @@ class _Clustering:
                 self._readers.setdefault(value, []).append(candidate)
             if index := self._loops.get(candidate.root):
                 self._loop_reads[index] |= {value: None for value in candidate.reads if self._loops.get(value) != index}
-        self._loads = {node.inputs[0]: node for node in graph.nodes if node.op is LOAD}
+        self._loads = {node.inputs[0]: node for node in reversed(graph.nodes) if node.op is LOAD}  # each ref's first
         self._clock = Clock(graph)
         self._last_host: list[Cluster] = []
         self._fallible: dict[Cluster, None] = {}
@@ -166,7 +166,7 @@ class _Clustering:
         cluster.add(candidate, scale)
         self._homes[candidate.root] = cluster
         if candidate.root.op is CHECK or (candidate.root.op is HOST and not self._has_voted):
-            self._fallible[cluster] = None
+            self._fallible[cluster], self._commit = None, None
         if candidate.root.op is HOST:
             self._last_host = [cluster]
             self._has_voted |= is_call(candidate.root, VOTE)
@@ -222,7 +222,7 @@ class _Clustering:
         producers, siblings = [], []
         for value, accesses in candidate.reads.items():
             readers = self._readers[value]
-            if len(readers) > _MOST_READERS and value.numel == 1:
+            if value.op is ASSIGN or (len(readers) > _MOST_READERS and value.numel == 1):
                 continue
             if value in self._homes and None not in accesses:
                 producers.append(self._homes[value])

@@ -74,7 +74,7 @@ class _KernelGraph:
     def value(self, node: Node) -> Node:
         if node not in self._values:
             if node.op is LOAD:
-                self._values[node] = LOAD(node.inputs[0], self._start)
+                self._values[node] = LOAD(node.inputs[0], self._values.get(node.inputs[1], self._start))
             else:
                 assert node.op in (RESHAPE, ITEM, JOIN, CHUNKS) or not node.inputs, f"no kernel computes {node}"
                 self._values[node] = node.with_inputs([self.value(operand) for operand in node.inputs])
@@ -120,6 +120,7 @@ class _KernelGraph:
             result = ops.item(kernel, position)
             if root.op is ASSIGN:
                 self.effects.append(ASSIGN(root.inputs[0], ops.reshape(result, root.inputs[1].shape), token))
+                self._values[root] = self.effects[-1]
             elif root.op is CHECK:
                 self.effects.append(result)
             else:

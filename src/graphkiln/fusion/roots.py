@@ -12,7 +12,7 @@ from graphkiln.ir.ops.maps import ADD, COPY, RECOMPUTE, is_widening_cast
 from graphkiln.ir.ops.reductions import CONTRACT, REPAIR
 from graphkiln.ir.ops.regions import ITEM
 from graphkiln.ir.ops.sources import CONSTANT, RANDOM
-from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED
+from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED, early_stores
 from graphkiln.ir.ops.views import GATHER, JOIN, PLACE, RESHAPE, TRANSPOSE, without_reshapes
 from graphkiln.ir.symbolic import hint_of
 from graphkiln.passes.lifetimes import data_inputs
@@ -47,7 +47,8 @@ def with_own_buffers(graph: Graph) -> Graph:
         outputs.append(computed(value, taken=without_reshapes(value) in sources))
         sources.add(without_reshapes(value))
     # Assigns come last, after every copy that reads an old value.
-    values = {effect: computed(effect.inputs[1]) for effect in graph.effects if effect.op is ASSIGN}
+    early = early_stores(graph)
+    values = {x: computed(x.inputs[1]) for x in graph.effects if x.op is ASSIGN and x not in early}
     effects = [
         effect.with_inputs([effect.inputs[0], values[effect], effect.inputs[2]]) if effect in values else effect
         for effect in graph.effects

@@ -4,20 +4,28 @@ from graphkiln.ir import Graph, Node, located, ops
 from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, CHECKPOINT, LOAD
+from graphkiln.ir.ops.updates import early_stores, store_behind
 
 
 def commit_effects(graph: Graph) -> Graph:
     """Leaves each ref one load of its first value and one assign of its last.
 
     Every assign waits for the commit token, which joins all checks, host ops and control flow: a failed run changes
-    nothing.
+    nothing. Only a store of rows that are read back stays where `passes/state.py` put it.
     """
     start = ops.update_state()
     loaded: dict[Node, Node] = {}
     written: dict[Node, tuple[Node, str | None]] = {}
     fallible: list[Node] = []
+    early = early_stores(graph)
+    assigns: list[Node] = []
 
     def forward(node: Node, inputs: list[Node]) -> Node | None:
+        if node in early:
+            assigns.append(node.with_inputs(inputs))
+            return assigns[-1]
+        if store_behind(node):
+            return None
         if node.op is LOAD:
             ref = inputs[0]
             return written[ref][0] if ref in written else loaded.setdefault(ref, LOAD(ref, start))
@@ -32,7 +40,6 @@ def commit_effects(graph: Graph) -> Graph:
 
     forwarded = graph.rewritten(forward)
     commit = ops.update_state(*fallible)
-    assigns = []
     for ref, (value, source) in written.items():
         if value is not loaded.get(ref):
             with located(source):

@@ -1,9 +1,13 @@
 """Turns inputs and outputs that stand for state into refs, and replacements of a few rows into stores in place."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from graphkiln.ir import Graph, Node, Ref, ops
+from graphkiln.ir.ops.collectives import HOSTED
+from graphkiln.ir.ops.control import CONTROL
+from graphkiln.ir.ops.effects import ASSIGN, CHECK, LOAD
 from graphkiln.ir.ops.maps import COPY, LE, SELECT
 from graphkiln.ir.ops.reductions import BUCKET, SEGMENT_REDUCE
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER
@@ -48,32 +52,71 @@ def _position(node: Node, at: Shape) -> Size:
     return flatten(_index_behind(node, at), view_chain(node)[-1].shape)
 
 
-def _in_place(value: Node, state: Node) -> Node:
-    """The new value of some state. If it is the old one but for a few rows, only those are stored."""
+class _PartialWrite(NamedTuple):
+    """A new value of some state that is the old one but for a few rows."""
+
+    state: Node
+    position: Size  # as `STORED_ROWS` takes it
+
+
+def _partial_write(value: Node, state: Node) -> dict[Node, _PartialWrite]:
+    """By the node that replaces the rows. It is empty if the value is of another kind."""
     updated = _rearranged_from(value)
-    if not updated or updated.op is not UPDATED or _rearranged_from(base := updated.inputs[0]) is not state:
-        return value
+    if not updated or not (put := _put_rows(updated)) or _rearranged_from(base := put[0]) is not state:
+        return {}
     axes = enumerate(value.shape)
     at = tuple(0 if size == 1 else of_atom(Symbol(f"i{axis}", limit=size)) for axis, size in axes)
     if _position(base, _index_behind(value, at)) != flatten(at, state.shape) or not at_most(1, base.shape[0]):
-        return value
+        return {}
     position = _position(base, tuple(0 if n == 1 else of_atom(axis_symbol(axis)) for axis, n in enumerate(base.shape)))
-    targets = COPY(updated.inputs[2].inputs[1].inputs[0])  # They may come from state that is stored first.
-    return STORED_ROWS(updated, targets, shape=state.shape, position=position)
+    return {updated: _PartialWrite(state, position)}
 
 
-def with_state(graph: Graph, following: Mapping[Node, Node]) -> Graph:
-    """Each parameter in `following` becomes a ref, and a run ends by assigning it the node that it maps to."""
+def _stored_at_once(graph: Graph, writes: Collection[Node], is_atomic: bool) -> tuple[set[Node], list[Node]]:
+    """The writes that need not wait for the end of the run, and the effects that they do wait for."""
+    if any(node.op in CONTROL or node.op in HOSTED for node in graph.nodes):
+        return set(), []
+    early = {x for x in writes if all(len(graph.users[old]) == 1 for old in view_chain(x.inputs[2]))}
+    early = {x for x in early if set(view_chain(x.inputs[2])).isdisjoint(graph.outputs)}
+    later = set(early)
+    for node in graph.nodes:
+        if not later.isdisjoint(node.inputs):
+            later.add(node)
+    checks = [node for node in graph.nodes if node.op is CHECK]
+    if is_atomic and not later.isdisjoint(checks):
+        return set(), []
+    return early, [check for check in checks if check not in later]
+
+
+def with_state(graph: Graph, following: Mapping[Node, Node], is_atomic: bool = True) -> Graph:
+    """Each parameter in `following` becomes a ref, and a run assigns it the node that it maps to.
+
+    Where it can, it stores a few new rows before they are read, so that their readers find a plain tensor. Unless it
+    `is_atomic`, a run may then still fail, and leave those rows written.
+    """
     effects = ops.Effects()
     refs = {x: PARAMETER(**{**x.attrs, "type": Ref(x.tensor)}) for x in graph.parameters if x in following}
-    loads = {parameter: effects.load(ref) for parameter, ref in refs.items()}
-    new, loaded = {x: loads.get(x, x) for x in graph.parameters}, set(loads.values())
-    for node in Graph(graph.parameters, [*graph.outputs, *following.values()], graph.effects).nodes:
-        if node not in new:
-            new[node] = copy = node.with_inputs([new[operand] for operand in node.inputs])
-            if (put := _put_rows(copy)) and view_chain(put[0])[-1] in loaded:
-                new[node] = UPDATED(put[0], COPY(put[1]), put[2])  # The rows may come from the state itself.
-    for parameter, ref in refs.items():
-        effects.assign(ref, _in_place(ops.reshape(new[following[parameter]], parameter.shape), loads[parameter]))
+    values = {x: ops.reshape(following[x], x.shape) for x in refs}
+    writes = {node: write for x in refs for node, write in _partial_write(values[x], x).items()}
+    whole = Graph(graph.parameters, [*graph.outputs, *values.values()], graph.effects)
+    early, checks = _stored_at_once(whole, writes, is_atomic)
+    new = {x: effects.load(refs[x]) if x in refs else x for x in graph.parameters}
+    stored: dict[Node, Node] = {}
+    for node in (*Graph([], [], checks).nodes, *whole.nodes):
+        if node in new:
+            continue
+        new[node] = node.with_inputs([new[operand] for operand in node.inputs])
+        if node in writes and (put := _put_rows(new[node])):
+            (state, position), (base, rows, winners) = writes[node], put
+            rows, targets = COPY(rows), COPY(winners.inputs[1].inputs[0])  # They may come from state that is stored.
+            new[node] = UPDATED(base, rows, winners)
+            stored[state] = STORED_ROWS(new[state], rows, winners, targets, position=position)
+            if node in early:
+                assign = ASSIGN(refs[state], stored[state], ops.update_state(*map(new.__getitem__, checks)))
+                views = reversed(view_chain(base)[:-1])
+                new[node] = functools.reduce(lambda x, view: view.with_inputs([x]), views, LOAD(refs[state], assign))
+                effects.include([assign])
+    for state in (x for x in refs if x not in {writes[node].state for node in early}):
+        effects.assign(refs[state], stored.get(state, new[values[state]]))
     parameters, outputs = [refs.get(x, x) for x in graph.parameters], [new[output] for output in graph.outputs]
     return Graph(parameters, outputs, [*(new[effect] for effect in graph.effects), *effects.tokens()])

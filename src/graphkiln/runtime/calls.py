@@ -1,10 +1,11 @@
 """Calls a bound program on arrays or tensors: draws the seed, allocates the outputs and runs it."""
 
 import functools
+import math
 import operator
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from graphkiln.runtime.program import BoundProgram
 
 Value = TypeVar("Value")
 Sizes = Mapping[str, int]
+_LINE_BYTES = 64
 
 
 class CallingConvention(NamedTuple, Generic[Value]):
@@ -85,6 +87,12 @@ def run_unobserved(bound: BoundProgram, convention: CallingConvention[Value], in
 def address_of(array: Array) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """It starts on a cache line, so that no vector load of it straddles two."""
+    block = np.zeros(math.prod(shape) * dtype.itemsize + _LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, block, -address_of(block) % _LINE_BYTES)
 
 
 def array_allocators(nodes: Sequence[Node], sizes: Sizes) -> list[Callable[[], Array]]:

@@ -103,21 +103,24 @@ class Elements:
         return Store(buffer, target, Apply(combiner, [so_far, self.flat(node.inputs[0], position)]))
 
     def _store_row(self, node: Node, buffer: Buffer, position: Size) -> Store:
-        updated, targets = node.inputs
-        number, *rest = unflatten(position, (targets.numel, *updated.shape[1:]))
-        index = self._clamped(self.at(targets, (number,)), updated.shape[0]), *rest
+        old, rows, winners, targets = node.inputs
+        number, *rest = unflatten(position, rows.shape)
+        index = self._clamped(self.at(targets, (number,)), winners.numel), *rest
         place = substitute(node.attrs["position"], {axis_symbol(axis): at for axis, at in enumerate(index)})
-        return Store(buffer, place, self.at(updated, index))
+        return Store(buffer, place, self._new_row_or(Load(self._inputs[old], place), node, index, None))
 
     def _clamped(self, index: Value, size: Size) -> Size:
         below = Apply("min", [index, Index(size - 1)])
         return self.program.indirect(Apply("max", [below, Constant(0, DType.I64)]), maximum(size, 1))
 
-    def _updated(self, node: Node, index: Shape, mask: Mask) -> Value:
-        base, rows, winners = node.inputs
+    def _new_row_or(self, old: Value, node: Node, index: Shape, mask: Mask) -> Value:
+        rows, winners = node.inputs[1:3]
         winner = self.at(winners, index[:1], mask)
         new = self.at(rows, (self._clamped(winner, rows.shape[0]), *index[1:]), _both(mask, _within(0, rows.numel)))
-        return (winner < 0).select(self.at(base, index, mask), new)
+        return (winner < 0).select(old, new)
+
+    def _updated(self, node: Node, index: Shape, mask: Mask) -> Value:
+        return self._new_row_or(self.at(node.inputs[0], index, mask), node, index, mask)
 
     def _compute(self, node: Node, index: Shape, position: Size, mask: Mask) -> Value:
         if node.op is PARAMETER:

@@ -52,6 +52,13 @@ def product(equation, extents):
     return [a, b], [ops.contract(equation, wide(a), wide(b))]
 
 
+@pytest.mark.parametrize("cpu", [HOST, HOST.limited_to("avx2")], ids=["host", "avx2"])
+@pytest.mark.parametrize("extents", [{"m": 3, "k": 19, "n": N}, {"m": 8, "k": N, "n": 70}], ids=["keys", "values"])
+def test_a_few_rows_read_halves_in_place(extents, cpu):
+    sizes = [{"n": n} for n in (0, 1, 64, 65, 700)]
+    check(*product("bmk,bkn->bmn", {"b": 2, **extents}), sizes=sizes, cpu=cpu)
+
+
 @on_each_cpu
 @pytest.mark.parametrize("equation", ["mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn"])
 def test_bfloat16_products(equation, cpu):

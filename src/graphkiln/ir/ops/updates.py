@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.graph import Kind, Node, Op
+from graphkiln.ir.graph import Graph, Kind, Node, Op
+from graphkiln.ir.ops.effects import ASSIGN, LOAD
 from graphkiln.ir.ops.views import axis_symbol
-from graphkiln.ir.symbolic import Size, evaluate, product
-from graphkiln.ir.types import Tensor
+from graphkiln.ir.symbolic import Size, evaluate
 
 
 def _updated_reference(base: Any, rows: Any, winners: Any) -> Any:
@@ -16,22 +16,30 @@ def _updated_reference(base: Any, rows: Any, winners: Any) -> Any:
     return np.asarray(result)
 
 
-def _stored_reference(updated: Any, targets: Any, shape: tuple[int, ...], position: Size) -> Any:
-    axes = {axis_symbol(axis).name: grid for axis, grid in enumerate(np.indices(updated.shape, sparse=True))}
-    result = np.empty(updated.size, updated.dtype)
-    result[np.broadcast_to(evaluate(position, axes), updated.shape)] = updated
-    return result.reshape(shape)
+def _stored_reference(old: Any, rows: Any, winners: Any, targets: Any, position: Size) -> Any:
+    grids = np.indices(shape := (len(winners), *rows.shape[1:]), sparse=True)
+    places = np.broadcast_to(evaluate(position, {axis_symbol(n).name: grid for n, grid in enumerate(grids)}), shape)
+    result = old.flatten()
+    result[places] = _updated_reference(result[places], rows, winners)
+    return result.reshape(old.shape)
 
 
 # `base`, with `rows[winners[i]]` as row `i` wherever that winner is not negative. Readers see through it, with no copy.
 UPDATED = Op("updated", Kind.VIEW, lambda base, rows, winners: base, _updated_reference, cost=2)
-# `updated` in a ref's layout, as the value to assign to the ref that it came from. The kernel stores only the rows
-# `targets`. `position` is the flat place in the ref of the element at an index, in terms of `axis_symbol`s.
-STORED_ROWS = Op(
-    "stored_rows", Kind.VIEW, lambda updated, targets, shape, position: Tensor(updated.dtype, shape), _stored_reference
-)
+# The same update of a view of `old`, as the value to assign to its ref. The kernel stores only the rows
+# `targets`. `position` is the flat place in the ref of the view's element at an index, in terms of `axis_symbol`s.
+STORED_ROWS = Op("stored_rows", Kind.VIEW, lambda old, rows, winners, targets, position: old, _stored_reference)
+
+
+def store_behind(node: Node) -> Node | None:
+    """If the node loads a ref whose new rows have just been stored, the assign that did so. It waits for no commit."""
+    token = node.inputs[1] if node.op is LOAD else node
+    return token if token is not node and token.op is ASSIGN and token.inputs[1].op is STORED_ROWS else None
+
+
+def early_stores(graph: Graph) -> set[Node]:
+    return set(filter(None, map(store_behind, graph.nodes)))
 
 
 def stored_count(stored: Node) -> Size:
-    updated, targets = stored.inputs
-    return targets.numel * product(updated.shape[1:])
+    return stored.inputs[1].numel

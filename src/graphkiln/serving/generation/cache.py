@@ -8,6 +8,7 @@ import numpy as np
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.step_layout import StepInputs
 from graphkiln.ir.interpreter import Array
+from graphkiln.runtime.calls import aligned_zeros
 from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inputs
 from graphkiln.serving.generation.programs import Programs, Step
 from graphkiln.serving.generation.settings import Filters
@@ -17,7 +18,7 @@ _LONGEST_PIECE = 512  # of a prompt, which bounds its activations
 
 
 def _resized(state: Array, axis: int, length: int) -> Array:
-    resized = np.zeros((*state.shape[:axis], length, *state.shape[axis + 1 :]), state.dtype)
+    resized = aligned_zeros((*state.shape[:axis], length, *state.shape[axis + 1 :]), state.dtype)
     kept = *[slice(None)] * axis, slice(min(length, state.shape[axis]))
     resized[kept] = state[kept]
     return resized

@@ -60,7 +60,9 @@ def encoder_graph(model: Model, layout: StepLayout) -> Graph:
 def _stateful(graph: Graph, inputs: StepInputs[Node], states: Sequence[Node], more: Mapping[Node, Node]) -> Graph:
     following = {inputs.position: inputs.position + ops.size_value(inputs.ids.shape[1])}
     following |= zip(inputs.states, states, strict=True)
-    return fold_query_groups(with_state(Graph(graph.parameters, [], graph.effects), {**following, **more}))
+    # A step that fails leaves the position alone, so the rows that it has stored do not count.
+    stateful = with_state(Graph(graph.parameters, [], graph.effects), {**following, **more}, is_atomic=False)
+    return fold_query_groups(stateful)
 
 
 def prompt_graph(model: Model, layout: StepLayout) -> Graph:

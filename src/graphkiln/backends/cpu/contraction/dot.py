@@ -10,6 +10,7 @@ from graphkiln.backends.cpu.codegen.emitter import LlvmFunction, Pointer, Regist
 from graphkiln.backends.cpu.contraction.microkernels import Engine, Microkernel
 from graphkiln.backends.cpu.contraction.zeros import LiveSpans
 from graphkiln.ir.dtypes import DType
+from graphkiln.tile.program import ALIGNMENT
 
 STEPS_PER_PREFETCH = 4
 
@@ -22,7 +23,7 @@ class Dot:
     a's row stride, b's stride and c's row stride in bytes, panels, depth, whether to add, the list's length, how many
     at its start other threads read too, and the bytes of the later `b` to prefetch for each step of a panel.
     `a` is row-major, or if `packed`, `[steps, slots]` words, or if also `strided`, `[steps, a's stride]`.
-    With `in_place`, `b` is row-major too.
+    With `in_place`, `b` is row-major too, and the last number is how far ahead of its loads any `fetches` lie.
     With a `block`, the addresses go on with a's scales, `[rows, blocks]`, b's, `[panels, blocks, columns]`, and any
     offsets, and the numbers with `blocks`; `c` is then float32. For AMX, the numbers go on with the true count of rows.
     """
@@ -218,7 +219,7 @@ class DotWriter:
 
     def _prefetch_later(self, panels: list[Pointer], k: Register) -> None:
         for panel in panels:
-            for number in range(self._dot.fetches):
+            for number in range(self._dot.fetches * (not self._dot.in_place)):
                 within = (self._given.later_rate * (STEPS_PER_PREFETCH * number)).binary("udiv", self._dot.fetches)
                 panel.offset(k * self._given.later_rate + within, DType.U8).prefetch(for_writing=False)
 
@@ -234,6 +235,9 @@ class DotWriter:
         is_odd = microkernel.nibbles and offset % 2 == 1
         row_start = self._row_start(k + (offset - is_odd))
         right = [microkernel.load_right(column.offset(row_start, DType.U8), terms, is_odd) for column in b_columns]
+        if self._dot.in_place and self._dot.fetches:
+            for column in b_columns[:: max(ALIGNMENT // self._vector_bytes, 1)]:
+                column.offset(row_start + self._given.later_rate, DType.U8).prefetch(for_writing=False)
         left = (microkernel.load_left(row.offset((k + offset) * self._a_step, DType.U8), terms) for row in self._a_rows)
         if microkernel.engine is Engine.PAIRS:
             return self._multiply_pairs(list(left), right, totals)

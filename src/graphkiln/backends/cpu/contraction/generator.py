@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphkiln.backends.cpu.contraction.blocking import Problem, plan_blocks
 from graphkiln.backends.cpu.contraction.dot import STEPS_PER_PREFETCH, Dot
 from graphkiln.backends.cpu.contraction.masking import Masks
-from graphkiln.backends.cpu.contraction.microkernels import Engine, choose_microkernel
+from graphkiln.backends.cpu.contraction.microkernels import Engine, choose_microkernel, widening_microkernel
 from graphkiln.backends.cpu.contraction.operands import Operand, Place, probe
 from graphkiln.backends.cpu.contraction.panels import PANELS_PACKED_TOGETHER, Matrix, Packer, Span, block_of
 from graphkiln.backends.cpu.contraction.prefetch import Access, PrefetchList, accesses_in
@@ -58,6 +58,8 @@ from graphkiln.tile.program import (
 )
 
 _SHALLOWEST_SEARCHED = 64  # Looking for zeros costs a shallower product more than it can save.
+_MOST_STREAMING_ROWS = 16
+_STREAMED_AHEAD = 32  # rows
 
 
 class _Work(NamedTuple):
@@ -93,6 +95,9 @@ class _Contraction:
             scaled=bool(self._scale_block),
             nibbles=nibbles,
         )
+        is_streamed = self._is_streamed = self._streams_halves(cpu)
+        if is_streamed:
+            microkernel = self._microkernel = widening_microkernel(cpu, total, right_dtype)
         lanes = self._lanes = microkernel.lanes
         self._panel_width, self._height, self._group = microkernel.columns, microkernel.rows, microkernel.group
         left = self._left = self._operand(self._sides[0], roles.rows, microkernel.left)
@@ -104,19 +109,21 @@ class _Contraction:
             and left.stride is not None
             and max(hint_of(left.stride), hint_of(self._columns)) <= 2 * self._panel_width
         )
-        self._right_in_place = (
+        self._right_in_place = is_streamed or (
             self._group == 1
             and right.stride is not None
             and not right.runs_along_depth
-            and divides(lanes if isinstance(self._columns, int) else self._panel_width, self._columns)
+            and self._fills_vectors()
             and hint_of(self._rows) <= self._height  # Packing pays as soon as a panel is read twice.
         )
+        # The columns may end inside a vector, which must not be read whole. That panel is packed.
+        self._packs_last_panel = is_streamed and not self._fills_vectors()
         column_run = None if right.runs_along_depth else right.run
         self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
         # With constant weights there are no gradients, and only padding is likely to be zero.
         self._skips_zeros = total.is_float and not (self._prepacked and left.stride is not None)
         self._skips_zeros &= bool(roles.batch) or hint_of(self._depth) >= _SHALLOWEST_SEARCHED
-        self._skips_zeros &= not self._left_in_place and microkernel.engine is not Engine.AMX
+        self._skips_zeros &= not (self._left_in_place or is_streamed) and microkernel.engine is not Engine.AMX
         depth_run = next((operand.run for operand in (left, right) if operand.runs_along_depth and operand.run), None)
         is_unmoved = self._right_in_place or self._prepacked
         problem = Problem(
@@ -143,6 +150,18 @@ class _Contraction:
         self._may_split = bool(blocks.gemm and blocks.gemm.pass_depth)
         self._notes = self.program.scratch(DType.I64, 2 * NOTE_WORDS)  # for whole panels, and for a short last one
         self.program.cycles = batch * self._rows * self._columns * self._depth // microkernel.multiply_adds_per_cycle
+
+    def _streams_halves(self, cpu: Cpu) -> bool:
+        """A few rows, such as one token's queries, read a matrix of halves where it lies, and widen it in registers."""
+        dtype = self._node.inputs[self._sides[1]].dtype
+        if self._prepacked or not dtype.is_half or not at_most(self._rows, _MOST_STREAMING_ROWS):
+            return False
+        self._lanes = cpu.lanes(self._dtype)
+        right = self._operand(self._sides[1], self._roles.columns, dtype)
+        return self._dtype is DType.F32 and right.stride is not None and not right.runs_along_depth
+
+    def _fills_vectors(self) -> bool:
+        return divides(self._lanes if isinstance(self._columns, int) else self._panel_width, self._columns)
 
     def _index(self, letters: str, parts: dict[str, Size]) -> Shape:
         """The index of a term, from a flat index for each group of letters."""
@@ -209,6 +228,7 @@ class _Contraction:
             batch, rows, columns, depth = work = self._work_of(stages.unit, number)
             following = self._work_of(later_unit, later_number)
             right = self._right_panels(batch, columns, depth)
+            last = self._last_panel(work) if self._packs_last_panel else None
             for word, value in enumerate((0, blocks.columns) * 2):  # Nothing is checked yet, and no panel is masked.
                 program.add(Store(self._notes, word, Index(value)))
             with self.packer.left_panels(self._left, batch, rows, depth, self._left_in_place) as (panel, left):
@@ -219,8 +239,9 @@ class _Contraction:
                 with stages.multiplying():
                     wanted, counts = self._prefetches(work, following, panel, is_last)
                     later, rate = self._later_weights(work, following, panel) if self._prepacked else (right, 0)
+                    rate = self._bytes_ahead(right) if self._is_streamed else rate
                     numbers = [depth.length, trip, *counts, rate]
-                    self._multiply(left, right, later, totals, wanted, work._replace(rows=panel), numbers)
+                    self._multiply(left, (right, last), later, totals, wanted, work._replace(rows=panel), numbers)
                 if self._may_split:
                     self._exchange_passes(stages, number, totals, panel, columns)
                 with program.inside(When(is_last)), self._cells(panel, columns) as (i, j):
@@ -333,8 +354,15 @@ class _Contraction:
         skipped = (panel.first - work.rows.first) // self._height * (stored // shares)
         return Matrix(later.shifted(skipped), later.stride), ceil_divide(self._microkernel.step_bytes, shares)
 
+    def _bytes_ahead(self, right: Matrix) -> Size:
+        """To the next panel, or to later rows of the only one."""
+        is_narrow = at_most(self._columns, self._panel_width)
+        return _STREAMED_AHEAD * right.stride_bytes if is_narrow else self._microkernel.step_bytes
+
     def _fetches(self, block_height: int) -> int:
         """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help."""
+        if self._is_streamed:
+            return 1
         shares = max(-((1 - block_height) // self._height), 2)
         return -(-STEPS_PER_PREFETCH * self._microkernel.step_bytes // (ALIGNMENT * shares)) if self._prepacked else 0
 
@@ -363,6 +391,12 @@ class _Contraction:
         pack = self.packer.right_rows if self._right_staged else self.packer.right_panels
         return pack(right, batch, columns, depth)
 
+    def _last_panel(self, work: _Work) -> Matrix:
+        whole = work.columns.length // self._panel_width * self._panel_width
+        rest = Span(work.columns.first + whole, work.columns.length - whole)
+        with self.program.inside(When(Index(0) < Index(rest.length))):
+            return self.packer.right_panels(self._right, work.batch, rest, work.depth)
+
     def _heights(self, step: int) -> list[int]:
         """How many rows a panel can have, rounded up to a multiple of the step."""
         heights = set(range(self._height + 1))
@@ -371,16 +405,16 @@ class _Contraction:
             heights = {height for tall in talls for height in (min(tall, self._height), tall % self._height)}
         return sorted({height + -height % step for height in heights} - {0}, reverse=True)
 
-    def _routine(self, height: int, vectors: int, fetches: int) -> Dot:
+    def _routine(self, height: int, vectors: int, fetches: int, is_packed: bool) -> Dot:
         scaling = self._node.inputs[2:]
         return Dot(
             self._microkernel,
             height,
             vectors,
             packed=not self._left.runs_along_depth,
-            in_place=self._right_in_place or self._right_staged,
+            in_place=(self._right_in_place or self._right_staged) and not is_packed,
             skips_zeros=self._skips_zeros and height == self._height,
-            fetches=fetches,
+            fetches=fetches * (not is_packed),
             strided=self._left_in_place,
             ragged=not divides(self._group, self._depth),
             block=self._scale_block,
@@ -391,17 +425,19 @@ class _Contraction:
     def _multiply(
         self,
         left: Matrix,
-        right: Matrix,
+        rights: tuple[Matrix, Matrix | None],
         later: Matrix,
         totals: Matrix,
         wanted: Place,
         work: _Work,
         rest: list[Size],
     ) -> None:
-        """Calls the routine for this many rows, and a narrower one for a short last panel."""
+        """Calls the routine for this many rows, and a narrower one for a short last panel, which may lie apart."""
+        right, apart = rights
         panel, rows, width = self._panel_width, work.rows.length, work.columns.length
         widths_differ = not (divides(panel, self.blocks.width) or at_most(self._columns, self.blocks.width))
         last = 0 if widths_differ or not isinstance(self._columns, int) else -(-(self._columns % panel) // self._lanes)
+        last = last or self._microkernel.vectors * bool(apart)
         whole = width // panel if last else ceil_divide(width, panel)
         parts: list[tuple[int, Size, Size]] = [
             (self._microkernel.vectors, 0, whole),
@@ -415,11 +451,12 @@ class _Contraction:
         ):
             if count == 0:
                 continue
-            self.routines[routine := self._routine(height, vectors, fetches)] = None
-            offset = skipped * (panel if routine.in_place else right.stride)
-            addresses = [left.corner, right.shifted(offset), totals.shifted(skipped * panel), wanted]
+            matrix = apart if part and apart else right
+            self.routines[routine := self._routine(height, vectors, fetches, matrix is apart)] = None
+            offset = 0 if matrix is apart else skipped * (panel if routine.in_place else right.stride)
+            addresses = [left.corner, matrix.shifted(offset), totals.shifted(skipped * panel), wanted]
             addresses += [later.shifted(offset), (self._notes, part * NOTE_WORDS)]
-            numbers = [left.stride_bytes, right.stride_bytes, totals.stride_bytes, count, *rest, *[rows] * is_amx]
+            numbers = [left.stride_bytes, matrix.stride_bytes, totals.stride_bytes, count, *rest, *[rows] * is_amx]
             if self._scale_block:
                 addresses += self._scales(work, skipped * panel)
                 numbers.append(self._depth // self._scale_block)

@@ -186,6 +186,11 @@ def _as_argument(x: Register) -> object:
     return f"{vector} {x.function.instruction(f'bitcast {x} to {vector}')}"
 
 
+def widening_microkernel(cpu: Cpu, total: DType, right: DType) -> Microkernel:
+    """Accumulators, one row of the right operand and a broadcast must all stay in registers."""
+    return Microkernel(total, right, total, cpu.lanes(total), (cpu.vector_registers - 1) // (_TILE_ROWS + 1))
+
+
 def choose_microkernel(
     cpu: Cpu,
     left: DType,
@@ -213,10 +218,9 @@ def choose_microkernel(
     def is_available(dot: DotInstruction) -> bool:
         return dot.name in cpu.modelled if cpu.modelled and dot.intrinsic else dot.suits(cpu)
 
-    # Accumulators, one row of the right operand and a broadcast must all stay in registers.
-    widening = Microkernel(total, total, total, cpu.lanes(total), (cpu.vector_registers - 1) // (_TILE_ROWS + 1))
+    widening = widening_microkernel(cpu, total, right if prepacked else total)
     if not (dot := next((dot for dot in DOT_INSTRUCTIONS if fits(dot) and is_available(dot)), None)):
-        return replace(widening, right=right) if prepacked else widening
+        return widening
     intrinsic = dot.intrinsic.format(bits=8 * cpu.vector_bytes) if dot.intrinsic and not cpu.modelled else None
     stored = dot.right if prepacked or dot.right.itemsize == dot.left.itemsize else dot.left
     shapes = {Engine.PAIRS: (4, 4, _TILE_ROWS), Engine.AMX: (16, 4, 32)}
