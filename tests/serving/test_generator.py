@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import graphkiln
 from graphkiln.cli import main
+from graphkiln.serving.kiln import reader
 from graphkiln.serving.kiln.reader import load_model
 from graphkiln.serving.kiln.writer import save_model
 
@@ -200,6 +201,17 @@ def test_a_saved_generator_needs_no_pytorch(tmp_path):
         f"print(graphkiln.Generator(sys.argv[1]).generate({prompt().tolist()}, max_new_tokens=6).tolist())"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == str(expected.tolist())
+
+
+def test_a_warm_cache_spares_reading_and_building_graphs(tmp_path, monkeypatch):
+    expected = assert_same_tokens(prompt(), max_new_tokens=6)
+    pair()[1].save(path := tmp_path / "model.kiln")
+    graphkiln.Generator(path).generate(prompt(), max_new_tokens=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(reader, "described_model", None)
+        assert torch.equal((warm := graphkiln.Generator(path)).generate(prompt(), max_new_tokens=6), expected)
+    settings = {"max_new_tokens": 40, "repetition_penalty": 1.7}  # A new program shares the restored weights.
+    assert torch.equal(warm.generate(prompt(), **settings), pair()[0].generate(prompt(), **settings))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -64,30 +64,25 @@ class FrozenProgram:
 
     def recipe(self) -> bytes:
         """What `restored` needs to find the programs in the cache."""
-        origin = self.program.origin
-        assert origin
-        return json.dumps([*self._once, self._kept, origin.key, origin.timings]).encode() + b"\n" + origin.description
+        return program_recipe(self.program, [*self._once, self._kept])
 
     @classmethod
     def restored(
         cls, recipe: bytes, outline: Graph, weights: Mapping[Node, Array], target: CpuTarget
     ) -> "FrozenProgram | None":
         """For a graph of which only the parameters are at hand. None if it must be compiled after all."""
-        header, _, description = recipe.partition(b"\n")
-        once_key, sizes, kept, key, timings = json.loads(header)
-        if not (once := cached_program(once_key, target)) or not (program := cached_program(key, target)):
-            return None
         numbered = {
             n: np.require(weights[x], requirements="C") for n, x in enumerate(outline.parameters) if x in weights
         }
+        program, (once_key, sizes, kept) = restored_program(recipe, numbered, target)
+        if not program or not (once := cached_program(once_key, target)):
+            return None
         *folded, may_merge = run_into_block(once, arrays := list(numbered.values()), sizes)
         if not may_merge:
             return None
         frozen = cls.__new__(cls)
         frozen.program, frozen.arrays = program, [*(_resident(arrays[number]) for number in kept), *folded]
         frozen.parameters = tuple(node for node in outline.parameters if node not in weights)
-        timings = tuple(map(Timing._make, timings))
-        program.origin = Origin(description, target, None, False, timings, True, numbered, len(frozen.arrays), key)
         return frozen
 
     def bind(self, sizes: Mapping[str, int]) -> BoundProgram:
@@ -102,6 +97,23 @@ class _BoundWithWeights(BoundCpuProgram):
 
     def run(self, addresses: Sequence[int], host: HostHandler | None = None) -> None:
         return super().run([*self._weights, *addresses], host)
+
+
+def program_recipe(program: Program, details: object) -> bytes:
+    """Names the cached plan of a program from `fold_constants`. The details are plain data of the caller's."""
+    origin = program.origin
+    assert origin
+    return json.dumps([details, origin.key, origin.timings, origin.folded]).encode() + b"\n" + origin.description
+
+
+def restored_program(recipe: bytes, weights: Mapping[int, Array], target: Target) -> tuple[Program | None, Any]:
+    """The program, unless the cache has lost it, and the details."""
+    header, _, description = recipe.partition(b"\n")
+    details, key, timings, folded = json.loads(header)
+    if program := cached_program(key, target):
+        timings = tuple(map(Timing._make, timings))
+        program.origin = Origin(description, target, None, False, timings, True, weights, folded, key)
+    return program, details
 
 
 def fold_constants(

@@ -12,7 +12,7 @@ from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compiler.frozen import FrozenProgram
 from graphkiln.compiler.stages import may_read_cache
 from graphkiln.frontends.errors import ModelError
-from graphkiln.frontends.model import Condition, Model, Premise
+from graphkiln.frontends.model import Condition, Interface, Model, Premise
 from graphkiln.frontends.signature import Signature
 from graphkiln.ir import Graph, GraphError, ops
 from graphkiln.ir.interpreter import Array
@@ -21,7 +21,7 @@ from graphkiln.runtime import cache
 from graphkiln.serving.kiln.safety import secured
 from graphkiln.serving.sources import Importable
 
-_OUTLINES = "outlines"
+OUTLINES = "outlines"
 
 
 class Compiled(NamedTuple):
@@ -38,9 +38,9 @@ def compiled(model: Model, target: CpuTarget) -> Compiled:
     key = cache.cache_key(
         repr((target, len(model.inputs), len(model.weights))), to_json((model.graph, model.conditions))
     )
-    if (entry := cache.read(_OUTLINES, key)) and (found := _restored(entry, model, target)):
+    if (entry := cache.read(OUTLINES, key)) and (found := _restored(entry, model, target)):
         return found
-    cache.write(_OUTLINES, key, _entry(made := _compiled_anew(model, target)))
+    cache.write(OUTLINES, key, _entry(made := _compiled_anew(model, target)))
     return made
 
 
@@ -72,21 +72,30 @@ def compiled_import(source: Importable, flags: Mapping[int, int], target: CpuTar
         return model if isinstance(model := source.imported(None, flags), str) else compiled(model, target)
     digest, arrays = fingerprint
     key = cache.cache_key(repr((target, sorted(flags.items()))), digest)
-    header, _, entry = (cache.read(_OUTLINES, key) or b"").partition(b"\n")
-    if entry and (found := _restored(entry, _outline(header, source, arrays), target)):
+    header, _, entry = (cache.read(OUTLINES, key) or b"").partition(b"\n")
+    if entry and (found := _restored(entry, read_outline(header, source.interface, arrays), target)):
         return found
     if isinstance(model := source.imported(None, flags), str):
         return model
     made = _compiled_anew(model, target)
+    outline = outline_of(model)
+    numbers = {id(array): number for number, array in enumerate(arrays)}
+    header = outline_text(outline, [numbers[id(weight)] for weight in model.weights])
+    cache.write(OUTLINES, key, b"\n".join([header, _entry(made)]))
+    return made._replace(model=outline)
+
+
+def outline_of(model: Model) -> Model:
     results = [ops.constant(0, output.dtype, output.shape) for output in model.graph.outputs]
-    outline, numbers = Graph(model.graph.parameters, results), {id(array): n for n, array in enumerate(arrays)}
-    weights = [numbers[id(weight)] for weight in model.weights]
-    header = to_json((outline, weights, model.conditions, model.premises, model.is_seeded)).encode()
-    cache.write(_OUTLINES, key, b"\n".join([header, _entry(made)]))
-    return made._replace(model=dataclasses.replace(model, graph=outline, fallbacks=tuple))
+    return dataclasses.replace(model, graph=Graph(model.graph.parameters, results), fallbacks=tuple)
 
 
-def _outline(header: bytes, source: Importable, arrays: Sequence[Array]) -> Model:
-    graph, numbers, conditions, premises, is_seeded = from_json(header.decode())
-    model = Model(graph, source.interface, tuple(arrays[n] for n in numbers), tuple(map(Condition._make, conditions)))
+def outline_text(outline: Model, weights: Sequence[int]) -> bytes:
+    """One line. `weights` numbers them among arrays that the reader has."""
+    return to_json((outline.graph, weights, outline.conditions, outline.premises, outline.is_seeded)).encode()
+
+
+def read_outline(text: bytes, interface: Interface, arrays: Sequence[Array]) -> Model:
+    graph, numbers, conditions, premises, is_seeded = from_json(text.decode())
+    model = Model(graph, interface, tuple(arrays[n] for n in numbers), tuple(map(Condition._make, conditions)))
     return dataclasses.replace(model, premises=tuple(map(Premise._make, premises)), is_seeded=is_seeded)

@@ -15,7 +15,7 @@ from graphkiln.ir import Graph, Node
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.sources import PARAMETER
 from graphkiln.passes.weights.narrowing import PRECISIONS, narrow_weights
-from graphkiln.runtime.calls import on_arrays, run_unobserved
+from graphkiln.runtime.calls import address_of, on_arrays, run_unobserved
 from graphkiln.runtime.files import release_pages, spilled
 from graphkiln.serving.sources import Importable
 
@@ -40,7 +40,7 @@ class AtPrecision:
     def __init__(self, original: Model | Importable, precision: str) -> None:
         self.original, self.precision = original, precision
         # By each one's recipe and the identities of its sources, which the entry keeps alive.
-        self._weights: dict[tuple[object, ...], tuple[Array, list[Array]]] = {}
+        self._weights: dict[str, tuple[Array, list[Array]]] = {}
 
     @property
     def interface(self) -> Interface:
@@ -78,10 +78,8 @@ class AtPrecision:
         return map(self.narrowed, model.fallbacks())
 
     def _made(self, make: Graph, arrays: dict[Node, Array]) -> tuple[Array, ...]:
-        keys: dict[Node, Any] = {}
-        for value in make.outputs:
-            if value.op is not PARAMETER:
-                keys[value] = recipe_of(value, arrays)
+        addresses = {node: address_of(array) for node, array in arrays.items()}
+        keys = {value: recipe_of(value, addresses) for value in make.outputs if value.op is not PARAMETER}
         if missing := [value for value, key in keys.items() if key not in self._weights]:
             given = [np.require(arrays[weight], requirements="C") for weight in make.parameters]
             results = run_unobserved(

@@ -10,8 +10,9 @@ from graphkiln.frontends.step_layout import StepInputs
 from graphkiln.ir.interpreter import Array
 from graphkiln.runtime.calls import aligned_zeros
 from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inputs
-from graphkiln.serving.generation.programs import Programs, Step
+from graphkiln.serving.generation.programs import Programs
 from graphkiln.serving.generation.settings import Filters
+from graphkiln.serving.generation.steps import Step
 
 _CAPACITY_STEP = 64  # The cache holds its tokens, rounded up to this.
 _LONGEST_PIECE = 512  # of a prompt, which bounds its activations
@@ -65,7 +66,7 @@ class Cache:
     def _clear(self, batch: int, source: Sequence[Array]) -> None:
         self._states, self._tokens, self._source = [], np.zeros((0, batch), np.int64), source
         step, layout = self._step(), self._layout
-        nodes = layout.inputs(step.model.inputs)
+        nodes = layout.inputs(step.outline.inputs)
         lengths = [] if layout.sources < 2 else [source[0].shape[1]]
 
         def shape_of(node_shape: Sequence[object], free: Sequence[int]) -> list[int]:

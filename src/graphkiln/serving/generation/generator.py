@@ -14,15 +14,14 @@ from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.fallbacks import HostOp
-from graphkiln.frontends.model import Model
-from graphkiln.frontends.step_layout import StepLayout
 from graphkiln.serving.generation.cache import Cache
-from graphkiln.serving.generation.programs import Programs, Tracer, saved_steps
+from graphkiln.serving.generation.programs import Programs
 from graphkiln.serving.generation.requests import request_for
+from graphkiln.serving.generation.steps import Steps
 from graphkiln.serving.kiln.privacy import portable_model
-from graphkiln.serving.kiln.reader import load_model
+from graphkiln.serving.kiln.reader import KilnFile
 from graphkiln.serving.kiln.writer import save_model
-from graphkiln.serving.precision import AtPrecision, require_known
+from graphkiln.serving.precision import require_known
 
 
 class Generated(NamedTuple):
@@ -50,16 +49,21 @@ class Generator(Inspectable):
         if max_length is not None and (not isinstance(max_length, int) or max_length < 2):
             raise ValueError(f"max_length must be a whole number above 1, not {max_length!r}")
         if isinstance(model, str | os.PathLike):
-            tracer, layout, own = _opened(Path(model), max_length)
+            try:
+                self._open(Steps.saved(file := KilnFile(Path(model)), max_length), file.precision, precision, threads)
+            except ModelError as error:
+                raise ModelError(f"Cannot open {model}: {error}.") from error.__cause__
         else:
             from graphkiln.frontends.torch.language_models import LanguageModel
 
             source = LanguageModel(model, max_length, has_narrow_cache=bool(precision))
-            tracer, layout, own = source.step, source.layout, None
+            self._open(Steps(source.step, source.layout), None, precision, threads)
+
+    def _open(self, steps: Steps, own: str | None, precision: str | None, threads: int | None) -> None:
         if own and precision not in (None, own):
             raise ValueError(f"The file holds {own} weights. Make {precision} ones from the original model.")
-        self.precision, self.max_length = precision or own, layout.max_length
-        self._programs = Programs(tracer if self.precision == own else _narrowing(tracer, precision), layout, threads)
+        self.precision, self.max_length = precision or own, steps.layout.max_length
+        self._programs = Programs(steps.narrowed(precision) if precision and not own else steps, threads)
 
     @property
     def name(self) -> str:
@@ -90,9 +94,8 @@ class Generator(Inspectable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, atomically. It opens with `Generator(path)`, which needs no PyTorch."""
-        for batch, is_prompt in itertools.product((1, 2), (False, True)):
-            self._programs.step(batch, is_prompt)
-        first, *others = (model for _, model in sorted(self._programs.traced.items()) if model)
+        kinds = [kind for kind in itertools.product((1, 2), (False, True)) if self._programs.step(*kind)]
+        first, *others = filter(None, (self._programs.steps.traced(batch > 1, is_prompt) for batch, is_prompt in kinds))
         interface = others[-1].interface._replace(metadata=self._programs.layout.metadata())  # It has most free sizes.
         whole = dataclasses.replace(first, interface=interface, fallbacks=functools.partial(tuple, others))
         save_model(portable_model(whole), Path(path), f"graphkiln {__version__}")
@@ -109,24 +112,3 @@ class Generator(Inspectable):
 
     def __reduce__(self) -> Any:
         raise TypeError("A Generator cannot be pickled or copied. Save it, and open the file in the other process.")
-
-
-def _opened(path: Path, max_length: int | None) -> tuple[Tracer, StepLayout, str | None]:
-    try:
-        model = load_model(path)
-        layout = StepLayout.of(model.interface.metadata)
-    except ModelError as error:
-        raise ModelError(f"Cannot open {path}: {error}.") from error.__cause__
-    return saved_steps(model), layout._replace(max_length=max_length or layout.max_length), model.precision
-
-
-def _narrowing(tracer: Tracer, precision: Any) -> Tracer:
-    narrower: list[AtPrecision] = []
-
-    def narrowed(is_batched: bool, is_prompt: bool) -> Model | None:
-        if not (model := tracer(is_batched, is_prompt)):
-            return None
-        narrower[:] = narrower or [AtPrecision(model, precision)]
-        return narrower[0].narrowed(model)
-
-    return narrowed

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,12 @@ VERSION = 1
 LONGEST_MANIFEST = 1 << 27
 _HEADER = struct.Struct("<8sIIQQ")  # magic, version, the manifest's checksum, its offset and its length
 _ALIGNMENT = 64
+
+
+class Contents(NamedTuple):
+    manifest: dict[str, Any]
+    extents: list[Array]  # the bytes of each tensor
+    text: bytes  # of the manifest, which holds the tensors' checksums
 
 
 def write_container(file: BinaryIO, manifest: dict[str, Any], tensors: Sequence[Array]) -> None:
@@ -47,8 +53,8 @@ def is_container(model: Path | bytes) -> bool:
         return model.suffix.lower() == ".kiln" or is_container(file.read(len(MAGIC)))
 
 
-def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
-    """The manifest, and the bytes of each tensor. They do not change if the file does."""
+def read_container(model: Path | bytes) -> Contents:
+    """They do not change if the file does."""
     data = np.frombuffer(mapped(model) if isinstance(model, Path) else model, np.uint8)
     if not MAGIC.startswith(data[: len(MAGIC)].tobytes()):
         raise ModelError("this is not a .kiln file, or it was copied as text: it does not start with the signature")
@@ -77,4 +83,4 @@ def read_container(model: Path | bytes) -> tuple[dict[str, Any], list[Array]]:
             extent[2] for extent in manifest["extents"]
         ]:
             raise ModelError("the file is damaged: a tensor does not match its checksum")
-    return manifest, tensors
+    return Contents(manifest, tensors, text)

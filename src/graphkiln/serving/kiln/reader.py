@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.errors import MALFORMED, ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
 from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise
@@ -43,18 +45,42 @@ _HOST_ATTRIBUTES = {"host": {"name": "text", "call": "text", "sizes": "sizes"}}
 
 
 def load_model(file: Path | bytes) -> Model:
-    with _well_formed():
-        return described_model(*read_container(file))
+    return KilnFile(file).model
+
+
+class KilnFile:
+    """A file whose graphs are read only on demand."""
+
+    @collector_paused()
+    def __init__(self, file: Path | bytes) -> None:
+        with _well_formed():
+            self._manifest, self.extents, self._text = read_container(file)
+            self.interface, self.precision = _about(self._manifest)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self._text).hexdigest()
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return described_model(self._manifest, self.extents)
+
+
+def _about(manifest: Any) -> tuple[Interface, str | None]:
+    """The interface and the precision."""
+    if not 1 <= (opset := _typed(manifest["opset"], int)) <= OPSET:
+        raise ModelError(f"the file uses op set {opset}, and this graphkiln reads 1 to {OPSET}. Upgrade graphkiln")
+    metadata = {key: _typed(text, str) for key, text in manifest["metadata"].items()}
+    interface = Interface(_each(_port, manifest["inputs"]), _each(_port, manifest["outputs"]), metadata)
+    return interface, manifest.get("precision") and _among(PRECISIONS, manifest["precision"])
 
 
 def described_model(manifest: Any, extents: list[Array], allows_host_ops: bool = False) -> Model:
     """A host op can call any PyTorch operator, so only a pickle, which is trusted anyway, may hold one."""
     with _well_formed():
-        if not 1 <= (opset := _typed(manifest["opset"], int)) <= OPSET:
-            raise ModelError(f"the file uses op set {opset}, and this graphkiln reads 1 to {OPSET}. Upgrade graphkiln")
+        _, precision = _about(manifest)
         reader = _Reader(manifest["sizes"], extents, allows_host_ops)
         usual = reader.model(manifest, range(_count(manifest["weights"], len(extents))))
-        precision = manifest.get("precision") and _among(PRECISIONS, manifest["precision"])
     # Most files never meet the sizes that their fallbacks are for, and open sooner without them.
     fallbacks = _fallback_reader(manifest, extents, usual.weights, allows_host_ops)
     return dataclasses.replace(usual, fallbacks=fallbacks, precision=precision)
@@ -210,7 +236,7 @@ class _Reader:
 
     def model(self, manifest: Mapping[str, Any], weight_extents: Sequence[int]) -> Model:
         graph = self._graph(manifest["graph"])
-        inputs, outputs = _each(_port, manifest["inputs"]), _each(_port, manifest["outputs"])
+        inputs, outputs, _ = interface = _about(manifest)[0]
         first_weight = len(graph.parameters) - _count(len(weight_extents), len(graph.parameters) - len(inputs))
         between = [parameter.type for parameter in graph.parameters[len(inputs) : first_weight]]
         require(between in ([], [_SEED]), "a parameter has no value")
@@ -219,7 +245,6 @@ class _Reader:
             require(port.dtype is node.dtype, f"{port.name!r:.80} is declared with another dtype than it has")
         for (name, _, shape), node in zip(inputs, graph.parameters, strict=False):
             require(shape is None or len(shape) == node.rank, f"{name!r:.80} is declared with another rank")
-        interface = Interface(inputs, outputs, {key: _typed(text, str) for key, text in manifest["metadata"].items()})
         weights = tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:])))
         premises = _each(functools.partial(_premise, graph, inputs), manifest.get("premises", []))
         model = Model(graph, interface, weights, _each(self._condition, manifest["conditions"]))
