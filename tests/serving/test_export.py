@@ -117,9 +117,9 @@ def test_an_op_that_pytorch_runs_is_reported_and_cannot_be_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_model_that_changes_its_buffers_is_refused():
-    with pytest.raises(graphkiln.Unsupported, match=r"changes its .*Call eval"):
-        graphkiln.export(convolutional().train(), torch.randn(2, 3, 8, 8))
+def test_batch_norm_in_training_mode_warns():
+    with pytest.warns(UserWarning, match=r"will update running_mean.*call eval"):
+        graphkiln.export(nn.BatchNorm1d(3), torch.randn(2, 3))
 
 
 def test_one_example_for_two_inputs():

@@ -70,7 +70,7 @@ def test_every_truncation_and_flipped_bit_is_named(tmp_path):
 
 def test_a_newer_file_asks_for_an_upgrade():
     refused(WHOLE[:8] + struct.pack("<I", 2) + WHOLE[12:], "format version 2.*Upgrade")
-    refused(with_manifest(WHOLE, manifest_of(WHOLE) | {"opset": 3}), "op set 3.*Upgrade")
+    refused(with_manifest(WHOLE, manifest_of(WHOLE) | {"opset": 4}), "op set 4.*Upgrade")
 
 
 def test_saving_is_atomic_and_spares_an_open_session(tmp_path, monkeypatch):

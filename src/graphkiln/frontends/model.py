@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.interpreter import Array, HostHandler
-from graphkiln.ir.symbolic import Size
+from graphkiln.ir.symbolic import Size, hint_of
 
 _ONNX_NAMES = {DType.F32: "float", DType.F64: "double"}
 
@@ -78,6 +80,8 @@ class Model:
     precision: str | None = None  # that its weights have been narrowed to
     premises: tuple[Premise, ...] = ()
     is_seeded: bool = False  # Each session draws the same sequence of random numbers.
+    # The first values of its state. That is its last inputs, and its last outputs are their values for the next call.
+    states: tuple[Array, ...] = ()
 
     def refusal(self, arrays: Sequence[Array]) -> str | None:
         """Why the values of these inputs do not suit the graph, if they do not."""
@@ -99,12 +103,26 @@ class Model:
         return self.graph.parameters[: len(self.interface.inputs)]
 
     @property
+    def results(self) -> tuple[Node, ...]:
+        """The outputs that a caller gets."""
+        return self.graph.outputs[: len(self.graph.outputs) - len(self.states)]
+
+    @property
     def weight_nodes(self) -> tuple[Node, ...]:
         return self.graph.parameters[len(self.graph.parameters) - len(self.weights) :]
 
     @property
     def takes_seed(self) -> bool:
         return len(self.inputs) + len(self.weights) < len(self.graph.parameters)
+
+
+def blank_state(node: Node) -> Array:
+    """Zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), node.dtype.numpy), [hint_of(size) for size in node.shape])
+
+
+def is_blank(state: Array) -> bool:
+    return not any(state.strides) and not any(state.flat[:1].tobytes())
 
 
 def typical_size(axis: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from graphkiln.ir import Graph, Node, Ref, ops
+from graphkiln.ir.library.indexing import put_rows
 from graphkiln.ir.ops.collectives import HOSTED
 from graphkiln.ir.ops.control import CONTROL
 from graphkiln.ir.ops.effects import ASSIGN, CHECK, LOAD
@@ -12,7 +13,18 @@ from graphkiln.ir.ops.maps import COPY, LE, SELECT
 from graphkiln.ir.ops.reductions import BUCKET, SEGMENT_REDUCE
 from graphkiln.ir.ops.sources import CONSTANT, IOTA, PARAMETER
 from graphkiln.ir.ops.updates import STORED_ROWS, UPDATED
-from graphkiln.ir.ops.views import BROADCAST, GATHER, RESHAPE, TRANSPOSE, axis_symbol, flatten, source_index, view_chain
+from graphkiln.ir.ops.views import (
+    BROADCAST,
+    GATHER,
+    PLACE,
+    RESHAPE,
+    TRANSPOSE,
+    axis_symbol,
+    flatten,
+    source_index,
+    view_chain,
+    without_reshapes,
+)
 from graphkiln.ir.symbolic import Shape, Size, Symbol, at_most, of_atom
 
 
@@ -37,6 +49,21 @@ def _put_rows(node: Node) -> tuple[Node, Node, Node] | None:
     is_scatter = winners.op is SEGMENT_REDUCE and [x.op for x in winners.inputs] == [IOTA, BUCKET]
     is_put = takes_rows and is_scatter and zero.op is CONSTANT and zero.attrs["value"] == 0
     return (base, rows, winners) if is_put and winners.attrs["combiner"] == "max" else None
+
+
+def _slice_as_rows(value: Node, state: Node) -> Node:
+    """Assigning to a slice of one axis is a replacement of rows too."""
+    node = without_reshapes(value)
+    if node.op is not PLACE or without_reshapes(node.inputs[0]) is not state:
+        return value
+    (base, part), starts, steps = node.inputs, node.attrs["starts"], node.attrs["steps"]
+    axes = [n for n, size in enumerate(base.shape) if (starts[n], steps[n], part.shape[n]) != (0, 1, size)]
+    if len(axes) != 1:
+        return value
+    order = [axis := axes[0], *(n for n in range(base.rank) if n != axis)]
+    targets = ops.iota((part.shape[axis],)) * steps[axis] + ops.size_value(starts[axis])
+    rows = put_rows(ops.transpose(base, order), targets, ops.transpose(part, order))
+    return ops.transpose(rows, ops.inverse_order(order))
 
 
 def _rearranged_from(node: Node) -> Node | None:
@@ -96,7 +123,7 @@ def with_state(graph: Graph, following: Mapping[Node, Node], is_atomic: bool = T
     """
     effects = ops.Effects()
     refs = {x: PARAMETER(**{**x.attrs, "type": Ref(x.tensor)}) for x in graph.parameters if x in following}
-    values = {x: ops.reshape(following[x], x.shape) for x in refs}
+    values = {x: ops.reshape(_slice_as_rows(following[x], x), x.shape) for x in refs}
     writes = {node: write for x in refs for node, write in _partial_write(values[x], x).items()}
     whole = Graph(graph.parameters, [*graph.outputs, *values.values()], graph.effects)
     early, checks = _stored_at_once(whole, writes, is_atomic)

@@ -14,6 +14,8 @@ def export(
 ) -> Session:
     """Compiles a model for inference, on a snapshot of its weights. Once saved, the session needs no PyTorch.
 
+    Buffers that the model changes become the session's state. See `Session.new_state`.
+
     Args:
         model: A module, usually in `eval` mode, or a function.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Each tensor among them becomes

@@ -28,7 +28,7 @@ def shortcuts(binding: Binding, arrays: Sequence[Array]) -> tuple[Shortcut, Shor
     """One for a dict of inputs, and one for a tuple. `arrays` are those of a call that the binding serves."""
     model, frozen = binding.model, binding.program
     is_small = binding.passed_bytes <= _MOST_COPIED_BYTES and binding.bound.workspace_bytes <= _MOST_WORKSPACE_BYTES
-    if not is_small or model.takes_seed or frozen.program.has_late_outputs:
+    if not is_small or model.takes_seed or model.states or frozen.program.has_late_outputs:
         return no_shortcut, no_shortcut
     inputs = [allocate() for allocate in array_allocators(model.inputs, binding.sizes)]
     outputs = [allocate() for allocate in array_allocators(model.graph.outputs, binding.sizes)]

@@ -17,6 +17,7 @@ from graphkiln.frontends.signature import Signature
 from graphkiln.ir import Graph, GraphError, ops
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.serialization import from_json, to_json
+from graphkiln.passes.state import with_state
 from graphkiln.runtime import cache
 from graphkiln.serving.kiln.safety import secured
 from graphkiln.serving.sources import Importable
@@ -35,9 +36,8 @@ class Compiled(NamedTuple):
 def compiled(model: Model, target: CpuTarget) -> Compiled:
     if not may_read_cache(target):
         return _compiled_anew(model, target)
-    key = cache.cache_key(
-        repr((target, len(model.inputs), len(model.weights))), to_json((model.graph, model.conditions))
-    )
+    counts = len(model.inputs), len(model.states), len(model.weights)
+    key = cache.cache_key(repr((target, counts)), to_json((model.graph, model.conditions)))
     if (entry := cache.read(OUTLINES, key)) and (found := _restored(entry, model, target)):
         return found
     cache.write(OUTLINES, key, _entry(made := _compiled_anew(model, target)))
@@ -56,9 +56,19 @@ def _restored(entry: bytes, model: Model, target: CpuTarget) -> Compiled | None:
     return Compiled(model, list(map(Condition._make, from_json(conditions.decode()))), program) if program else None
 
 
+def runnable(model: Model) -> tuple[Graph, list[Condition]]:
+    """Its graph with bounds checks and with its state as refs, and the conditions that those checks add."""
+    graph, conditions = secured(model.graph)
+    if model.states:
+        results, following = graph.outputs[: len(model.results)], graph.outputs[len(model.results) :]
+        states = dict(zip(model.inputs[-len(following) :], following, strict=True))
+        graph = with_state(Graph(graph.parameters, results, graph.effects), states)
+    return graph, conditions
+
+
 def _compiled_anew(model: Model, target: CpuTarget) -> Compiled:
     try:
-        graph, conditions = secured(model.graph)
+        graph, conditions = runnable(model)
         Signature(model, conditions)
     except GraphError as error:
         raise ModelError(f"the graph is not sound: {error}") from None

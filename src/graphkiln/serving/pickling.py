@@ -40,7 +40,7 @@ def state_of(source: Model | Importable) -> dict[str, Any]:
         (to_json((variant.graph, variant.conditions)), _plain_interface(variant.interface), variant.weights)
         for variant in (model, *model.fallbacks())
     ]
-    return {"format": "ir", "graphs": graphs, "precision": model.precision}
+    return {"format": "ir", "graphs": graphs, "precision": model.precision, "states": model.states}
 
 
 def source_of(state: dict[str, Any]) -> Model | Importable:
@@ -48,7 +48,7 @@ def source_of(state: dict[str, Any]) -> Model | Importable:
         return at_precision(_onnx_model(state), state["precision"])
     if state["format"] == "kiln":
         return _with_host(on_disk(described_model(state["manifest"], state["tensors"], allows_host_ops=True)))
-    usual, *fallbacks = (_ir_model(state["precision"], *graph) for graph in state["graphs"])
+    usual, *fallbacks = (_ir_model(state, *graph) for graph in state["graphs"])
     return _with_host(on_disk(dataclasses.replace(usual, fallbacks=functools.partial(tuple, fallbacks))))
 
 
@@ -62,9 +62,10 @@ def _with_host(model: Model) -> Model:
     return dataclasses.replace(model, **changes)
 
 
-def _ir_model(precision: str | None, text: str, interface: Any, weights: Any) -> Model:
+def _ir_model(state: dict[str, Any], text: str, interface: Any, weights: Any) -> Model:
     graph, conditions = from_json(text)
-    return Model(graph, _interface(*interface), weights, tuple(map(Condition._make, conditions)), precision=precision)
+    model = Model(graph, _interface(*interface), weights, tuple(map(Condition._make, conditions)))
+    return dataclasses.replace(model, precision=state["precision"], states=state.get("states", ()))
 
 
 def _plain_interface(interface: Interface) -> Any:

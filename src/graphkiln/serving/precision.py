@@ -51,6 +51,10 @@ class AtPrecision:
         return () if isinstance(self.original, Model) else self.original.optional
 
     @property
+    def states(self) -> tuple[Array, ...]:
+        return self.original.states if isinstance(self.original, Model) else ()
+
+    @property
     def about(self) -> Mapping[str, Any]:
         return {} if isinstance(self.original, Model) else self.original.about
 

@@ -15,8 +15,7 @@ from graphkiln.frontends.signature import Signature
 from graphkiln.ir.interpreter import Array
 from graphkiln.ir.symbolic import evaluate
 from graphkiln.runtime.calls import BindingCache, BoundCall, on_arrays
-from graphkiln.serving.kiln.safety import secured
-from graphkiln.serving.outlines import Compiled
+from graphkiln.serving.outlines import Compiled, runnable
 
 if TYPE_CHECKING:
     from graphkiln.serving.gpu_models import GpuModel
@@ -29,12 +28,12 @@ class Binding(BoundCall[Array]):
     """A runner at one set of input shapes."""
 
     def __init__(self, model: Model, program: FrozenProgram, sizes: Mapping[str, int], draw: Draw) -> None:
-        convention = on_arrays(model.graph.outputs, host=model.host)
+        convention = on_arrays(model.results, host=model.host)
         if model.takes_seed:
             convention = convention._replace(draw_seed=lambda: np.array(draw(), np.int64))
         super().__init__(program.bind(sizes), convention)
         self.model, self.program, self.sizes = model, program, sizes
-        known_outputs = () if program.program.has_late_outputs else model.graph.outputs
+        known_outputs = () if program.program.has_late_outputs else model.results
         self.passed_bytes = sum(evaluate(node.tensor.nbytes, sizes) for node in (*model.inputs, *known_outputs))
         if (needed := self.bound.workspace_bytes + self.passed_bytes) > MEMORY_BYTES:
             raise MemoryError(f"These sizes need {needed:,} bytes, and the machine has {MEMORY_BYTES:,}.")
@@ -57,7 +56,7 @@ class Runner:
 
         model = self._whole()
         assert isinstance(model, Model)
-        return gpu_models(model, secured(model.graph)[0], self._draw)
+        return gpu_models(model, runnable(model)[0], self._draw)
 
     def binding_for(self, arrays: Sequence[Array]) -> Binding | str:
         """Gives the reason, if the graph does not hold for these inputs."""

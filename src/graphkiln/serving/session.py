@@ -42,6 +42,7 @@ from graphkiln.serving.precision import AtPrecision, at_precision, require_known
 from graphkiln.serving.runner import Binding
 from graphkiln.serving.sources import Given, Importable, opened
 from graphkiln.serving.specializations import Specializations
+from graphkiln.serving.state import State
 
 _REPEATS_FOR_A_SHORTCUT = 4
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -97,12 +98,15 @@ class Session(Inspectable, OnnxRuntimeMethods):
 
     def __getstate__(self) -> dict[str, Any]:
         added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}  # by a subclass
-        return with_version({**state_of(self._source), "threads": self._threads, "attributes": added})
+        buffers = {"buffers": self.state.state_dict()} if self._states else {}
+        return with_version({**state_of(self._source), **buffers, "threads": self._threads, "attributes": added})
 
     def __setstate__(self, state: dict[str, Any] | Importable) -> None:
         """The first release pickled an ONNX model as the object that it is."""
         if isinstance(state, dict):
             self._open(source_of(without_version(state)), state.get("threads"))
+            if "buffers" in state:
+                self.state.load_state_dict(state["buffers"])
             vars(self).update(state.get("attributes", {}))
         else:
             self._open(state, None)
@@ -112,7 +116,10 @@ class Session(Inspectable, OnnxRuntimeMethods):
         self._source, self._threads = source, threads
         self._optional, self._about = ((), {}) if isinstance(source, Model) else (source.optional, source.about)
         self._variants: dict[frozenset[str], Session] = {}  # by the optional inputs that they take
-        self._inputs, self._outputs, self._metadata = source.interface
+        self._states = source.states if isinstance(source, Model | AtPrecision) else ()
+        self._ports, outputs, self._metadata = source.interface  # with the state's
+        self._inputs, self._outputs = (ports[: len(ports) - len(self._states)] for ports in (self._ports, outputs))
+        self._state = self.new_state() if self._states else None
         self._positions = {port.name: position for position, port in enumerate(self._outputs)}
         self._graphs = Specializations(source, threads)
         self._latest: Binding | None = None
@@ -126,6 +133,8 @@ class Session(Inspectable, OnnxRuntimeMethods):
 
     def _forget_threads(self) -> None:
         self._graphs.lock = threading.Lock()
+        if self._state:
+            self._state.lock = threading.Lock()
         self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
 
     @property
@@ -138,13 +147,23 @@ class Session(Inspectable, OnnxRuntimeMethods):
         """None if it is the model's own."""
         return self._source.precision if isinstance(self._source, Model | AtPrecision) else None
 
+    def new_state(self) -> State:
+        """For one sequence of calls, such as a stream. It has its own copy of the buffers that the model changes."""
+        return State(self._run_on, self._ports, self._states)
+
+    @property
+    def state(self) -> State:
+        """The one that the session's own calls use."""
+        return self._state or self.new_state()
+
     def errors_against_original(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, float]:
         """What `precision` costs each output of a call. It is empty without the original, as for a `.kiln` file."""
         if not isinstance(self._source, AtPrecision):
             return {}
         arrays = list(map(as_array, self._inputs, in_order(self._inputs, args, kwargs)))
         sessions = self, Session.of(self._source.original, self._threads)
-        narrow, original = (dict(zip(self._positions, x._execute(arrays), strict=True)) for x in sessions)
+        results = (x._execute([*arrays, *self.state.state_dict().values()]) for x in sessions)
+        narrow, original = (dict(zip(self._positions, outputs, strict=True)) for outputs in results)
         return precision_errors(narrow, original)
 
     def get_inputs(self) -> list[Port]:
@@ -212,28 +231,35 @@ class Session(Inspectable, OnnxRuntimeMethods):
     def _deferred(self, names: Sequence[str] | None, given: Sequence[Any]) -> Callable[[], list[Any]]:
         if not (device := gpu_of(given)):
             arrays = [array.copy() for array in map(as_array, self._inputs, given)]
-            return functools.partial(self._run_arrays, names, arrays, any(map(is_tensor, given)))
+            run = functools.partial(self._run, names, arrays)
+            return (lambda: _tensors(run())) if any(map(is_tensor, given)) else run
         from graphkiln.serving.gpu_models import on_callers_stream
 
         copies = [value.detach().clone() if is_tensor(value) else copy.deepcopy(value) for value in given]
         return on_callers_stream(device, functools.partial(self._run, names, copies))
 
     def _run(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
+        return self._state.run_in_order(names, given) if self._state else self._run_on(names, given)
+
+    def _run_on(self, names: Sequence[str] | None, given: Sequence[Any]) -> list[Any]:
+        """Any buffers follow the inputs."""
         if device := gpu_of(given):
             return self._named(names, self._execute_on_gpu(given, device))
-        return self._run_arrays(names, list(map(as_array, self._inputs, given)), any(map(is_tensor, given)))
+        arrays = list(map(as_array, self._ports, given))
+        outputs: list[Any] = self._by_position(tuple(arrays)) or self._execute(arrays)
+        return self._named(names, _tensors(outputs) if any(map(is_tensor, given)) else outputs)
 
     def _execute_on_gpu(self, given: Sequence[Any], device: str) -> list[Any]:
         from graphkiln.serving.gpu_models import stand_in
 
-        inputs = [x if is_tensor(x) else as_array(port, x) for port, x in zip(self._inputs, given, strict=True)]
+        inputs = [x if is_tensor(x) else as_array(port, x) for port, x in zip(self._ports, given, strict=True)]
         arrays = [value if isinstance(value, np.ndarray) else stand_in(value) for value in inputs]
-        require_declared(self._inputs, arrays)
+        require_declared(self._ports, arrays)
         # Only a model whose structure its inputs decide needs their values on the host.
         general = self._graphs.general
         binding = None if isinstance(general, str) or general.model.deciding_inputs else general.binding_for(arrays)
         if not isinstance(binding, Binding):
-            binding = self._graphs.binding_for(list(map(as_array, self._inputs, given)))
+            binding = self._graphs.binding_for(list(map(as_array, self._ports, given)))
         runner = next(runner for runner in self._graphs.runners if runner.model is binding.model)
         self._reported, outputs = runner.on_gpu(device).run(inputs, binding.sizes)
         return outputs
@@ -243,16 +269,8 @@ class Session(Inspectable, OnnxRuntimeMethods):
             raise InputError(f"The outputs {names!r} are not a list of the model's, which are {list(self._positions)}.")
         return [outputs[self._positions[name]] for name in names] if names else outputs
 
-    def _run_arrays(self, names: Sequence[str] | None, arrays: list[Array], gives_tensors: bool) -> list[Any]:
-        outputs: list[Any] = self._by_position(tuple(arrays)) or self._execute(arrays)
-        if gives_tensors:
-            from graphkiln.frontends.torch.aten.arrays import to_tensor
-
-            outputs = list(map(to_tensor, outputs))
-        return self._named(names, outputs)
-
     def _execute(self, arrays: list[Array]) -> list[Array]:
-        require_declared(self._inputs, arrays)
+        require_declared(self._ports, arrays)
         if (binding := self._graphs.binding_for(arrays)) is not self._latest:
             self._latest, self._repeats = binding, 0
             self._by_name = self._by_position = no_shortcut
@@ -280,13 +298,16 @@ class Session(Inspectable, OnnxRuntimeMethods):
         return report_of(bound, fallbacks, self._graphs.compilations, recompiles=recompiles)
 
     def verdict(self, args: Sequence[Any], kwargs: dict[str, Any], eager: Callable[..., Any] | None) -> Any:
+        def trial(*inputs: Any, **named: Any) -> Any:
+            return (self._state.copy() if self._state else self)(*inputs, **named)
+
         if eager is not None:
             from graphkiln.diagnostics.checking.trials import check_against_module
 
-            return check_against_module(self, eager, args, kwargs, is_narrowed=bool(self.precision))
+            return check_against_module(trial, eager, args, kwargs, is_narrowed=bool(self.precision))
         from graphkiln.diagnostics.checking.verdict import verdict_against_interpreter
 
-        verdict = verdict_against_interpreter(lambda: self(*args, **kwargs))
+        verdict = verdict_against_interpreter(lambda: trial(*args, **kwargs))
         return replace(verdict, precision_errors=self.errors_against_original(args, kwargs))
 
     def __repr__(self) -> str:
@@ -296,6 +317,12 @@ class Session(Inspectable, OnnxRuntimeMethods):
 
 def _copies(ports: Iterable[Port]) -> list[Port]:
     return [port._replace(shape=port.shape and list(port.shape)) for port in ports]
+
+
+def _tensors(arrays: list[Array]) -> list[Any]:
+    from graphkiln.frontends.torch.aten.arrays import to_tensor
+
+    return list(map(to_tensor, arrays))
 
 
 def _reporting(run: Callable[[], list[Any]], callback: Callable[..., object], user_data: Any) -> list[Any]:

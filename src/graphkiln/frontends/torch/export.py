@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from graphkiln.compat.aot_autograd import export_hooks_removed
 from graphkiln.compat.dispatch import FakeTensorMode
 from graphkiln.compat.dynamo import ConstantSource
 from graphkiln.compiler.driver import collector_paused
-from graphkiln.frontends.model import Condition, Interface, Model, Port
+from graphkiln.frontends.model import Condition, Interface, Model, Port, blank_state
 from graphkiln.frontends.signature import takes_shapes
 from graphkiln.frontends.size_constraints import Guard
 from graphkiln.frontends.torch import specialization
@@ -138,7 +139,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
     fallbacks, tried, paths = list[Model](), set[object](), itertools.count(1)
     while pending and len(tried) < _MOST_FALLBACKS:
         if (example := pending.pop(0)).path == _NEW_PATH:
-            sizes = [tuple(tensor.shape) for tensor in example.tensors]
+            sizes = [tuple(tensor.shape) for tensor in (*example.tensors, *general.states)]
             is_served = any(takes_shapes(known, sizes) for known in (general, *fallbacks))
             if is_served or (example := example._replace(path=next(paths))).path > _MOST_PATHS:
                 continue
@@ -196,15 +197,15 @@ def _traced(
             special = fakes.special_sizes(program.graph_module, comparisons, model.conditions)
     reason = "the model treats a size of one apart, and could not be exported for these sizes"
     conditions = (*model.conditions, *(Condition(of_atom(atom) - 2, reason) for atom, size in special if size == 1))
-    examples = []
+    examples, inputs = [], model.inputs[: len(example.dims)]  # without the state
     for atom, size in special:
         small = dict.fromkeys(tied_to(atom, model.conditions, fakes.example_sizes), size)
-        sizes = [tuple(substitute(extent, small) for extent in node.shape) for node in model.inputs]
+        sizes = [tuple(substitute(extent, small) for extent in node.shape) for node in inputs]
         if all(evaluate(extent, fakes.example_sizes) >= 0 for shape in sizes for extent in shape):
             examples.append(example.fixing(sizes, fakes.example_sizes))
     for slack, _ in fakes.outcomes(comparisons or ()):
         for values in breaking(slack, fakes.example_sizes):
-            moved = example.with_shapes([evaluate(extent, values) for extent in node.shape] for node in model.inputs)
+            moved = example.with_shapes([evaluate(extent, values) for extent in node.shape] for node in inputs)
             examples.append(moved._replace(path=_NEW_PATH))
     return dataclasses.replace(model, conditions=conditions), examples
 
@@ -406,26 +407,55 @@ def _imported(program: ExportedProgram, fakes: _Fakes, snapshots: Snapshots) -> 
         spec for spec, example in zip(signature.input_specs, examples, strict=True) if isinstance(example, torch.Tensor)
     ]
     *parameters, seed = imported.graph.parameters
-    for position, _ in imported.mutations:
-        if (spec := signature.input_specs[position]).kind is not InputKind.USER_INPUT:
-            raise Unsupported(f"the model changes its {spec.target}, but a session's weights are fixed. Call eval()")
-    outputs = _outputs(program, imported)
-    used = set(Graph([], list(outputs.values()), imported.graph.effects).nodes)
-    state = {**program.state_dict, **program.constants}
-    inputs, weights = {}, {}
+    written = {signature.input_specs[at].target: imported.graph.outputs[number] for at, number in imported.mutations}
+    written.pop(None, None)  # The caller's inputs stay as they are.
+    if not (outputs := _outputs(program, imported)) and not written:
+        raise Unsupported("the model returns no tensor")
+    used = set(Graph([], [*outputs.values(), *written.values()], imported.graph.effects).nodes)
+    own: dict[Any, Any] = {**program.state_dict, **program.constants}
+    inputs, states, weights, needed = {}, {}, {}, {}
     for spec, node in zip(tensors, parameters, strict=True):
         if spec.kind is InputKind.USER_INPUT:
             require_supported(examples[signature.input_specs.index(spec)])
             inputs[spec.arg.name] = node
+        elif spec.target in written:
+            states[str(spec.target)], needed[spec.target] = node, own[spec.target]
         elif node in used:
-            weights[node] = _snapshot(state[spec.target], node, snapshots)
-    labels = dict(fakes.labels)
-    ports = (tuple(_port(name, node, labels) for name, node in nodes.items()) for nodes in (inputs, outputs))
-    graph = Graph(
-        [*inputs.values(), *[seed] * (seed in used), *weights], list(outputs.values()), imported.graph.effects
-    )
-    interface = Interface(next(ports), next(ports), {})
-    return Model(graph, interface, tuple(weights.values()), tuple(fakes.conditions()), host=run_host_op)
+            weights[node], needed[spec.target] = _snapshot(own[spec.target], node, snapshots), own[spec.target]
+    _review_state(states.keys(), needed)
+    following = {name: ops.reshape(written[name], node.shape) for name, node in states.items()}
+    labels, sides = dict(fakes.labels), ([*inputs.items(), *states.items()], [*outputs.items(), *following.items()])
+    ports = (tuple(_port(name, node, labels) for name, node in side) for side in sides)
+    parameters = [*inputs.values(), *states.values(), *[seed] * (seed in used), *weights]
+    graph = Graph(parameters, [*outputs.values(), *following.values()], imported.graph.effects)
+    interface, conditions = Interface(next(ports), next(ports), {}), tuple(fakes.conditions())
+    first = tuple(_first_state(own[name], node, snapshots) for name, node in states.items())
+    return Model(graph, interface, tuple(weights.values()), conditions, host=run_host_op, states=first)
+
+
+def _review_state(names: Collection[str], tensors: Mapping[Any, torch.Tensor]) -> None:
+    """`tensors` are all that the graph needs of the model's own, and `names` those that it changes."""
+
+    def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+        return a.device == b.device and max(a.data_ptr(), b.data_ptr()) < min(_end_of(a), _end_of(b))
+
+    for name in names:
+        if twin := next((x for x, other in tensors.items() if x != name and overlap(tensors[name], other)), None):
+            raise Unsupported(f"the model changes its {name}, which shares memory with its {twin}")
+        if not tensors[name].is_contiguous():
+            raise Unsupported(f"the model changes its {name}, which is not contiguous. Register its contiguous()")
+    if norm := next((name for name in names if name.endswith("running_mean")), None):
+        warnings.warn(f"Each call will update {norm}, as in training. For inference, call eval() first.", stacklevel=2)
+
+
+def _end_of(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
+
+
+def _first_state(tensor: torch.Tensor, node: Node, snapshots: Snapshots) -> Array:
+    is_zero = not tensor.detach().reshape(-1).view(torch.uint8).any()
+    return blank_state(node) if is_zero else _snapshot(tensor, node, snapshots)
 
 
 def _snapshot(tensor: Any, node: Node, snapshots: Snapshots) -> Array:
@@ -454,8 +484,6 @@ def _outputs(program: ExportedProgram, imported: Imported) -> dict[str, Node]:
         name = "_".join(keys if keys and not keys[0].isdecimal() else ["output", *keys])
         if imported.results[number].value is not None:
             outputs[name if name not in outputs else f"{name}_{number}"] = node_of(imported.results[number])
-    if not outputs:
-        raise Unsupported("the model returns no tensor")
     return outputs
 
 

@@ -19,7 +19,7 @@ from graphkiln.ir.library.spatial.integer_convolution import integer_convolution
 from graphkiln.ir.ops.quantized import NIBBLES
 from graphkiln.ir.symbolic import Shape
 
-OPSET = 2
+OPSET = 3  # It adds no op, only state.
 # The others are in op set 1.
 FIRST_OPSETS = dict.fromkeys(("nibbles", "dequantize", "quantized_matmul", "decode", "integer_convolution"), 2)
 _UNARY = "not neg abs floor ceil trunc round sqrt exp expm1 log log1p tanh erf sin cos tan"

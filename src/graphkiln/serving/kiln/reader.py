@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.errors import MALFORMED, ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
-from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise
+from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise, blank_state
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.graph import GraphError, require
 from graphkiln.ir.interpreter import Array
@@ -248,7 +248,16 @@ class _Reader:
         weights = tuple(map(self._array, weight_extents, (weight.tensor for weight in graph.parameters[first_weight:])))
         premises = _each(functools.partial(_premise, graph, inputs), manifest.get("premises", []))
         model = Model(graph, interface, weights, _each(self._condition, manifest["conditions"]))
-        return dataclasses.replace(model, premises=premises, is_seeded=_typed(manifest.get("seeded", False), bool))
+        is_seeded, states = _typed(manifest.get("seeded", False), bool), self._states(model, manifest.get("states", []))
+        return dataclasses.replace(model, premises=premises, is_seeded=is_seeded, states=states)
+
+    def _states(self, model: Model, extents: Any) -> tuple[Array, ...]:
+        count = _count(len(_typed(extents, list)), min(len(model.inputs), len(model.graph.outputs)))
+        nodes, following = (side[len(side) - count :] for side in (model.inputs, model.graph.outputs))
+        require([x.type for x in nodes] == [x.type for x in following], "a state and its next value differ in type")
+        require(all(isinstance(size, int) for x in nodes for size in x.shape), "a state has no fixed shape")
+        pairs = zip(nodes, extents, strict=True)
+        return tuple(blank_state(x) if extent is None else self._array(_count(extent), x.tensor) for x, extent in pairs)
 
     def _condition(self, given: Any) -> Condition:
         return Condition(self._size(given["slack"]), _typed(given["reason"], str))

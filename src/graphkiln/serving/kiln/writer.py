@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.frontends.errors import ModelError
-from graphkiln.frontends.model import Model, Port
+from graphkiln.frontends.model import Model, Port, is_blank
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, run_node
 from graphkiln.ir.ops.collectives import HOSTED
@@ -50,6 +50,8 @@ def describe_model(
         "weights": len(model.weights),
         **writers[0].model(model),
     }
+    if model.states:
+        manifest["states"] = [None if is_blank(state) else writers[0].extents([state])[0] for state in model.states]
     tensors = list(map(_bytes_of, arrays))
     try:
         described_model(manifest, tensors, allows_host_ops)  # Better now than on the machine that serves it.
@@ -87,7 +89,7 @@ class _Writer:
 
     def model(self, model: Model) -> dict[str, Any]:
         conditions = [{"slack": self.value(slack), "reason": reason} for slack, reason in model.conditions]
-        self.opset = 2 if model.premises else 1  # A reader that ignored them would run the wrong graph.
+        self.opset = 3 if model.states else 2 if model.premises else 1  # A reader must not ignore these.
         guards = {"conditions": conditions, "premises": list(map(list, model.premises)), "seeded": model.is_seeded}
         return {**guards, "graph": self.graph(model.graph), "sizes": self.sizes}
 
