@@ -139,7 +139,7 @@ def exported_model(model: Callable[..., Any], inputs: Any, dynamic_shapes: Any) 
     fallbacks, tried, paths = list[Model](), set[object](), itertools.count(1)
     while pending and len(tried) < _MOST_FALLBACKS:
         if (example := pending.pop(0)).path == _NEW_PATH:
-            sizes = [tuple(tensor.shape) for tensor in (*example.tensors, *general.states)]
+            sizes = [tuple(tensor.shape) for tensor in example.tensors] + [state.shape for state in general.states]
             is_served = any(takes_shapes(known, sizes) for known in (general, *fallbacks))
             if is_served or (example := example._replace(path=next(paths))).path > _MOST_PATHS:
                 continue
