@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.codegen import casts
@@ -24,6 +24,7 @@ class Dot:
     at its start other threads read too, and the bytes of the later `b` to prefetch for each step of a panel.
     `a` is row-major, or if `packed`, `[steps, slots]` words, or if also `strided`, `[steps, a's stride]`.
     With `in_place`, `b` is row-major too, and the last number is how far ahead of its loads any `fetches` lie.
+    With a `run`, `a` is a table of the addresses of each row's runs.
     With a `block`, the addresses go on with a's scales, `[rows, blocks]`, b's, `[panels, blocks, columns]`, and any
     offsets, and the numbers with `blocks`; `c` is then float32. For AMX, the numbers go on with the true count of rows.
     """
@@ -37,6 +38,7 @@ class Dot:
     fetches: int = 0  # of the later `b`, in every `STEPS_PER_PREFETCH` steps
     strided: bool = False
     ragged: bool = False  # The depth may end inside a word.
+    run: int = 0  # terms
     block: int = 0  # terms that share their scales
     scale: DType = DType.F32  # of b's scales
     has_offsets: bool = False
@@ -49,6 +51,7 @@ class Dot:
             "skipping": self.skips_zeros,
             "strided": self.strided,
             "ragged": self.ragged,
+            f"runs{self.run}": self.run,
             f"blocks{self.block}_{self.scale.value}": self.block,
             "offsets": self.has_offsets,
         }
@@ -183,13 +186,18 @@ class DotWriter:
                 for factor, (total, cell) in zip(self._factors(block, scale_starts), cells(), strict=True):
                     cell.store(casts.cast(total.get(), dtype).fma(factor, cell.load(dtype, microkernel.lanes)))
             return
-        if self._unrolled:
-            with (
-                self._spans.of_panel(panels[0]) if self._spans else nullcontext((zero, self._unrolled)) as (start, stop)
-            ):
-                span(start, stop)
-        with function.loop(self._unrolled or zero, self._steps) as k:
-            self._step(k, b_columns, totals)
+        if dot.run:
+            length = dot.run // microkernel.group
+            with function.loop(0, self._steps.binary("udiv", length)) as number, self._in_run(number, length) as start:
+                span(start, stop := start + (length & -STEPS_PER_PREFETCH))
+                for offset in range(length % STEPS_PER_PREFETCH):
+                    self._step(stop, b_columns, totals, offset)
+        else:
+            if self._unrolled:
+                with self._spans.of_panel(panels[0]) if self._spans else nullcontext((zero, self._unrolled)) as ends:
+                    span(*ends)
+            with function.loop(self._unrolled or zero, self._steps) as k:
+                self._step(k, b_columns, totals)
         if dot.ragged:
             with function.when(self._last_terms.differs(0)):
                 self._step(self._steps, b_columns, totals, terms=self._last_terms)
@@ -200,6 +208,15 @@ class DotWriter:
                 total.set(total.get() + cell.load(dtype, microkernel.lanes))
         for total, cell in cells():
             cell.store(total.get())
+
+    @contextmanager
+    def _in_run(self, number: Register, length: int) -> Iterator[Register]:
+        """Points the rows of `a` at one of their runs, and gives its first step."""
+        tables, start = self._a_rows, number * length
+        runs = (table.offset(number, DType.I64).load_pointer() for table in tables)
+        self._a_rows = [run.offset(start * -self._word_bytes, DType.U8) for run in runs]
+        yield start
+        self._a_rows = tables
 
     def _start_block(self, block: Register, totals: list[list[Variable]]) -> None:
         for row, sums in enumerate(totals):

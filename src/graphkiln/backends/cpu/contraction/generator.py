@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from graphkiln.backends.cpu.contraction.blocking import Problem, plan_blocks
 from graphkiln.backends.cpu.contraction.dot import STEPS_PER_PREFETCH, Dot
+from graphkiln.backends.cpu.contraction.indirection import address_table, suits_indirection
 from graphkiln.backends.cpu.contraction.masking import Masks
 from graphkiln.backends.cpu.contraction.microkernels import Engine, choose_microkernel, widening_microkernel
 from graphkiln.backends.cpu.contraction.operands import Operand, Place, probe
@@ -118,13 +119,18 @@ class _Contraction:
         )
         # The columns may end inside a vector, which must not be read whole. That panel is packed.
         self._packs_last_panel = is_streamed and not self._fills_vectors()
+        self._is_indirect = microkernel.engine is not Engine.AMX and suits_indirection(
+            left, self.program, self._axes(roles.rows), self._group
+        )
         column_run = None if right.runs_along_depth else right.run
         self._right_staged = bool(column_run and column_run % self._panel_width)  # Its runs straddle panels.
         # With constant weights there are no gradients, and only padding is likely to be zero.
         self._skips_zeros = total.is_float and not (self._prepacked and left.stride is not None)
         self._skips_zeros &= bool(roles.batch) or hint_of(self._depth) >= _SHALLOWEST_SEARCHED
-        self._skips_zeros &= not (self._left_in_place or is_streamed) and microkernel.engine is not Engine.AMX
+        self._skips_zeros &= not (self._left_in_place or self._is_indirect or is_streamed)
+        self._skips_zeros &= microkernel.engine is not Engine.AMX
         depth_run = next((operand.run for operand in (left, right) if operand.runs_along_depth and operand.run), None)
+        is_left_unmoved = self._is_indirect or (left.runs_along_depth and left.stride is not None)
         is_unmoved = self._right_in_place or self._prepacked
         problem = Problem(
             microkernel,
@@ -137,7 +143,7 @@ class _Contraction:
             ),
             column_multiple=column_run or self._panel_width,
             depth_multiple=math.lcm(depth_run or 32, self._group, self._scale_block or 1),
-            left_cycles=0.1 if left.runs_along_depth and left.stride is not None else 0.5 + left.cost / lanes / 2,
+            left_cycles=0.1 if is_left_unmoved else 0.5 + left.cost / lanes / 2,
             right_cycles=0.05 if is_unmoved else 0.5 + 0.4 * right.runs_along_depth + right.cost / lanes / 2,
             prepacked=self._prepacked,
             is_scaled=bool(self._scale_block),
@@ -182,10 +188,12 @@ class _Contraction:
 
         if self._prepacked and side:
             return Operand(element, dtype, False, None, None, 0)
-        batch, outer, depth = (
-            tuple(map(roles.sizes.__getitem__, letters)) for letters in (roles.batch, own, roles.summed)
-        )
-        return probe(element, self.program, (batch, outer, depth), self._lanes)
+        return probe(element, self.program, self._axes(own), self._lanes)
+
+    def _axes(self, own: str) -> tuple[Shape, Shape, Shape]:
+        roles = self._roles
+        batch, outer, depth = (tuple(map(roles.sizes.__getitem__, part)) for part in (roles.batch, own, roles.summed))
+        return batch, outer, depth
 
     def _place(self, node: Node, *index: Size) -> Place:
         element = self._elements.at(node, index)
@@ -231,7 +239,7 @@ class _Contraction:
             last = self._last_panel(work) if self._packs_last_panel else None
             for word, value in enumerate((0, blocks.columns) * 2):  # Nothing is checked yet, and no panel is masked.
                 program.add(Store(self._notes, word, Index(value)))
-            with self.packer.left_panels(self._left, batch, rows, depth, self._left_in_place) as (panel, left):
+            with self._left_panels(batch, rows, depth) as (panel, left):
                 totals = Matrix((partial, 0 if passes == 1 else (panel.first - rows.first) * stride), stride)
                 if passes == 1 and self._skips_zeros and self._roles.batch:
                     self._note_masked_panels(batch, panel, columns)
@@ -380,6 +388,16 @@ class _Contraction:
         runs = [(fetches, [*run]) for fetches, run in itertools.groupby(self.blocks.heights, rate)]
         return [(fetches, run[0], run[-1]) for fetches, run in runs]
 
+    @contextmanager
+    def _left_panels(self, batch: Size, rows: Span, depth: Span) -> Iterator[tuple[Span, Matrix]]:
+        if self._is_indirect:
+            with self.packer.blocks_of(rows, self._height, self.blocks.rows) as (_, panel):
+                most = self._height, self.blocks.depth
+                yield panel, address_table(self.program, self._left, batch, panel, depth, most)
+        else:
+            with self.packer.left_panels(self._left, batch, rows, depth, self._left_in_place) as packed:
+                yield packed
+
     def _right_panels(self, batch: Size, columns: Span, depth: Span) -> Matrix:
         right = self._right
         if self._panels:
@@ -417,6 +435,7 @@ class _Contraction:
             fetches=fetches * (not is_packed),
             strided=self._left_in_place,
             ragged=not divides(self._group, self._depth),
+            run=(self._left.run or 0) * self._is_indirect,
             block=self._scale_block,
             scale=scaling[1].dtype if scaling else DType.F32,
             has_offsets=len(scaling) > 2,

@@ -74,7 +74,7 @@ class Packer:
             yield step
 
     @contextmanager
-    def _blocks_of(self, whole: Span, length: int, longest: int) -> Iterator[tuple[Size, Span]]:
+    def blocks_of(self, whole: Span, length: int, longest: int) -> Iterator[tuple[Size, Span]]:
         with self.program.loop(ceil_divide(whole.length, length), ceil_divide(longest, length)) as number:
             yield number, block_of(whole, length, number)
 
@@ -110,7 +110,7 @@ class Packer:
             return packed, column // width * stride + step * width + column % width
 
         if right.runs_along_depth:
-            with self._blocks_of(columns, side, blocks.columns) as (number, group):
+            with self.blocks_of(columns, side, blocks.columns) as (number, group):
                 source = self._rows_along_depth(right, batch, group, side, depth)
                 addresses = [source.corner, place(number * side, 0)]
                 numbers = [source.stride_bytes, width * word.itemsize, group.length, depth.length]
@@ -142,18 +142,18 @@ class Packer:
         """Loops over the rows, one register tile's worth at a time."""
         program, blocks = self.program, self._blocks
         if left.runs_along_depth:
-            with self._blocks_of(rows, self._height, blocks.rows) as (_, panel):
+            with self.blocks_of(rows, self._height, blocks.rows) as (_, panel):
                 yield panel, self._rows_along_depth(left, batch, panel, self._height, depth)
             return
         if in_place and left.stride is not None:
-            with self._blocks_of(rows, self._height, blocks.rows) as (_, panel):
+            with self.blocks_of(rows, self._height, blocks.rows) as (_, panel):
                 yield panel, Matrix(left.address(batch, panel.first, depth.first), left.stride)
             return
         slots = self._microkernel.slots
         margin = max(_PADDING, slots)
         together, stride = PANELS_PACKED_TOGETHER * self._height, self._block_steps * slots + margin
         packed = program.scratch(self._microkernel.word(left.dtype), margin + PANELS_PACKED_TOGETHER * stride)
-        with self._blocks_of(rows, together, blocks.rows) as (_, group):
+        with self.blocks_of(rows, together, blocks.rows) as (_, group):
 
             def pack(number: Size, first: Size, step: Size) -> None:
                 """Slots that start early spill into the unused ones of the step before, and so need no mask."""
@@ -169,9 +169,9 @@ class Packer:
                         pack(whole, group.first + min(whole * self._height, together - slots), step)
             with (
                 program.inside(When(is_whole.equals(False))),
-                self._blocks_of(group, self._height, together) as (number, panel),
+                self.blocks_of(group, self._height, together) as (number, panel),
                 self._steps(depth) as step,
             ):
                 pack(number, minimum(panel.first, maximum(self._rows - slots, 0)), step)
-            with self._blocks_of(group, self._height, together) as (number, panel):
+            with self.blocks_of(group, self._height, together) as (number, panel):
                 yield panel, Matrix((packed, margin + number * stride), 1)
