@@ -133,11 +133,11 @@ def test_a_step_names_what_pytorch_lacks_and_changes_nothing(removed, monkeypatc
     twins = Twins(strict=False)
     with monkeypatch.context() as changes:
         if removed == "method":
-            changes.delattr(*SETATTR)
+            changes.setattr(*SETATTR, None)
         else:
             changes.delitem(torch.ops.aten.lstm.input.py_kernels, torch._C.DispatchKey.Autograd)
         before = state_of_pytorch()
-        with pytest.raises(IncompatibleTorchError, match=r"setattr is missing|lstm\.input has no Python kernel"):
+        with pytest.raises(IncompatibleTorchError, match=r"call_function is not a function|lstm\.input has no Python kernel"):
             twins.step(*batch())
         assert state_of_pytorch() == before
     twins.train(1)

@@ -93,12 +93,8 @@ with probe():
 with probe():
     from torch._dynamo.variables import TensorVariable, builtin
 
-    # PyTorch 2.13 moved this method.
-    SETATTR: tuple[type, str] = (
-        (builtin.SetAttrBuiltinVariable, "_call_setattr")
-        if hasattr(builtin, "SetAttrBuiltinVariable")
-        else (builtin.BuiltinVariable, "call_setattr")
-    )
+    # PyTorch 2.13 gave it a class. The shared class caches its `call_setattr`, so a patch there may never be seen.
+    SETATTR: tuple[type, str] = getattr(builtin, "SetAttrBuiltinVariable", builtin.BuiltinVariable), "call_function"
     patch_setattr = patch_point(*SETATTR)
     patch_tensor_method = patch_point(TensorVariable, "call_method")
 

@@ -302,6 +302,8 @@ class Program:
         self.body: list[Statement] = []
         self.scratch_bytes: Size = 0
         self.unit = Symbol("unit", limit=1)
+        self.together = 1  # The body runs for up to so many units at once, from `unit` on.
+        self.count = Symbol("units", limit=2)  # how many it then runs for
         self.cycles: Size = 0  # a rough total, which decides how many threads are worth waking
         self._open = [self.body]
         self._names = 0
@@ -314,6 +316,11 @@ class Program:
     def grid(self, units: Size) -> Size:
         self.unit = Symbol("unit", limit=units)
         return of_atom(self.unit)
+
+    def take_together(self, most: int) -> Range:
+        """Makes the body run for several consecutive units. Gives their offsets from the first."""
+        self.together, self.count = most, Symbol("units", limit=most + 1)
+        return self.range(of_atom(self.count), most)
 
     def range(self, stop: Size, limit: Size | None = None, tiled: bool = False) -> Range:
         """`limit` bounds a stop that depends on other indices."""

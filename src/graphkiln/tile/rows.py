@@ -21,6 +21,8 @@ from graphkiln.tile.program import (
 _PIECE = 512  # of a long row, in a kernel where rows need not stay whole
 _SHORTEST_ROW = 10  # Shorter rows fill so few lanes that gathering across them is quicker.
 _CHEAPER_THAN_SCRATCH = 4
+_GROUP_ELEMENTS = 2048  # The rows of a group stay in L1 from pass to pass.
+_MOST_ROWS_TOGETHER = 16
 
 
 def rows_program(body: Graph) -> Program:
@@ -36,10 +38,16 @@ def rows_program(body: Graph) -> Program:
     rows = first.numel if reductions else operand.shape[0]
     width = row_length(first) if reductions else operand.shape[1]
     assert width is not None
+    if not partials and (together := min(_GROUP_ELEMENTS // max(hint_of(width), 1), _MOST_ROWS_TOGETHER)) > 1:
+        first_row, offsets = program.grid(rows), program.take_together(together)
+        _add_row_group(elements, bounded(first_row + offsets.index, rows), rows, width, offsets)
+        return program
     block = partials[0].attrs["block"] if partials else 1
     start = program.grid(ceil_divide(rows, block)) * block
     with program.loop(minimum(block, rows - start) if partials else 1, block) as offset:
-        _add_row(elements, bounded(start + offset, rows), rows, width)
+        loops, after = _row_passes(elements, bounded(start + offset, rows), rows, width)
+        for statement in (*loops, *after):
+            program.add(statement)
     return program
 
 
@@ -69,8 +77,24 @@ def _add_map(elements: Elements) -> None:
             program.add(elements.write(number, row * width + bounded(start + column, width)))
 
 
-def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
-    """Stitching: reductions and their users share a kernel."""
+def _add_row_group(elements: Elements, row: Size, rows: Size, width: Size, offsets: Range) -> None:
+    """Loop fission: each pass covers a few rows, so that no row waits for its own reduction to end."""
+    program = elements.program
+    loops, after = _row_passes(elements, row, rows, width, offsets)
+    for loop in loops:
+        totals = [
+            Store(program.scratch(total.dtype, program.together), offsets.index, total, reloaded=True)
+            for total in loop.reductions
+        ]
+        program.add(Loop(offsets, [loop, *totals]))
+    if after:
+        program.add(Loop(offsets, after))
+
+
+def _row_passes(
+    elements: Elements, row: Size, rows: Size, width: Size, offsets: Range | None = None
+) -> tuple[list[Loop], list[Statement]]:
+    """Stitching: reductions and their users share a kernel. The row's own results follow the passes."""
     program = elements.program
     columns = program.range(width, tiled=True)
     elements.enter_row(row, columns)
@@ -81,9 +105,8 @@ def _add_row(elements: Elements, row: Size, rows: Size, width: Size) -> None:
         else:
             along.append(elements.write(number, row * width + columns.index, row, columns.index))
     loops = passes_along(columns, along, after)
-    _keep_costly_values(program, loops, columns)
-    for statement in (*loops, *after):
-        program.add(statement)
+    _keep_costly_values(program, loops, columns, offsets.index if offsets else 0)
+    return loops, after
 
 
 def passes_along(columns: Range, along: list[Statement], after: list[Statement]) -> list[Loop]:
@@ -105,7 +128,7 @@ def passes_along(columns: Range, along: list[Statement], after: list[Statement])
     return [passes[number] for number in sorted(passes)]
 
 
-def _keep_costly_values(program: Program, loops: list[Loop], columns: Range) -> None:
+def _keep_costly_values(program: Program, loops: list[Loop], columns: Range, offset: Size) -> None:
     """What a later pass needs again is read back from an output or from scratch, unless it is cheap to redo."""
     first_computed: dict[Value, Loop] = {}
     kept: set[Value] = set()
@@ -122,7 +145,8 @@ def _keep_costly_values(program: Program, loops: list[Loop], columns: Range) -> 
                 continue
             stores = [statement for statement in home.body if isinstance(statement, Store) and statement.value is value]
             if not stores and sum(needed.cost for needed in along_row([value], kept)) > _CHEAPER_THAN_SCRATCH:
-                stores = [Store(program.scratch(value.dtype, columns.stop), columns.index, value)]
+                kept_rows = program.scratch(value.dtype, program.together * columns.stop)
+                stores = [Store(kept_rows, offset * columns.stop + columns.index, value)]
                 home.body += stores
             if stores:
                 stores[0].reloaded = True

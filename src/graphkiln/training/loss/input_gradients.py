@@ -45,9 +45,13 @@ def _method(stock: Callable[..., Any], tensor: Any, tx: Any, name: str, args: An
     return tensor if sets_flag and _start_requiring(tx, tensor) else stock(tensor, tx, name, args, kwargs)
 
 
-def _assignment(stock: Callable[..., Any], self: Any, tx: Any, owner: Any, name: Any, value: Any) -> Any:
-    is_flag = name.is_python_constant() and name.as_python_constant() == "requires_grad"
-    return value if is_flag and _is_true(value) and _start_requiring(tx, owner) else stock(self, tx, owner, name, value)
+def _assignment(stock: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if builtin.as_python_constant() is setattr and len(args) == 3 and not kwargs:
+        owner, name, value = args
+        is_flag = name.is_python_constant() and name.as_python_constant() == "requires_grad"
+        if is_flag and _is_true(value) and _start_requiring(tx, owner):
+            return ConstantVariable.create(None)
+    return stock(builtin, tx, args, kwargs)
 
 
 def _keyword(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:

@@ -1,16 +1,22 @@
 """AVX-512 instructions on float32 that LLVM's portable operations do not reach."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphkiln.backends.cpu.codegen.emitter import Register
 from graphkiln.ir.dtypes import DType
 
 _LANES = 16
+TABLE_LENGTH = 2 * _LANES
 _CURRENT_ROUNDING = "i32 4"
 
 
+def has_tables_for(x: Register) -> bool:
+    cpu = x.function.cpu
+    return x.dtype is DType.F32 and cpu.has("avx512f") and cpu.lanes(DType.F32) == _LANES
+
+
 def applies_to(x: Register) -> bool:
-    return x.dtype is DType.F32 and x.lanes % _LANES == 0 and x.function.cpu.has("avx512f")
+    return has_tables_for(x) and x.lanes % _LANES == 0
 
 
 def _by_register(instruction: Callable[..., Register], *operands: Register) -> Register:
@@ -29,6 +35,20 @@ def truncated(x: Register) -> Register:
         return x.function.call("llvm.x86.avx512.mask.cvttps2dq.512", arguments, DType.I32, _LANES)
 
     return _by_register(convert, x)
+
+
+def looked_up(table: Sequence[float], index: Register) -> Register:
+    """Reads only the low bits of each index. It takes any number of lanes."""
+    if index.lanes < _LANES:
+        whole = index.splat(_LANES) if index.lanes == 1 else index.shuffle(index, ([*range(index.lanes)] * _LANES)[:_LANES])
+        found = looked_up(table, whole)
+        return found.lane(0) if index.lanes == 1 else found.shuffle(found, range(index.lanes))
+    low, high = (index.function.vector(table[first : first + _LANES], DType.F32) for first in (0, _LANES))
+
+    def permute(part: Register) -> Register:
+        return index.function.call("llvm.x86.avx512.vpermi2var.ps.512", [low, part, high], DType.F32, _LANES)
+
+    return _by_register(permute, index)
 
 
 def scaled(x: Register, exponent: Register, is_wanted: Register) -> Register:

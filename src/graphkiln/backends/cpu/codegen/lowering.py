@@ -41,6 +41,7 @@ from graphkiln.tile.program import (
 
 _STREAMED_BYTES = 1 << 18
 _CLAIM_DISTANCE = 1024  # bytes
+_MOST_UNROLLED_COST = 32
 _LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 
@@ -69,6 +70,13 @@ def _is_zero_outside_mask(condition: Value, inside: Value, outside: Value) -> bo
     return is_zero and isinstance(inside, Load) and inside.mask is condition
 
 
+def _is_worth_unrolling(loop: Loop, values: list[Value]) -> bool:
+    """A short innermost sum, such as one over a row of a filter's taps."""
+    if loop.body or not isinstance(loop.over.stop, int) or any(isinstance(value, Reduction) for value in values):
+        return False
+    return loop.over.stop * sum(value.cost for value in values) <= _MOST_UNROLLED_COST
+
+
 class _Lowering:
     def __init__(self, function: LlvmFunction, buffer_count: int, sizes: Sequence[Symbol]) -> None:
         self.function = function
@@ -89,8 +97,10 @@ class _Lowering:
     def kernel(self, program: Program) -> None:
         self._streams = not any(isinstance(statement, Intrinsic) for statement in statements_below(program.body))
         self._hoist(program.body)
-        with self.function.loop(self._first_unit, self._stop_unit) as unit, self._scope(program.unit):
+        units = self.function.loop(self._first_unit, self._stop_unit, program.together)
+        with units as unit, self._scope(program.unit, program.count):
             self._indices.scope[program.unit] = unit
+            self._indices.scope[program.count] = (self._stop_unit - unit).intrinsic("smin", program.together)
             self._block(program.body)
 
     def value(self, value: Value) -> Register:
@@ -256,7 +266,12 @@ class _Lowering:
             for reduction in loop.reductions
         ]
         stop = self._indices.number(loop.over.stop)
-        if count == 1:
+        if count == 1 and _is_worth_unrolling(loop, changing):
+            for number in range(hint_of(loop.over.stop)):
+                with self._scope(loop.over.symbol):
+                    self._indices.scope[loop.over.symbol] = self.function.constant(number)
+                    self._step(loop, totals)
+        elif count == 1:
             with self.function.loop(0, stop) as index, self._scope(loop.over.symbol):
                 self._indices.scope[loop.over.symbol] = index
                 self._step(loop, totals)
@@ -275,7 +290,7 @@ class _Lowering:
                 ]
                 result = elementwise.apply(reduction.combiner, parts)
             self._indices.scope[reduction] = casts.cast(result, reduction.dtype)
-        for store in loop.body:
+        for store in statements_below(loop.body):
             if isinstance(store, Store) and store.reloaded:
                 self._reloads[store.value] = Load(store.buffer, store.position)
 

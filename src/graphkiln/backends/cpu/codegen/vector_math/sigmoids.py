@@ -1,7 +1,11 @@
-"""tanh and erf. Each is one formula in `expm1`, which is accurate both near zero and near saturation."""
+"""tanh and erf. Without AVX-512, each is one formula in `expm1`, which is accurate near zero and near saturation."""
 
+import math
+
+from graphkiln.backends.cpu.codegen import avx512
 from graphkiln.backends.cpu.codegen.emitter import Register
 from graphkiln.backends.cpu.codegen.vector_math.exponentials import expm1_of_moderate
+from graphkiln.backends.cpu.codegen.vector_math.piecewise import saturating
 from graphkiln.backends.cpu.codegen.vector_math.polynomials import Polynomial, evaluate
 from graphkiln.ir.dtypes import DType
 
@@ -49,12 +53,16 @@ _LOG_ERFC: Polynomial = {
 
 
 def tanh(x: Register) -> Register:
+    if avx512.has_tables_for(x):
+        return saturating(math.tanh, x, step=19 / 64, degree=6)
     size = abs(x).at_most(_TANH_SATURATES[x.dtype])
     growth = expm1_of_moderate(size + size)
     return (growth / (growth + 2)).intrinsic("copysign", x)
 
 
 def erf(x: Register) -> Register:
+    if avx512.has_tables_for(x):
+        return saturating(math.erf, x, step=33 / 256, degree=5)
     size = abs(x).at_most(_ERF_SATURATES[x.dtype])
     log_erfc = evaluate(_LOG_ERFC, size).fma(size, -size)
     return expm1_of_moderate(log_erfc).intrinsic("copysign", x)
