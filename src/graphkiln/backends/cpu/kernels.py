@@ -16,6 +16,7 @@ from graphkiln.tile.elements import loop_extent
 from graphkiln.tile.in_place import safe_overwrites
 from graphkiln.tile.rows import rows_program
 from graphkiln.tile.scans import bucket_program, scan_program, scatter_program
+from graphkiln.tile.stencils import stencil_program
 
 _BYTES_PER_CYCLE = 16
 _SERIAL = {SCAN: scan_program, BUCKET: bucket_program, SCATTER_IN_ORDER: scatter_program}
@@ -40,7 +41,8 @@ def generate(name: str, body: Graph, sizes: Sequence[Symbol], cpu: Cpu) -> Sourc
     if contraction := next((node for node in body.nodes if node.op is CONTRACT), None):
         program, routines, gemm = contraction_program(body, contraction, cpu)
     else:
-        program = _SERIAL.get(body.outputs[0].op, blocked_transpose_program)(body) or rows_program(body)
+        special = _SERIAL.get(body.outputs[0].op, blocked_transpose_program)
+        program = special(body) or stencil_program(body) or rows_program(body)
     buffer_count = len(body.parameters) + len(body.outputs) + bool(gemm)
     text = lower(program, name, cpu, buffer_count, [*sizes, *BLOCK_SIZES] if gemm else sizes)
     return Source(

@@ -1,11 +1,13 @@
-"""The CPU's say in fusion: conversions of a contraction's operands are done while they are packed."""
+"""The CPU's say in fusion. Conversions of a contraction's operands are done while they are packed."""
 
-from graphkiln.fusion.clusters import Preferences
+from graphkiln.fusion.candidates import Candidate
+from graphkiln.fusion.clusters import Cluster, Preferences
 from graphkiln.fusion.roots import choose_roots, free_to_clone, is_in_memory
-from graphkiln.ir import Graph, Node
+from graphkiln.ir import Graph, Kind, Node
 from graphkiln.ir.ops.maps import CAST, RECOMPUTE
 from graphkiln.ir.ops.quantized import EXPANDING
 from graphkiln.ir.ops.reductions import CONTRACT
+from graphkiln.tile.stencils import is_stencil
 
 
 def _weight_casts(graph: Graph) -> set[Node]:
@@ -26,3 +28,10 @@ class CpuPreferences(Preferences):
     def roots(self, graph: Graph) -> set[Node]:
         quantized = (node for node in graph.nodes if node.op in EXPANDING)
         return choose_roots(graph, (), free_to_clone(graph).union(quantized, _weight_casts(graph)))
+
+    def admits(self, cluster: Cluster, candidate: Candidate) -> bool:
+        """Beside another kind of reduction, windows could not share their loads."""
+        if candidate.root.op.kind is not Kind.REDUCE:
+            return True
+        reductions = (member.root for member in cluster.candidates if member.root.op.kind is Kind.REDUCE)
+        return all(is_stencil(root) == is_stencil(candidate.root) for root in reductions)

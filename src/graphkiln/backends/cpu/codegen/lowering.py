@@ -41,7 +41,6 @@ from graphkiln.tile.program import (
 
 _STREAMED_BYTES = 1 << 18
 _CLAIM_DISTANCE = 1024  # bytes
-_MOST_UNROLLED_COST = 32
 _LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 
@@ -68,13 +67,6 @@ def _is_zero_outside_mask(condition: Value, inside: Value, outside: Value) -> bo
     """Such a selection is padding with zeros, which a masked load does by itself."""
     is_zero = isinstance(outside, Constant) and outside.number == 0 and math.copysign(1, outside.number) > 0
     return is_zero and isinstance(inside, Load) and inside.mask is condition
-
-
-def _is_worth_unrolling(loop: Loop, values: list[Value]) -> bool:
-    """A short innermost sum, such as one over a row of a filter's taps."""
-    if loop.body or not isinstance(loop.over.stop, int) or any(isinstance(value, Reduction) for value in values):
-        return False
-    return loop.over.stop * sum(value.cost for value in values) <= _MOST_UNROLLED_COST
 
 
 class _Lowering:
@@ -266,12 +258,7 @@ class _Lowering:
             for reduction in loop.reductions
         ]
         stop = self._indices.number(loop.over.stop)
-        if count == 1 and _is_worth_unrolling(loop, changing):
-            for number in range(hint_of(loop.over.stop)):
-                with self._scope(loop.over.symbol):
-                    self._indices.scope[loop.over.symbol] = self.function.constant(number)
-                    self._step(loop, totals)
-        elif count == 1:
+        if count == 1:
             with self.function.loop(0, stop) as index, self._scope(loop.over.symbol):
                 self._indices.scope[loop.over.symbol] = index
                 self._step(loop, totals)

@@ -17,6 +17,7 @@ from graphkiln.ir.ops.views import flatten
 from graphkiln.ir.symbolic import Shape, Size, at_most, ceil_divide, divides, hint_of, product
 
 _CHANNEL_BLOCKS = 64, 32
+_SHORTEST_RUN = 32
 _FEW_CHANNELS = 7
 _FEWEST_IMAGES = 6  # to fill a register tile
 _MOSTLY_INSIDE = 0.85
@@ -71,10 +72,8 @@ def _patches(x: Node, axes: list[Window], groups: int, by_place: bool) -> tuple[
     places, taps = "pqr"[: len(axes)], "ijk"[: len(axes)]
     sizes = {"n": x.shape[0]} | dict(zip(places + taps, [x.places for x in axes] + [x.taps for x in axes], strict=True))
     if not by_place:
-        patches = windows(
-            channels_last(x), axes, contiguous_taps=at_most(x.shape[1] // groups, _CHANNEL_BLOCKS[-1] - 1)
-        )
-        return patches, f"n{places}", taps, sizes
+        run = x.shape[1] if x.shape[1] == groups else x.shape[1] // groups  # channels that are read side by side
+        return windows(channels_last(x), axes, contiguous_taps=at_most(run, _SHORTEST_RUN - 1)), f"n{places}", taps, sizes
     batch, channels, *space = x.shape
     one_image = ops.reshape(_in_order(x, places), (1, *space, batch * channels))
     shape = [*(sizes[letter] for letter in f"{places}n{taps}"), channels]
