@@ -213,7 +213,12 @@ class DotWriter:
     def _in_run(self, number: Register, length: int) -> Iterator[Register]:
         """Points the rows of `a` at one of their runs, and gives its first step."""
         tables, start = self._a_rows, number * length
-        runs = (table.offset(number, DType.I64).load_pointer() for table in tables)
+        runs = [table.offset(number, DType.I64).load_pointer() for table in tables]
+        if self._is_tall:  # The next panel's runs mostly lie as far apart as this one's.
+            first, second = (table.offset(number, DType.I64).load(DType.I64) for table in tables[:2])
+            ahead = (second - first) * self._dot.rows
+            for run, line in itertools.product(runs, range(0, length * self._word_bytes, ALIGNMENT)):
+                run.offset(ahead + line, DType.U8).prefetch(for_writing=False)
         self._a_rows = [run.offset(start * -self._word_bytes, DType.U8) for run in runs]
         yield start
         self._a_rows = tables
