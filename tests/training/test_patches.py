@@ -137,7 +137,9 @@ def test_a_step_names_what_pytorch_lacks_and_changes_nothing(removed, monkeypatc
         else:
             changes.delitem(torch.ops.aten.lstm.input.py_kernels, torch._C.DispatchKey.Autograd)
         before = state_of_pytorch()
-        with pytest.raises(IncompatibleTorchError, match=r"call_function is not a function|lstm\.input has no Python kernel"):
+        with pytest.raises(
+            IncompatibleTorchError, match=r"call_function is not a function|lstm\.input has no Python kernel"
+        ):
             twins.step(*batch())
         assert state_of_pytorch() == before
     twins.train(1)

@@ -40,7 +40,9 @@ def truncated(x: Register) -> Register:
 def looked_up(table: Sequence[float], index: Register) -> Register:
     """Reads only the low bits of each index. It takes any number of lanes."""
     if index.lanes < _LANES:
-        whole = index.splat(_LANES) if index.lanes == 1 else index.shuffle(index, ([*range(index.lanes)] * _LANES)[:_LANES])
+        whole = (
+            index.splat(_LANES) if index.lanes == 1 else index.shuffle(index, ([*range(index.lanes)] * _LANES)[:_LANES])
+        )
         found = looked_up(table, whole)
         return found.lane(0) if index.lanes == 1 else found.shuffle(found, range(index.lanes))
     low, high = (index.function.vector(table[first : first + _LANES], DType.F32) for first in (0, _LANES))

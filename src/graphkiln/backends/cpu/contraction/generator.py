@@ -162,7 +162,7 @@ class _Contraction:
         dtype = self._node.inputs[self._sides[1]].dtype
         if self._prepacked or not dtype.is_half or not at_most(self._rows, _MOST_STREAMING_ROWS):
             return False
-        self._lanes = cpu.lanes(self._dtype)
+        self._lanes, self._group = cpu.lanes(self._dtype), 1
         right = self._operand(self._sides[1], self._roles.columns, dtype)
         return self._dtype is DType.F32 and right.stride is not None and not right.runs_along_depth
 

@@ -73,7 +73,12 @@ def _patches(x: Node, axes: list[Window], groups: int, by_place: bool) -> tuple[
     sizes = {"n": x.shape[0]} | dict(zip(places + taps, [x.places for x in axes] + [x.taps for x in axes], strict=True))
     if not by_place:
         run = x.shape[1] if x.shape[1] == groups else x.shape[1] // groups  # channels that are read side by side
-        return windows(channels_last(x), axes, contiguous_taps=at_most(run, _SHORTEST_RUN - 1)), f"n{places}", taps, sizes
+        return (
+            windows(channels_last(x), axes, contiguous_taps=at_most(run, _SHORTEST_RUN - 1)),
+            f"n{places}",
+            taps,
+            sizes,
+        )
     batch, channels, *space = x.shape
     one_image = ops.reshape(_in_order(x, places), (1, *space, batch * channels))
     shape = [*(sizes[letter] for letter in f"{places}n{taps}"), channels]
