@@ -7,7 +7,8 @@ import functools
 import itertools
 from dataclasses import dataclass
 
-from graphkiln.ir import Graph, Node, ops
+from graphkiln.ir import Graph, Kind, Node, ops
+from graphkiln.ir.ops.maps import COPY, RECOMPUTE
 from graphkiln.ir.ops.packed import panels_of
 from graphkiln.ir.ops.reductions import (
     BLOCK_REDUCE,
@@ -21,14 +22,16 @@ from graphkiln.ir.ops.reductions import (
     roles_of,
     row_length,
 )
-from graphkiln.ir.ops.views import transpose_by_letters, with_axis
+from graphkiln.ir.ops.views import REMAP, TRANSPOSE, transpose_by_letters, with_axis
 from graphkiln.ir.symbolic import Size, ceil_divide, divides, hint_of, product
 from graphkiln.passes import simplify
 from graphkiln.passes.rewriter import Rule, Rules, rewrite
+from graphkiln.passes.views import as_transpose
 
 RULES = Rules()
 _ROW_PIECE = 4096
 _SIDE_BY_SIDE = 32
+_DEEPEST_MAP = 6
 NARROW_ROW = 8  # A row of fewer elements does not fill a vector.
 THIN = 2  # A contraction with a side this short gains nothing from register tiles.
 
@@ -94,6 +97,29 @@ def reduce_without_singleton_axes(node: Node) -> Node | None:
     if not axes and node.attrs["combiner"] == "add":
         result += 0  # A sum starts from +0.0.
     return ops.reshape(result, node.shape)
+
+
+def _tensors_below(x: Node, depth: int) -> set[Node]:
+    if x.op.kind is not Kind.MAP or x.op in (COPY, RECOMPUTE) or not depth:
+        return {x}
+    return {leaf for operand in x.inputs if operand.rank for leaf in _tensors_below(operand, depth - 1)}
+
+
+@RULES.on(REDUCE)
+def reduce_in_stored_order(node: Node) -> Node | None:
+    """A norm of a permuted view, such as that of a convolution's weight gradient, needs no gather."""
+    leaves = _tensors_below(node.inputs[0], _DEEPEST_MAP)
+    if len(leaves) != 1 or (view := leaves.pop()).op is not REMAP:
+        return None
+    if not (turned := as_transpose(view)) or turned.op is not TRANSPOSE:
+        return None
+
+    def stored(x: Node) -> Node:
+        if x is view or not x.rank:
+            return turned.inputs[0] if x.rank else x
+        return x.with_inputs(list(map(stored, x.inputs)))
+
+    return node.with_inputs([turned.with_inputs([stored(node.inputs[0])])])
 
 
 @RULES.on(REDUCE)
@@ -188,9 +214,10 @@ def split_deep_contraction(node: Node, cuts: Cuts) -> Node | None:
     choices = cuts.depth_parts(*(hint_of(roles.extent(letters)) for letters in roles[:4]))
     if "+" in roles.sizes or not choices or panels_of(node):
         return None
-    letter = next(summed for summed in roles.summed if roles.sizes[summed] != 1)
-    if not (parts := next((count for count in choices if divides(count, roles.sizes[letter])), 0)):
+    leading = [summed for summed in roles.summed if roles.sizes[summed] != 1][:2]  # A batch may not divide.
+    if not (splits := [(x, count) for x in leading for count in choices if divides(count, roles.sizes[x])]):
         return None
+    letter, parts = splits[0]
     operands, attrs = [], {**node.attrs, "result": "+" + node.attrs["result"]}
     for x, side in zip(node.inputs, ("left", "right"), strict=True):
         axis = node.attrs[side].index(letter)

@@ -15,7 +15,7 @@ from graphkiln.ir.ops.views import (
     source_index,
     with_axis,
 )
-from graphkiln.ir.symbolic import Shape, Symbol, at_most, of_atom, substitute
+from graphkiln.ir.symbolic import Shape, Symbol, at_most, atoms_of, of_atom, substitute, terms_of
 from graphkiln.passes.rewriter import Rules
 
 RULES = Rules()
@@ -79,6 +79,20 @@ def remap_that_moves_nothing(node: Node) -> Node | None:
     at = _bounded_index(node.shape)
     unmoved = flatten(source_index(node, at), source.shape) == flatten(at, node.shape)
     return ops.reshape(source, node.shape) if unmoved else None
+
+
+def as_transpose(view: Node) -> Node | None:
+    """The same values as a transpose of a reshape, if a remap of constant shape only permutes axes."""
+    (source,), at = view.inputs, _bounded_index(view.shape)
+    if not isinstance(view.numel, int) or view.numel != source.numel:
+        return None
+    position = flatten(source_index(view, at), source.shape)
+    strides = dict(terms_of(position))
+    order = sorted(range(view.rank), key=lambda axis: -strides.get(tuple(atoms_of(at[axis])), 0))
+    shape = tuple(view.shape[axis] for axis in order)
+    if position != flatten(tuple(at[axis] for axis in order), shape):
+        return None
+    return ops.transpose(ops.reshape(source, shape), ops.inverse_order(order))
 
 
 @RULES.on(REMAP)
