@@ -1,5 +1,6 @@
 """`compile_trainer` inside Lightning, against the plain trainer."""
 
+import copy
 import warnings
 from functools import partial
 
@@ -187,3 +188,18 @@ def test_lightnings_optimizer_is_seen_through(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         trainer = fit(tmp_path, False, Wired, max_steps=3, **UNCLIPPED)
     assert trainer.global_step == 3 and (tmp_path / "step=3.ckpt").exists()
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-6), ("bf16-mixed", 2e-3)])
+def test_a_step_takes_fabrics_module_and_optimizer(precision, tolerance):
+    fabric, batches = lightning.Fabric(accelerator="cpu", precision=precision), torch.randn(3, 8, 6)
+    models = [model := torch.nn.Linear(6, 2), copy.deepcopy(model)]
+    (ours, our_optimizer), (theirs, optimizer) = (fabric.setup(x, torch.optim.SGD(x.parameters(), 0.1)) for x in models)
+    step = graphkiln.train_step(lambda x: ours(x).square().mean(), our_optimizer, strict=True)
+    for x in batches:
+        step(x)
+        fabric.backward(theirs(x).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=tolerance, rtol=0)
+    assert not lightning.fabric.wrappers._in_fabric_backward

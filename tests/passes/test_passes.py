@@ -12,6 +12,7 @@ from graphkiln.ir.serialization import from_json, to_json
 from graphkiln.ir.symbolic import symbol
 from graphkiln.ir.text import to_text
 from graphkiln.passes.layout import choose_layouts
+from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
 
 SPECIAL = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 3.4e38, 1e-45, 0.5, 2049.0], np.float32)
@@ -175,3 +176,20 @@ def test_a_result_overwrites_an_input_that_dies():
     y = ops.contract("mk,kn->mn", x, w)
     centred = y - ops.reduce("max", y, [1], keep_axes=True)
     assert check([x, w], [ops.contract("mk,kn->mn", centred, w)]).arena_bytes == 600 * 64 * 4
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (1, 2, 3), (0, 2), (1,)])
+def test_a_reduction_reads_a_permuted_view_in_stored_order(axes):
+    x = tensor(5, 6, 20)
+    permuted = ops.remap(x, (5, 20, 2, 3), lambda o, c, i, j: (o, 3 * i + j, c))
+    repeated = ops.remap(x, (5, 20, 2, 3), lambda o, c, i, j: (o, 2 * i + j, c))
+    assert "remap" not in ops_after([shape_reductions], [x], [ops.reduce("add", permuted * permuted + 1, axes)])
+    assert "remap" in ops_after([shape_reductions], [x], [ops.reduce("add", repeated * repeated, axes)])
+
+
+def test_a_deep_product_splits_where_its_batch_does_not_divide():
+    batch = symbol("n", hint=17)
+    a, b = tensor(batch, 8, 40, 5), tensor(batch, 8, 40, 7)
+    product = ops.contract("npqo,npqc->oc", a, b)
+    check([a, b], [product], sizes=[{"n": n} for n in (0, 1, 17)])
+    assert "reduce" in [node.op.name for node in shape_reductions(Graph([a, b], [product])).nodes]

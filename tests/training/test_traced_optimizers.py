@@ -56,7 +56,7 @@ def test_muon_shares_a_step_with_adamw():
         [optim.Muon([x[0].weight, x[2].weight], lr=0.01, ns_steps=2), ADAMW([x[0].bias, x[2].bias])] for x in models
     )
     step = graphkiln.train_step(partial(classify, model), compiled, clip_grad_norm=0.1, strict=True)
-    for _ in range(3):
+    for _ in range(20):
         step(*(inputs := batch()))
         classify(models[1], *inputs).backward()
         assert_close(step.grad_norm, nn.utils.clip_grad_norm_(models[1].parameters(), 0.1))

@@ -1,11 +1,15 @@
 """The private names of transformers, Accelerate, Lightning and Fabric. None of those is imported here."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 LIGHTNING = "lightning", "pytorch_lightning", "lightning_fabric"
+STOCK_STRATEGIES = "SingleDeviceStrategy", "DDPStrategy"
+STOCK_PRECISIONS = "Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"
 # Those of transformers' `Trainer` in which gradients are clipped and applied.
 TRAINER_LOOP_METHODS = "_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"
 TRL_HEAD = "trl.trainer.utils", "_ChunkedLogProbFunction"
@@ -16,6 +20,7 @@ class Wrapper(NamedTuple):
 
     scaler: Any
     after_update: Callable[[bool], None]  # It is told whether the update was skipped.
+    as_backward: Callable[[], AbstractContextManager[None]] = nullcontext  # Surrounds a step.
 
 
 def is_instance(value: object, name: str, *packages: str) -> bool:
@@ -42,8 +47,24 @@ def wrapper_of(optimizer: Any) -> Wrapper | None:
         precision = optimizer._strategy and optimizer._strategy.precision_plugin
         return Wrapper(getattr(precision, "scaler", None), count_step)
     if is_instance(optimizer, "_FabricOptimizer", *LIGHTNING):
-        return Wrapper(getattr(optimizer._strategy.precision, "scaler", None), lambda was_skipped: None)
+        strategy = optimizer._strategy
+        wrapper = Wrapper(getattr(strategy.precision, "scaler", None), lambda was_skipped: None)
+        if type(strategy).__name__ in STOCK_STRATEGIES and type(strategy.precision).__name__ in STOCK_PRECISIONS:
+            home = next(base.__module__ for base in type(optimizer).__mro__[1:] if base.__name__ == "_FabricOptimizer")
+            return wrapper._replace(as_backward=partial(_as_fabrics_backward, home))
+        return wrapper
     return None
+
+
+@contextmanager
+def _as_fabrics_backward(home: str) -> Iterator[None]:
+    """Fabric's modules refuse any backward pass but its own, which here only scales the loss, as a step does."""
+    names = vars(sys.modules[home])
+    earlier, names["_in_fabric_backward"] = names["_in_fabric_backward"], True
+    try:
+        yield
+    finally:
+        names["_in_fabric_backward"] = earlier
 
 
 class Progress(NamedTuple):

@@ -117,9 +117,9 @@ def reduce_in_stored_order(node: Node) -> Node | None:
     def stored(x: Node) -> Node:
         if x is view or not x.rank:
             return turned.inputs[0] if x.rank else x
-        return x.with_inputs(list(map(stored, x.inputs)))
+        return x.op(*map(stored, x.inputs), **x.attrs)
 
-    return node.with_inputs([turned.with_inputs([stored(node.inputs[0])])])
+    return node.with_inputs([ops.transpose(stored(node.inputs[0]), turned.attrs["order"])])
 
 
 @RULES.on(REDUCE)

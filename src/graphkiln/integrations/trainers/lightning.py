@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 
-from graphkiln.compat.training_frameworks import lightning_progress, uses_communication_hook
+from graphkiln.compat.training_frameworks import (
+    STOCK_PRECISIONS,
+    STOCK_STRATEGIES,
+    lightning_progress,
+    uses_communication_hook,
+)
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.integrations.trainers.steps import NO_STEP, NO_UPDATE, Plan, TrainerSteps, base_named, overrides
 from graphkiln.training.optimizers.closures import needs_closure
 from graphkiln.training.steps.context import Settings
 
-_STRATEGIES = "SingleDeviceStrategy", "DDPStrategy"
-_PRECISIONS = "Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"
 # These run between the forward pass and the update, and may read or change the gradients and the weights.
 _HOOKS = "on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"
 _UPDATE_METHODS = "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "clip_gradients"
@@ -68,7 +71,7 @@ class LightningSteps(TrainerSteps):
         if not module.automatic_optimization:
             yield Fallback(NO_STEP, "the module uses manual optimization, for which there is graphkiln.train_step")
             return
-        for part, known in ((trainer.strategy, _STRATEGIES), (trainer.precision_plugin, _PRECISIONS)):
+        for part, known in ((trainer.strategy, STOCK_STRATEGIES), (trainer.precision_plugin, STOCK_PRECISIONS)):
             if type(part).__name__ not in known or "lightning" not in type(part).__module__:
                 yield Fallback(NO_STEP, f"the trainer uses {type(part).__name__}")
         if uses_communication_hook(trainer.strategy):

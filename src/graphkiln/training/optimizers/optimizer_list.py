@@ -1,6 +1,7 @@
 """The optimizers of one step, without the wrappers that training frameworks put around them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -38,6 +39,13 @@ class OptimizerList:
 
     def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
         return {key: value for optimizer in self.members for key, value in optimizer.state.get(parameter, {}).items()}
+
+    def call_as_backward(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Lets the frameworks take the call for their own backward pass."""
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper.as_backward())
+            return call(*arguments)
 
     def note_update(self, was_skipped: bool) -> None:
         """Schedulers and frameworks want to know that `step` has been called."""

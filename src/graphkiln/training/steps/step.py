@@ -121,7 +121,8 @@ class TrainStep(Inspectable):
             accumulation.notice_rollback()
         was_changed, accumulation.is_changed = accumulation.is_changed, False
         try:
-            return call(*arguments)
+            optimizers = self._optimizers
+            return optimizers.call_as_backward(call, *arguments) if optimizers.wrappers else call(*arguments)
         finally:
             accumulation.is_changed |= was_changed  # for a call that this one has interrupted
             self._deferral.end()
