@@ -86,6 +86,7 @@ def compare_file(options: argparse.Namespace, name: str) -> tuple[float, bool]:
         f"{error:.1e}" + f", {peer_error:.1e}" * bool(peer_error),
         ", ".join(f"{(x.resident_bytes - x.imported_bytes) / 1e6:.0f}" for x in (mine, peer)),
         ", ".join(f"{x.resident_bytes / 1e6:.0f}" for x in (mine, peer)),
+        ", ".join(f"{(x.resident_bytes + x.code_bytes) / 1e6:.0f}" for x in (mine, peer)),
         ", ".join(f"{x.seconds:.2f}" for x in (mine, peer)),
     ]
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
@@ -106,10 +107,9 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     os.environ["GRAPHKILN_CACHE_DIR"] = str(options.folder / "graphkiln")
     if options.files:
-        print(
-            "| file | graphkiln, ms | ONNX Runtime, ms | speed-up | error | model's MB | process's MB | warm open, s |"
-        )
-        print("| --- |" + " ---: |" * 7)
+        memory = "model's MB | process's MB | with mapped code"
+        print(f"| file | graphkiln, ms | ONNX Runtime, ms | speed-up | error | {memory} | warm open, s |")
+        print("| --- |" + " ---: |" * 8)
     for name in options.files:
         gain, agrees = compare_file(options, name)
         gains.append(gain)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from benchmarks.timing import median_seconds
+from benchmarks.timing import median_seconds, resident_bytes
 
 _run: Callable[[], Any]
 
@@ -20,6 +20,7 @@ class Opened(NamedTuple):
     seconds: float  # from the file to the first result, less a later call
     imported_bytes: int  # resident before the model is opened
     resident_bytes: int  # after a few calls
+    code_bytes: int  # which neither of those counts
 
 
 def load(engine: str, path: Path, call: Path, threads: int) -> Opened:
@@ -36,12 +37,13 @@ def load(engine: str, path: Path, call: Path, threads: int) -> Opened:
         if engine == "unoptimised":
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         opener = functools.partial(onnxruntime.InferenceSession, sess_options=options)
-    feed, memory = dict(np.load(call)), psutil.Process().memory_info
-    imported, start = memory().rss, time.perf_counter()
+    feed, imported, start = dict(np.load(call)), resident_bytes(), time.perf_counter()
     _run = functools.partial(opener(path).run, None, feed)
     result = _run()[0]
     seconds = time.perf_counter() - start - median_seconds(_run, 0)
-    return Opened(result, seconds, imported, memory().rss)
+    return Opened(
+        result, seconds, imported, resident := resident_bytes(), psutil.Process().memory_info().rss - resident
+    )
 
 
 def seconds_per_call(duration: float) -> float:

@@ -302,6 +302,8 @@ class Program:
         self.body: list[Statement] = []
         self.scratch_bytes: Size = 0
         self.unit = Symbol("unit", limit=1)
+        self.prefetches = False  # It fetches its own outputs ahead of their stores.
+        self.streams: set[Buffer] = set()  # inputs that it reads in order from main memory
         self.together = 1  # The body runs for up to so many units at once, from `unit` on.
         self.count = Symbol("units", limit=2)  # how many it then runs for
         self.cycles: Size = 0  # a rough total, which decides how many threads are worth waking

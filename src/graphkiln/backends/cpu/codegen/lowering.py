@@ -41,6 +41,7 @@ from graphkiln.tile.program import (
 
 _STREAMED_BYTES = 1 << 18
 _CLAIM_DISTANCE = 1024  # bytes
+_READ_DISTANCE = 8192
 _LONGEST_NARROW_SUM = 1024  # additions into one float32 accumulator
 
 
@@ -75,7 +76,7 @@ class _Lowering:
         self._arguments = function.pointer_parameter()
         self._first_unit, self._stop_unit = function.integer_parameter(), function.integer_parameter()
         self._indices = Indices(function, self.value)
-        self._streams = True  # A contraction does its own prefetching.
+        self._claims_outputs, self._streams = True, set[Buffer]()
         self._tail_mask: Register | None = None
         self._tail_length: int | None = None  # if the mask is a constant
         self._bound: frozenset[Symbol] = frozenset()
@@ -87,7 +88,7 @@ class _Lowering:
         self._status = self._argument(buffer_count + len(sizes) + 1).load_pointer()
 
     def kernel(self, program: Program) -> None:
-        self._streams = not any(isinstance(statement, Intrinsic) for statement in statements_below(program.body))
+        self._claims_outputs, self._streams = not program.prefetches, program.streams
         self._hoist(program.body)
         units = self.function.loop(self._first_unit, self._stop_unit, program.together)
         with units as unit, self._scope(program.unit, program.count):
@@ -118,6 +119,8 @@ class _Lowering:
                 mask = self.value(value.mask) if value.mask else None
                 if self._tail_mask and address.lanes > 1:
                     mask = self._tail_mask & mask if mask else self._tail_mask
+                if value.buffer in self._streams:
+                    address.start.offset(_READ_DISTANCE, DType.U8).prefetch(for_writing=False)
                 return address.load(mask)
             case FlushingCast():
                 return casts.to_bfloat16_flushing(self.value(value.operands[0]))
@@ -231,7 +234,7 @@ class _Lowering:
     def _claim_ahead(self, buffer: Buffer, address: Address) -> None:
         """A store to a line that another core has read stalls until that copy is gone, unless it is claimed early."""
         nbytes = hint_of(buffer.length) * buffer.dtype.itemsize
-        is_stream = self._streams and buffer.argument is not None and nbytes >= _STREAMED_BYTES
+        is_stream = self._claims_outputs and buffer.argument is not None and nbytes >= _STREAMED_BYTES
         if is_stream and address.lanes > 1 and not address.offsets:
             for line in range(0, address.lanes * buffer.dtype.itemsize, ALIGNMENT):
                 address.start.offset(_CLAIM_DISTANCE + line, DType.U8).prefetch(for_writing=True)

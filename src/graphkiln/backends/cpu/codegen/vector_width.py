@@ -23,6 +23,8 @@ def choose_lanes(cpu: Cpu, over: Range, values: list[Value], stored_at: list[Siz
     native = cpu.lanes(DType.F64 if any(value.dtype is DType.F64 for value in values) else DType.F32)
     cost = sum(value.cost for value in values)
     factor = 4 if cost <= _SHORT_BODY and 0 < accumulators <= 2 else 2 if cost <= _LONG_BODY else 1
+    if over.stop == 4 * native and cost <= 2 * _SHORT_BODY:
+        factor = 4  # One trip then covers a GEMM's panel.
     positions = [*stored_at, *(position for value in values for position in value.positions)]
     divisors = divisors_of(over.symbol, positions)
     straddled = [divisor for divisor in divisors if isinstance(divisor, int) and divisor % native]

@@ -59,6 +59,7 @@ from graphkiln.tile.program import (
 )
 
 _SHALLOWEST_SEARCHED = 64  # Looking for zeros costs a shallower product more than it can save.
+_TOO_SHALLOW_TO_PREFETCH = 96  # The inner loop has no time for the lines of the result.
 _MOST_STREAMING_ROWS = 16
 _STREAMED_AHEAD = 32  # rows
 
@@ -155,6 +156,9 @@ class _Contraction:
         self._passes = maximum(1, ceil_divide(self._depth, blocks.depth))
         self._may_split = bool(blocks.gemm and blocks.gemm.pass_depth)
         self._notes = self.program.scratch(DType.I64, 2 * NOTE_WORDS)  # for whole panels, and for a short last one
+        self.program.prefetches = not at_most(self._depth, _TOO_SHALLOW_TO_PREFETCH)
+        if problem.is_decoded:
+            self.program.streams = {buffer for buffer, _ in accesses_in([right.element(0, 0, 0)])}
         self.program.cycles = batch * self._rows * self._columns * self._depth // microkernel.multiply_adds_per_cycle
 
     def _streams_halves(self, cpu: Cpu) -> bool:
