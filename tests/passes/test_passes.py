@@ -178,13 +178,18 @@ def test_a_result_overwrites_an_input_that_dies():
     assert check([x, w], [ops.contract("mk,kn->mn", centred, w)]).arena_bytes == 600 * 64 * 4
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (1, 2, 3), (0, 2), (1,)])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (1, 2, 3), (1, 3)])
 def test_a_reduction_reads_a_permuted_view_in_stored_order(axes):
     x = tensor(5, 6, 20)
     permuted = ops.remap(x, (5, 20, 2, 3), lambda o, c, i, j: (o, 3 * i + j, c))
     repeated = ops.remap(x, (5, 20, 2, 3), lambda o, c, i, j: (o, 2 * i + j, c))
     assert "remap" not in ops_after([shape_reductions], [x], [ops.reduce("add", permuted * permuted + 1, axes)])
     assert "remap" in ops_after([shape_reductions], [x], [ops.reduce("add", repeated * repeated, axes)])
+
+
+def test_short_rows_stay_turned():
+    x = tensor(310, 5)
+    assert "remap" in ops_after([shape_reductions], [x], [ops.reduce("add", x, [1])])
 
 
 def test_a_deep_product_splits_where_its_batch_does_not_divide():

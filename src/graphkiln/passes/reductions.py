@@ -113,6 +113,8 @@ def reduce_in_stored_order(node: Node) -> Node | None:
         return None
     if not (turned := as_transpose(view)) or turned.op is not TRANSPOSE:
         return None
+    if not {view.rank - 1, turned.attrs["order"].index(view.rank - 1)} <= set(node.attrs["axes"]):
+        return None  # Short rows are turned on purpose.
 
     def stored(x: Node) -> Node:
         if x is view or not x.rank:
