@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from graphkiln._version import __version__ as __version__
+from graphkiln.compat import collector as _collector
 from graphkiln.compat import old_pickles as _old_pickles
 from graphkiln.compat import pickling as _pickling
 from graphkiln.integrations import accelerate as _accelerate
@@ -94,7 +95,8 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
     try:
-        return _pickling.public(getattr(importlib.import_module(_HOMES[name]), name))
+        with _collector.collector_paused():
+            return _pickling.public(getattr(importlib.import_module(_HOMES[name]), name))
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -177,6 +177,8 @@ with probe():
     from torch._dynamo.callback import CallbackTrigger, callback_handler
     from torch._dynamo.output_graph import OutputGraph
 
+    resets: list[None] = []  # one for each `torch.compiler.reset`, once `call_before_each_frame` has been called
+
     def call_before_each_frame(function: Callable[[str | None], None]) -> None:
         """From now on, calls it with the backend's name before Dynamo first traces a frame."""
 
@@ -193,6 +195,7 @@ with probe():
 
         def clear(stock: Callable[[], None] = callback_handler.clear) -> None:
             stock()
+            resets.append(None)
             callback_handler.register_start_callback(start)
 
         callback_handler.register_start_callback(start)

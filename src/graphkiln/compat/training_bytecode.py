@@ -34,6 +34,8 @@ with probe():
             value, origin = self.held()
             codegen(origin) if origin else codegen.append_output(codegen.create_load_const_unchecked(value))
 
+    patch_loading = patch_point(Loaded, "reconstruct")
+
     class Intercepted(VariableTracker):
         """A function whose calls go to `on_call(tx, args, kwargs)`."""
 

@@ -1,12 +1,12 @@
 """The pipeline, top to bottom. `compiler/stages.py` times, verifies and dumps each stage."""
 
-import gc
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.kernel_compiler import KernelCompiler, KernelsReplaced, stored_objects
 from graphkiln.backends.target import Rewrite, Target
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.system import unbound
 from graphkiln.compiler.linker import link
 from graphkiln.compiler.plan_builder import build_plan
@@ -71,18 +71,6 @@ def plan_kernels(fused: Graph, target: Target, kernel_compiler: KernelCompiler) 
     overwrites = stage(kernel_compiler.generate, fused)
     buffers = target.fit_buffers(stage(assign_buffers, fused, overwrites))
     return stage(build_plan, fused, buffers, kernel_compiler)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Building graphs makes many objects and few cycles, and each full collection walks all of PyTorch's."""
-    if was_enabled := gc.isenabled():  # Otherwise another thread may be about to enable it for good.
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()

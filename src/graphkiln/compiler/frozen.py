@@ -9,8 +9,9 @@ import numpy as np
 from graphkiln.backends.cpu.executor.program import BoundCpuProgram
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.backends.target import Target
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.system import HUGE_PAGE_BYTES
-from graphkiln.compiler.driver import cached_program, collector_paused, compile_program
+from graphkiln.compiler.driver import cached_program, compile_program
 from graphkiln.compiler.stages import Compilation, entering, stage
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, HostHandler

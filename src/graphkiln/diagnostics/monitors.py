@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.compiler.driver import collector_paused, compile_program
+from graphkiln.compat.collector import collector_paused
+from graphkiln.compiler.driver import compile_program
 from graphkiln.diagnostics.instrumentation import InstrumentedGraph, Point, on_host_memory
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.runtime.observers import Execute, Lap, observing

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphkiln.diagnostics.report import Report, report_of
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch import backend
+from graphkiln.frontends.torch.capture.usage import CompiledParts, compiled_parts
 from graphkiln.frontends.torch.tracing.executable import Executable
 
 
@@ -22,13 +22,13 @@ def report_on(
     return report_of(bound, [*fallbacks, *host_ops], len(built), graph_breaks, recompiles)
 
 
-def eager_graphs(parts: backend.CompiledParts) -> list[Fallback]:
+def eager_graphs(parts: CompiledParts) -> list[Fallback]:
     return [*(Fallback("a graph runs eagerly", why) for why in parts.eager_reasons), *parts.eager_code]
 
 
 def report_on_callable(compiled: Any) -> Report:
     try:
-        parts = backend.compiled_parts(compiled)
+        parts = compiled_parts(compiled)
     except TypeError:
         kind = type(compiled).__name__
         raise TypeError(f"explain takes what train_step or torch.compile returns, not this {kind}") from None

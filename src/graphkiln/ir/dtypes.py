@@ -4,7 +4,6 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 Scalar = bool | int | float
@@ -31,12 +30,15 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if self is DType.BF16 else self.value)
-        return dtype
+        if self is not DType.BF16:
+            return np.dtype(self.value)
+        import ml_dtypes  # It takes longer to import than all of graphkiln.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @cached_property
     def itemsize(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self is DType.BF16 else self.numpy.itemsize
 
     @cached_property
     def bits(self) -> int:

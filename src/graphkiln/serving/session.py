@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from graphkiln._version import __version__
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.compat.system import in_forked_child, unbind_thread
-from graphkiln.compiler.driver import collector_paused
 from graphkiln.diagnostics.checking.comparison import precision_errors
 from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report, report_of

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from graphkiln.backends.cpu.target import CpuTarget
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.system import trim_heap
-from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.model import Model

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from graphkiln.backends.cpu.target import CpuTarget
-from graphkiln.compiler.driver import collector_paused
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compiler.shared_weights import SharedWeights
 from graphkiln.frontends.errors import ModelError
 from graphkiln.ir import Graph

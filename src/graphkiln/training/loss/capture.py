@@ -6,26 +6,30 @@ import os
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx
 
 from graphkiln.compat import dynamo, training_dynamo
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.dynamo_cache import release_backend
 from graphkiln.frontends.fallbacks import Fallback
 from graphkiln.frontends.torch.capture import dynamo_events
 from graphkiln.frontends.torch.capture.eviction import release_code
+from graphkiln.frontends.torch.capture.exception_handlers import reporting_failures
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
+from graphkiln.frontends.torch.saved_frames.frames import LoadedFrame
 from graphkiln.training.loss.deferred_calls import DeferredCall, calls_deferred
 from graphkiln.training.loss.fake_tensors import fake_results_corrected
-from graphkiln.training.loss.graph import LossGraph, mark_loss
+from graphkiln.training.loss.graph import CapturedGraph, LossGraph, NotTraced, Outline, mark_loss
 from graphkiln.training.loss.graph_breaks import construct_in, places_of
-from graphkiln.training.loss.guessed_branches import branches_guessed, reporting_wrong_guesses
+from graphkiln.training.loss.guessed_branches import branches_guessed, has_guesses, reporting_wrong_guesses
 from graphkiln.training.loss.input_gradients import InputGradients, gradient_flags_traced
 from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
 from graphkiln.training.loss.results import loss_of
+from graphkiln.training.loss.saved_captures import SavedCaptures, has_ranks
 from graphkiln.training.optimizers.optimizer_list import OptimizerList
 
 Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
@@ -73,37 +77,82 @@ class Capture:
         always_retry: bool,
         dynamic: bool | None,
     ) -> None:
-        self._loss_fn, self._always_retry = loss_fn, always_retry
+        self._loss_fn, self._always_retry, self._dynamic = loss_fn, always_retry, dynamic
         self._function = fresh_copy(_marked_call)
+        self._saved = SavedCaptures(self._function, optimizers, dynamic)
         # Dynamo holds the backend until this object is gone, so it must not hold the runner, and through it the model.
-        backend = _backend(weakref.WeakMethod(run), weakref.ref(optimizers))
-        self._compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=dynamic)
-        weakref.finalize(self, release_backend, backend).atexit = False
+        self._step = _Step(weakref.WeakMethod(run), weakref.ref(optimizers), weakref.proxy(self._saved), [])
+        self._frames: list[LoadedFrame | None] = [None]  # the latest to have run first, with None for all of Dynamo's
         self._misses = self._retry_at = 0
         self._latest_break: tuple[str, str | None] = "", None
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        """A warm start does without it, and without all that it imports."""
+        backend = _backend(self._step)
+        weakref.finalize(self, release_backend, backend).atexit = False
+        return torch.compile(self._function, backend=backend, fullgraph=True, dynamic=self._dynamic)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], scale: torch.Tensor | None) -> Any:
         # Looking for compiled code directly saves torch.compile's wrapper and the settings, which cost more
         # than the guards of a small model.
         if training_dynamo.current_stance().stance != "force_eager":
-            outer = training_dynamo.set_eval_frame(_RUN_ONLY)
-            try:
-                return self._function(self._loss_fn, args, kwargs, scale)
-            except _NotCaptured:
-                pass
-            finally:
-                training_dynamo.set_eval_frame(outer)
-        return self._compile_and_call(args, kwargs, scale)
+            for frame in self._frames:
+                try:
+                    if frame:
+                        if not frame.holds({"loss_fn": self._loss_fn, "args": args, "kwargs": kwargs, "scale": scale}):
+                            continue
+                        result = frame.function(self._loss_fn, args, kwargs, scale)
+                    else:
+                        outer = training_dynamo.set_eval_frame(_RUN_ONLY)
+                        try:
+                            result = self._function(self._loss_fn, args, kwargs, scale)
+                        finally:
+                            training_dynamo.set_eval_frame(outer)
+                except _NotCaptured:
+                    continue
+                except NotTraced:
+                    return self._capture_again(frame, args, kwargs, scale)
+                if frame is not self._frames[0]:
+                    self._put_first(frame)
+                return result
+        return self._load_or_capture(args, kwargs, scale)
 
-    def _compile_and_call(self, args: Sequence[Any], kwargs: dict[str, Any], scale: torch.Tensor | None) -> Any:
+    def _put_first(self, frame: LoadedFrame | None) -> None:
+        self._frames = [frame, *(other for other in self._frames if other is not frame)]
+
+    def _locals(self, args: Sequence[Any], kwargs: dict[str, Any], scale: torch.Tensor | None) -> dict[str, Any]:
+        return {"loss_fn": self._loss_fn, "args": args, "kwargs": kwargs, "scale": scale}
+
+    @collector_paused()
+    def _load_or_capture(self, *call: Any) -> Any:
         stance = training_dynamo.current_stance()
         if stance.stance not in ("default", "fail_on_recompile") or stance.backend is not None:
             raise Obstacle(f"the compiler's stance is {stance.backend or stance.stance}", needs_eager=True)
         self._misses += 1
         if self._misses < self._retry_at and not self._always_retry:
             raise Obstacle(*self._latest_break)
+        may_load = stance.stance == "default"
+        if not (frame := may_load and self._saved.load(self._locals(*call), self._step.runner_of_saved)):
+            return self._capture(*call)
+        self._put_first(frame)
+        try:
+            return frame.function(self._loss_fn, *call)
+        except NotTraced:
+            return self._capture_again(frame, *call)
+
+    def _capture_again(self, frame: LoadedFrame | None, *call: Any) -> Any:
+        assert frame, "Dynamo's own graphs can be traced"
+        self._frames = [other for other in self._frames if other is not frame]
+        self._saved.forget(frame)
+        return self._capture(*call)
+
+    def _capture(self, *call: Any) -> Any:
+        compiled, frame_locals = self._compiled, self._locals(*call)
+        self._step.failed_guards[:] = [frame.failed_guard(frame_locals) for frame in self._frames[:1] if frame]
         try:
             with (
+                self._saved.saving(frame_locals),
                 training_dynamo.fullgraph_call(),
                 training_dynamo.complete_guards(),
                 training_dynamo.whole_step_settings(),
@@ -114,7 +163,9 @@ class Capture:
                 fake_results_corrected(),
                 calls_deferred(),
             ):
-                return self._compiled(self._loss_fn, args, kwargs, scale)
+                result = compiled(self._loss_fn, *call)
+            self._put_first(None)
+            return result
         except _NotCaptured:
             raise Obstacle("Dynamo is switched off, or a dispatch mode is active", needs_eager=True) from None
         except AssertionError as error:
@@ -135,33 +186,71 @@ class Capture:
         raise Obstacle(*self._latest_break)
 
 
-def _backend(
-    runner: weakref.WeakMethod[Runner], optimizers: weakref.ref[OptimizerList]
-) -> Callable[..., Callable[..., Any]]:
-    def graphkiln_train_step(module: fx.GraphModule, first_inputs: Sequence[Any]) -> Callable[..., Any]:
+class _SavedGraph(NamedTuple):
+    outline: Outline
+    handler: Fallback | None  # why an error of the graph is not the loss function's last word
+    has_guesses: bool
+
+
+class _Step(NamedTuple):
+    """What the function that stands in for a graph knows of its step."""
+
+    run: weakref.WeakMethod[Runner]
+    optimizers: weakref.ref[OptimizerList]
+    saved: SavedCaptures  # a weak proxy
+    failed_guards: list[str]  # of the loaded frame that ran last, which Dynamo knows nothing of
+
+    def runner_of_saved(self, saved: _SavedGraph) -> Callable[..., Any]:
+        return self.runner(LossGraph(saved.outline), saved, lambda _: None)
+
+    def runner(
+        self, graph: LossGraph, saved: _SavedGraph, before_first_run: Callable[[Sequence[Any]], None]
+    ) -> Callable[..., Any]:
+        runner, input_gradients = self.run, None
+
+        def run_step(*inputs: Any) -> Sequence[Any]:
+            nonlocal input_gradients
+            run = runner()
+            assert run, "only its own step calls this code"
+            if not input_gradients:
+                before_first_run(inputs)
+                input_gradients = InputGradients(graph, inputs, self.optimizers)
+            return input_gradients.run(run, inputs) if input_gradients.candidates else run(graph, inputs)
+
+        run = reporting_wrong_guesses(run_step) if saved.has_guesses else run_step
+        # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
+        return reporting_failures(run, saved.handler, _mistake) if saved.handler else run
+
+
+def _mistake(handler: Fallback) -> Exception:
+    return SuspectedMistake(handler.why, handler.source)
+
+
+def _backend(step: _Step) -> Callable[..., Callable[..., Any]]:
+    def graphkiln_train_step(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         verdict = review(module, strict=True, is_whole_step=True)
-        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         # Other ranks would not follow one that starts again for a handler.
-        if refusal := verdict.refusal or (has_ranks and verdict.handler):
+        if refusal := verdict.refusal or (has_ranks() and verdict.handler):
             return functools.partial(_refuse, refusal)
-        graph = LossGraph(module)
-        graph.recompiles = dynamo_events.recompiles(module)
+        recompiles = [dynamo_events.recompile(guard) for guard in step.failed_guards]
+        graph = CapturedGraph(module, recompiles or dynamo_events.recompiles(module))
         # Dynamo applies these after the graph has run, which would be after the update.
         effects = dynamo.current_translator().output.side_effects
         if effects.tensor_hooks:
             graph.refusal = "the loss function adds a gradient hook to a parameter or an input"
         elif any("grad" in names for names in effects.store_attr_mutations.values()):
             graph.refusal = "the loss function calls backward or sets a gradient"
-        input_gradients = InputGradients(graph, first_inputs, optimizers)
+        saved = _SavedGraph(graph.outline, verdict.handler, has_guesses(module))
 
-        def run_step(*inputs: Any) -> Sequence[Any]:
-            run = runner()
-            assert run, "only its own step calls this code"
-            return input_gradients.run(run, inputs) if input_gradients.candidates else run(graph, inputs)
+        def with_symbols(inputs: Sequence[Any]) -> _SavedGraph | None:
+            if graph.refusal or not graph.outline.key or not is_bare:
+                return None
+            return saved._replace(outline=graph.outline._replace(symbols=graph.symbols(inputs)))
 
-        # A failed program has changed nothing, so eager can start again, and reach the loss function's handlers.
-        run = reporting_wrong_guesses(run_step, module)
-        return verdict.completed(run, module, lambda handler: SuspectedMistake(handler.why, handler.source))
+        run = step.runner(graph, saved, lambda inputs: step.saved.note_capture(lambda: with_symbols(inputs)))
+        completed = verdict._replace(handler=None).completed(run, module, _mistake)
+        is_bare = completed is run
+        return completed
 
     return graphkiln_train_step
 

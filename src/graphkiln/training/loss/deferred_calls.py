@@ -196,7 +196,9 @@ def _call(attempts: _Attempts, stock: Callable[..., None], tx: Any, function: An
     is_classifier_metric = str(getattr(value, "__module__", "")).startswith("torchmetrics.functional.classification")
     is_formatter = any(value is formatter for formatter in _FORMATTERS) and _is_in_report(tx)
     if _is_reporting_function(value):
-        tx.push(_reporter(Loaded(value)).call_function(tx, args, kwargs))
+        tx.push(
+            _reporter(_reference(function) if is_unread(function) else Loaded(value)).call_function(tx, args, kwargs)
+        )
     elif attempts.defers_metrics and (is_classifier_metric or not _METRICS.isdisjoint(_kinds(value))):
         attempts.has_metrics |= bool(getattr(value, "is_differentiable", False))
         tx.push(_defer(tx, args, kwargs, _reference(function)))

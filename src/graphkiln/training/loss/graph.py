@@ -1,6 +1,7 @@
 """One graph that Dynamo captured, traced together with its backward pass."""
 
 import copy
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,15 @@ from torch import fx
 
 from graphkiln.compat.dispatch import autocast_disabled
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch.aten.fx_graphs import example_of
-from graphkiln.frontends.torch.aten.naming import input_names
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of
+from graphkiln.frontends.torch.aten.naming import input_names, source_of
 from graphkiln.frontends.torch.capture.checkpoints import repeat_writes
 from graphkiln.frontends.torch.capture.prepare import prepare
 from graphkiln.frontends.torch.tracing.executable import picker
 from graphkiln.frontends.torch.tracing.importer import Imported
-from graphkiln.frontends.torch.tracing.trace import Unsupported, examples_of, graph_key, run_graph, trace
+from graphkiln.frontends.torch.tracing.trace import Unsupported, cached_import, examples_of, import_function, run_graph
+from graphkiln.frontends.torch.tracing.trace_cache import Symbols, graph_key, symbols_of
+from graphkiln.ir.locations import captured, line_of
 
 
 def mark_loss(loss: torch.Tensor) -> None:
@@ -39,28 +42,34 @@ def _is_new_leaf(node: fx.Node) -> bool:
     return node.op != "placeholder" and getattr(example, "requires_grad", False) and example.is_leaf
 
 
-class LossGraph:
-    """The FX graph of a loss function, and its joint forward and backward traces for the inputs seen so far."""
+class NotTraced(Exception):
+    """A graph that was loaded has no trace for this call in the cache, and only Dynamo's own graph can be traced."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        (marker,) = module.graph.find_nodes(op="call_function", target=mark_loss)
-        output = module.graph.output_node()
-        outputs: Any = output.args[0]
-        output.args = ((*outputs, *marker.args),)
-        module.graph.erase_node(marker)
-        repeat_writes(module)
-        self._module, self._examples = prepare(module, marks_checkpoints=True), examples_of(module)
-        self._output_count = len(outputs)
+
+class Outline(NamedTuple):
+    """What is needed of a graph to find its traces in the cache."""
+
+    key: str | None
+    names: list[str]
+    output_count: int
+    differentiated: list[int]
+    lines: list[str]
+    recompiles: list[Fallback]  # why Dynamo captured it, if it is not the first
+    symbols: Symbols | None = None  # known from the first call on
+
+
+class LossGraph:
+    """The graph of a loss function, and its joint forward and backward traces for the inputs seen so far."""
+
+    def __init__(self, outline: Outline) -> None:
+        self.outline, self._output_count = outline, outline.output_count
         self._backwards: list[Backward] = []
-        self.differentiated = [
-            i for i, example in enumerate(self._examples) if getattr(example, "requires_grad", False)
-        ]
         self._untrained: tuple[int, ...] = ()
         self.refusal: str | None = None
-        if any(map(_is_new_leaf, outputs)):
-            self.refusal = "the loss function keeps or returns a tensor that it has told to require a gradient"
-        self.recompiles: list[Fallback] = []  # why Dynamo captured it, if it is not the first
+        self.recompiles = list(outline.recompiles)  # that have not been reported
         self.trained_inputs = picker([])  # Those that get a gradient, known after the first trace.
+        for line in outline.lines:
+            captured(line)
 
     def giving_gradients(self, positions: tuple[int, ...]) -> "LossGraph":
         """A copy in which the gradients of these inputs are further outputs, and update nothing."""
@@ -77,16 +86,54 @@ class LossGraph:
             if known.imported.signature.sizes_for(inputs) is not None:
                 return known
         try:
-            self._backwards.append(self._trace(inputs, divisor))
+            self._backwards.append(self._backward(inputs, divisor))
         except Unsupported as error:
             self.refusal = str(error)
             raise
         self.trained_inputs = picker(sorted({i for backward in self._backwards for i in backward.gradients}))
         return self._backwards[-1]
 
-    def _trace(self, inputs: Sequence[Any], divisor: int) -> Backward:
-        positions = [position for position in self.differentiated if position not in self._untrained]
+    def symbols(self, inputs: Sequence[Any]) -> Symbols:
+        return self.outline.symbols or {}
 
+    def _backward(self, inputs: Sequence[Any], divisor: int) -> Backward:
+        positions = [position for position in self.outline.differentiated if position not in self._untrained]
+        # The optimizer's state has fixed sizes, so whatever may be a parameter needs them too.
+        symbols = {slot: symbol for slot, symbol in self.symbols(inputs).items() if slot.position not in positions}
+        key = self.outline.key and repr((self.outline.key, divisor, self._untrained))
+        trace = functools.partial(self._trace, inputs, positions, divisor)
+        imported = cached_import(key, self.outline.names, inputs, symbols, trace)
+        numbered = enumerate(positions, self._output_count)
+        gradients = {position: number for number, position in numbered if imported.results[number].value is not None}
+        # With a key, equal traces come from the cache as one object.
+        return Backward(imported, imported.graph if key else imported.to_json(), self._output_count, gradients)
+
+    def _trace(self, inputs: Sequence[Any], positions: list[int], divisor: int) -> Imported:
+        raise NotTraced
+
+
+class CapturedGraph(LossGraph):
+    """One that Dynamo has made in this process."""
+
+    def __init__(self, module: fx.GraphModule, recompiles: list[Fallback]) -> None:
+        (marker,) = module.graph.find_nodes(op="call_function", target=mark_loss)
+        output = module.graph.output_node()
+        outputs: Any = output.args[0]
+        output.args = ((*outputs, *marker.args),)
+        module.graph.erase_node(marker)
+        repeat_writes(module)
+        self._module, self._examples = prepare(module, marks_checkpoints=True), examples_of(module)
+        differentiated = [i for i, example in enumerate(self._examples) if getattr(example, "requires_grad", False)]
+        lines = sorted(set(filter(None, (line_of(source_of(node)) for node in all_nodes(self._module)))))
+        key, names = graph_key(self._module, "train_step"), input_names(self._module)
+        super().__init__(Outline(key, names, len(outputs), differentiated, lines, recompiles))
+        if any(map(_is_new_leaf, outputs)):
+            self.refusal = "the loss function keeps or returns a tensor that it has told to require a gradient"
+
+    def symbols(self, inputs: Sequence[Any]) -> Symbols:
+        return symbols_of(inputs, self._examples)
+
+    def _trace(self, inputs: Sequence[Any], positions: list[int], divisor: int) -> Imported:
         def with_gradients(*values: Any) -> list[Any]:
             *outputs, loss = run_graph(self._module, *values)
             loss = loss / divisor if divisor > 1 else loss
@@ -94,14 +141,7 @@ class LossGraph:
             with autocast_disabled():  # The caller's covers the forward pass alone.
                 return [*outputs, *torch.autograd.grad(loss, wanted, allow_unused=True)]
 
-        # The optimizer's state has fixed sizes, so whatever may be a parameter needs them too.
         examples = list(self._examples)
         for position in positions:
             examples[position] = inputs[position]
-        key = graph_key(self._module, "train_step", divisor, self._untrained)
-        traced = trace(with_gradients, inputs, examples, key=key, names=input_names(self._module))
-        numbered = enumerate(positions, self._output_count)
-        gradients = {position: number for number, position in numbered if traced.results[number] is not None}
-        # With a key, equal traces come from the cache as one object.
-        name = traced.imported.graph if key else traced.to_json()
-        return Backward(traced.imported, name, self._output_count, gradients)
+        return import_function(with_gradients, inputs, examples, self.outline.names)

@@ -33,7 +33,11 @@ def branches_guessed() -> AbstractContextManager[None]:
     return dynamo.patch_instruction_step(_step)
 
 
-def reporting_wrong_guesses(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+def has_guesses(module: fx.GraphModule) -> bool:
+    return bool(module.graph.find_nodes(op="call_function", target=require_truth))
+
+
+def reporting_wrong_guesses(run: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*inputs: Any) -> Any:
         try:
             return run(*inputs)
@@ -42,4 +46,4 @@ def reporting_wrong_guesses(run: Callable[..., Any], module: fx.GraphModule) -> 
                 raise
             raise Obstacle(_MESSAGE, captured(found[1]), needs_eager=True) from None
 
-    return checked if module.graph.find_nodes(op="call_function", target=require_truth) else run
+    return checked

@@ -81,7 +81,8 @@ class InputGradients:
 
     def __init__(self, graph: LossGraph, inputs: Sequence[Any], optimizers: weakref.ref[OptimizerList]) -> None:
         owned = _parameter_ids(optimizers())
-        self.candidates = [i for i in graph.differentiated if id(inputs[i]) not in owned or not inputs[i].requires_grad]
+        differentiated = graph.outline.differentiated
+        self.candidates = [i for i in differentiated if id(inputs[i]) not in owned or not inputs[i].requires_grad]
         self._graph_for = functools.cache(graph.giving_gradients)
         self._optimizers = optimizers
 

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -12,9 +12,8 @@ from graphkiln.diagnostics.inspectable import Inspectable
 from graphkiln.diagnostics.report import Report
 from graphkiln.diagnostics.torch_reports import eager_graphs, report_on
 from graphkiln.frontends.fallbacks import Fallback
-from graphkiln.frontends.torch.aot.second_derivatives import SecondDerivative
-from graphkiln.frontends.torch.aten.fallbacks import Unsupported
-from graphkiln.frontends.torch.backend import CompiledParts
+from graphkiln.frontends.torch.aten.fallbacks import SecondDerivative, Unsupported
+from graphkiln.frontends.torch.capture.usage import CompiledParts
 from graphkiln.ir.locations import portable
 from graphkiln.training.loss.capture import Capture
 from graphkiln.training.loss.deferred_calls import make_calls
@@ -28,9 +27,11 @@ from graphkiln.training.steps.accumulation import Accumulation, ChangedDuringCal
 from graphkiln.training.steps.context import Outcome, Settings, StepContext
 from graphkiln.training.steps.hooks import refuse_foreign_code
 from graphkiln.training.steps.loss_scaling import LossScaling
-from graphkiln.training.steps.piecewise import PiecewiseStep
 from graphkiln.training.steps.signals import SignalDeferral
 from graphkiln.training.steps.whole_graph import WholeStep
+
+if TYPE_CHECKING:
+    from graphkiln.training.steps.piecewise import PiecewiseStep
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -87,7 +88,11 @@ class TrainStep(Inspectable):
         }
 
     @functools.cached_property
-    def _pieces(self) -> PiecewiseStep:
+    def _pieces(self) -> "PiecewiseStep":
+        from graphkiln.training.steps.piecewise import (
+            PiecewiseStep,  # It brings in AOTAutograd, which is slow to import.
+        )
+
         return PiecewiseStep(self._context)
 
     def _new_whole_step(self) -> WholeStep:

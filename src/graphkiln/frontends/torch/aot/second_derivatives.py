@@ -9,12 +9,9 @@ from types import FrameType
 import torch
 
 from graphkiln.compat import aot_autograd
+from graphkiln.frontends.torch.aten.fallbacks import SecondDerivative
 
 _FRAMES_SEARCHED = 12
-
-
-class SecondDerivative(RuntimeError):
-    """A backward pass with `create_graph=True` has reached a graph that `torch.compile` compiled."""
 
 
 def refuse_create_graph() -> None:

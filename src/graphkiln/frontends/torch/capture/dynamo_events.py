@@ -48,4 +48,8 @@ def recompiles(module: fx.GraphModule) -> list[Fallback]:
     places = re.findall(r"^(\S+):(\d+) in ", "\n".join(comments), re.MULTILINE)
     lines = [f"{file}:{number}" for end, number in places for file in list(linecache.cache) if file.endswith(end)]
     lines += [] if is_library(code.co_filename) else [f"{code.co_filename}:{code.co_firstlineno}"]
-    return [Fallback("Dynamo captured the code again", f"this guard failed: {guard}", next(map(captured, lines), None))]
+    return [recompile(guard, next(map(captured, lines), None))]
+
+
+def recompile(guard: str, line: str | None = None) -> Fallback:
+    return Fallback("Dynamo captured the code again", f"this guard failed: {guard}", line)

@@ -9,11 +9,12 @@ executable = traced.finish(returned=[0], extra_parameters=[rate])
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from graphkiln.compat.autograd import are_transforms_active
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.dynamo import compile_lock
-from graphkiln.compiler.driver import collector_paused
 from graphkiln.compiler.progress import showing
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported, as_unsupported
 from graphkiln.frontends.torch.aten.fx_graphs import examples_of
@@ -33,13 +34,22 @@ from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.ops.control import late_symbols
 from graphkiln.ir.symbolic import maximum, of_atom
 
-__all__ = ["Executable", "Trace", "Unsupported", "examples_of", "graph_key", "run_graph", "trace"]
+__all__ = [
+    "Executable",
+    "Trace",
+    "Unsupported",
+    "cached_import",
+    "examples_of",
+    "graph_key",
+    "import_function",
+    "run_graph",
+    "trace",
+]
 
 Traceable = Callable[..., Sequence[Any]]
 
 
 @collector_paused()
-@showing("tracing the ops")
 def trace(
     function: Traceable,
     inputs: Sequence[Any],
@@ -56,10 +66,21 @@ def trace(
     `key` names the function in the cache, as `graph_key` does. Without one, nothing is cached.
     `names` are the inputs', for diagnostics.
     """
+    make = partial(import_function, function, inputs, examples, names)
+    return Trace(cached_import(key, names, inputs, trace_cache.symbols_of(inputs, examples), make), writes)
+
+
+@collector_paused()
+def cached_import(
+    key: str | None,
+    names: Sequence[str],
+    inputs: Sequence[Any],
+    symbols: trace_cache.Symbols,
+    make: Callable[[], Imported],
+) -> Imported:
     if are_transforms_active():
         raise Unsupported("a torch.func transform is active")
-    key = key and repr((key, names))
-    return Trace(trace_cache.cached(key, inputs, examples, lambda: _import(function, inputs, examples, names)), writes)
+    return trace_cache.cached(key and repr((key, names)), inputs, symbols, make)
 
 
 class _LimitedInputs(FakeInputs):
@@ -72,7 +93,10 @@ class _LimitedInputs(FakeInputs):
         return signature
 
 
-def _import(function: Traceable, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]) -> Imported:
+@showing("tracing the ops")
+def import_function(
+    function: Traceable, inputs: Sequence[Any], examples: Sequence[Any], names: Sequence[str]
+) -> Imported:
     def attempt(specialised: bool) -> Imported:
         with compile_lock:  # Dispatch modes save and restore process-wide flags, so traces must not interleave.
             fakes = _LimitedInputs(inputs, examples, specialised)

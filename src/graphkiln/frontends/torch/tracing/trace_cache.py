@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ _TRACED_KEYS = re.compile("Autograd|Autocast|Composite")  # of the dispatcher, w
 _MAX_SPECIALISATIONS = 8  # A lookup reads through all that share a key.
 _MAX_IN_MEMORY = 64
 _in_memory: dict[str, Imported] = {}
+# For each number that is symbolic: its expression, and whether that is a bare symbol.
+Symbols = Mapping[Slot, tuple[str, bool]]
 
 
 def _is_built_in(node: fx.Node) -> bool:
@@ -126,7 +128,7 @@ def _global_state() -> object:
     )
 
 
-def _cacheable_state() -> object:
+def cacheable_state() -> object:
     """None if a trace may depend on something that its key cannot hold."""
     try:
         return None if _is_extended() else _global_state()
@@ -134,16 +136,20 @@ def _cacheable_state() -> object:
         return None
 
 
-def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
+def symbols_of(inputs: Sequence[Any], examples: Sequence[Any]) -> Symbols:
+    slots = varying_slots(inputs, examples).items()
+    return {slot: (str(expression), expression.is_Symbol) for slot, expression in slots if expression is not None}
+
+
+def _input_metadata(inputs: Sequence[Any], symbols: Symbols) -> object:
     """What is constant about the inputs, and which of their sizes are the same symbol."""
-    slots = varying_slots(inputs, examples)
-    names: dict[Any, int] = {}
+    names: dict[str, int] = {}
 
     def number(slot: Slot) -> object:
-        value, expression = slot.read(inputs), slots.get(slot)
-        if expression is None:
-            return value
-        return names.setdefault(expression, len(names)), expression.is_Symbol and size_hint(value)
+        if slot not in symbols:
+            return slot.read(inputs)
+        expression, is_symbol = symbols[slot]
+        return names.setdefault(expression, len(names)), is_symbol and size_hint(slot.read(inputs))
 
     def describe(position: int, given: Any) -> object:
         if not isinstance(given, torch.Tensor):
@@ -154,11 +160,11 @@ def _input_metadata(inputs: Sequence[Any], examples: Sequence[Any]) -> object:
     return list(itertools.starmap(describe, enumerate(inputs)))
 
 
-def cached(key: str | None, inputs: Sequence[Any], examples: Sequence[Any], make: Callable[[], Imported]) -> Imported:
+def cached(key: str | None, inputs: Sequence[Any], symbols: Symbols, make: Callable[[], Imported]) -> Imported:
     """The first stored specialisation whose guards hold, or else a new one."""
-    if key is None or not (state := _cacheable_state()):
+    if key is None or not (state := cacheable_state()):
         return make()
-    circumstances = repr((state, _input_metadata(inputs, examples)))
+    circumstances = repr((state, _input_metadata(inputs, symbols)))
     number = 0
     while stored := _stored(name := cache.cache_key(key, circumstances, str(number))):
         if stored.signature.sizes_for(inputs) is not None:

@@ -1,0 +1,140 @@
+"""Training programs in two versions, and the script that runs them in a process of its own.
+
+`«a|b»` is `a` in a program's first version and `b` in its second. The edit leaves all line numbers as they are.
+"""
+
+import copy
+import importlib
+import json
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import graphkiln
+
+START = """
+import contextlib, dataclasses, enum, functools, os, typing, collections, torch
+from torch import nn
+from torch.nn import functional as F
+context = contextlib.nullcontext
+def build(): return nn.Linear(4, 4)
+def batches(): return [torch.randn(2, 4)] * 2
+"""
+MODULE = """
+def build(): return Model()
+def loss(model, x): return model(x).mean()
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+    def forward(self, x): return self.b(self.a(x))
+"""
+SCALED = "def loss(model, x): return model(x).mean() * "
+PROGRAMS = {
+    "constant": SCALED + "«2|3»",
+    "global": SCALED + "K\nK = «2|3»",
+    "closure": "def make(k): return lambda model, x: model(x).mean() * k\nloss = make(«2|3»)",
+    "default": "def loss(model, x, k=«2|3»): return model(x).mean() * k",
+    "helper": SCALED + "helper()\ndef helper(*, k=«2|3»): return k",
+    "hidden_builtin": SCALED + "max(2, 3)\n«pass|max = min»",
+    "environment": SCALED + "int(os.environ.get('WARM_K', '2'))\n«pass|os.environ['WARM_K'] = '3'»",
+    "variable": "os.environ['WARM_J'] = '«2|3»'\n" + SCALED + "int(os.getenv('WARM_J'))",
+    "missing_key": "K = {«|'k': 3»}\ndef loss(model, x):\n try: k = K['k']\n except KeyError: k = 2\n"
+    " return model(x).mean() * k",
+    "missing_attribute": "def build():\n m = nn.Linear(4, 4); «pass|m.k = 3»; return m\ndef loss(model, x):\n"
+    " try: k = model.k\n except AttributeError: k = 2\n return model(x).mean() * k",
+    "tree": "from torch.utils._pytree import tree_map\n" + SCALED + "tree_map(abs, [«2|3»])[0]",
+    "logging": "import logging\nlog = logging.getLogger()\ndef loss(model, x):\n y = model(x).mean()\n"
+    " log.debug('%s', y.item() * 2); print(end=''); return y * «2|3»",
+    "enum": SCALED + "Mode.A.value\nclass Mode(enum.Enum): A = «2|3»",
+    "dataclass": SCALED + "Sizes().k\n@dataclasses.dataclass(frozen=True)\nclass Sizes: k: int = «2|3»",
+    "query": SCALED + "(2 if torch.backends.mha.get_fastpath_enabled() else 3)\n"
+    "torch.backends.mha.set_fastpath_enabled(«True|False»)",
+    "missing_name": "import extras\n" + SCALED + "getattr(extras, 'k', 2)\n«pass|extras.k = 3»",
+    "zero": SCALED + "torch.ones(()).copysign(K)\nK = «0.0|-0.0»",
+    "order": SCALED + "next(iter(K.values()))\nK = «{'a': 2, 'b': 3}|{'b': 3, 'a': 2}»",
+    "method": MODULE + "class Model(Base):\n def forward(self, x): return super().forward(x) * «2|3»",
+    "override": MODULE + "class Model(Base):\n «pass|def forward(self, x): return self.a(x)»",
+    "class_attribute": MODULE + "class Model(Base):\n k = «2|3»\n def forward(self, x): return self.a(x) * self.k",
+    "property": MODULE + "class Model(Base):\n k = property(lambda _: «2|3»)\n"
+    " def forward(self, x): return self.a(x) * self.k",
+    "patched_class": MODULE + "class Model(Base): pass\n«pass|Base.forward = lambda self, x: self.a(x)»",
+    "layer": MODULE + "def Model(): return nn.Sequential(Base(), nn.«ReLU|Tanh»())",
+    "setting": MODULE + "def Model(): return nn.Sequential(Base(), nn.LeakyReLU(«0.1|0.7»))",
+    "mode": MODULE + "def Model(): return nn.Sequential(Base(), nn.BatchNorm1d(4), nn.ELU()).train(«False|True»)",
+    "tied": MODULE + "def Model():\n m = Base(); m.b.weight = «m.b|m.a».weight; return m",
+    "frozen": MODULE + "def Model():\n m = Base(); m.a.requires_grad_(«True|False»); return m",
+    "new_hook": MODULE + "def Model():\n m = Base(); «pass|m.a.register_forward_hook(lambda *x: -x[2])»; return m",
+    "edited_hook": MODULE + "def Model():\n m = Base(); m.a.register_forward_hook(lambda *x: x[2] * «2|3»); return m",
+    "autocast": SCALED + "2\ncontext = lambda: torch.autocast('cpu', enabled=«False|True»)",
+    "strides": SCALED + "2\ndef batches(): return [«torch.randn(2, 4)|torch.randn(4, 2).T»]",
+    "sizes": SCALED + "len(x)\ndef batches(): return [torch.randn(n, 4) for n in (2, 3, «4|5», «4|1»)]",
+    "side_effect": "seen, calls = [], 0\ndef loss(model, x):\n global calls\n calls = «1|2»\n y = model(x).mean()\n"
+    " seen.append(y.detach())\n return y * calls",
+}
+_BERT = """
+import transformers
+def build():
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, vocab_size=32)
+    config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **SETTINGS)
+    return transformers.BertForSequenceClassification(config)
+def batches(): return [torch.randint(32, (2, n)) for n in (5, 5, 7, 9)]
+def loss(model, x): return model(x, labels=x[:, 0] % 2).loss
+SETTINGS = {"initializer_range": 0.2}
+"""
+_LLAMA = """
+import transformers
+from transformers.models.llama import modeling_llama
+def build():
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, vocab_size=32)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, initializer_range=0.2, **SETTINGS))
+def batches(): return [torch.randint(32, (2, 5))] * 2
+def loss(model, x): return model(x, labels=x).loss
+SETTINGS = {}
+"""
+STOCK_PROGRAMS = {
+    "bert_activation": _BERT + "SETTINGS['hidden_act'] = «'gelu'|'relu'»",
+    "llama_epsilon": _LLAMA + "SETTINGS['rms_norm_eps'] = «1e-6|0.1»",
+    "llama_function": _LLAMA + "«pass|modeling_llama.rotate_half = lambda x: x»",
+    "llama_method": _LLAMA + "«pass|modeling_llama.LlamaRMSNorm.forward = lambda self, x: x * self.weight»",
+}
+
+
+def run(folder, name, text, version):
+    """How many graphs Dynamo made. The losses and the weights must be eager's."""
+    source = re.sub(r"«(.*?)\|(.*?)»", rf"\{version + 1}", START + textwrap.dedent(text))
+    (folder / f"program_{name}.py").write_text(source)
+    sys.modules.pop(f"program_{name}", None)
+    importlib.invalidate_caches()
+    program = importlib.import_module(f"program_{name}")
+    torch.manual_seed(0)
+    model, statistics = program.build(), torch._dynamo.utils.counters["stats"]
+    twin, before = copy.deepcopy(model), statistics["unique_graphs"]
+    optimizer, twins_optimizer = (torch.optim.SGD(x.parameters(), lr=0.1) for x in (model, twin))
+    step = graphkiln.train_step(program.loss, optimizer, strict=True)
+    for batch in program.batches():
+        with program.context():
+            loss, expected = step(model, batch), program.loss(twin, batch)
+        expected.backward()
+        twins_optimizer.step()
+        twins_optimizer.zero_grad()
+        torch.testing.assert_close(loss, expected, msg=lambda text: f"{name}: {text}")
+    if name != "autocast":
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), msg=lambda text: f"{name}: {text}")
+    return statistics["unique_graphs"] - before
+
+
+def main(folder, versions, *names):
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, folder)
+    Path(folder, "extras.py").touch()
+    programs = PROGRAMS | STOCK_PROGRAMS
+    counts = [{name: run(Path(folder), name, programs[name], int(version)) for name in names} for version in versions]
+    print(json.dumps(counts))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
