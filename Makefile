@@ -10,7 +10,7 @@ ARM_TESTS := tests/backends/test_kernels.py tests/compiler/test_frozen.py tests/
 	tests/serving/test_session.py tests/serving/test_kiln_format.py tests/frontends/onnx/test_onnx_ops.py
 ARM_CPU ?= neoverse-v1
 
-.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-deploy bench-generation bench-published bench-distributed bench-scaling check-install test-arm test-gpu bench-gpu
+.PHONY: demo test test-trainers bench-trainers test-versions test-plain-install examples sweep fuzz conformance zoo onnx-cases lint bench bench-startup bench-deploy bench-generation bench-published bench-distributed bench-scaling check-install test-arm test-gpu bench-gpu
 
 demo: .venv/dev.installed
 	$(BIN)/graphkiln demo
@@ -62,7 +62,7 @@ sweep: .venv/dev.installed
 	set -e; for isa in sse2 avx2 avx512; do $(BIN)/pytest --numprocesses auto --isa $$isa; done
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/backends/gpu/test_cards.py tests/frontends/torch/test_huge_tensors.py tests/frontends/torch/test_fake_kernels.py
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/frontends/onnx/test_against_onnxruntime.py tests/backends/cpu/test_instruction_sets.py tests/backends/cpu/test_windows.py
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/training/distributed tests/serving/test_generator.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/training/distributed tests/training/test_warm_start.py tests/serving/test_generator.py
 
 # For example: make fuzz ARGS="--start 20000 --count 500"
 fuzz: .venv/dev.installed
@@ -88,6 +88,10 @@ lint: .venv/dev.installed
 # For example: make bench ARGS="--workloads mlp --engines graphkiln eager"
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For example: make bench-startup ARGS="bert-base smollm2-lora --alone"
+bench-startup: .venv/bench.installed
+	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 # For example: make bench-deploy ARGS="--workloads mlp --engines graphkiln-onnx onnxruntime"
 bench-deploy: .venv/bench.installed

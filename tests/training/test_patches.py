@@ -129,7 +129,8 @@ def test_an_unknown_setting_is_an_error():
 
 
 @pytest.mark.parametrize("removed", ["method", "kernel"])
-def test_a_step_names_what_pytorch_lacks_and_changes_nothing(removed, monkeypatch):
+def test_a_step_names_what_pytorch_lacks_and_changes_nothing(removed, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path))  # A saved capture needs neither name.
     twins = Twins(strict=False)
     with monkeypatch.context() as changes:
         if removed == "method":

@@ -4,11 +4,11 @@
 """
 
 import copy
+import functools
 import importlib
 import json
 import re
 import sys
-import textwrap
 from pathlib import Path
 
 import torch
@@ -49,6 +49,8 @@ PROGRAMS = {
     "tree": "from torch.utils._pytree import tree_map\n" + SCALED + "tree_map(abs, [«2|3»])[0]",
     "logging": "import logging\nlog = logging.getLogger()\ndef loss(model, x):\n y = model(x).mean()\n"
     " log.debug('%s', y.item() * 2); print(end=''); return y * «2|3»",
+    "named_tuple": "Pair = collections.namedtuple('Pair', '«a b|b a»')\n" + SCALED + "Pair(2, 3).a",
+    "recurrent": "def build(): return nn.«GRU|RNN»(4, 4)\ndef loss(model, x): return model(x)[0].mean()",
     "enum": SCALED + "Mode.A.value\nclass Mode(enum.Enum): A = «2|3»",
     "dataclass": SCALED + "Sizes().k\n@dataclasses.dataclass(frozen=True)\nclass Sizes: k: int = «2|3»",
     "query": SCALED + "(2 if torch.backends.mha.get_fastpath_enabled() else 3)\n"
@@ -95,7 +97,35 @@ def batches(): return [torch.randint(32, (2, 5))] * 2
 def loss(model, x): return model(x, labels=x).loss
 SETTINGS = {}
 """
+_TRAINER = """
+def fit(model, prepare):
+    arguments = transformers.TrainingArguments(
+        os.path.dirname(__file__), use_cpu=True, max_steps=3, optim="sgd", learning_rate=0.1, save_strategy="no",
+        per_device_train_batch_size=2, disable_tqdm=True, label_smoothing_factor=«0.0|0.5»,
+    )
+    data = [{"input_ids": torch.arange(n, n + 5), "labels": torch.arange(5)} for n in range(6)]
+    prepare(trainer := transformers.Trainer(model, arguments, train_dataset=data))
+    trainer.train()
+"""
+_LIGHTNING = """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv2d(1, 2, 3, bias=False), nn.BatchNorm2d(2), nn.ReLU(True), nn.MaxPool2d(2))
+    def training_step(self, x, _):
+        self.log("loss", loss := self.net(x).«square|exp»().mean())
+        return loss
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), lr=0.1)
+build = Model
+def fit(model, prepare):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    prepare(trainer := lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet))
+    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(144.0).view(4, 1, 6, 6).sin(), 2))
+"""
 STOCK_PROGRAMS = {
+    "trainer": _LLAMA + _TRAINER,
+    "lightning": _LIGHTNING,
     "bert_activation": _BERT + "SETTINGS['hidden_act'] = «'gelu'|'relu'»",
     "llama_epsilon": _LLAMA + "SETTINGS['rms_norm_eps'] = «1e-6|0.1»",
     "llama_function": _LLAMA + "«pass|modeling_llama.rotate_half = lambda x: x»",
@@ -105,7 +135,8 @@ STOCK_PROGRAMS = {
 
 def run(folder, name, text, version):
     """How many graphs Dynamo made. The losses and the weights must be eager's."""
-    source = re.sub(r"«(.*?)\|(.*?)»", rf"\{version + 1}", START + textwrap.dedent(text))
+    print(name, "in version", version, file=sys.stderr)
+    source = re.sub(r"«(.*?)\|(.*?)»", rf"\{version + 1}", START + text)
     (folder / f"program_{name}.py").write_text(source)
     sys.modules.pop(f"program_{name}", None)
     importlib.invalidate_caches()
@@ -113,6 +144,17 @@ def run(folder, name, text, version):
     torch.manual_seed(0)
     model, statistics = program.build(), torch._dynamo.utils.counters["stats"]
     twin, before = copy.deepcopy(model), statistics["unique_graphs"]
+    if hasattr(program, "fit"):
+        program.fit(model, functools.partial(graphkiln.compile_trainer, strict=True))
+        program.fit(twin, lambda _: None)
+    else:
+        train(program, model, twin)
+    if name != "autocast":  # Its losses tell the versions apart, and its gradients are rounded in other places.
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    return statistics["unique_graphs"] - before
+
+
+def train(program, model, twin):
     optimizer, twins_optimizer = (torch.optim.SGD(x.parameters(), lr=0.1) for x in (model, twin))
     step = graphkiln.train_step(program.loss, optimizer, strict=True)
     for batch in program.batches():
@@ -121,10 +163,7 @@ def run(folder, name, text, version):
         expected.backward()
         twins_optimizer.step()
         twins_optimizer.zero_grad()
-        torch.testing.assert_close(loss, expected, msg=lambda text: f"{name}: {text}")
-    if name != "autocast":
-        torch.testing.assert_close(model.state_dict(), twin.state_dict(), msg=lambda text: f"{name}: {text}")
-    return statistics["unique_graphs"] - before
+        torch.testing.assert_close(loss, expected)
 
 
 def main(folder, versions, *names):

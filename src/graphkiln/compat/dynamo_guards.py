@@ -137,7 +137,7 @@ with probe():
         return next((x.code for x in _debug_get_cache_entry_list(code) if x.guard_manager is frame.manager), None)
 
     def dynamo_settings() -> dict[str, Any]:
-        settings = require(config, "get_config_copy")()
+        settings: dict[str, Any] = require(config, "get_config_copy")()
         del settings["debug_dir_root"]  # It is the working directory.
         return settings | {name: value for name, value in os.environ.items() if name.startswith("TORCHDYNAMO_")}
 

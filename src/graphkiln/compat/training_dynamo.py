@@ -35,7 +35,7 @@ with probe():
         settings = {"skip_nnmodule_hook_guards": False, "skip_tensor_guards_with_matching_dict_tags": False}
         return configured(config, settings)
 
-    def whole_step_settings() -> AbstractContextManager[Any]:
+    def whole_step_settings(loaded_frames: int) -> AbstractContextManager[Any]:
         loggers = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
         settings = {
             "trace_autograd_ops": True,
@@ -43,7 +43,8 @@ with probe():
             "allow_unspec_int_on_nn_module": True,  # Or a module that counts its calls would compile at each.
             "record_runtime_overhead": False,
             "ignore_logging_functions": config.ignore_logging_functions | loggers,
-            "recompile_limit": 2 * config.recompile_limit,  # Varying sizes alone can take five compilations.
+            # Varying sizes alone can take five compilations.
+            "recompile_limit": max(2 * config.recompile_limit - loaded_frames, 0),
         }
         return configured(config, settings)
 

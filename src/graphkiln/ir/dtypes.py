@@ -30,11 +30,10 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is not DType.BF16:
-            return np.dtype(self.value)
-        import ml_dtypes  # It takes longer to import than all of graphkiln.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        if self is DType.BF16:  # It names the type for NumPy, and takes longer to import than all of graphkiln.
+            import ml_dtypes  # noqa: F401
+        dtype: np.dtype[Any] = np.dtype(self.value)
+        return dtype
 
     @cached_property
     def itemsize(self) -> int:

@@ -1,4 +1,4 @@
 """The PyTorch frontend: the `torch.compile` backend and `export`, which turn PyTorch programs into IR.
 
-Its folders depend on each other in this order: `aot` and `capture`, `tracing`, `lowerings`, `aten`.
+Its folders depend on each other in this order: `aot`, `capture` and `saved_frames`, `tracing`, `lowerings`, `aten`.
 """

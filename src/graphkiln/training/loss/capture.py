@@ -132,8 +132,10 @@ class Capture:
         self._misses += 1
         if self._misses < self._retry_at and not self._always_retry:
             raise Obstacle(*self._latest_break)
-        may_load = stance.stance == "default"
-        if not (frame := may_load and self._saved.load(self._locals(*call), self._step.runner_of_saved)):
+        if self._saved.notice_reset():
+            self._frames = [None]
+        frame = stance.stance == "default" and self._saved.load(self._locals(*call), self._step.runner_of_saved)
+        if not frame:
             return self._capture(*call)
         self._put_first(frame)
         try:
@@ -155,7 +157,7 @@ class Capture:
                 self._saved.saving(frame_locals),
                 training_dynamo.fullgraph_call(),
                 training_dynamo.complete_guards(),
-                training_dynamo.whole_step_settings(),
+                training_dynamo.whole_step_settings(loaded_frames=len(self._frames) - 1),
                 training_dynamo.attributes_static_until_changed(),
                 branches_guessed(),
                 whole_step_patches(),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphkiln.compat import dynamo_guards
+from graphkiln.compat import dynamo, dynamo_guards
 from graphkiln.compat.probes import IncompatibleTorchError
 from graphkiln.compat.pytrees import tree_leaves
 from graphkiln.compat.training_bytecode import patch_loading
@@ -34,8 +34,16 @@ class SavedCaptures:
     def __init__(self, function: Callable[..., Any], optimizers: OptimizerList, dynamic: bool | None) -> None:
         self._function, self._optimizers, self._dynamic = function, weakref.ref(optimizers), dynamic
         self._history: list[str] = []
+        self._resets = len(dynamo.resets)
         self._recording: tuple[dynamo_guards.TracedFrame, dict[str, Any]] | None = None
         self._captured: list[SavedFrame | None] = []  # by the running call
+
+    def notice_reset(self) -> bool:
+        """Whether `torch.compiler.reset` has dropped the captures since the last time that this was asked."""
+        resets, self._resets = self._resets, len(dynamo.resets)
+        if resets != self._resets:
+            self._history.clear()
+        return resets != self._resets
 
     def load(self, frame_locals: dict[str, Any], runner_for: Callable[[Any], Callable[..., Any]]) -> LoadedFrame | None:
         key = self._key(frame_locals)

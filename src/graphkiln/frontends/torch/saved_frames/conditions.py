@@ -22,6 +22,8 @@ _COVERED = (
     "FSDP_TRAINING_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "_match_sign_of_zero",
 )  # fmt: skip
 _BY_IDENTITY = "ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH", "CLOSURE_MATCH"
+_BY_KEYS = "DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "KEY_ORDER"
+_BY_MEMBERSHIP = "DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"
 _BY_VALUE = "CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH"
 
 
@@ -102,24 +104,20 @@ def _conditions(guard: dynamo_guards.Guard, value: Any) -> Iterator[tuple[Role, 
             yield Role.SAME, f"{X} is None"
         case "HASATTR":
             yield Role.SAME, f"hasattr({X}, {guard.arguments['attr']!r})"
-        case "DICT_CONTAINS" | "DICT_NOT_CONTAINS" | "SET_CONTAINS" | "SET_NOT_CONTAINS":
-            if type(key := guard.arguments["key"]) not in (str, int, bool, type(None)):
-                raise NotPortable(f"a {type(key).__name__} is looked up")
+        case kind if kind in _BY_MEMBERSHIP and type(key := guard.arguments["key"]) in (str, int):
             is_subclass = isinstance(value, dict) and type(value) is not dict
             yield Role.SAME, f"dict.__contains__({X}, {key!r})" if is_subclass else f"{key!r} in {X}"
         case "SEQUENCE_LENGTH" | "EMPTY_NN_MODULE_HOOKS_DICT":
             if not isinstance(value, dict):
                 yield Role.SAME, f"type({X})"
             yield Role.EQUAL, f"len({X})"
-        case "MAPPING_KEYS_CHECK":
-            yield Role.EQUAL, f"[*{X}]"
-        case "DICT_KEYS_MATCH" | "DICT_VERSION" if guard.kind == "DICT_VERSION" or dynamo_guards.is_registry(value):
+        case kind if kind in (*_BY_KEYS, *_BY_MEMBERSHIP, "DICT_VERSION") and dynamo_guards.is_registry(value):
             yield Role.VERSION, f"___dict_version({X})"
-        case "DICT_KEYS_MATCH" | "KEY_ORDER":
+        case kind if kind in (*_BY_KEYS, *_BY_MEMBERSHIP):
             if isinstance(value, dict):
                 yield Role.EQUAL, f"[*{'OrderedDict' if isinstance(value, OrderedDict) else 'dict'}.keys({X})]"
             else:
-                yield Role.EQUAL, f"[*{X}]"
+                yield Role.EQUAL, f"{{*{X}}}" if isinstance(value, set | frozenset) else f"[*{X}]"
         case _:
             raise NotPortable(f"Dynamo relies on {guard.kind}")
 

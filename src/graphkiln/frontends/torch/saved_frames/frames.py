@@ -1,6 +1,8 @@
 """Saves a compiled frame with all that it depends on, and loads it where all of that is unchanged."""
 
 import builtins
+import enum
+import inspect
 import io
 import json
 import logging
@@ -31,13 +33,19 @@ from graphkiln.runtime import cache
 _KIND = "frames"
 _MAX_VARIANTS = 4  # A lookup reads through all that share a key.
 _GLOBAL_IN_SOURCE = re.compile(r"\bG\['(\w+)'\]")
-_GRAPH, _BUILTINS = "@graph", "@builtins"  # what a global may stand for, beside a module
 _log = logging.getLogger("graphkiln")
+
+
+class _Live(enum.Enum):
+    """A global whose value each process has of its own."""
+
+    GRAPH = enum.auto()
+    BUILTINS = enum.auto()
 
 
 class SavedFrame(NamedTuple):
     code: types.CodeType  # It calls the graph, builds the result and repeats the frame's side effects.
-    added_globals: dict[str, str]
+    added_globals: dict[str, Any]
     rows: list[Row]
     descriptions: list[object]
     check: types.CodeType
@@ -107,13 +115,15 @@ def _described(frame: dynamo_guards.TracedFrame, function: Any, frame_locals: di
     return SavedFrame(code, added, rows, descriptions, check_code(rows), assumptions, assumed, sizes_seen, graph)
 
 
-def _added(name: str, value: Any) -> str:
-    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
-        return value.__name__
+def _added(name: str, value: Any) -> Any:
+    if isinstance(value, types.ModuleType) or type(value) in PLAIN:
+        return value
+    if type(value) is dict and str(value.get("__name__")).startswith("namedtuple_"):  # a constructor's private globals
+        return value
     if value is vars(builtins):
-        return _BUILTINS
+        return _Live.BUILTINS
     if name.startswith(dynamo_guards.GRAPH_PREFIX):
-        return _GRAPH
+        return _Live.GRAPH
     raise NotPortable(f"the compiled code holds {name_of(value)}")
 
 
@@ -148,12 +158,9 @@ def load(
 
 
 def _loaded(saved: SavedFrame, function: Any, frame_locals: dict[str, Any], runner_for: Any) -> LoadedFrame:
-    scope = dict(vars(sys.modules[function.__module__]))
-    for name, meaning in saved.added_globals.items():
-        if meaning == _GRAPH:
-            scope[name] = runner_for(saved.graph)
-        else:
-            scope[name] = vars(builtins) if meaning == _BUILTINS else module_named(meaning)
+    live = {_Live.GRAPH: runner_for(saved.graph), _Live.BUILTINS: vars(builtins)}
+    added = {name: live[value] if type(value) is _Live else value for name, value in saved.added_globals.items()}
+    scope = vars(sys.modules[function.__module__]) | added
     evaluator, fingerprints = Evaluator(frame_locals, scope), Fingerprints()
     describer = RowDescriber(fingerprints)
     for number, (row, description) in enumerate(zip(saved.rows, saved.descriptions, strict=True)):
@@ -184,11 +191,17 @@ class _Pickler(pickle.Pickler):
     """Dynamo's bytecode may hold any object as a constant. A copy of a user's object would not be that object."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return module_named, (value.__name__,)
         if isinstance(value, types.CodeType):
             return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if isinstance(value, types.FunctionType) and _is_self_contained(value):
             return _function, (value.__code__,)
-        is_named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodDescriptorType)
+        if isinstance(value, types.FunctionType):
+            wrapper = getattr(sys.modules.get(value.__module__), value.__qualname__, None)
+            if getattr(wrapper, "__wrapped__", None) is value:  # Dynamo looks through `functools.cache`.
+                return getattr, (wrapper, "__wrapped__")
+        is_named = isinstance(value, type) or (inspect.isroutine(value) and not inspect.ismethod(value))
         package = str((value if isinstance(value, type) else type(value)).__module__).partition(".")[0]
         is_own = package in ("graphkiln", "torch") and not isinstance(value, torch.Tensor | torch.nn.Module)
         if not (is_named or is_own or type(value) in PLAIN):

@@ -41,7 +41,7 @@ def _tensor(tensor: torch.Tensor, geometry: Any) -> object:
 def check_code(rows: Sequence[Row]) -> types.CodeType:
     """The code of a `Check`. It reads the expected value of row `n` from the global `e<n>`."""
     tensors = ", ".join(f"v{row.operands[0]}" for row in rows if row.role is Role.TENSOR)
-    lines, last_lines = ["if not is_state_unchanged(): return 'the global state'"], []
+    lines, last_lines = ["if not is_state_unchanged(): return 'the global state'"], list[str]()
     needed: set[int] = set()
     for number, row in reversed(list(enumerate(rows))):
         if row.role is not Role.PATH or number in needed:
