@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from graphkiln.backends.target import Target
-from graphkiln.compiler.driver import cached_program, collector_paused, compile_program
+from graphkiln.compat.collector import collector_paused
+from graphkiln.compiler.driver import cached_program, compile_program
 from graphkiln.compiler.frozen import fold_constants, program_recipe, restored_program, run_into_block
 from graphkiln.compiler.stages import may_read_cache
 from graphkiln.ir import Graph, Node, ops

@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 
 from graphkiln.compat import pytrees, symbolic_shapes
 from graphkiln.compat.aot_autograd import export_hooks_removed
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.dispatch import FakeTensorMode
 from graphkiln.compat.dynamo import ConstantSource
-from graphkiln.compiler.driver import collector_paused
 from graphkiln.frontends.model import Condition, Interface, Model, Port, blank_state
 from graphkiln.frontends.signature import takes_shapes
 from graphkiln.frontends.size_constraints import Guard

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphkiln.compiler.driver import collector_paused
+from graphkiln.compat.collector import collector_paused
 from graphkiln.frontends.errors import MALFORMED, ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
 from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise, blank_state
