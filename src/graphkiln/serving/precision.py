@@ -37,8 +37,8 @@ def at_precision(source: Model | Importable, precision: str | None) -> Model | I
 class AtPrecision:
     """Narrows each graph of a model as it is needed. The graphs share their narrow weights."""
 
-    def __init__(self, original: Model | Importable, precision: str) -> None:
-        self.original, self.precision = original, precision
+    def __init__(self, original: Model | Importable, precision: str, is_fine: bool = False) -> None:
+        self.original, self.precision, self._is_fine = original, precision, is_fine
         # By each one's recipe and the identities of its sources, which the entry keeps alive.
         self._weights: dict[str, tuple[Array, list[Array]]] = {}
 
@@ -72,7 +72,7 @@ class AtPrecision:
         return model if isinstance(model, str) else self.narrowed(model)
 
     def narrowed(self, model: Model) -> Model:
-        make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision)
+        make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision, self._is_fine)
         weights = self._made(make, dict(zip(model.weight_nodes, model.weights, strict=True)))
         release_pages(model.weights)
         fallbacks = functools.partial(self._fallbacks, model)

@@ -56,10 +56,10 @@ def quantized_slices(x: Node, axes: int) -> tuple[Node, Node]:
     return ops.cast(_codes(x, scales, -127, 127), DType.I8), ops.reshape(scales, x.shape[:axes])
 
 
-def quantized_rows(rows: Node, bits: int) -> tuple[Node, Node, int]:
+def quantized_rows(rows: Node, bits: int, is_fine: bool = False) -> tuple[Node, Node, int]:
     """The codes, scales and block that `dequantized` takes. The scales are bfloat16, and zeros fill the last block."""
     count, depth = rows.shape
-    block = min(_BLOCKS[bits], key=lambda length: -hint_of(depth) % length)
+    block = min(_BLOCKS[bits][-1:] if is_fine else _BLOCKS[bits], key=lambda length: -hint_of(depth) % length)
     padded = ops.pad(rows, (0, 0), (0, -depth % block))
     blocks = ops.reshape(padded, (count, padded.shape[1] // block, block))
     if bits == 8:

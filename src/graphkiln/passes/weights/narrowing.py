@@ -31,8 +31,9 @@ class Narrowed(NamedTuple):
     graph: Graph
 
 
-def narrow_weights(graph: Graph, weights: Sequence[Node], precision: str) -> Narrowed:
-    narrowing = _Narrowing(precision)
+def narrow_weights(graph: Graph, weights: Sequence[Node], precision: str, is_fine: bool = False) -> Narrowed:
+    """With `is_fine`, every block is of the shortest length, and a layer that is tied to a table keeps 8 bits."""
+    narrowing = _Narrowing(precision, is_fine)
     graph = narrowing.rewritten(graph, {weight: weight for weight in weights})
     values = {weight: weight for weight in weights} | narrowing.made
     used = [node for node in Graph([], graph.outputs, graph.effects).nodes if node in values]
@@ -51,8 +52,9 @@ def _rebound(graph: Graph, old: Sequence[Node], new: Sequence[Node]) -> Graph:
 class _Narrowing:
     """Replaces the weights of a graph and its regions by new parameters of lower precision."""
 
-    def __init__(self, precision: str) -> None:
-        self._precision = precision
+    def __init__(self, precision: str, is_fine: bool) -> None:
+        self._precision, self._is_fine = precision, is_fine
+        self._tables: set[Node] = set()  # the weights that lookups read
         self._matrices: set[Node] = set()  # the weights that contractions read
         self.made: dict[Node, Node] = {}  # for each new parameter, its value from the model's weights
 
@@ -70,6 +72,8 @@ class _Narrowing:
                 learned.update([node] * (not learned.isdisjoint(node.inputs)))
             elif node.op is CONTRACT:
                 self._matrices.update(view_chain(values[x])[-1] for x in node.inputs if x in learned)
+            elif node.op is GATHER and node.inputs[0] in learned:
+                self._tables.add(view_chain(values[node.inputs[0]])[-1])
 
         def narrowed(node: Node, inputs: list[Node]) -> Node | None:
             if node in constants:  # A product of constants would keep its wide weights in the file.
@@ -130,7 +134,7 @@ class _Narrowing:
         return node.with_inputs([*map(self._rounded, inputs[:count], known), *inputs[count:]])
 
     def _quantized(self, rows: Node, bits: int) -> tuple[Node, Node, int]:
-        codes, scales, block = quantized.quantized_rows(rows, bits)
+        codes, scales, block = quantized.quantized_rows(rows, bits, self._is_fine)
         return self._stored(codes), self._stored(scales), block
 
     def _lookup(self, node: Node, inputs: list[Node], table: Node) -> Node | None:
@@ -147,7 +151,7 @@ class _Narrowing:
         if self._precision == "bfloat16":
             return ops.cast(picked(self._stored(ops.cast(table, DType.BF16))), node.dtype)
         # A lookup reads few rows, so four bits gain it no speed. A tied table shares the layer's codes.
-        is_tied = view_chain(table)[-1] in self._matrices
+        is_tied = view_chain(table)[-1] in self._matrices and not self._is_fine
         codes, scales, block = self._quantized(table, 4 if self._precision == "int4" and is_tied else 8)
         return ops.narrow(quantized.dequantized(picked(codes), picked(scales), block), -1, 0, table.shape[1])
 
@@ -169,7 +173,8 @@ class _Narrowing:
             ordered = transpose_by_letters(ops.cast(y, DType.F32), letters, outer + summed)
             return ops.reshape(ordered, [product(sizes[letter] for letter in part) for part in (outer, summed)])
 
-        stored = self._quantized(as_rows(weight, own), 4 if self._precision == "int4" else 8)
+        is_spared = self._is_fine and view_chain(weight)[-1] in self._tables
+        stored = self._quantized(as_rows(weight, own), 4 if self._precision == "int4" and not is_spared else 8)
         order = [letter for letter in term + own if letter in result]
         total = ops.reshape(quantized.quantized_matmul(as_rows(x, term), *stored), [sizes[letter] for letter in order])
         return ops.cast(transpose_by_letters(total, order, result), node.dtype)

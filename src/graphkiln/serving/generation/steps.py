@@ -56,7 +56,7 @@ class Steps:
         def narrowed(is_batched: bool, is_prompt: bool) -> Model | None:
             if not (model := self.traced(is_batched, is_prompt)):
                 return None
-            narrower[:] = narrower or [AtPrecision(model, precision)]
+            narrower[:] = narrower or [AtPrecision(model, precision, is_fine=True)]
             return narrower[0].narrowed(model)
 
         return Steps(narrowed, self.layout)
