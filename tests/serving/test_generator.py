@@ -145,6 +145,21 @@ def test_a_conversation_goes_on_from_its_cache(monkeypatch):
     assert list(filter(None, prompts)) == [6, 3]
 
 
+def test_a_sliding_window_drops_its_older_keys_and_reads_them_again_if_it_must():
+    long, cache = assert_same_tokens(prompt(1, 66), max_length=80, eos_token_id=None), pair()[1].new_cache()
+    for length, held in (75, 100 - 64), (70, 100 - 64), (66, 100):
+        found = pair()[1].generate(long[:, :length], max_length=80, eos_token_id=None, past_key_values=cache)
+        assert torch.equal(found, long) and [state.size for state in cache._states] == [8 * held] * 2
+
+
+def test_a_model_with_no_cache_runs_the_whole_sequence():
+    torch.manual_seed(0)
+    model = hf.OpenAIGPTLMHeadModel(hf.OpenAIGPTConfig(**SIZES, n_head=2)).eval()
+    with pytest.warns(UserWarning, match="it has no cache. Each token runs the whole sequence"):
+        generator = graphkiln.Generator(model, max_length=20)
+    assert torch.equal(*(side.generate(prompt(1, 2), max_new_tokens=9) for side in (model, generator)))
+
+
 def test_a_stream_can_be_left_and_its_cache_used_again():
     generator, expected = pair()[1], assert_same_tokens(prompt(), max_new_tokens=9)
     stream = generator.stream(prompt(), max_new_tokens=9, past_key_values=(cache := generator.new_cache()))

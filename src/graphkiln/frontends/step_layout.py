@@ -31,6 +31,7 @@ class StepLayout(NamedTuple):
     max_length: int
     generation_config: dict[str, Any]
     name: str  # of the model on the hub, where its tokenizer is
+    windows: list[int]  # for each state, how many of the latest tokens are enough, or 0 for all. It may be empty.
 
     def metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(self._asdict())}
@@ -40,8 +41,9 @@ class StepLayout(NamedTuple):
         if _KEY not in metadata:
             raise ModelError("it holds no generator. Open it with graphkiln.Session")
         with suppress(*MALFORMED, RecursionError):
-            layout = StepLayout(**json.loads(metadata[_KEY]))
-            is_typed = list(map(type, layout)) == [list, int, int, dict, str]
+            layout = StepLayout(**{"windows": [], **json.loads(metadata[_KEY])})
+            is_typed = list(map(type, layout)) == [list, int, int, dict, str, list]
+            is_typed &= all(type(window) is int and window >= 0 for window in layout.windows)
             if is_typed and set(map(repr, layout.length_axes)) <= {"0", "2", "3"} and 0 <= layout.sources <= 2:
                 return layout
         raise ModelError(f"its metadata {_KEY!r} is malformed")
@@ -49,6 +51,11 @@ class StepLayout(NamedTuple):
     @property
     def is_recurrent(self) -> bool:
         return 0 in self.length_axes
+
+    def first_kept(self, state: int, position: int) -> int:
+        """The earliest token that a state must hold for a step at a position."""
+        window = self.windows[state] if state < len(self.windows) else 0
+        return max(position + 1 - window, 0) if window else 0
 
     def inputs(self, values: Sequence[Value]) -> StepInputs[Value]:
         ids, position, mask, *rest = values

@@ -1,19 +1,24 @@
 """A session runs where its inputs lie."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import graphkiln
-from graphkiln.serving import gpu_models
+from graphkiln.backends.gpu.executor.program import BoundGpuProgram
+from graphkiln.serving import gpu_models, state
 from graphkiln.serving import session as sessions
+from graphkiln.serving.generation import requests
 
 
 @pytest.fixture(autouse=True)
 def tensors_count_as_a_gpus(on_gpu, monkeypatch):
     if not on_gpu:
-        monkeypatch.setattr(sessions, "gpu_of", lambda values: "cpu" if any(map(torch.is_tensor, values)) else None)
+        for module in sessions, state, requests:
+            monkeypatch.setattr(module, "gpu_of", lambda values: "cpu" if any(map(torch.is_tensor, values)) else None)
         monkeypatch.setattr(gpu_models, "on_callers_stream", lambda device, function: function)
 
 
@@ -41,6 +46,35 @@ def test_bad_inputs_raise_and_asynchronous_runs_take_a_copy():
     with pytest.raises(IndexError):
         session(ids.add_(5))
     assert_close(future.result(), [expected])
+
+
+def test_a_state_follows_its_calls_between_devices():
+    class Notes(nn.Module):
+        def forward(self, row, at):
+            return self.rows.index_copy_(0, at, row).sum(0)
+
+    (model := Notes()).register_buffer("rows", torch.zeros(5, 4))
+    session = graphkiln.export(model, (torch.randn(1, 4), torch.tensor([0])))
+    for number, row in enumerate(torch.randn(4, 1, 4)):
+        inputs = row, torch.tensor([number])
+        found = session(*(x.cpu().numpy() for x in inputs)) if number == 2 else session(*inputs)
+        assert_close(torch.as_tensor(found), model(*inputs))
+
+
+@pytest.mark.skipif(not os.environ.get("GRAPHKILN_SWEEP"), reason="it runs in `make sweep`")
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_generator_runs_where_its_tokens_lie(precision):
+    hf = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 80, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.3)
+    model, ids = hf.LlamaForCausalLM(config).eval(), torch.randint(3, 80, (1, 62))
+    with torch.device("cpu"):
+        generator = graphkiln.Generator(model, 100, precision)
+        on_cpu = generator.generate(ids.cpu().numpy(), max_new_tokens=4)
+        tokens = generator.generate(ids, max_new_tokens=4)  # The cache grows on the way.
+    assert tokens.device == ids.device and tokens.tolist() == on_cpu.tolist()
+    assert precision or torch.equal(tokens, model.generate(ids, max_new_tokens=4))
+    assert all(isinstance(bound, BoundGpuProgram) for bound in generator._programs.latest.values())
 
 
 def test_an_output_whose_size_data_decides():

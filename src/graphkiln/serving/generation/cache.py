@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.step_layout import StepInputs
 from graphkiln.ir.interpreter import Array
-from graphkiln.runtime.calls import aligned_zeros
 from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inputs
 from graphkiln.serving.generation.programs import Programs
 from graphkiln.serving.generation.settings import Filters
@@ -18,13 +18,6 @@ _CAPACITY_STEP = 64  # The cache holds its tokens, rounded up to this.
 _LONGEST_PIECE = 512  # of a prompt, which bounds its activations
 
 
-def _resized(state: Array, axis: int, length: int) -> Array:
-    resized = aligned_zeros((*state.shape[:axis], length, *state.shape[axis + 1 :]), state.dtype)
-    kept = *[slice(None)] * axis, slice(min(length, state.shape[axis]))
-    resized[kept] = state[kept]
-    return resized
-
-
 class Cache:
     """What a generator remembers of one conversation, or one batch of them. `Generator.new_cache` makes it."""
 
@@ -32,9 +25,11 @@ class Cache:
         self.programs, self.lock = programs, threading.Lock()
         self._layout, self._position = programs.layout, np.zeros((), np.int64)
         self._tokens = self._mask = np.zeros((0, 0), np.int64)
-        self._states: list[Array] = []
+        self._memory = programs.memory_on(None)
+        self._states: list[Any] = []  # These and the encoded values lie in that memory.
+        self._starts: list[int] = []  # the first token that each state holds
         self._source: Sequence[Array] = ()
-        self._encoded: list[Array] = []
+        self._encoded: list[Any] = []
 
     def get_seq_length(self) -> int:
         """How many tokens of each sequence it holds."""
@@ -49,10 +44,13 @@ class Cache:
         count = min(held, mask.shape[1] - 1)
         differs = ((tokens[:count] != self._tokens[:count]) | (mask[:, :count] != self._mask[:, :count]).T).any(1)
         count = int(differs.argmax()) if differs.any() else count
-        return 0 if self._layout.is_recurrent and count < held else count  # Such state cannot be rewound.
+        has_dropped = any(self._layout.first_kept(number, count) < start for number, start in enumerate(self._starts))
+        return 0 if has_dropped or (self._layout.is_recurrent and count < held) else count  # Neither can be rewound.
 
-    def begin(self, tokens: Array, mask: Array, source: Sequence[Array]) -> None:
+    def begin(self, tokens: Array, mask: Array, source: Sequence[Array], device: str | None) -> None:
         """`tokens` is `[length, batch]`. It starts with the prompt, and the loop writes the rest."""
+        if (memory := self.programs.memory_on(device)) != self._memory:
+            self._states, self._memory = [], memory
         if not (count := self._reusable(tokens, mask, source)):
             self._clear(len(mask), source)
         self._position[...], self._tokens = count, tokens
@@ -66,6 +64,7 @@ class Cache:
     def _clear(self, batch: int, source: Sequence[Array]) -> None:
         self._states, self._tokens, self._source = [], np.zeros((0, batch), np.int64), source
         step, layout = self._step(), self._layout
+        self._position[...], self._starts = 0, [0] * len(layout.length_axes)
         nodes = layout.inputs(step.outline.inputs)
         lengths = [] if layout.sources < 2 else [source[0].shape[1]]
 
@@ -74,21 +73,31 @@ class Cache:
             return [size if isinstance(size, int) else next(given) for size in node_shape]
 
         batches = [batch] * (batch > 1)
-        self._encoded = [np.empty(shape_of(x.shape, batches + lengths), x.dtype.numpy) for x in nodes.encoded]
-        states = [np.zeros(shape_of(node.shape, [*batches, 0]), node.dtype.numpy) for node in nodes.states]
+        self._encoded = [self._memory.zeros(shape_of(x.shape, batches + lengths), x.dtype) for x in nodes.encoded]
+        states = [self._memory.zeros(shape_of(node.shape, [*batches, 0]), node.dtype) for node in nodes.states]
         if source:
             inputs = self._inputs(np.empty((batch, 1)), np.empty((batch, self._capacity_for(1))), states)
-            self.programs.run(step, "encoder", self._sizes(step, inputs), [*source, *self._encoded])
+            self.programs.run(step, "encoder", self._sizes(step, inputs), [*source, *self._encoded], self._memory)
         self._states = states
 
     def _capacity_for(self, length: int) -> int:
         return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self._layout.max_length)
 
-    def _inputs(self, ids: Array, mask: Array, states: list[Array]) -> StepInputs[Array]:
-        """It resizes the states to the mask's length, one at a time, so that no second cache exists."""
+    def _inputs(self, ids: Array, mask: Array, states: list[Any]) -> StepInputs[Array]:
+        """It makes the states end at the mask's length, one at a time, so that no second cache exists."""
+        position, end = self.get_seq_length(), mask.shape[1]
         for number, axis in enumerate(self._layout.length_axes):
-            if axis and states[number].shape[axis] != mask.shape[1]:
-                states[number] = _resized(states[number], axis, mask.shape[1])
+            start = self._layout.first_kept(number, position) // _CAPACITY_STEP * _CAPACITY_STEP
+            old, old_start = states[number], self._starts[number]
+            if axis and (old_start, old.shape[axis]) != (start, end - start):
+                shape = *old.shape[:axis], end - start, *old.shape[axis + 1 :]
+                new, before = (
+                    self._memory.zeros(shape, self.programs.first_inputs.states[number].dtype),
+                    [slice(None)] * axis,
+                )
+                kept = old[(*before, slice(start - old_start, end - old_start))]
+                new[(*before, slice(kept.shape[axis]))] = kept
+                states[number], self._starts[number] = new, start
         return StepInputs(ids, self._position, np.ascontiguousarray(mask), states, self._source, self._encoded)
 
     def _sizes(self, step: Step, inputs: StepInputs[Array]) -> dict[str, int]:
@@ -106,7 +115,7 @@ class Cache:
                 sizes = self._sizes(step, inputs)
             except InputError:  # The model's code holds only for other lengths.
                 return
-            self.programs.run(step, "prompt", sizes, [ids, *decoder_inputs(inputs)])
+            self.programs.run(step, "prompt", sizes, [ids, *decoder_inputs(inputs)], self._memory)
 
     def decode(self, stop: int, filters: Filters, loop: LoopInputs[Array]) -> None:
         """Runs the native loop up to a position, or less far: until all sequences end, or the capacity must grow."""
@@ -114,4 +123,4 @@ class Cache:
         inputs = self._inputs(self._tokens[:1].T, self._mask[:, :capacity], self._states)
         loop.integers[2] = min(stop, capacity)
         sizes = {**self._sizes(step, inputs), LENGTH: len(self._tokens)}
-        self.programs.run(step, filters, sizes, [*decoder_inputs(inputs), *loop])
+        self.programs.run(step, filters, sizes, [*decoder_inputs(inputs), *loop], self._memory)

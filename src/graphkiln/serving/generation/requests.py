@@ -11,7 +11,7 @@ import numpy as np
 
 from graphkiln.frontends.errors import InputError
 from graphkiln.ir.interpreter import Array
-from graphkiln.serving.arrays import is_tensor
+from graphkiln.serving.arrays import gpu_of, is_tensor
 from graphkiln.serving.generation import speech
 from graphkiln.serving.generation.cache import Cache
 from graphkiln.serving.generation.graphs import LoopInputs
@@ -113,7 +113,7 @@ class Request:
     def _run(self, one_by_one: bool) -> Iterator[Array]:
         cache, usual, rules, seconds = self.cache, self._loop, self._exceptions(), self.settings.max_time
         start = time.monotonic()
-        cache.begin(self._tokens, self._mask, self._source)
+        cache.begin(self._tokens, self._mask, self._source, gpu_of([self._given]))
         cache.read_prompt(self._length - 1)
         while self._length < self._longest and not usual.finished.all():
             loop, stop = usual, min((at for at in rules if at > self._length), default=self._longest) - 1
@@ -181,7 +181,7 @@ def request_for(programs: Programs, inputs: Any, arguments: Mapping[str, Any]) -
     own = arguments.pop("generation_config", None)
     settings = settings_from({**layout.generation_config, **(own.to_diff_dict() if own else {})}, arguments)
     if layout.sources == 1:
-        (node,) = programs.source_nodes
+        (node,) = programs.first_inputs.source
         source = [_array(given).astype(node.dtype.numpy, order="C")]
         if source[0].shape[1:] != node.shape[1:] or not source[0].size:
             wanted = ", ".join(map(str, node.shape[1:]))
@@ -189,7 +189,7 @@ def request_for(programs: Programs, inputs: Any, arguments: Mapping[str, Any]) -
 
         def detect(only: Settings) -> Array:
             ids = np.full((len(source[0]), 1), settings.decoder_start_token_id)
-            return next(Request(cache, only, ids, np.ones_like(ids), source, None).run(one_by_one=False))
+            return next(Request(cache, only, ids, np.ones_like(ids), source, given).run(one_by_one=False))
 
         if start is not None:
             prompt = _token_matrix("decoder_input_ids", start)
