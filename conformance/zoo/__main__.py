@@ -23,10 +23,15 @@ def main():
     parser.add_argument("--calls", type=int, default=len(SIZES), help="each has other sizes, so 1 is the quickest")
     add_options(parser, "zoo")
     options = parser.parse_args()
+
+    def routes_of(task):
+        return [route for route in options.routes if route != "generate" or TASKS[task].generates]
+
     groups = [
         (name, task)
         for task in options.tasks
         for name in TASKS[task].architectures
+        if routes_of(task)
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.only)
     ]
     if not groups:
@@ -34,7 +39,7 @@ def main():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     verdicts = sweep(
         groups,
-        lambda name, task: [Case(name, task, route, SIZES[: options.calls], options.seed) for route in options.routes],
+        lambda name, task: [Case(name, task, route, SIZES[: options.calls], options.seed) for route in routes_of(task)],
         judge,
         options,
     )

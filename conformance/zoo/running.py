@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import re
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from conformance.zoo.shrinking import small_configurations
 from conformance.zoo.tasks import TASKS
 
 _MOST_WEIGHTS = 50_000_000
+_NEW_TOKENS, _LONGEST_TEXT = 8, 32
 TOLERANCE = 1e-3  # of a tensor's norm
 _NOISE = 1e-5  # of the joint norm of all gradients, for those that are zero but for rounding
 
@@ -162,7 +164,50 @@ def _export(model, batches):
     return _verdict(session)
 
 
-ROUTES = {"train": _train, "export": _export}
+def _spread_out(model):
+    """With its stock weights, a small model only repeats its last token. BERT's kind must be told to decode."""
+    if not model.config.is_encoder_decoder and not getattr(model.config, "is_decoder", True):
+        model.config.is_decoder = True
+        model = type(model)(model.config)
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.any():
+            weight.data *= 1 / (weight.data.std().nan_to_num(1) * weight.shape[-1] ** 0.5).clamp(min=1e-3)
+    return model.eval()
+
+
+def _prompt(model, batch):
+    prompt = {name: x for name, x in batch.items() if name != "labels"}
+    if not model.config.is_encoder_decoder and "attention_mask" in prompt:
+        prompt["attention_mask"] = prompt["attention_mask"].flip(1)  # The padding goes on the left.
+    return prompt
+
+
+def _generate(model, batches):
+    """A padded batch and, given more calls, its first row alone. Eager's own `generate` must work."""
+    settings = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}
+    settings |= {"no_repeat_ngram_size": 0}
+    model = _spread_out(model)
+    prompts = [padded := _prompt(model, batches[0]), {name: x[:1] for name, x in padded.items()}]
+    prompts = prompts[: len(batches)]
+    try:
+        expected = [model.generate(**prompt, **settings) for prompt in prompts]
+    except Exception as error:
+        return Verdict(SKIPPED, summary(error))
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            generator = graphkiln.Generator(model, max_length=_LONGEST_TEXT)
+        found = [generator.generate(**prompt, **settings) for prompt in prompts]
+    except (graphkiln.Unsupported, graphkiln.InputError) as error:
+        return Verdict(NOT_CAPTURED, summary(error))
+    if not all(map(torch.equal, found, expected)):
+        raise Mismatch("the greedy tokens differ")
+    if any("whole sequence" in str(warning.message) for warning in caught):
+        return Verdict(FALLBACK, "it runs the whole sequence again for each token")
+    return _verdict(generator)
+
+
+ROUTES = {"train": _train, "export": _export, "generate": _generate}
 
 
 def _judge(case):

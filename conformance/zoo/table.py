@@ -19,6 +19,14 @@ _EXPORT = """
 
 {}
 """
+_GENERATE = """
+## Generation
+
+A `Generator` must give exactly the greedy tokens of transformers' `generate`, eight for each row of a padded batch. The
+weights are scaled up so that the tokens vary. A fallback is an op in PyTorch, or having no cache.
+
+{}
+"""
 _PAGE = """\
 # Hugging Face models
 
@@ -31,7 +39,7 @@ these tasks, and compares graphkiln with eager PyTorch {torch}.{sample}
 A model with a fallback still gives eager's result.
 
 {train}
-{export}
+{export}{generate}
 ## Method
 
 - A model is 64 wide where its configuration allows that, and keeps one layer of each kind. Its weights are random.
@@ -83,6 +91,7 @@ def _section(verdicts, route, columns):
 
 def page(verdicts, options):
     outcomes = {"with a fallback": [FALLBACK], "not exported": [NOT_CAPTURED], "wrong": FAULTS}
+    refusals = {"with a fallback": [FALLBACK], "refused": [NOT_CAPTURED], "wrong": FAULTS}
     part = (
         f"--one-in {options.one_in} --seed {options.seed} --calls {options.calls} --routes {' '.join(options.routes)}"
     )
@@ -93,6 +102,7 @@ def page(verdicts, options):
         torch=torch.__version__.partition("+")[0],
         train=_section(verdicts, "train", {"with a fallback": [FALLBACK], "wrong": FAULTS}),
         export=_EXPORT.format(_section(verdicts, "export", outcomes)) if "export" in options.routes else "",
+        generate=_GENERATE.format(_section(verdicts, "generate", refusals)) if "generate" in options.routes else "",
         sizes=", ".join(f"{count} x {length}" for count, length in SIZES[: options.calls]),
         tolerance=TOLERANCE,
         multiple=ERROR_MULTIPLE,

@@ -60,6 +60,7 @@ class Task(NamedTuple):
     classes: str  # the name of transformers' table
     auto_class: str
     batches: Callable  # (model, batch size, length) -> batches, of which a model takes at least one
+    generates: bool = False
 
     @property
     def architectures(self):
@@ -74,10 +75,10 @@ def _only(batch):
 
 
 TASKS = {
-    "causal": Task("causal language models", "CAUSAL_LM", "CausalLM", _only(_text)),
+    "causal": Task("causal language models", "CAUSAL_LM", "CausalLM", _only(_text), True),
     "masked": Task("masked language models", "MASKED_LM", "MaskedLM", _only(_text)),
-    "seq2seq": Task("sequence-to-sequence", "SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM", _only(_translation)),
+    "seq2seq": Task("sequence-to-sequence", "SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM", _only(_translation), True),
     "image": Task("image classification", "IMAGE_CLASSIFICATION", "ImageClassification", _only(_images)),
     "ctc": Task("speech recognition with CTC", "CTC", "CTC", _transcripts),
-    "speech": Task("speech to text", "SPEECH_SEQ_2_SEQ", "SpeechSeq2Seq", _transcripts),
+    "speech": Task("speech to text", "SPEECH_SEQ_2_SEQ", "SpeechSeq2Seq", _transcripts, True),
 }
