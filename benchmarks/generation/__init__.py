@@ -1,0 +1,1 @@
+"""Text generation and speech recognition with `Generator`, beside llama.cpp, CTranslate2 and faster-whisper."""
