@@ -61,7 +61,7 @@ sweep: .venv/dev.installed
 	$(BIN)/pytest --numprocesses auto --target interpreter
 	set -e; for isa in sse2 avx2 avx512; do $(BIN)/pytest --numprocesses auto --isa $$isa; done
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/backends/gpu/test_cards.py tests/frontends/torch/test_huge_tensors.py tests/frontends/torch/test_fake_kernels.py
-	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/frontends/onnx/test_against_onnxruntime.py tests/backends/cpu/test_instruction_sets.py tests/backends/cpu/test_windows.py
+	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/frontends/onnx/test_against_onnxruntime.py tests/backends/cpu/test_instruction_sets.py tests/backends/cpu/test_windows.py tests/backends/cpu/test_skipping.py
 	GRAPHKILN_SWEEP=1 $(BIN)/pytest tests/training/distributed tests/training/test_warm_start.py tests/serving/test_generator.py
 
 # For example: make fuzz ARGS="--start 20000 --count 500"

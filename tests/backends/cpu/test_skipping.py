@@ -1,5 +1,7 @@
 """Work that a contraction leaves out at run time must change nothing, NaN included."""
 
+import os
+
 import numpy as np
 import pytest
 from differential import CPUS, check, run_natively, tensor
@@ -7,6 +9,7 @@ from differential import CPUS, check, run_natively, tensor
 from graphkiln.backends.cpu.target import CpuTarget
 from graphkiln.compiler.driver import compile_program
 from graphkiln.ir import DType, Graph, ops
+from graphkiln.ir.library.indexing import along, take
 from graphkiln.ir.symbolic import symbol
 
 
@@ -67,3 +70,33 @@ def test_masked_scores_of_any_length():
     rows, columns = (ops.iota((3, length, length), axis) for axis in (1, 2))
     scores = ops.select(columns <= rows, ops.contract("bqd,bkd->bqk", q, k), -np.inf)
     check([q, k], [scores], sizes=[{"n": n} for n in (0, 1, 5, 6, 17, 200)])
+
+
+@pytest.mark.parametrize("seed", range(300 if os.environ.get("GRAPHKILN_SWEEP") else 6))
+def test_ragged_batches(seed):
+    rng, dtype = np.random.default_rng(seed), [DType.F32, DType.BF16][seed % 2]
+    rows, depth, columns = (int(rng.choice(pool)) for pool in ([5, 37, 400, 700], [7, 64, 700], [9, 64, 150]))
+    height = symbol("n") if seed % 3 == 2 else rows
+    nodes = [tensor(4, height, size, dtype=dtype) for size in (depth, columns)] + [
+        tensor(3, depth, columns, dtype=dtype)
+    ]
+    x, y, matrices, owners, lengths = nodes = [*nodes, tensor(4, dtype=DType.I64), tensor(4, dtype=DType.I64)]
+    arrays = [
+        rng.standard_normal(shape).astype(dtype.numpy)
+        for shape in ((4, rows, depth), (4, rows, columns), matrices.shape)
+    ]
+    arrays += [rng.integers(0, 3, 4), np.array([-1, rng.integers(rows), rng.integers(rows), rows + 3])]
+    arrays[0][0] = arrays[1][1, -1] = np.nan  # past the ends
+
+    def masked(blocks):
+        return ops.select(ops.iota(blocks.shape, 1) < along(lengths, 0, 3), blocks, 0)
+
+    def product(equation, a, b):
+        return ops.contract(equation, ops.cast(a, DType.F32), ops.cast(b, DType.F32))
+
+    outputs = [
+        masked(product("bmk,bkn->bmn", x, take(matrices, owners, 0))) + 1,
+        product("bmk,bmn->bkn", masked(x), masked(y)),
+        product("bmk,bmn->bkn", masked(x), y),  # Zero times NaN must show.
+    ]
+    check(nodes, outputs, sizes=[{"n": rows}], cpu=CPUS[seed // 2 % 3], arrays=arrays)

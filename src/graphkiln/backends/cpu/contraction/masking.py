@@ -34,6 +34,11 @@ class Masks:
     def __bool__(self) -> bool:
         return bool(self._gates)
 
+    def conditions(self, elements: Elements, position: Size) -> list[Value]:
+        """Where any of these is false, the result is not used."""
+        gates = (node.inputs[0] for node, side in self._gates if node.op is SELECT and side == 1)
+        return [elements.flat(condition, position) for condition in gates if condition.rank]
+
     def hide(self, elements: Elements, position: Size) -> Value:
         """Whether any moderate sum at this position gives the same results."""
 

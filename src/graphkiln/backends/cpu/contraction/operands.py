@@ -74,7 +74,7 @@ def probe(element: Element, program: Program, sizes: tuple[Shape, Shape, Shape],
             element, value.dtype, axis == 2, None, run or None, cost + lanes * (bool(scatter) + 8 / (run or lanes))
         )
     along, across = ranges[axis], ranges[3 - axis]
-    if isinstance(value, Load) and not value.needs:
+    if isinstance(value, Load) and not value.mask and all(x.free <= {batch.symbol} for x in value.needs):
         origin = substitute(value.position, {along.symbol: 0, across.symbol: 0})
         step = substitute(value.position, {along.symbol: 0, across.symbol: 1}) - origin
         if value.position == origin + step * across.index + along.index and not free_indices(step):

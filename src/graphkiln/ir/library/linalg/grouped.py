@@ -2,16 +2,19 @@
 
 Each group is padded to whole blocks, and the blocks are the batch of one contraction. The number of blocks is fixed and
 their height follows the number of rows, so no size depends on data, and memory is linear in the rows and the weights.
+A CPU kernel stops at each block's last row.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library.indexing import along, marks_passed, take
 from graphkiln.ir.ops.views import TRANSPOSE
 from graphkiln.ir.symbolic import Size, ceil_divide, hint_of, maximum
 
-_ROWS_WORTH_A_BLOCK = 48  # Multiplying this many costs about as much as packing a block's matrix.
+_ROWS_WORTH_A_BLOCK = 96  # Fewer do not repay packing a block's matrix and storing its gradient.
 _MOST_BLOCKS_PER_GROUP = 4  # on average. A weight's gradient is first stored for each block.
 
 
@@ -25,6 +28,18 @@ def is_column_major(matrices: Node) -> bool:
 
 def group_starts(ends: Node) -> Node:
     return ops.pad(ends, [1], [-1])
+
+
+class _Blocks(NamedTuple):
+    """Each block's group, the rows that it takes, and how many of those are the group's."""
+
+    owners: Node
+    sources: Node
+    lengths: Node
+
+    def masked(self, blocks: Node) -> Node:
+        """Zeros follow each block's own rows. In this form, a kernel sees where it can stop."""
+        return ops.select(ops.iota(blocks.shape, 1) < along(self.lengths, 0, 3), blocks, 0)
 
 
 class Groups:
@@ -43,16 +58,18 @@ class Groups:
         self._padding = (block_ends - blocks) * height - starts  # before each group
         self._owners = marks_passed(block_ends, self._shape[0])  # A spare block is past the last group.
 
-    def _in_blocks(self, x: Node) -> Node:
-        places = ops.reshape(ops.iota([math.prod(self._shape)]), self._shape)
-        sources = places - along(take(self._padding, self._owners, 0), 0, 2)
-        is_row = sources < along(take(self._ends, self._owners, 0), 0, 2)
-        return _wide(ops.select(along(is_row, 0, 3), take(x, sources, 0), 0))
+    def _blocks_for(self, *operands: Node) -> "_Blocks":
+        """Each product gathers for itself. Shared, the gathered copies would stay in memory until the backward pass."""
+        owners = functools.reduce(ops.recompute, operands, self._owners)
+        firsts = ops.iota(self._shape[:1]) * ops.size_value(self._shape[1]) - take(self._padding, owners, 0)
+        return _Blocks(owners, ops.iota(self._shape, 1) + along(firsts, 0, 2), take(self._ends, owners, 0) - firsts)
 
     def matmul(self, x: Node, matrices: Node) -> Node:
         """`[rows, k]` and `[groups, k, n]` give `[rows, n]`, widened."""
         term, stored = ("bnk", matrices.inputs[0]) if is_column_major(matrices) else ("bkn", matrices)
-        blocks = ops.contract(f"bmk,{term}->bmn", self._in_blocks(x), _wide(take(stored, self._owners, 0)))
+        layout = self._blocks_for(x)
+        operands = take(x, layout.sources, 0), take(stored, layout.owners, 0)
+        blocks = layout.masked(ops.contract(f"bmk,{term}->bmn", *map(_wide, operands)))
         groups = marks_passed(self._ends, self._rows)
         places = ops.iota([self._rows]) + take(self._padding, groups, 0)
         rows = take(ops.reshape(blocks, (math.prod(self._shape), matrices.shape[2])), places, 0)
@@ -60,5 +77,6 @@ class Groups:
 
     def summed_outer_products(self, x: Node, y: Node) -> Node:
         """`[rows, k]` and `[rows, n]` give `[groups, k, n]`, widened."""
-        blocks = ops.contract("bmk,bmn->bkn", self._in_blocks(x), self._in_blocks(y))
+        layout = self._blocks_for(x, y)
+        blocks = ops.contract("bmk,bmn->bkn", *(_wide(layout.masked(take(z, layout.sources, 0))) for z in (x, y)))
         return ops.scatter_reduce("add", blocks, self._owners, self._count)
