@@ -15,6 +15,7 @@ from graphkiln.ir.ops.views import with_axis
 from graphkiln.ir.symbolic import Shape, Size, minimum, product
 
 _LARGEST_RADIX = 64
+_VECTOR = 16  # lanes
 LONGEST_STAGE = 256  # Up to here, one stage is cheaper than Bluestein's algorithm.
 
 
@@ -59,6 +60,11 @@ def _matrix(shape: Shape, order: Size, inverse: bool, dtype: DType) -> Complex:
 def _applied(x: Node, matrix: Node) -> Node:
     if x.shape[2] == 1:
         return along(ops.contract("ot,tf->of", ops.reshape(x, x.shape[:2]), matrix), 0, 3)
+    if isinstance(inner := x.shape[2], int) and inner > _VECTOR and inner % _VECTOR:
+        # As columns, the outer axis would make vectors straddle rows. A batch keeps each matrix whole.
+        return ops.contract(
+            "oti,oft->ofi", x, ops.remap(matrix, (x.shape[0], *matrix.shape[::-1]), lambda o, f, t: (t, f))
+        )
     return ops.contract("oti,tf->ofi", x, matrix)
 
 
