@@ -86,11 +86,14 @@ class Lookahead:
         return _STREAMED_AHEAD * right.stride_bytes if is_narrow else plan.microkernel.step_bytes
 
     def _fetches(self, block_height: int) -> int:
-        """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help."""
+        """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help.
+
+        Nibbles take long enough to unpack that all of their lines can be fetched.
+        """
         plan = self._plan
         if plan.is_streamed:
             return 1
-        shares = max(-((1 - block_height) // plan.height), 2)
+        shares = max(-((1 - block_height) // plan.height), 2 - plan.microkernel.nibbles)
         return -(-STEPS_PER_PREFETCH * plan.microkernel.step_bytes // (ALIGNMENT * shares)) if plan.prepacked else 0
 
     def prefetch_rates(self, height: int) -> list[tuple[int, int, int]]:
