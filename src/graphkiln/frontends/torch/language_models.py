@@ -149,5 +149,6 @@ class LanguageModel:
 
         source = [free(0 if self.layout.sources == 1 else 1 + (x.ndim == 4)) for x in inputs[-1]]
         sizes = free(int(is_prompt)), None, free(1), list(map(free, self.layout.length_axes)), source
-        found = traced_once(self._step, inputs, sizes, self._snapshots)
+        if (found := traced_once(self._step, inputs, sizes, self._snapshots)).states:
+            raise Unsupported(f"it changes its {found.interface.inputs[-1].name}")
         return dataclasses.replace(found, interface=found.interface._replace(metadata=self.layout.metadata()))
