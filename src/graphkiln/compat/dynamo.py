@@ -202,6 +202,14 @@ with probe():
         vars(callback_handler)["clear"] = clear  # `torch.compiler.reset` calls it.
 
 
+with probe():
+    from torch._dynamo import symbolic_convert
+
+    def debug_texts_skipped() -> AbstractContextManager[None]:
+        """Dynamo tokenizes each traced file, to name a function in a text that only its own log shows."""
+        return patch_point(symbolic_convert, "get_funcname")(lambda *_: None)
+
+
 def patch_recurrent_rule(kind: str, replacement: Replacement) -> AbstractContextManager[None]:
     """Replaces the rule that unrolls an op such as "lstm" while Dynamo finds the shapes of its results."""
     return decomposition_patched(getattr(torch.ops.aten, kind).input, replacement)

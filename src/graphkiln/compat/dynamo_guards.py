@@ -71,7 +71,10 @@ with probe():
         frame.manager = manager.guard_manager
         for guard in graph.guards:
             kind, arguments = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
-            frame.guards.append(Guard(kind, guard.originating_source, arguments))
+            source = guard.originating_source
+            if kind == "HASATTR" and not arguments:  # In PyTorch 2.11, the source is the attribute itself.
+                source, arguments = source.base, {"attr": getattr(source, "member", None)}
+            frame.guards.append(Guard(kind, source, arguments))
             if kind == "SHAPE_ENV":
                 frame.size_conditions += guard.code_list or ()
         frame.guards += [Guard("KEY_ORDER", source, {}) for source in graph.guard_on_key_order]

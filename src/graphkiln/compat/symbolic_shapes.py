@@ -1,6 +1,8 @@
 """The internals of PyTorch's symbolic sizes, and of `torch.export`'s description of them."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +35,32 @@ with probe():
 with probe():
     patch_guard_production = patch_point(ShapeEnv, "produce_guards_verbose", "guards")
 patch_float_truncation = patch_point(torch.SymFloat, "__int__")
+
+
+with probe():
+    from torch.fx.experimental.sym_node import SymNode
+
+    _has_proxy_mode = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY)
+    _OPERATIONS = "add", "sub", "mul", "int_floordiv", "sym_max", "eq", "ne", "lt", "le", "gt", "ge"
+
+    def _operation(results: dict[Any, Any], stock: Callable[..., Any], left: Any, right: Any) -> Any:
+        if type(right) is not SymNode or left.pytype is not int or right.pytype is not int or _has_proxy_mode():
+            return stock(left, right)
+        key = left.shape_env, left._expr, right._expr, left._hint, right._hint
+        return results.get(key) or results.setdefault(key, stock(left, right))
+
+    def _constant(results: dict[Any, Any], stock: Callable[..., Any], node: Any, number: int) -> Any:
+        key = node.shape_env, type(number), number
+        return results.get(key) or results.setdefault(key, stock(node, number))
+
+    @contextmanager
+    def arithmetic_remembered() -> Iterator[None]:
+        """Each fake tensor computes its size in bytes with SymPy, and repeated layers ask for the same sums."""
+        with ExitStack() as patches:
+            for name in _OPERATIONS:
+                patches.enter_context(patch_point(SymNode, name)(functools.partial(_operation, {})))
+            patches.enter_context(patch_point(SymNode, "wrap_int")(functools.partial(_constant, {})))
+            yield
 
 
 def comparison_patch_points(name: str) -> list[PatchPoint]:

@@ -197,10 +197,12 @@ class _Pickler(pickle.Pickler):
             return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if isinstance(value, types.FunctionType) and _is_self_contained(value):
             return _function, (value.__code__,)
-        if isinstance(value, types.FunctionType):
-            wrapper = getattr(sys.modules.get(value.__module__), value.__qualname__, None)
-            if getattr(wrapper, "__wrapped__", None) is value:  # Dynamo looks through `functools.cache`.
-                return getattr, (wrapper, "__wrapped__")
+        if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+            named = getattr(module := sys.modules.get(value.__module__), value.__name__, None)
+            if getattr(named, "__wrapped__", None) is value:  # Dynamo looks through `functools.cache`.
+                return getattr, (named, "__wrapped__")
+            if named is value and type(getattr(value, "__self__", module)) is not types.ModuleType:  # Pickle cannot name those of pybind11.
+                return getattr, (module, value.__name__)
         is_named = isinstance(value, type) or (inspect.isroutine(value) and not inspect.ismethod(value))
         package = str((value if isinstance(value, type) else type(value)).__module__).partition(".")[0]
         is_own = package in ("graphkiln", "torch") and not isinstance(value, torch.Tensor | torch.nn.Module)
