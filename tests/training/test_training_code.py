@@ -250,3 +250,45 @@ def test_the_hugging_face_trainer(tmp_path):
     report = graphkiln.explain(trainers[0].model_wrapped)
     assert report.kernels
     assert not report.fallbacks
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b = ctx.saved_tensors
+        return gradient * b, 3 * gradient * a
+
+
+class Notes:
+    def __init__(self):
+        self.factor = 1
+
+
+def passes_a_tensor_twice(model, x, _):
+    logits = model(x)
+    return Product.apply(logits, logits).mean()
+
+
+def sets_attributes_after_a_branch(model, x, y):
+    notes = Notes()
+    loss = classify(model, x, y) * notes.factor
+    loss = torch.cond(loss > 1, torch.sin, torch.cos, (loss,))
+    notes.factor, notes.offset = 2, 3
+    return loss * notes.factor + notes.offset
+
+
+def moves_a_buffer(model, x, y):
+    model.table = model.table.to(x.device, x.dtype)
+    return classify(model, x * model.table, y)
+
+
+@pytest.mark.parametrize("loss", [passes_a_tensor_twice, sets_attributes_after_a_branch, moves_a_buffer])
+def test_idioms_of_stock_models_are_one_program(loss):
+    model = small_mlp()
+    model.table = nn.Buffer(torch.rand(6))
+    Twins(model, loss=loss).train(2)

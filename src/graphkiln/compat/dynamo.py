@@ -210,6 +210,22 @@ with probe():
         return patch_point(symbolic_convert, "get_funcname")(lambda *_: None)
 
 
+with probe():
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import dicts
+
+    def _with_latest_writes(stock: Callable[..., Any], attributes: Any, *args: Any) -> Any:
+        if "side_effects" in vars(attributes):
+            attributes.side_effects = InstructionTranslator.current_tx().output.side_effects
+        return stock(attributes, *args)
+
+    def follow_attribute_writes() -> None:
+        """Some releases miss what is written to an object's attributes after a branch, a loop or a custom function."""
+        if kind := getattr(dicts, "SideEffectsProxyDict", None):
+            for name in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "__len__", "__iter__"):
+                patch_until_compiled(patch_point(kind, name), _with_latest_writes)
+
+
 def patch_recurrent_rule(kind: str, replacement: Replacement) -> AbstractContextManager[None]:
     """Replaces the rule that unrolls an op such as "lstm" while Dynamo finds the shapes of its results."""
     return decomposition_patched(getattr(torch.ops.aten, kind).input, replacement)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from graphkiln.compat.dynamo import TensorVariable, patch_torch_call
 from graphkiln.compat.operators import check
-from graphkiln.compat.training_dynamo import patch_new_graph
+from graphkiln.compat.training_dynamo import patch_new_graph, patch_tensor_method
 from graphkiln.frontends.torch.aten.fx_graphs import example_of
 from graphkiln.frontends.torch.tracing.eager_dtypes import give_eager_dtypes
 
@@ -33,7 +33,16 @@ def _call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: 
     return stock(function, tx, args, kwargs)
 
 
+def _method(stock: Callable[..., Any], tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """A conversion that changes nothing gives the tensor itself, which may be a buffer that is assigned again."""
+    result = stock(tensor, tx, name, args, kwargs)
+    is_conversion = name == "to" and type(result) is TensorVariable
+    return (
+        tensor if is_conversion and example_of(result.as_proxy().node) is example_of(tensor.as_proxy().node) else result
+    )
+
+
 @contextmanager
 def fake_results_corrected() -> Iterator[None]:
-    with patch_new_graph(_new_graph), patch_torch_call(_call):
+    with patch_new_graph(_new_graph), patch_torch_call(_call), patch_tensor_method(_method):
         yield

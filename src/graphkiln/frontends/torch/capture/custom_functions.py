@@ -4,6 +4,7 @@ Under `torch.func` and forward mode, Dynamo inlines `forward` and drops the cust
 copy of `backward` has lost the history of the saved tensors. So the graph gets a call of the function itself.
 """
 
+import dis
 import functools
 import inspect
 import sys
@@ -14,7 +15,7 @@ import torch
 from torch import fx
 
 from graphkiln.compat import autograd, dynamo
-from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, op_name
+from graphkiln.frontends.torch.aten.fx_graphs import all_nodes, example_of, op_name
 from graphkiln.frontends.torch.capture.retrace import Retrace
 
 _METHODS = "forward", "setup_context", "backward", "vjp", "jvp", "vmap"
@@ -73,7 +74,30 @@ def _apply(
 
 def apply_whole_if_transformed(stock: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch 2.15 fails on a custom function under `vmap` before any backend is called."""
-    return (dynamo.opaque_apply if _is_transforming() else stock)(variable, tx, args, kwargs)
+    if _is_transforming():
+        return dynamo.opaque_apply(variable, tx, args, kwargs)
+    return stock(variable, tx, args if _may_tell_views_apart(variable.fn_cls) else _distinct(tx, args), kwargs)
+
+
+def _may_tell_views_apart(function: Any) -> bool:
+    codes = [getattr(getattr(function, name), "__code__", None) for name in ("forward", "setup_context", "backward")]
+    steps = (step for code in filter(None, codes) for step in dis.get_instructions(code))
+    return any(step.opname == "IS_OP" or step.argval in ("id", "mark_dirty") for step in steps)
+
+
+def _distinct(tx: Any, args: Any) -> list[Any]:
+    """Dynamo refuses a tensor that is passed twice, so a view of it takes the second place."""
+    seen: set[int] = set()
+
+    def distinct(argument: Any) -> Any:
+        if not isinstance(argument, dynamo.TensorVariable):
+            return argument
+        if (key := id(example_of(argument.as_proxy().node))) in seen:
+            return argument.call_method(tx, "view_as", [argument], {})
+        seen.add(key)
+        return argument
+
+    return list(map(distinct, args))
 
 
 def keep_derivatives(retrace: Retrace, module: fx.GraphModule) -> None:

@@ -55,6 +55,7 @@ def _patch_frame(backend_name: str | None) -> None:
         dynamo.patch_until_compiled(dynamo.patch_torch_call, _call_torch)
         dynamo.patch_until_compiled(dynamo.patch_method_hasattr, _method_has)
         dynamo.patch_until_compiled(dynamo.patch_hook_handle_call, _call_hook_handle)
+        dynamo.follow_attribute_writes()
 
 
 dynamo.call_before_each_frame(_patch_frame)

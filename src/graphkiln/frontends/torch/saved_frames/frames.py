@@ -201,7 +201,9 @@ class _Pickler(pickle.Pickler):
             named = getattr(module := sys.modules.get(value.__module__), value.__name__, None)
             if getattr(named, "__wrapped__", None) is value:  # Dynamo looks through `functools.cache`.
                 return getattr, (named, "__wrapped__")
-            if named is value and type(getattr(value, "__self__", module)) is not types.ModuleType:  # Pickle cannot name those of pybind11.
+            if (
+                named is value and type(getattr(value, "__self__", module)) is not types.ModuleType
+            ):  # Pickle cannot name those of pybind11.
                 return getattr, (module, value.__name__)
         is_named = isinstance(value, type) or (inspect.isroutine(value) and not inspect.ismethod(value))
         package = str((value if isinstance(value, type) else type(value)).__module__).partition(".")[0]

@@ -38,7 +38,9 @@ def is_rounded(expression: Any) -> bool:
 
 
 class Translator:
-    def __init__(self, symbols: Mapping[Any, Size]) -> None:
+    def __init__(self, symbols: Mapping[Any, Size], is_positive: Callable[[Any], bool] = lambda _: False) -> None:
+        """`is_positive` knows the ranges that the graph checks for numbers that data decides."""
+        self._is_positive = is_positive
         self.sizes: dict[object, Size] = dict(symbols)
         self.items: dict[Any, Node] = {}  # the symbols that stand for numbers read out of tensors
         self._given = set(symbols)  # before any data is read, so that guards can limit them
@@ -162,7 +164,7 @@ class Translator:
                 ops.elementwise(_FLOAT_FUNCTIONS[name], *parts),
                 DType.I64 if name == "Pow" and expression.is_integer else DType.F64,
             )
-        if name in _SIZE_DIVISIONS and expression.args[1].is_nonzero:
+        if name in _SIZE_DIVISIONS and (expression.args[1].is_nonzero or self._is_positive(expression.args[1])):
             return (arithmetic.remainder if "Mod" in name else arithmetic.floor_divide)(*parts)
         if name in ("Abs", "Not", "ToFloat"):
             return parts[0] if name == "ToFloat" else ops.elementwise(name.lower(), *parts)

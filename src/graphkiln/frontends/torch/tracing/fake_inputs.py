@@ -138,7 +138,8 @@ class FakeInputs:
         if any(guard.expr.xreplace(hints) == sympy.false for guard in self.shape_env.guards if _orders(guard.expr)):
             hints = values
         lows = {name: int(self.shape_env.var_to_range[name].lower) for name in values}
-        return Translator({name: symbol(f"s{n}", lows[name], hints[name]) for n, name in enumerate(values)})
+        symbols = {name: symbol(f"s{n}", lows[name], hints[name]) for n, name in enumerate(values)}
+        return Translator(symbols, lambda number: bool(self.shape_env.bound_sympy(number).lower > 0))
 
     def signature(self, translator: Translator) -> Signature:
         def size(number: Any) -> Size:
