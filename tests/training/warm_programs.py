@@ -51,6 +51,11 @@ PROGRAMS = {
     " log.debug('%s', y.item() * 2); print(end=''); return y * «2|3»",
     "named_tuple": "Pair = collections.namedtuple('Pair', '«a b|b a»')\n" + SCALED + "Pair(2, 3).a",
     "recurrent": "def build(): return nn.«GRU|RNN»(4, 4)\ndef loss(model, x): return model(x)[0].mean()",
+    "custom_backward": "class Flip(torch.autograd.Function):\n forward = staticmethod(lambda _, x: x * 1)\n"
+    " backward = staticmethod(lambda _, g: g * «2|3»)\ndef loss(model, x): return Flip.apply(model(x)).mean()",
+    "checkpoint": "from torch.utils.checkpoint import checkpoint\nK = «2|3»\n"
+    "def loss(model, x): return checkpoint(lambda x: model(x).sin() * K, x, use_reentrant=False).mean()",
+    "package_attribute": SCALED + "getattr(torch, 'warm_factor', 2)\n«pass|torch.warm_factor = 3»",
     "enum": SCALED + "Mode.A.value\nclass Mode(enum.Enum): A = «2|3»",
     "dataclass": SCALED + "Sizes().k\n@dataclasses.dataclass(frozen=True)\nclass Sizes: k: int = «2|3»",
     "query": SCALED + "(2 if torch.backends.mha.get_fastpath_enabled() else 3)\n"

@@ -38,6 +38,7 @@ def _higher_order(name: str) -> Any:
 
 cond_op, scan_op, map_impl = map(_higher_order, ("cond", "scan", "map_impl"))
 while_loop_op, while_loop_stack_output_op = map(_higher_order, ("while_loop", "while_loop_stack_output"))
+function_apply = _higher_order("autograd_function_apply")
 with_effects, print_op = map(_higher_order, ("with_effects", "print"))
 
 # How the kernels differ between releases.

@@ -20,6 +20,7 @@ from graphkiln.frontends.torch.capture.eviction import release_code
 from graphkiln.frontends.torch.capture.exception_handlers import reporting_failures
 from graphkiln.frontends.torch.capture.review import review
 from graphkiln.frontends.torch.capture.whole_step import whole_step_patches
+from graphkiln.frontends.torch.saved_frames.fingerprints import NotPortable
 from graphkiln.frontends.torch.saved_frames.frames import LoadedFrame
 from graphkiln.training.loss.deferred_calls import DeferredCall, calls_deferred
 from graphkiln.training.loss.fake_tensors import fake_results_corrected
@@ -244,14 +245,13 @@ def _backend(step: _Step) -> Callable[..., Callable[..., Any]]:
             graph.refusal = "the loss function calls backward or sets a gradient"
         saved = _SavedGraph(graph.outline, verdict.handler, has_guesses(module))
 
-        def with_symbols(inputs: Sequence[Any]) -> _SavedGraph | None:
-            if graph.refusal or not graph.outline.key or not is_bare:
-                return None
+        def with_symbols(inputs: Sequence[Any]) -> _SavedGraph:
+            if graph.refusal or not graph.outline.key or completed is not run:
+                raise NotPortable(graph.refusal or "the graph calls code outside PyTorch, or holds a constant tensor")
             return saved._replace(outline=graph.outline._replace(symbols=graph.symbols(inputs)))
 
         run = step.runner(graph, saved, lambda inputs: step.saved.note_capture(lambda: with_symbols(inputs)))
         completed = verdict._replace(handler=None).completed(run, module, _mistake)
-        is_bare = completed is run
         return completed
 
     return graphkiln_train_step

@@ -75,11 +75,10 @@ class SavedCaptures:
             self._recording, self._captured = None, []
 
     def note_capture(self, outline: Callable[[], Any]) -> None:
-        """Call it just before a graph's first run. `outline` gives its record, or None if it cannot be saved."""
-        graph = self._recording and outline()
-        frame, frame_locals = self._recording or (None, {})
-        self._captured = [frames.described(frame, self._function, frame_locals, graph) if frame and graph else None]
-        self._recording = None
+        """Call it just before a graph's first run. `outline` gives its record, or raises `NotPortable`."""
+        recording, self._recording, self._captured = self._recording, None, [None]
+        if recording:
+            self._captured = [frames.described(recording[0], self._function, recording[1], outline)]
 
     def _key(self, frame_locals: dict[str, Any]) -> str | None:
         """The guards decide whether a capture holds. This only keeps those of other steps out of the way."""

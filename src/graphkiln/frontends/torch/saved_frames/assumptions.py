@@ -7,12 +7,14 @@ import re
 import sys
 import types
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphkiln.compat.dynamo_guards import TracedFrame
 from graphkiln.frontends.torch.saved_frames.fingerprints import Fingerprints, NotPortable, is_installed, name_of
 
 _IMPORT = dis.opmap["IMPORT_NAME"]
+_ADDED_ON_DEMAND = {"__annotations__", "__warningregistry__"}
 _VERSIONED = {"torch", "graphkiln", *sys.stdlib_module_names}  # The cache's key has their versions.
 
 
@@ -27,19 +29,31 @@ def module_named(name: str) -> types.ModuleType:
 class Assumptions(NamedTuple):
     global_names: dict[str, list[str]]  # by module. Dynamo does not notice one that comes to hide a builtin.
     calls: list[tuple[Any, ...]]  # such as `get_world_size()`
+    modules: list[types.ModuleType]  # Dynamo does not guard a `hasattr` on one.
+    words: set[str]  # all that the trace may have used as a name
 
     def described(self, fingerprints: Fingerprints) -> object:
         scopes = [(vars(module_named(module)), names) for module, names in self.global_names.items()]
         found = [[_global(scope[name], fingerprints) for name in names if name in scope] for scope, names in scopes]
         results = [repr(function(*args, **kwargs)) for function, args, kwargs in self.calls]
-        return found, re.sub(r" at 0x\w+", "", repr(results))
+        members = [sorted(self.words & _members(module)) for module in self.modules]
+        return found, members, re.sub(r" at 0x\w+", "", repr(results))
+
+
+def _members(module: types.ModuleType) -> set[str]:
+    """Without its submodules, which come with whatever is imported."""
+    return {name for name, value in list(vars(module).items()) if not issubclass(type(value), types.ModuleType)}
 
 
 def _global(value: Any, fingerprints: Fingerprints) -> object:
     return fingerprints.loose(value) if type(value) is types.FunctionType else name_of(value)
 
 
-def assumptions_of(frame: TracedFrame) -> Assumptions:
+def assumptions_of(frame: TracedFrame, guarded: Sequence[Any]) -> Assumptions:
+    """`guarded` holds the objects that the guards read."""
+    modules = dict.fromkeys(value for value in guarded if issubclass(type(value), types.ModuleType))
+    texts = (*guarded, *(text for code in frame.codes for text in (*code.co_names, *code.co_consts)))
+    words = {text for text in texts if type(text) is str and text.isidentifier()} - _ADDED_ON_DEMAND
     names: dict[str, set[str]] = defaultdict(set)
     calls = {repr(call): call for call in frame.folded_calls}
     for code, scope in frame.codes.items():
@@ -50,7 +64,8 @@ def assumptions_of(frame: TracedFrame) -> Assumptions:
             calls["hash"] = hash, ["text"], {}
         for package in _imported_packages(code) - sys.modules.keys():
             calls[package] = importlib.util.find_spec, [package], {}
-    return Assumptions({module: sorted(found) for module, found in names.items()}, list(calls.values()))
+    global_names = {module: sorted(found) for module, found in names.items()}
+    return Assumptions(global_names, list(calls.values()), list(modules), words)
 
 
 def _imported_packages(code: types.CodeType) -> set[str]:

@@ -179,7 +179,7 @@ class Fingerprints:
         return name_of(kind), sorted(members.items()), list(map(self.exact, (type(kind), *kind.__mro__[1:])))
 
     def _module(self, module: types.ModuleType) -> object:
-        """Dynamo does not guard which names a module lacks. An installed one's follow from its version."""
+        """A user's module is often a configuration, in which a name may be looked up that the trace computed."""
         name, members = module.__name__, vars(module)
         if name == "__main__" or name.partition(".")[0] in ("torch", "graphkiln"):
             return name

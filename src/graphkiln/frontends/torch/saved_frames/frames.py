@@ -89,11 +89,11 @@ def key_for(*parts: object) -> str | None:
 
 
 def described(
-    frame: dynamo_guards.TracedFrame, function: Any, frame_locals: dict[str, Any], graph: Any
+    frame: dynamo_guards.TracedFrame, function: Any, frame_locals: dict[str, Any], graph: Callable[[], Any]
 ) -> SavedFrame | None:
     """Call it before the compiled frame has changed anything. None if it cannot be saved."""
     try:
-        return _described(frame, function, frame_locals, graph)
+        return _described(frame, function, frame_locals, graph())
     except Exception as error:  # Sources run the user's code, and a fault here must cost only speed.
         _log.debug("a later process must trace the step again: %r", error)
         return None
@@ -105,7 +105,7 @@ def _described(frame: dynamo_guards.TracedFrame, function: Any, frame_locals: di
     evaluator, fingerprints = Evaluator(frame_locals, function.__globals__), Fingerprints()
     rows, describer = table_of(frame, evaluator), RowDescriber(fingerprints)
     descriptions = list(map(describer.describe, range(len(rows)), rows, evaluator.values))
-    assumptions = assumptions_of(frame)
+    assumptions = assumptions_of(frame, evaluator.values)
     assumed = digest(assumptions.described(fingerprints))
     require_covered(frame, fingerprints)
     names = {*code.co_names, *(name for row in rows for name in _GLOBAL_IN_SOURCE.findall(row.expression))}

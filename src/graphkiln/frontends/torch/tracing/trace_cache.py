@@ -47,7 +47,7 @@ def _is_built_in(node: fx.Node) -> bool:
     target = node.target
     if isinstance(target, str):
         return node.op != "call_method" or _is_stock(getattr(torch.Tensor, target, None))
-    if target in CONTROL_OPS:
+    if target in CONTROL_OPS or target is operators.function_apply:  # Their bodies are judged by themselves.
         return True
     if isinstance(target, OpOverload | OpOverloadPacket):
         return str(target).partition(".")[0] in _BUILT_IN_NAMESPACES or _is_lowered_by_name(target)
