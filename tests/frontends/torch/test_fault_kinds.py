@@ -261,3 +261,8 @@ def test_a_loop_of_no_trips_leaves_its_start_and_its_result_separate():
     compiled, x = kilned(loop, fullgraph=True), torch.arange(9.0)
     for trips in (0, 2, 0):
         torch.testing.assert_close(compiled(x, torch.tensor(trips)), (x * 2 + trips + 5, x * 6, x * 2))
+
+
+def test_the_mean_beside_a_variance_does_not_cancel():
+    x = torch.tensor([1e8, 1.0, -1e8, 2.0, 1e8, 3.0, -1e8, 2.0])
+    assert torch.compile(lambda x: torch.var_mean(x)[1], backend="graphkiln")(x) == 1

@@ -132,3 +132,9 @@ def test_a_loss_that_depends_on_the_phase_of_vectors_raises_as_in_eager(decompos
     step = graphkiln.train_step(lambda: loss(torch.view_as_complex(weight)), torch.optim.SGD([weight]))
     with pytest.raises(RuntimeError, match="phi"):
         step()
+
+
+@pytest.mark.parametrize("make", [torch.complex, torch.polar])
+def test_parts_of_different_precisions_raise_as_in_eager(make):
+    with pytest.raises(RuntimeError, match="Expected object of scalar type Float"):
+        kilned(lambda x, y: make(x, y), strict=False)(randn(3), randn(3).double())

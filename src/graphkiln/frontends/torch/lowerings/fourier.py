@@ -28,7 +28,7 @@ def _scaled(x: Node, lengths: list[Size], normalization: int) -> Node:
     """`normalization` is 0 for none, 1 to divide by the root of the number of points, and 2 by that number."""
     points = size_as(product(lengths), DType.F64)
     divisor = ops.elementwise("sqrt", points) if normalization == 1 else points
-    return x * ops.cast(1 / divisor, x.dtype) if normalization else x
+    return x / ops.cast(divisor, x.dtype) if normalization else x
 
 
 def _along_each(x: Complex, axes: list[int], shape: Shape, inverse: bool) -> Complex:

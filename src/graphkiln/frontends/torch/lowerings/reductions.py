@@ -105,6 +105,8 @@ def _spread(root: bool, context: Context, x: Node, dims: Dims, correction: Any =
     if not is_static(correction):
         return NotImplemented
     mean, variance = statistics.moments(wide(x), axes_of(x, dims), 1 if correction is None else correction)
+    if x.dtype is DType.F32:  # Eager's mean comes from a sum in float64, so cancellation costs it nothing.
+        mean = ops.cast(statistics.mean(ops.cast(x, DType.F64), axes_of(x, dims)), x.dtype)
     spread = ops.elementwise("sqrt", variance) if root else variance
     return [ops.reshape(result, context.shape) for result in (spread, mean)]
 

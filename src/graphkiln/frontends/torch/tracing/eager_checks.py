@@ -22,6 +22,7 @@ _WRITING_OPERATORS = {
     operator.setitem,
     *(function for name, function in vars(operator).items() if name.startswith("__i")),
 }
+_MAKE_COMPLEX = aten.complex.default, aten.complex.out, aten.polar.default, aten.polar.out
 _DECOMPOSITIONS = "linalg_eig", "linalg_eigh", "linalg_svd", "svd", "svd_lowrank", "pca_lowrank"
 
 
@@ -57,6 +58,8 @@ def require_accepted(op: Overload, args: Any, kwargs: Any) -> None:
         needed = args[0].dtype if op is aten.aminmax.out else torch.int64 if op is aten.multinomial.out else None
         if needed and any(target.dtype != needed for target in targets):
             raise Unsupported(f"{op} writes to another dtype")
+    if op in _MAKE_COMPLEX and len({x.dtype.to_real() for x in _tensors((args, kwargs))}) > 1:
+        raise Unsupported(f"{op} is given tensors of different precisions")
     if op in (aten.index_add.default, aten.index_add_.default) and args[3].ndim:
         x, axis, source = args[0], args[1] % max(args[0].ndim, 1), args[3]
         others = [(*tensor.shape[:axis], *tensor.shape[axis + 1 :]) for tensor in (x, source)]
