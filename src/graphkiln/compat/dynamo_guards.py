@@ -17,7 +17,7 @@ from graphkiln.compat.patches import patch_point
 from graphkiln.compat.probes import NEWEST_TESTED, TORCH_VERSION, IncompatibleTorchError, probe, require
 
 # Dynamo adds or wraps these in `nn.Module` when it first runs, to learn which modules are new.
-TAGGING_MEMBERS = "__init__", "__setstate__", "___needs_generation_tag_patch"
+TAGGING_MEMBERS = "__init__", "__setstate__", "___needs_generation_tag_patch", "___has_generation_tag_patch"
 ADDRESS_ATTRIBUTE = "_torchdynamo_wrapper_id"  # of a function under `torch.compiler.disable`
 MARK_PREFIX = "_dynamo_"  # of the attributes that Dynamo gives tensors
 GRAPH_PREFIX = "__compiled_fn"  # of the global by which rewritten code calls its graph

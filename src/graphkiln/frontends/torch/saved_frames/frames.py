@@ -2,8 +2,6 @@
 
 import builtins
 import enum
-import inspect
-import io
 import json
 import logging
 import marshal
@@ -14,19 +12,17 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from graphkiln.compat import dynamo_guards
 from graphkiln.compat.dispatch import dispatch_modes
 from graphkiln.frontends.torch.saved_frames.assumptions import (
     Assumptions,
     assumptions_of,
-    module_named,
     require_covered,
 )
 from graphkiln.frontends.torch.saved_frames.conditions import Evaluator, Row, spelled_out, table_of
 from graphkiln.frontends.torch.saved_frames.fingerprints import PLAIN, Fingerprints, NotPortable, digest, name_of
 from graphkiln.frontends.torch.saved_frames.guards import Check, RowDescriber, bound_check, check_code
+from graphkiln.frontends.torch.saved_frames.pickling import dumps
 from graphkiln.frontends.torch.tracing.trace_cache import cacheable_state
 from graphkiln.runtime import cache
 
@@ -129,12 +125,12 @@ def _added(name: str, value: Any) -> Any:
 
 def save(key: str, frame: SavedFrame) -> bool:
     try:
-        _Pickler(file := io.BytesIO()).dump(frame)
+        pickled = dumps(frame)
     except (pickle.PicklingError, NotPortable, TypeError, ValueError, AttributeError) as error:
         _log.debug("a later process must trace the step again: %r", error)
         return False
     others = [(name, data) for name, data in _variants(key) if name != frame.name]
-    cache.write(_KIND, key, marshal.dumps([(frame.name, file.getvalue()), *others][:_MAX_VARIANTS]))
+    cache.write(_KIND, key, marshal.dumps([(frame.name, pickled), *others][:_MAX_VARIANTS]))
     return True
 
 
@@ -172,42 +168,3 @@ def _loaded(saved: SavedFrame, function: Any, frame_locals: dict[str, Any], runn
     if check(frame_locals) is not None:
         raise LookupError("a guard fails at once")
     return LoadedFrame(saved, check, types.FunctionType(saved.code, scope))
-
-
-def _code(data: bytes, constants: tuple[Any, ...]) -> types.CodeType:
-    code: types.CodeType = marshal.loads(data)
-    return code.replace(co_consts=constants)
-
-
-def _function(code: types.CodeType) -> Callable[..., Any]:
-    return types.FunctionType(code, {})
-
-
-def _is_self_contained(function: types.FunctionType) -> bool:
-    return not (function.__code__.co_names or function.__closure__ or function.__defaults__ or function.__kwdefaults__)
-
-
-class _Pickler(pickle.Pickler):
-    """Dynamo's bytecode may hold any object as a constant. A copy of a user's object would not be that object."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
-            return module_named, (value.__name__,)
-        if isinstance(value, types.CodeType):
-            return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
-        if isinstance(value, types.FunctionType) and _is_self_contained(value):
-            return _function, (value.__code__,)
-        if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            named = getattr(module := sys.modules.get(value.__module__), value.__name__, None)
-            if getattr(named, "__wrapped__", None) is value:  # Dynamo looks through `functools.cache`.
-                return getattr, (named, "__wrapped__")
-            if (
-                named is value and type(getattr(value, "__self__", module)) is not types.ModuleType
-            ):  # Pickle cannot name those of pybind11.
-                return getattr, (module, value.__name__)
-        is_named = isinstance(value, type) or (inspect.isroutine(value) and not inspect.ismethod(value))
-        package = str((value if isinstance(value, type) else type(value)).__module__).partition(".")[0]
-        is_own = package in ("graphkiln", "torch") and not isinstance(value, torch.Tensor | torch.nn.Module)
-        if not (is_named or is_own or type(value) in PLAIN):
-            raise NotPortable(f"the compiled code holds {name_of(value)}")
-        return NotImplemented
