@@ -5,13 +5,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from graphkiln.frontends.errors import ModelError
 from graphkiln.frontends.model import Model
 from graphkiln.frontends.step_layout import StepInputs, StepLayout
 from graphkiln.ir import DType, Graph, Node, Tensor, ops
+from graphkiln.ir.attributes import symbols_in
 from graphkiln.ir.library import decoding
 from graphkiln.ir.library.indexing import put_rows, take
 from graphkiln.ir.ops.sources import PARAMETER
-from graphkiln.ir.symbolic import Shape, symbol
+from graphkiln.ir.symbolic import Shape, Symbol, symbol
+from graphkiln.ir.types import TOKEN
 from graphkiln.passes.query_groups import fold_query_groups
 from graphkiln.passes.state import with_state
 from graphkiln.serving.generation.settings import Filters
@@ -35,12 +38,16 @@ class LoopInputs(NamedTuple, Generic[Value]):
 
 def _part(model: Model, taken: Sequence[Node], results: Sequence[Node]) -> Graph:
     """With the model's weights, and those of its checks that need no other inputs."""
-    lacking = set(model.inputs) - set(taken)
+    lacking, unknown = set(model.inputs) - set(taken), set[Symbol]()  # and the sizes that their data decides
     for node in model.graph.nodes:
-        if node.op is not PARAMETER and not lacking.isdisjoint(node.inputs):
+        has_unknown_size = unknown and not unknown.isdisjoint(symbols_in((node.type, *node.attrs.values())))
+        if node.op is not PARAMETER and (has_unknown_size or not lacking.isdisjoint(node.inputs)):
             lacking.add(node)
-    assert lacking.isdisjoint(results)
-    return Graph([*model.weight_nodes, *taken], results, [x for x in model.graph.effects if x not in lacking])
+            unknown |= symbols_in(node.attrs.get("defines", ()))
+    if not lacking.isdisjoint(results):
+        raise ModelError("The model's encoder cannot run apart from its decoder.")
+    tokens = [node for node in model.graph.nodes if node.type == TOKEN and node not in lacking]
+    return Graph([*model.weight_nodes, *taken], results, tokens)
 
 
 def _outputs(model: Model, layout: StepLayout) -> tuple[Node, Sequence[Node], Sequence[Node]]:
