@@ -90,6 +90,22 @@ def graph_attention() -> Workload:
     return Workload(Adapter(layers, loss), inputs, ADAMW)
 
 
+def detr() -> Workload:
+    """Its loss matches boxes with SciPy, so the step runs in pieces."""
+    stages = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "out_features": ["stage4"]}
+    sizes = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 1024, "decoder_ffn_dim": 1024}
+    backbone = transformers.ResNetConfig(layer_type="basic", **stages)
+    config = transformers.DetrConfig(backbone_config=backbone, num_labels=20, **sizes)
+
+    def loss(model: nn.Module, images: Tensor, *targets: Tensor) -> Tensor:
+        labels = [{"class_labels": x, "boxes": y} for x, y in zip(targets[::2], targets[1::2], strict=True)]
+        return model(images, labels=labels).loss
+
+    targets = [x for n in (3, 7, 2, 5) for x in (torch.randint(20, (n,)), torch.rand(n, 4) / 4 + 0.25)]
+    inputs = torch.randn(4, 3, 224, 224), *targets
+    return Workload(Adapter(transformers.DetrForObjectDetection(config), loss), inputs, ADAMW, is_one_program=False)
+
+
 ARCHITECTURES: dict[str, Callable[[], Workload]] = {
     "mixture-of-experts": mixture_of_experts,
     "linear-attention": linear_attention,
@@ -97,4 +113,5 @@ ARCHITECTURES: dict[str, Callable[[], Workload]] = {
     "wav2vec2-ctc": wav2vec2_ctc,
     "neural-operator": neural_operator,
     "graph-attention": graph_attention,
+    "detr": detr,
 }

@@ -50,10 +50,10 @@ def load(engine: str, name: str, workload: Workload, autocast: torch.dtype | Non
     if engine in ("graphkiln", CLIPPED):
         assert optimizer
         limit = 1e6 if engine == CLIPPED else None  # Too high to change the results, which eager checks.
-        step = partial(graphkiln.train_step(model, optimizer, clip_grad_norm=limit, strict=True), *workload.inputs)
-        step = _under(autocast, step)
+        compiled = graphkiln.train_step(model, optimizer, clip_grad_norm=limit, strict=workload.is_one_program)
+        step = _under(autocast, partial(compiled, *workload.inputs))
     else:
-        forward = _under(autocast, partial(_compiled(engine, model), *workload.inputs))
+        forward = _under(autocast, partial(_compiled(engine, workload), *workload.inputs))
         step = partial(eager_step, forward, optimizer) if optimizer else torch.no_grad()(forward)
     return Runner(
         step,
@@ -68,13 +68,14 @@ def _under(autocast: torch.dtype | None, run: Callable[[], Any]) -> Callable[[],
     return torch.autocast("cpu", autocast)(run) if autocast else run
 
 
-def _compiled(engine: str, model: torch.nn.Module) -> Callable[..., torch.Tensor]:
+def _compiled(engine: str, workload: Workload) -> Callable[..., torch.Tensor]:
+    model = workload.model
     if engine == "inductor":
         importlib.import_module("torch._inductor.compile_fx")
 
         return torch.compile(model)
     if engine == "graphkiln-compile":
-        return torch.compile(model, backend="graphkiln", options={"strict": True})
+        return torch.compile(model, backend="graphkiln", options={"strict": workload.is_one_program})
     return model
 
 

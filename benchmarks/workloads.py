@@ -22,6 +22,7 @@ class Workload:
     model: nn.Module  # returns the loss when training, one tensor when inferring
     inputs: tuple[Tensor, ...]
     optimizer: Callable[..., torch.optim.Optimizer] | None = None  # None when inferring
+    is_one_program: bool = True  # Otherwise it has graph breaks, under every compiler.
 
 
 class Adapter(nn.Module):

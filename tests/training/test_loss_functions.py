@@ -187,3 +187,17 @@ def test_a_step_in_pieces_warns_once(options, words):
     with pytest.warns(UserWarning, match=words) as caught:
         twins.train(4)
     assert sum("train_step" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_piece_that_only_passes_its_labels_on_does_not_depend_on_their_sizes():
+    @torch.compiler.disable
+    def matched(scores, labels):
+        return sum(scores[row, label["classes"]].sum() for row, label in enumerate(labels))
+
+    def loss(model, x, labels):
+        return None if labels is None else matched(model(x), labels)
+
+    twins = Twins(loss=loss, strict=False)
+    for counts in [(2, 3), (1, 4), (3, 0), (5, 1)]:
+        twins.check(batch(2)[0], [{"classes": torch.randint(3, (count,))} for count in counts])
+    assert not twins.report.recompiles

@@ -203,6 +203,22 @@ with probe():
 
 
 with probe():
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.variables import LazyVariableTracker
+
+    def _realize_unless_passed_on(stock: Callable[..., Any], kind: type, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return value if getattr(value, "source", None) else stock(kind, value, *args, **kwargs)
+
+    def _values_to_restore(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with patch_point(LazyVariableTracker, "realize_all")(_realize_unless_passed_on):
+            return stock(*args, **kwargs)
+
+    def leave_unread_items_unguarded() -> None:
+        """At a graph break, Dynamo guards each tensor in a container that the frame only passes on, such as labels."""
+        patch_until_compiled(patch_point(OutputGraph, "_get_stack_values_to_restore"), _values_to_restore)
+
+
+with probe():
     from torch._dynamo import symbolic_convert
 
     def debug_texts_skipped() -> AbstractContextManager[None]:

@@ -56,6 +56,8 @@ def _patch_frame(backend_name: str | None) -> None:
         dynamo.patch_until_compiled(dynamo.patch_method_hasattr, _method_has)
         dynamo.patch_until_compiled(dynamo.patch_hook_handle_call, _call_hook_handle)
         dynamo.follow_attribute_writes()
+    if backend_name == "_compile_piece":
+        dynamo.leave_unread_items_unguarded()
 
 
 dynamo.call_before_each_frame(_patch_frame)
