@@ -14,7 +14,19 @@ from graphkiln.compat.probes import probe, require, require_in_source
 with probe():
     from torch._dynamo.exc import TorchDynamoException
 with probe():
+    from torch._dynamo import exc
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchRuntimeError
+
+    FAKE_FAILURES = TorchRuntimeError, IndexError  # Dynamo wraps every other error of a fake kernel.
+
+    def unobserved(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Some releases let the traced code catch a fake kernel's failure, as a `RuntimeError` whatever eager does."""
+        try:
+            return function(*args, **kwargs)
+        except getattr(exc, "FakeTensorObservedException", ()) as error:
+            raise TorchRuntimeError(f"RuntimeError when making fake tensor call\n{error}", error.real_stack) from None
+
+
 with probe():
     from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from against_eager import Traced, assert_matches_eager, assert_raises_as_eager, kilned, randn
 from torch import nn
 
+import graphkiln
+
 LENGTHS = [7, 8, 9, 16, 33]
 
 
@@ -266,3 +268,20 @@ def test_a_loop_of_no_trips_leaves_its_start_and_its_result_separate():
 def test_the_mean_beside_a_variance_does_not_cancel():
     x = torch.tensor([1e8, 1.0, -1e8, 2.0, 1e8, 3.0, -1e8, 2.0])
     assert torch.compile(lambda x: torch.var_mean(x)[1], backend="graphkiln")(x) == 1
+
+
+@pytest.mark.parametrize("fail", [lambda x: x.sum(3), lambda x: x[5], lambda x: x.view(3)], ids=["axis", "row", "view"])
+def test_an_op_that_fails_on_its_shapes_reaches_the_handler_of_eagers_error(fail):
+    def handled():
+        try:
+            return fail(weight)
+        except IndexError:
+            return weight.sum()
+        except RuntimeError:
+            return weight.sum() * 2
+
+    weight = torch.ones(2, requires_grad=True)
+    expected = handled()
+    assert torch.compile(handled, backend="graphkiln")() == expected
+    with pytest.warns(UserWarning, match="cannot make one"):
+        assert graphkiln.train_step(handled, torch.optim.SGD([weight]))() == expected

@@ -177,11 +177,13 @@ class Capture:
             raise Obstacle(f"Dynamo failed: {error}".partition("\n")[0], needs_eager=True) from error
         except dynamo.FailOnRecompileLimitHit:
             self._latest_break = "Dynamo's recompile limit was reached", None
-        except dynamo.TorchDynamoException as error:
+        except (dynamo.TorchDynamoException, IndexError) as error:
+            if isinstance(error, IndexError) and not hasattr(error, "real_stack"):  # It is the program's.
+                raise
             frames = [frame for frame in getattr(error, "real_stack", None) or () if _OWN not in frame.filename]
             source, inside = places_of(frames)
             why = str(error).strip().partition("\n")[0]
-            if isinstance(error, dynamo.TorchRuntimeError) or training_dynamo.USER_ERROR_HINT in str(error):
+            if isinstance(error, dynamo.FAKE_FAILURES) or training_dynamo.USER_ERROR_HINT in str(error):
                 raise SuspectedMistake(why, source) from error
             self._latest_break = f"graph break: {construct_in(str(error))}{inside}", source
         # Many models set something up in their first call, so the second is tried too.

@@ -211,9 +211,10 @@ def _call(attempts: _Attempts, stock: Callable[..., None], tx: Any, function: An
 def _format(stock: Callable[..., None], tx: Any, specification: Any, flags: int) -> None:
     """Dynamo would fix a symbolic number to its present value, or fail if that comes from a tensor."""
     value = tx.stack[-1]
-    if _is_in_report(tx) or (isinstance(value, dynamo.SymNodeVariable) and free_unbacked_symbols(value.sym_num)):
+    is_from_data = isinstance(value, dynamo.SymNodeVariable) and free_unbacked_symbols(value.sym_num)
+    if is_from_data or (_is_in_report(tx) and not value.is_python_constant()):
         template = "{" + ("", "!s", "!r", "!a")[flags & 3] + ":" + specification.as_python_constant() + "}"
-        tx.push(bytecode.StringFormatVariable.create(template, [tx.pop()], {}))
+        tx.push(bytecode.StringFormatVariable(template, [tx.pop()], {}))
     else:
         stock(tx, specification, flags)
 

@@ -20,8 +20,8 @@ def _fake_value(stock: Callable[..., Any], node: fx.Node, *args: Any, **kwargs: 
     if node.op == "call_function" and node.target is functional.ctc_loss:
         node.target = ctc_loss
     try:
-        return stock(node, *args, **kwargs)
-    except dynamo.TorchRuntimeError:  # Eager raises the op's own error, where the program's handlers can catch it.
+        return dynamo.unobserved(stock, node, *args, **kwargs)
+    except dynamo.FAKE_FAILURES:  # Eager raises the op's own error, where the program's handlers can catch it.
         if dynamo.current_translator().one_graph:
             raise
     dynamo.break_graph("an op fails on the shapes or dtypes of its operands")
