@@ -36,13 +36,13 @@ def _is_self_contained(function: types.FunctionType) -> bool:
 def _reduced_function(function: Any) -> Any:
     if isinstance(function, types.FunctionType) and _is_self_contained(function):
         return _function, (function.__code__,)
-    module = sys.modules.get(function.__module__)
-    named = getattr(module, function.__name__, None)
+    module, name = sys.modules.get(function.__module__), function.__name__
+    named = getattr(module, name, None)
     if getattr(named, "__wrapped__", None) is function:  # Dynamo looks through `functools.cache`.
         return getattr, (named, "__wrapped__")
     # Pickle takes a function of pybind11 for a method of the record that describes it.
     has_owner = not isinstance(getattr(function, "__self__", module), types.ModuleType)
-    return (getattr, (module, function.__name__)) if named is function and has_owner else NotImplemented
+    return (getattr, (module, name)) if named is function and has_owner else NotImplemented
 
 
 class _Pickler(pickle.Pickler):
