@@ -14,7 +14,7 @@ import torch
 
 import graphkiln
 from benchmarks import engines, suites
-from benchmarks.agreement import relative_error
+from benchmarks.agreement import FIRST_STEPS, relative_error
 from benchmarks.scaling.cases import LARGE_BATCH_FACTOR, LARGE_TRAINING, MACHINE, OURS, PRODUCTS, Case
 from benchmarks.timing import median_seconds
 from benchmarks.worker import check
@@ -103,7 +103,7 @@ def _warms_up_alone(case: Case) -> bool:
 
 
 def prepare(case: Case, folder: Path) -> int:
-    """Makes the first call, and gives a checksum of its result."""
+    """Makes the calls that may compile, and gives a checksum of their results."""
     global _run
     warnings.filterwarnings("ignore", module="torch")
     torch.set_num_threads(case.threads)
@@ -115,7 +115,8 @@ def prepare(case: Case, folder: Path) -> int:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: case.threads])
     if case.is_training:
         _run = _training_step(case)
-        return 0 if _warms_up_alone(case) else zlib.crc32(np.array(_run().tolist()).tobytes())
+        losses = [_run().tolist() for _ in range(0 if _warms_up_alone(case) else FIRST_STEPS)]
+        return zlib.crc32(np.array(losses).tobytes())
     call = dict(np.load(folder / "call.npz"))
     expected, is_session = call.pop("expected"), case.engine in (OURS, "onnxruntime")
     _run = _session_call(case, folder / "model.onnx", list(call.values())) if is_session else _torch_call(case)
