@@ -91,18 +91,41 @@ def test_external_initializers_may_come_from_the_options(tmp_path):
 
 def test_an_initializer_that_is_an_input_can_be_overridden(tmp_path):
     session = graphkiln.Session(product(", float[40, 40] w").SerializeToString())
-    for tested in (session, pickle.loads(pickle.dumps(session))):
+    session.save(path := tmp_path / "model.kiln")
+    assert path.stat().st_size < 2 * W.nbytes
+    for tested in (session, saved := graphkiln.Session(path), *pickle.loads(pickle.dumps([session, saved]))):
         assert [port.name for port in (*tested.get_inputs(), *tested.get_overridable_initializers())] == ["x", "w"]
         for given, used in ((OTHER, OTHER), (None, W), (-OTHER, -OTHER)):
             assert_same(tested.run(None, FEED | {"w": given}), [X @ used])
-    with pytest.warns(UserWarning, match="will not take optional inputs, such as 'w'"):
-        session.save(tmp_path / "model.kiln")
 
 
-def test_an_optional_input_may_be_absent():
+def test_an_optional_input_may_be_absent(tmp_path):
     session = session_of("(optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }")
-    assert [port.type for port in session.get_inputs()] == ["optional(tensor(float))"]
-    assert [session.run(None, feed)[0] for feed in ({"x": floats(2)}, {"x": None}, {})] == [True, False, False]
+    session.save(path := tmp_path / "model.kiln")
+    for tested in (session, graphkiln.Session(path)):
+        assert [port.type for port in tested.get_inputs()] == ["optional(tensor(float))"]
+        assert [tested.run(None, feed)[0] for feed in ({"x": floats(2)}, {"x": None}, {})] == [True, False, False]
+
+
+def summed_defaults(names):
+    inputs, defaults = (", ".join(map(form.format, names)) for form in ("float[n] {}", "float[1] {} = {{1}}"))
+    return session_of(f"(float[m] x, {inputs}) => (float[k] y) <{defaults}> {{ y = Sum(x, {', '.join(names)}) }}")
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_file_takes_each_set_of_optional_inputs_at_any_size(precision, tmp_path):
+    summed_defaults("ab").save(first := tmp_path / "first.kiln")
+    graphkiln.Session(first, precision=precision).save(second := tmp_path / "second.kiln")
+    session = graphkiln.Session(second)
+    for names, rows in [("", 3), ("a", 3), ("b", 3), ("ab", 3), ("ab", 1)]:
+        feed = {"x": floats(rows), **{name: floats(3) for name in names}}
+        assert_same(session.run(None, feed), [sum(feed.values()) + 2 - len(names)])
+
+
+def test_a_file_of_a_model_with_many_optional_inputs_keeps_their_defaults(tmp_path):
+    with pytest.warns(UserWarning, match="will not take optional inputs, such as 'a'.*the limit is 4"):
+        summed_defaults("abcde").save(path := tmp_path / "model.kiln")
+    assert_same([graphkiln.Session(path)(x := floats(3))], [x + 5])
 
 
 def test_io_binding(session):

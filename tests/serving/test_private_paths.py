@@ -50,7 +50,7 @@ def test_an_export_is_saved_and_pickled_without_folders(tmp_path):
     script.write_text(SCRIPT)
     session = graphkiln.export(runpy.run_path(str(script))["Net"](), (torch.tensor(X), torch.tensor(INDEX)))
     session.save(tmp_path / "new.kiln")
-    save_model(session._general, tmp_path / "old.kiln", "an earlier release")
+    save_model(session._source, tmp_path / "old.kiln", "an earlier release")
     assert b"lovelace" in (tmp_path / "old.kiln").read_bytes()
     old = graphkiln.Session(tmp_path / "old.kiln")
     old.save(tmp_path / "again.kiln")

@@ -1,11 +1,12 @@
 """A model for inference, from any frontend: a graph with its weights, inputs and outputs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.frontends.errors import ModelError
 from graphkiln.ir import DType, Graph, Node
 from graphkiln.ir.interpreter import Array, HostHandler
 from graphkiln.ir.symbolic import Size, hint_of
@@ -82,6 +83,15 @@ class Model:
     is_seeded: bool = False  # Each session draws the same sequence of random numbers.
     # The first values of its state. That is its last inputs, and its last outputs are their values for the next call.
     states: tuple[Array, ...] = ()
+    optional: tuple[Port, ...] = ()  # inputs that a call may leave out, which the interface does not list
+    variants: Callable[[], Iterable["Model"]] = tuple  # Each takes some of those after the other inputs.
+
+    def taking(self, names: Collection[str]) -> "Model":
+        wanted = {*names, *(port.name for port in self.interface.inputs)}
+        for variant in self.variants():
+            if {port.name for port in variant.interface.inputs} == wanted:
+                return variant
+        raise ModelError(f"The file has no graph that takes the inputs {sorted(names)}.")
 
     def refusal(self, arrays: Sequence[Array]) -> str | None:
         """Why the values of these inputs do not suit the graph, if they do not."""

@@ -97,7 +97,7 @@ def compiled_import(source: Importable, flags: Mapping[int, int], target: CpuTar
 
 def outline_of(model: Model) -> Model:
     results = [ops.constant(0, output.dtype, output.shape) for output in model.graph.outputs]
-    return dataclasses.replace(model, graph=Graph(model.graph.parameters, results), fallbacks=tuple)
+    return dataclasses.replace(model, graph=Graph(model.graph.parameters, results), fallbacks=tuple, variants=tuple)
 
 
 def outline_text(outline: Model, weights: Sequence[int]) -> bytes:

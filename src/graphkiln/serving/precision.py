@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class AtPrecision:
 
     @property
     def optional(self) -> tuple[Port, ...]:
-        return () if isinstance(self.original, Model) else self.original.optional
+        return self.original.optional
 
     @property
     def states(self) -> tuple[Array, ...]:
@@ -59,8 +59,9 @@ class AtPrecision:
         return {} if isinstance(self.original, Model) else self.original.about
 
     def taking(self, names: Collection[str]) -> Importable:
-        assert not isinstance(self.original, Model)
-        return AtPrecision(self.original.taking(names), self.precision)
+        variant = AtPrecision(self.original.taking(names), self.precision)
+        variant._weights = self._weights
+        return variant
 
     def fingerprint(self) -> None:
         """Its weights are made from its graphs."""
@@ -75,11 +76,13 @@ class AtPrecision:
         make, graph = narrow_weights(model.graph, model.weight_nodes, self.precision, self._is_fine)
         weights = self._made(make, dict(zip(model.weight_nodes, model.weights, strict=True)))
         release_pages(model.weights)
-        fallbacks = functools.partial(self._fallbacks, model)
-        return dataclasses.replace(model, graph=graph, weights=weights, fallbacks=fallbacks, precision=self.precision)
+        fallbacks, variants = (functools.partial(self._each_narrowed, x) for x in (model.fallbacks, model.variants))
+        return dataclasses.replace(
+            model, graph=graph, weights=weights, fallbacks=fallbacks, variants=variants, precision=self.precision
+        )
 
-    def _fallbacks(self, model: Model) -> Iterator[Model]:
-        return map(self.narrowed, model.fallbacks())
+    def _each_narrowed(self, models: Callable[[], Iterable[Model]]) -> Iterator[Model]:
+        return map(self.narrowed, models())
 
     def _made(self, make: Graph, arrays: dict[Node, Array]) -> tuple[Array, ...]:
         addresses = {node: address_of(array) for node, array in arrays.items()}

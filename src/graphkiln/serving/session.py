@@ -4,7 +4,6 @@ import copy
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln._version import __version__
 from graphkiln.compat.collector import collector_paused
 from graphkiln.compat.pickling import public, with_version, without_version
 from graphkiln.compat.system import in_forked_child, unbind_thread
@@ -29,17 +27,15 @@ from graphkiln.ir.interpreter import Array
 from graphkiln.ir.ops.control import all_nodes
 from graphkiln.ir.ops.effects import HOST
 from graphkiln.runtime.calls import address_of
-from graphkiln.runtime.files import release_pages
 from graphkiln.runtime.program import BoundProgram
 from graphkiln.serving.arrays import as_array, gpu_of, in_order, is_tensor, without_absent
 from graphkiln.serving.fast_path import Shortcut, no_shortcut, shortcuts
-from graphkiln.serving.kiln.privacy import portable_model
-from graphkiln.serving.kiln.writer import save_model
 from graphkiln.serving.onnx_runtime.methods import Metadata, OnnxRuntimeMethods
 from graphkiln.serving.onnx_runtime.settings import review_providers, threads_of, unless_terminated, warn_once
 from graphkiln.serving.pickling import source_of, state_of
 from graphkiln.serving.precision import AtPrecision, at_precision, require_known
 from graphkiln.serving.runner import Binding
+from graphkiln.serving.saving import save_source
 from graphkiln.serving.sources import Given, Importable, opened
 from graphkiln.serving.specializations import Specializations
 from graphkiln.serving.state import State
@@ -114,7 +110,7 @@ class Session(Inspectable, OnnxRuntimeMethods):
     def _open(self, source: Model | Importable, threads: int | None) -> None:
         earlier = vars(self).keys() - {"_model_path", "_sess_options"}
         self._source, self._threads = source, threads
-        self._optional, self._about = ((), {}) if isinstance(source, Model) else (source.optional, source.about)
+        self._optional, self._about = source.optional, {} if isinstance(source, Model) else source.about
         self._variants: dict[frozenset[str], Session] = {}  # by the optional inputs that they take
         self._states = source.states if isinstance(source, Model | AtPrecision) else ()
         self._ports, outputs, self._metadata = source.interface  # with the state's
@@ -136,11 +132,6 @@ class Session(Inspectable, OnnxRuntimeMethods):
         if self._state:
             self._state.lock = threading.Lock()
         self._queue = ThreadPoolExecutor(1, "graphkiln", unbind_thread)  # It starts its thread on first use.
-
-    @property
-    def _general(self) -> Model | str:
-        """The graph for typical sizes, which a session does not keep, or the reason that there is none."""
-        return self._source if isinstance(self._source, Model) else self._source.imported(None)
 
     @property
     def precision(self) -> str | None:
@@ -221,7 +212,6 @@ class Session(Inspectable, OnnxRuntimeMethods):
         """The session for the optional inputs that a call gives, and the call's inputs in its order."""
         named, session = without_absent(named), self
         if self._optional and (added := frozenset(port.name for port in self._optional if port.name in named)):
-            assert not isinstance(self._source, Model)
             with self._graphs.lock:
                 if added not in self._variants:
                     self._variants[added] = Session.of(self._source.taking(added), self._threads)
@@ -281,12 +271,7 @@ class Session(Inspectable, OnnxRuntimeMethods):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, atomically."""
-        if isinstance(model := self._general, str):
-            raise ModelError(f"The model cannot be saved, since its graph differs between calls: {model}.")
-        if self._optional:
-            warnings.warn(f"{path} will not take optional inputs, such as {self._optional[0].name!r}.", stacklevel=2)
-        save_model(portable_model(model), Path(path), f"graphkiln {__version__}")
-        release_pages(model.weights)
+        save_source(self._source, Path(path))
 
     def report(self) -> Report:
         """For the latest call's sizes or, before any, for typical ones."""

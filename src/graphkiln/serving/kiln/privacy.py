@@ -39,4 +39,5 @@ def portable_model(model: Model) -> Model:
         interface=portable_interface(model.interface),
         conditions=tuple(Condition(slack, without_folders(reason)) for slack, reason in model.conditions),
         fallbacks=lambda: map(portable_model, model.fallbacks()),
+        variants=lambda: map(portable_model, model.variants()),
     )

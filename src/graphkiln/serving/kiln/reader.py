@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.compat.collector import collector_paused
 from graphkiln.frontends.errors import MALFORMED, ModelError
 from graphkiln.frontends.limits import DEEPEST_NESTING, MOST_AXES, MOST_ELEMENTS, MOST_NODES, length_of, require_tame
-from graphkiln.frontends.model import Condition, Interface, Model, Port, Premise, blank_state
+from graphkiln.frontends.model import Condition, Interface, Model, OptionalPort, Port, Premise, blank_state
 from graphkiln.ir import DType, Graph, Node, Tensor, located, ops
 from graphkiln.ir.graph import GraphError, require
 from graphkiln.ir.interpreter import Array
@@ -81,28 +81,36 @@ def described_model(manifest: Any, extents: list[Array], allows_host_ops: bool =
         _, precision = _about(manifest)
         reader = _Reader(manifest["sizes"], extents, allows_host_ops)
         usual = reader.model(manifest, range(_count(manifest["weights"], len(extents))))
-    # Most files never meet the sizes that their fallbacks are for, and open sooner without them.
-    fallbacks = _fallback_reader(manifest, extents, usual.weights, allows_host_ops)
-    return dataclasses.replace(usual, fallbacks=fallbacks, precision=precision)
+        optional = _each(_optional_port, manifest.get("optional", []))
+        names = [port.name for port in (*usual.interface.inputs, *optional)]
+        require(len(set(names)) == len(names), "two inputs have one name")
+    # Most files never need their other graphs, and open sooner without them.
+    further = functools.partial(_further_graphs, extents, usual.weights, allows_host_ops)
+    fallbacks, variants = further(manifest, "fallbacks"), further(manifest, "variants") if optional else tuple
+    return dataclasses.replace(usual, fallbacks=fallbacks, optional=optional, variants=variants, precision=precision)
 
 
-def _fallback_reader(
-    manifest: Any, extents: list[Array], shared: Sequence[Array], allows_host_ops: bool
+def _further_graphs(
+    extents: list[Array], shared: Sequence[Array], allows_host_ops: bool, manifest: Any, kind: str
 ) -> Callable[[], Iterator[Model]]:
     """A weight that the usual graph has too is the same array, so it is saved and pickled once."""
     with _well_formed():
-        described = _typed(manifest.get("fallbacks", []), list)
+        described = _typed(manifest.get(kind, []), list)
 
     @functools.cache
     @_well_formed()
-    def fallback(position: int) -> Model:
+    def graph(position: int) -> Model:
         numbers = _each(_count, (given := described[position])["weights"])
-        model = _Reader(given["sizes"], extents, allows_host_ops).model({**manifest, **given}, numbers)
+        model = _Reader(given["sizes"], extents, allows_host_ops).model(own_manifest := {**manifest, **given}, numbers)
         pairs = zip(numbers, model.weights, strict=True)
         weights = (shared[n] if n < len(shared) and _same_type(shared[n], own) else own for n, own in pairs)
-        return dataclasses.replace(model, weights=tuple(weights))
+        model = dataclasses.replace(model, weights=tuple(weights))
+        if kind == "fallbacks":
+            return model
+        fallbacks = _further_graphs(extents, shared, allows_host_ops, own_manifest, "fallbacks")
+        return dataclasses.replace(model, fallbacks=fallbacks, precision=_about(manifest)[1])
 
-    return lambda: map(fallback, range(len(described)))
+    return lambda: map(graph, range(len(described)))
 
 
 def _same_type(a: Array, b: Array) -> bool:
@@ -149,6 +157,10 @@ def _each(read: Callable[[Any], Value], values: Any) -> tuple[Value, ...]:
 def _port(given: Any) -> Port:
     sizes = given["shape"] and _each(lambda n: n if n is None or type(n) is str else _count(n), given["shape"])
     return Port(_typed(given["name"], str), DType(given["dtype"]), None if sizes is None else list(sizes))
+
+
+def _optional_port(given: Any) -> Port:
+    return (Port if _typed(given["has_default"], bool) else OptionalPort)(*_port(given))
 
 
 def _premise(graph: Graph, inputs: Sequence[Port], given: Any) -> Premise:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.frontends.errors import ModelError
-from graphkiln.frontends.model import Model, Port, is_blank
+from graphkiln.frontends.model import Model, OptionalPort, Port, is_blank
 from graphkiln.ir import DType, Graph, Node, Tensor
 from graphkiln.ir.interpreter import Array, run_node
 from graphkiln.ir.ops.collectives import HOSTED
@@ -30,7 +30,7 @@ def save_model(model: Model, path: Path, producer: str) -> None:
         raise ModelError(f"The model cannot be saved, since these ops run through PyTorch: {', '.join(hosted)}.")
     manifest, tensors, problem = describe_model(model)
     if problem:
-        warnings.warn(f"{path} will refuse some sizes that the session takes: {problem}.", stacklevel=3)
+        warnings.warn(f"{path} will refuse some sizes that the session takes: {problem}.", stacklevel=4)
     with saving(path) as file:
         write_container(file, manifest | {"producer": producer}, tensors)
 
@@ -57,16 +57,28 @@ def describe_model(
         described_model(manifest, tensors, allows_host_ops)  # Better now than on the machine that serves it.
     except ModelError as error:
         raise ModelError(f"The model cannot be saved, since it would not open again: {error}.") from error
+
+    def further(other: Model) -> dict[str, Any]:
+        writers.append(writer := _Writer(arrays))
+        described = {"weights": writer.extents(other.weights), **writer.model(other)}
+        tensors.extend(map(_bytes_of, arrays[len(tensors) :]))
+        return described
+
     fallbacks, problem = [], None
     try:
-        for fallback in model.fallbacks():
-            writers.append(writer := _Writer(arrays))
-            described = {"weights": writer.extents(fallback.weights), **writer.model(fallback)}
-            tensors += map(_bytes_of, arrays[len(tensors) :])
+        for described in map(further, model.fallbacks()):
             list(described_model(manifest | {"fallbacks": [described]}, tensors, allows_host_ops).fallbacks())
             fallbacks.append(described)
     except ModelError as error:
         problem = error
+    if model.optional:
+        manifest["optional"] = [_port(x) | {"has_default": not isinstance(x, OptionalPort)} for x in model.optional]
+        manifest["variants"] = [
+            further(x) | {"inputs": [*map(_port, x.interface.inputs)], "fallbacks": [*map(further, x.fallbacks())]}
+            for x in model.variants()
+        ]
+        for variant in described_model(manifest, tensors, allows_host_ops).variants():
+            list(variant.fallbacks())
     manifest["opset"] = max(writer.opset for writer in writers)  # The lowest that will do opens in most releases.
     return manifest | {"fallbacks": fallbacks} if fallbacks else manifest, tensors, problem
 
