@@ -218,6 +218,17 @@ def test_a_saved_generator_needs_no_pytorch(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == str(expected.tolist())
 
 
+def test_a_warm_generator_holds_bfloat16_without_importing_its_numpy_type(tmp_path):
+    (narrow := graphkiln.Generator(pair()[0], 100, "bfloat16")).save(path := tmp_path / "model.kiln")
+    expected = narrow.generate(prompt(), max_new_tokens=70).tolist()
+    assert graphkiln.Generator(path).generate(prompt(), max_new_tokens=70).tolist() == expected
+    script = (
+        "import sys; sys.modules['ml_dtypes'] = None; import graphkiln;"
+        f"print(graphkiln.Generator(sys.argv[1]).generate({prompt().tolist()}, max_new_tokens=70).tolist())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == str(expected)
+
+
 def test_a_warm_cache_spares_reading_and_building_graphs(tmp_path, monkeypatch):
     expected = assert_same_tokens(prompt(), max_new_tokens=6)
     pair()[1].save(path := tmp_path / "model.kiln")

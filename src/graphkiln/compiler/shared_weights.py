@@ -40,7 +40,7 @@ class Memory:
         return address_of(value)
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Any:
-        return aligned_zeros(shape, dtype.numpy)
+        return aligned_zeros(shape, dtype.storage)
 
     def placed(self, weight: Array) -> Any:
         return weight

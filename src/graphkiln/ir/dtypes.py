@@ -36,8 +36,13 @@ class DType(Enum):
         return dtype
 
     @cached_property
+    def storage(self) -> np.dtype[Any]:
+        """For arrays that only generated code reads. It needs no import."""
+        return np.dtype(np.uint16) if self is DType.BF16 else self.numpy
+
+    @cached_property
     def itemsize(self) -> int:
-        return 2 if self is DType.BF16 else self.numpy.itemsize
+        return self.storage.itemsize
 
     @cached_property
     def bits(self) -> int:

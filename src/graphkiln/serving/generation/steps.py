@@ -100,5 +100,5 @@ def _saved_outline(text: bytes, file: KilnFile) -> Model:
     outline = read_outline(text, file.interface, file.extents)
     pairs = zip(outline.weights, outline.weight_nodes, strict=True)
     return dataclasses.replace(
-        outline, weights=tuple(x.view(node.dtype.numpy).reshape(node.shape) for x, node in pairs)
+        outline, weights=tuple(x.view(node.dtype.storage).reshape(node.shape) for x, node in pairs)
     )
