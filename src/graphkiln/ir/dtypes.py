@@ -1,5 +1,6 @@
 """Element types."""
 
+import math
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -90,6 +91,12 @@ class DType(Enum):
                 return float(self.numpy.type(self.widened.numpy.type(value)))
         lowest = int(self.lowest)
         return (int(value) - lowest) % (1 << self.bits) + lowest
+
+    def holds(self, value: Scalar) -> bool:
+        """Whether the number survives a cast to this type, with the sign of a zero."""
+        if not self.is_float and not math.isfinite(value):
+            return False
+        return (held := self.scalar(value)) == value and math.copysign(1, held) == math.copysign(1, value)
 
     def __repr__(self) -> str:
         return self.value

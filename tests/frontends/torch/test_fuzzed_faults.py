@@ -203,3 +203,12 @@ def test_updated_copies_of_a_view_with_gaps_have_eagers_strides(route):
         return filled, view.index_put((rows,), ones), view.index_copy(1, rows, ones), view.put(rows, rows.float())
 
     assert_matches_eager(updated, lambda: (torch.randn(3, 2, 3, 2), torch.tensor([1, 0])), route)
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.nan, -0.0, 0.5, 300.0])
+def test_widened_bytes_are_padded_with_numbers_that_no_byte_holds(fill):
+    def padded(x):
+        return 1 / torch.nn.functional.pad(x.float(), [1, 7], value=fill)
+
+    x = torch.tensor([1, -2], dtype=torch.int8)
+    torch.testing.assert_close(torch.compile(padded, backend="graphkiln")(x), padded(x), equal_nan=True)

@@ -49,7 +49,7 @@ def _narrowed(values: list[Node]) -> list[Node] | None:
     dtypes = {value.dtype for value in narrow if value.op is not CONSTANT}
     if len(dtypes) != 1 or (dtype := dtypes.pop()) is values[0].dtype:
         return None
-    if any(value.op is CONSTANT and dtype.scalar(value.attrs["value"]) != value.attrs["value"] for value in narrow):
+    if any(value.op is CONSTANT and not dtype.holds(value.attrs["value"]) for value in narrow):
         return None
     return [ops.constant(x.attrs["value"], dtype, x.shape) if x.op is CONSTANT else x for x in narrow]
 
