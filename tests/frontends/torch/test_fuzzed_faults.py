@@ -15,6 +15,14 @@ def test_results_have_eagers_strides_where_fake_tensors_guess_others(route):
     assert_matches_eager(guessed, lambda: (torch.randn(5, 4, 3).permute(2, 1, 0), torch.randint(3, (6, 6)).t()), route)
 
 
+@both_routes
+def test_a_convolution_follows_the_stride_that_an_activation_gives_an_axis_of_size_one(route):
+    def convolved(x, weight):
+        return [F.conv1d(f(x), weight, padding=2) for f in (F.hardtanh, F.relu6, torch.nan_to_num, torch.deg2rad)]
+
+    assert_matches_eager(convolved, lambda: (torch.randn(1, 2, 2).permute(1, 2, 0), torch.randn(2, 2, 2)), route)
+
+
 def test_a_write_through_a_reshape_reaches_what_it_does_in_eager():
     def write(x):
         y = F.logsigmoid(x)

@@ -23,6 +23,8 @@ _GUESSED = frozenset(
         "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional"
     )
 )
+# The stride of an axis of size one can decide a later convolution's memory format.
+_GUESSED_AT_SIZE_ONE = frozenset(overloads_named("deg2rad rad2deg hardshrink hardtanh nan_to_num relu"))
 
 
 def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
@@ -30,10 +32,11 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     if op is torch.ops.aten.native_group_norm.default and args[0].is_cpu:  # PyTorch 2.14 forgets channels-last.
         return torch.empty_like(result[0], memory_format=suggest_memory_format(args[0])), *result[1:]
     is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable
-    if op not in _GUESSED and not is_pointwise:
+    is_guessed = op in _GUESSED or (op in _GUESSED_AT_SIZE_ONE and 1 in map(example_size, args[0].shape))
+    if not is_guessed and not is_pointwise:
         return result
     tensors = tensors_in(args)
-    if op not in _GUESSED and not _broadcasts(op, tensors):
+    if not is_guessed and not _broadcasts(op, tensors):
         return result
     if not all(x.is_cpu for x in tensors):
         return result
