@@ -27,6 +27,7 @@ def check(suite: str, name: str, engine: str, autocast: torch.dtype | None) -> N
         if exact:
             workload.model.double()
             workload.inputs = tuple(x.double() if x.is_floating_point() else x for x in workload.inputs)
+        torch.set_default_dtype(torch.float64 if exact else torch.float32)  # for what the loss makes as it runs
         return trial(engines.load(which, name, workload, None if exact else autocast))
 
     # A loss is only as exact as the logits that it comes from, in eager too.

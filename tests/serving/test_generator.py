@@ -221,12 +221,13 @@ def test_a_saved_generator_needs_no_pytorch(tmp_path):
 def test_a_warm_generator_holds_bfloat16_without_importing_its_numpy_type(tmp_path):
     (narrow := graphkiln.Generator(pair()[0], 100, "bfloat16")).save(path := tmp_path / "model.kiln")
     expected = narrow.generate(prompt(), max_new_tokens=70).tolist()
-    assert graphkiln.Generator(path).generate(prompt(), max_new_tokens=70).tolist() == expected
     script = (
-        "import sys; sys.modules['ml_dtypes'] = None; import graphkiln;"
-        f"print(graphkiln.Generator(sys.argv[1]).generate({prompt().tolist()}, max_new_tokens=70).tolist())"
+        "import sys, graphkiln;"
+        f"print(graphkiln.Generator(sys.argv[1]).generate({prompt().tolist()}, max_new_tokens=70).tolist());"
+        "print('ml_dtypes' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == str(expected)
+    cold, warm = (subprocess.check_output([sys.executable, "-c", script, path], text=True) for _ in range(2))
+    assert [cold.splitlines()[0], *warm.splitlines()] == [str(expected), str(expected), "False"]
 
 
 def test_a_warm_cache_spares_reading_and_building_graphs(tmp_path, monkeypatch):
