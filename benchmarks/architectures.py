@@ -103,7 +103,10 @@ def detr() -> Workload:
 
     targets = [x for n in (3, 7, 2, 5) for x in (torch.randint(20, (n,)), torch.rand(n, 4) / 4 + 0.25)]
     inputs = torch.randn(4, 3, 224, 224), *targets
-    return Workload(Adapter(transformers.DetrForObjectDetection(config), loss), inputs, ADAMW, is_one_program=False)
+    model = transformers.DetrForObjectDetection(config)
+    # Fresh queries predict almost the same box, so rounding would decide which of them is matched.
+    nn.init.normal_(model.model.query_position_embeddings.weight, std=10)
+    return Workload(Adapter(model, loss), inputs, ADAMW, is_one_program=False)
 
 
 ARCHITECTURES: dict[str, Callable[[], Workload]] = {
