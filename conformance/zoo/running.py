@@ -43,7 +43,7 @@ def _trainable(case):
             with torch.device("meta"):
                 if (count := task.model(make_config()).num_parameters()) > _MOST_WEIGHTS:
                     raise ValueError(f"it still has {count:,} weights")
-            model = task.model(make_config()).float().train()
+            model = _without_zero_matrices(task.model(make_config()).float().train())
         except Exception as error:
             errors.append(error)
             continue
@@ -55,6 +55,14 @@ def _trainable(case):
             except Exception as error:
                 errors.append(error)
     raise errors[0] if errors else ValueError("its input is of an unknown kind")
+
+
+def _without_zero_matrices(model):
+    """They hide errors upstream, and in a router they tie all experts, among which `topk` may choose any."""
+    for weight in model.parameters():
+        if weight.ndim > 1 and not weight.any():
+            torch.nn.init.normal_(weight, std=0.02)
+    return model
 
 
 def _require_repeatable(model, batches):
@@ -84,6 +92,12 @@ def compare(ours, eager, in_float64):
             continue
         if _norm(ours[name] - exact()[name]) > limit + ERROR_MULTIPLE * _norm(expected - exact()[name]):
             raise Mismatch(f"{name} is off by {error:.3g}, with a norm of {_norm(expected):.3g}")
+
+
+def _in_float64(model):
+    for config in (module.config for module in model.modules() if hasattr(module, "set_experts_implementation")):
+        config._experts_implementation = "eager"  # The grouped product has no float64 kernel.
+    return model.double()
 
 
 def _doubled(batch):
@@ -120,7 +134,7 @@ def _trained(model, batches, make_step):
 def _train(model, batches):
     step, ours = _trained(copy.deepcopy(model), batches, graphkiln.train_step)
     _, eager = _trained(copy.deepcopy(model), batches, _eager_step)
-    compare(ours, eager, lambda: _trained(model.double(), map(_doubled, batches), _eager_step)[1])
+    compare(ours, eager, lambda: _trained(_in_float64(model), map(_doubled, batches), _eager_step)[1])
     return _verdict(step)
 
 
@@ -160,7 +174,7 @@ def _export(model, batches):
         ours = _logits(lambda batch: session(*batch.values()), batches)
     except ValueError as error:
         return Verdict(NOT_CAPTURED, f"it is exported for some sizes only: {summary(error)}")
-    compare(ours, _logits(module, batches), lambda: _logits(module.double(), map(_doubled, batches)))
+    compare(ours, _logits(module, batches), lambda: _logits(_in_float64(module), map(_doubled, batches)))
     return _verdict(session)
 
 
@@ -168,9 +182,9 @@ def _spread_out(model):
     """With its stock weights, a small model only repeats its last token. BERT's kind must be told to decode."""
     if not model.config.is_encoder_decoder and not getattr(model.config, "is_decoder", True):
         model.config.is_decoder = True
-        model = type(model)(model.config)
+        model = _without_zero_matrices(type(model)(model.config))
     for weight in model.parameters():
-        if weight.ndim > 1 and weight.any():
+        if weight.ndim > 1:
             weight.data *= 1 / (weight.data.std().nan_to_num(1) * weight.shape[-1] ** 0.5).clamp(min=1e-3)
     return model.eval()
 
@@ -185,7 +199,7 @@ def _prompt(model, batch):
 def _generate(model, batches):
     """A padded batch and, given more calls, its first row alone. Eager's own `generate` must work."""
     settings = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}
-    settings |= {"no_repeat_ngram_size": 0}
+    settings |= {"no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0}
     model = _spread_out(model)
     prompts = [padded := _prompt(model, batches[0]), {name: x[:1] for name, x in padded.items()}]
     prompts = prompts[: len(batches)]
@@ -201,7 +215,10 @@ def _generate(model, batches):
     except (graphkiln.Unsupported, graphkiln.InputError) as error:
         return Verdict(NOT_CAPTURED, summary(error))
     if not all(map(torch.equal, found, expected)):
-        raise Mismatch("the greedy tokens differ")
+        uncached = [model.generate(**prompt, **settings, use_cache=False) for prompt in prompts]
+        if not all(map(torch.equal, found, uncached)):
+            raise Mismatch("the greedy tokens differ")
+        return Verdict(FALLBACK, "transformers' cache changes its own tokens, and these are the ones without it")
     if any("whole sequence" in str(warning.message) for warning in caught):
         return Verdict(FALLBACK, "it runs the whole sequence again for each token")
     return _verdict(generator)

@@ -30,6 +30,8 @@ SIZES = {
     "initializer_range": 0.3,
 }
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1}
+LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
+LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 SEQ2SEQ = {"vocab_size": 300, "d_model": 16, "decoder_start_token_id": 1, "pad_token_id": 0, "init_std": 0.5}
 SEQ2SEQ |= {
     f"{side}_{name}": n
@@ -43,6 +45,9 @@ MODELS = {
         hf.Lfm2Config(**SIZES | {"num_hidden_layers": 2}, **HEADS, layer_types=["conv", "full_attention"])
     ),
     "experts": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, **HEADS, num_local_experts=4)),
+    "sparse attention": lambda: hf.DeepseekV32ForCausalLM(
+        hf.DeepseekV32Config(**SIZES, **LATENT, index_topk=4, index_n_heads=8, index_head_dim=16)
+    ),
     "learned positions": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, n_head=2, bos_token_id=1, eos_token_id=2)),
     "encoder": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**SEQ2SEQ)),
     "relative positions": lambda: hf.T5ForConditionalGeneration(

@@ -43,6 +43,12 @@ with probe():
     from torch._dynamo.variables import UserDefinedObjectVariable
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
     from torch._dynamo.variables.misc import AutogradFunctionContextVariable
+
+    def is_old(variable: Any) -> bool:
+        """Whether its object was there before the frame began."""
+        return isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+
+
 with probe():
     from torch._dynamo.guards import _get_closure_vars as guard_helpers
 with probe():

@@ -44,7 +44,7 @@ class StepLayout(NamedTuple):
             layout = StepLayout(**{"windows": [], **json.loads(metadata[_KEY])})
             is_typed = list(map(type, layout)) == [list, int, int, dict, str, list]
             is_typed &= all(type(window) is int and window >= 0 for window in layout.windows)
-            if is_typed and set(map(repr, layout.length_axes)) <= {"0", "2", "3"} and 0 <= layout.sources <= 2:
+            if is_typed and set(map(repr, layout.length_axes)) <= {"0", "1", "2", "3"} and 0 <= layout.sources <= 2:
                 return layout
         raise ModelError(f"its metadata {_KEY!r} is malformed")
 

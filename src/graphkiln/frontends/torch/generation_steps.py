@@ -42,12 +42,20 @@ class _Hybrid(cache_utils.LinearAttentionLayer, _KeysAndValues):  # type: ignore
     get_seq_length, get_max_length = _KeysAndValues.get_seq_length, _KeysAndValues.get_max_length
 
 
+# Sparse attention keeps a smaller key for each token too, by which it picks the tokens to attend to.
+_INDEXED_LAYERS = tuple(filter(None, [getattr(cache_utils, "DynamicCompressedLayer", None)]))
+_Indexed = type("_Indexed", (_KeysAndValues, *_INDEXED_LAYERS), {})
+_INDEX_KEYS = "compressed_states"
+
+
 def _has_keys(layer: Any) -> bool:
     return isinstance(layer, cache_utils.CacheLayerMixin) and layer.is_initialized
 
 
-def _recurrent_slots(layer: Any) -> list[tuple[str, int]]:
-    kinds = _RECURRENT_STATES if isinstance(layer, cache_utils.LinearAttentionLayer) else ()
+def _other_slots(layer: Any) -> list[tuple[str, Any]]:
+    """Where it keeps what is neither a key nor a value."""
+    kinds: Sequence[str] = _RECURRENT_STATES if isinstance(layer, cache_utils.LinearAttentionLayer) else ()
+    kinds = [_INDEX_KEYS] if isinstance(layer, _INDEXED_LAYERS) else kinds
     return [(kind, number) for kind in kinds for number, x in getattr(layer, kind).items() if x is not None]
 
 
@@ -58,16 +66,18 @@ def _require_known(layer: Any) -> None:
     own = [
         kind for kind in type(layer).__mro__ if kind not in allowed and {"update", "update_conv_state"} & {*vars(kind)}
     ]
-    if any(not inspect.isabstract(kind) for kind in own) or (_has_keys(layer) and layer.keys.dim() != 4):
+    is_pooled = isinstance(layer, _INDEXED_LAYERS) and layer.compression_tails  # It has a key for several tokens.
+    if is_pooled or not all(map(inspect.isabstract, own)) or (_has_keys(layer) and layer.keys.dim() != 4):
         raise Unsupported(f"its cache has a {type(layer).__name__}")
 
 
 def _rebuilt(example: Any, given: Iterator[Tensor], position: Tensor, capacity: int) -> Any:
     """A layer like the example, on the given tensors."""
-    slots = _recurrent_slots(example)
+    slots = _other_slots(example)
     if not slots and not _has_keys(example):
         return example
-    layer: Any = object.__new__(type(example) if not _has_keys(example) else _Hybrid if slots else _KeysAndValues)
+    with_keys = _Indexed if isinstance(example, _INDEXED_LAYERS) else _Hybrid if slots else _KeysAndValues
+    layer: Any = object.__new__(with_keys if _has_keys(example) else type(example))
     if slots:
         vars(layer).update({name: dict(x) if isinstance(x, dict) else x for name, x in vars(example).items()})
         layer.cumulative_length_linear = position.clone()
@@ -173,7 +183,7 @@ class CachedStep(Step):
         self.length_axes = [axis for _, axis in _example_states(self._layers, 1, 1, None)]
         # Sliding layers share one mask, and so one window.
         own = [
-            getattr(x, "sliding_window", 0) * bool(axis)
+            getattr(x, "sliding_window", 0) * (axis > 1)
             for x in self._layers
             for _, axis in _example_states([x], 1, 1, None)
         ]
@@ -208,7 +218,7 @@ class CachedStep(Step):
         following: list[Tensor] = []
         for example, layer in zip(self._layers, layers, strict=True):
             following += layer.stored if _has_keys(example) else []
-            following += (getattr(layer, kind)[number] for kind, number in _recurrent_slots(example))
+            following += (getattr(layer, kind)[number] for kind, number in _other_slots(example))
         return logits, following, encoded
 
     def _with_encoder(self, ids: Tensor, cache: Any, source: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -239,9 +249,12 @@ def _example_states(
             keys, values = layer.keys, layer.values
             yield keys.new_zeros(batch, keys.shape[1], keys.shape[3], capacity, dtype=dtype), 3
             yield values.new_zeros(batch, values.shape[1], capacity, values.shape[3], dtype=dtype), 2
-        for kind, number in _recurrent_slots(layer):
+        for kind, number in _other_slots(layer):
             state = getattr(layer, kind)[number]
-            yield state.new_zeros(batch, *state.shape[1:]), 0
+            if kind == _INDEX_KEYS:
+                yield state.new_zeros(batch, capacity, state.shape[2]), 1
+            else:
+                yield state.new_zeros(batch, *state.shape[1:]), 0
 
 
 class UncachedStep(Step):

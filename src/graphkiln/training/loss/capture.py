@@ -29,6 +29,7 @@ from graphkiln.training.loss.graph_breaks import construct_in, places_of
 from graphkiln.training.loss.guessed_branches import branches_guessed, has_guesses, reporting_wrong_guesses
 from graphkiln.training.loss.input_gradients import InputGradients, gradient_flags_traced
 from graphkiln.training.loss.obstacles import Obstacle, SuspectedMistake
+from graphkiln.training.loss.repeated_layers import layers_traced_once
 from graphkiln.training.loss.results import loss_of
 from graphkiln.training.loss.saved_captures import SavedCaptures, has_ranks
 from graphkiln.training.optimizers.optimizer_list import OptimizerList
@@ -165,6 +166,7 @@ class Capture:
                 gradient_flags_traced(),
                 fake_results_corrected(),
                 calls_deferred(),
+                layers_traced_once(),
             ):
                 result = compiled(self._loss_fn, *call)
             self._put_first(None)

@@ -98,14 +98,21 @@ def _kinds(value: Any) -> list[tuple[str, str | None]]:
     return [(str(base.__module__).partition(".")[0], base.__name__) for base in bases]
 
 
+def _calls_of(tx: Any) -> Any:
+    return tx.output.root_tx.symbolic_locals["deferred_calls"]
+
+
+def deferred_count(tx: Any) -> int:
+    return len(_calls_of(tx).items)
+
+
 def _defer(tx: Any, args: Sequence[Any], kwargs: dict[str, Any], owner: Any, method: str | None = None) -> Promised:
     given = TupleVariable([_copy(tx, argument) for argument in args])
     named = {ConstantVariable.create(name): _copy(tx, argument) for name, argument in kwargs.items()}
     caller = Loaded(_caller_at(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name))
     call = TupleVariable([caller, owner, Loaded(method), given, bytecode.ConstDictVariable(named)])
-    calls = tx.output.root_tx.symbolic_locals["deferred_calls"]
-    calls.call_method(tx, "append", [call], {})
-    return Promised(len(calls.items) - 1)
+    _calls_of(tx).call_method(tx, "append", [call], {})
+    return Promised(deferred_count(tx) - 1)
 
 
 def _reporter(owner: Any, method: str | None = None) -> Intercepted:

@@ -40,7 +40,7 @@ def may_read_state_late(module: fx.GraphModule, translator: Any, caller_runs_bac
     names, effects = set(map(op_name, all_nodes(module))), translator.output.side_effects
     changed = (variable for variable in effects.id_to_variable.values() if effects.is_modified(variable))
     changed = (variable for variable in changed if not _is_context_variable(variable))
-    is_recomputed = has_recomputation(module) and (caller_runs_backward or any(map(_is_old, changed)))
+    is_recomputed = has_recomputation(module) and (caller_runs_backward or any(map(dynamo.is_old, changed)))
     return is_recomputed or not names.isdisjoint(("autograd_function_apply", "register_hook"))
 
 
@@ -72,13 +72,9 @@ def _is_holder(variable: Any) -> bool:
     return (is_object and not is_context) or issubclass(_type_of(variable), CONTAINERS)
 
 
-def _is_old(variable: Any) -> bool:
-    return isinstance(variable.mutation_type, dynamo.AttributeMutationExisting | dynamo.ValueMutationExisting)
-
-
 def _identity(effects: Any, variable: Any) -> int:
     """That of the real object, if there is one: Dynamo forgets the variables that it first made inside a hook."""
-    if not _is_old(variable):
+    if not dynamo.is_old(variable):
         return id(variable)
     return next((key for key, tracked in effects.id_to_variable.items() if tracked is variable), id(variable))
 
@@ -177,7 +173,7 @@ class BackwardState:
             cell = tx.symbolic_locals[name]
             read[_identity(effects, cell)] = cell
             if is_data:
-                self._note_state(name, _is_old(cell), lambda: value.source and source_reader(value.source))
+                self._note_state(name, dynamo.is_old(cell), lambda: value.source and source_reader(value.source))
         elif operation == "LOAD_CONST" and isinstance(name, str):  # for `getattr`
             read[name] = None
         elif operation == "LOAD_GLOBAL":
@@ -196,7 +192,7 @@ class BackwardState:
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             is_old, spelling = owner.realize().source is not None, f".{name}"
         elif operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            is_old, spelling = operation == "LOAD_GLOBAL" or _is_old(tx.symbolic_locals[name]), name
+            is_old, spelling = operation == "LOAD_GLOBAL" or dynamo.is_old(tx.symbolic_locals[name]), name
         else:  # A call or a subscript may give a value that the frame has since replaced at its source.
             is_old, spelling = not (operation.startswith("LOAD_") or accesses.written), None
         if is_old and spelling in self._reassigned:
@@ -228,8 +224,8 @@ class BackwardState:
     def _note_write(self, holder: Any, key: str | int) -> None:
         accesses = self._accesses
         if self._tx and not (_is_in_backward(self._tx) or _is_in_checkpoint(self._tx) or _is_context_variable(holder)):
-            accesses.is_overwritten |= key in accesses.read and (_is_old(holder) or accesses.reads_own_state)
-            if _is_old(holder):
+            accesses.is_overwritten |= key in accesses.read and (dynamo.is_old(holder) or accesses.reads_own_state)
+            if dynamo.is_old(holder):
                 accesses.written.add(key)
 
     def _register_hook(self, stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:

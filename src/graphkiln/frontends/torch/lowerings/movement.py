@@ -54,11 +54,6 @@ def _assert_scalar(context: Context, condition: Number, message: str) -> None:
     _assert(context, as_node(condition, DType.BOOL), message)
 
 
-@lowers("_assert_tensor_metadata")
-def _checked_while_tracing(context: Context, *_: Any) -> None:
-    return None
-
-
 @lowers("cat.default")
 def _concatenate(context: Context, parts: list[Node], dim: int) -> Node | None:
     axis, shape = dim % len(context.shape), context.shape

@@ -165,6 +165,8 @@ class _Recorder(BareDispatchMode):
             return operators.check(args[0])  # Later ops may need to know it.
         require_accepted(op, args, kwargs)
         is_literal = op in _LITERALS and type(args[0]) is not FakeTensor
+        if op is aten._assert_tensor_metadata.default:
+            return op(*args, **kwargs)  # The fake kernel checks it.
         if not (is_literal or is_query(op)) and complex_ops.is_complex_call(op, args, kwargs):
             return self._complex(op, args, kwargs)
         if op in corrections.OPS:
