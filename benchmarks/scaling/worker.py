@@ -129,8 +129,7 @@ def prepare(case: Case, folder: Path) -> int:
 def measure(case: Case, seconds: float, with_kernels: bool) -> dict[str, Any]:
     if case.workload == MACHINE:
         return machine_limits()._asdict()
-    if _warms_up_alone(case):
-        _run()
+    _run()  # Other cases have emptied the caches.
     figures: dict[str, Any] = {"seconds": median_seconds(_run, seconds, fewest=1)}
     if with_kernels and case.engine == OURS:
         with graphkiln.profile():

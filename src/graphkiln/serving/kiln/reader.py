@@ -85,32 +85,36 @@ def described_model(manifest: Any, extents: list[Array], allows_host_ops: bool =
         names = [port.name for port in (*usual.interface.inputs, *optional)]
         require(len(set(names)) == len(names), "two inputs have one name")
     # Most files never need their other graphs, and open sooner without them.
-    further = functools.partial(_further_graphs, extents, usual.weights, allows_host_ops)
-    fallbacks, variants = further(manifest, "fallbacks"), further(manifest, "variants") if optional else tuple
+    read = functools.partial(_further_graph, extents, usual.weights, allows_host_ops)
+
+    def variant(own: Any) -> Model:
+        return dataclasses.replace(read(own), fallbacks=_listed(own, "fallbacks", read), precision=_about(own)[1])
+
+    fallbacks = _listed(manifest, "fallbacks", read)
+    variants = _listed(manifest, "variants", variant) if optional else tuple
     return dataclasses.replace(usual, fallbacks=fallbacks, optional=optional, variants=variants, precision=precision)
 
 
-def _further_graphs(
-    extents: list[Array], shared: Sequence[Array], allows_host_ops: bool, manifest: Any, kind: str
-) -> Callable[[], Iterator[Model]]:
-    """A weight that the usual graph has too is the same array, so it is saved and pickled once."""
+def _listed(manifest: Any, key: str, read: Callable[[Any], Model]) -> Callable[[], Iterator[Model]]:
+    """Each entry's fields replace the manifest's, and it is read when it is first needed."""
     with _well_formed():
-        described = _typed(manifest.get(kind, []), list)
+        entries = _typed(manifest.get(key, []), list)
 
     @functools.cache
     @_well_formed()
     def graph(position: int) -> Model:
-        numbers = _each(_count, (given := described[position])["weights"])
-        model = _Reader(given["sizes"], extents, allows_host_ops).model(own_manifest := {**manifest, **given}, numbers)
-        pairs = zip(numbers, model.weights, strict=True)
-        weights = (shared[n] if n < len(shared) and _same_type(shared[n], own) else own for n, own in pairs)
-        model = dataclasses.replace(model, weights=tuple(weights))
-        if kind == "fallbacks":
-            return model
-        fallbacks = _further_graphs(extents, shared, allows_host_ops, own_manifest, "fallbacks")
-        return dataclasses.replace(model, fallbacks=fallbacks, precision=_about(manifest)[1])
+        return read({**manifest, **entries[position]})
 
-    return lambda: map(graph, range(len(described)))
+    return lambda: map(graph, range(len(entries)))
+
+
+def _further_graph(extents: list[Array], shared: Sequence[Array], allows_host_ops: bool, manifest: Any) -> Model:
+    """A weight that the usual graph has too is the same array, so it is saved and pickled once."""
+    numbers = _each(_count, manifest["weights"])
+    model = _Reader(manifest["sizes"], extents, allows_host_ops).model(manifest, numbers)
+    pairs = zip(numbers, model.weights, strict=True)
+    weights = (shared[n] if n < len(shared) and _same_type(shared[n], own) else own for n, own in pairs)
+    return dataclasses.replace(model, weights=tuple(weights))
 
 
 def _same_type(a: Array, b: Array) -> bool:

@@ -23,8 +23,6 @@ _GUESSED = frozenset(
         "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional"
     )
 )
-# The stride of an axis of size one can decide a later convolution's memory format.
-_GUESSED_AT_SIZE_ONE = frozenset(overloads_named("deg2rad rad2deg hardshrink hardtanh nan_to_num relu"))
 
 
 def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
@@ -32,11 +30,10 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     if op is torch.ops.aten.native_group_norm.default and args[0].is_cpu:  # PyTorch 2.14 forgets channels-last.
         return torch.empty_like(result[0], memory_format=suggest_memory_format(args[0])), *result[1:]
     is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable
-    is_guessed = op in _GUESSED or (op in _GUESSED_AT_SIZE_ONE and 1 in map(example_size, args[0].shape))
-    if not is_guessed and not is_pointwise:
+    if op not in _GUESSED and not is_pointwise:
         return result
     tensors = tensors_in(args)
-    if not is_guessed and not _broadcasts(op, tensors):
+    if op not in _GUESSED and not _has_open_order(op, tensors):
         return result
     if not all(x.is_cpu for x in tensors):
         return result
@@ -52,10 +49,14 @@ def call_fake(op: Overload, args: Any, kwargs: Any) -> Any:
     return tree_map(_laid_out_as, result, real)
 
 
-def _broadcasts(op: Overload, tensors: list[torch.Tensor]) -> bool:
-    """A user's kernel may have effects, so it is run only for operands that are expanded already."""
+def _has_open_order(op: Overload, tensors: list[torch.Tensor]) -> bool:
+    """Whether an operand is broadcast or has an axis of size one, whose stride can decide a later memory format.
+
+    A user's kernel may have effects, so it is run only for operands that are expanded already.
+    """
     shapes = {tuple(map(example_size, tensor.shape)) for tensor in tensors}
-    return (len(shapes) > 1 and op.namespace == "aten") or (len(tensors) > 1 and any(map(_is_expanded, tensors)))
+    is_open = len(shapes) > 1 or any(1 in shape for shape in shapes)
+    return (is_open and op.namespace == "aten") or (len(tensors) > 1 and any(map(_is_expanded, tensors)))
 
 
 def _is_expanded(x: torch.Tensor) -> bool:
