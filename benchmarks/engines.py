@@ -41,9 +41,8 @@ def load(engine: str, name: str, workload: Workload, autocast: torch.dtype | Non
         model.to(memory_format=torch.channels_last)
         workload.inputs = tuple(x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in workload.inputs)
     compiles_optimizer = engine == "inductor" and bool(is_tuned)
-    optimizer = (
-        workload.optimizer(model.parameters(), fused=not compiles_optimizer or None) if workload.optimizer else None
-    )
+    is_fused = not compiles_optimizer and not any(x.is_complex() for x in model.parameters())  # PyTorch refuses those.
+    optimizer = workload.optimizer(model.parameters(), fused=is_fused or None) if workload.optimizer else None
     if optimizer and compiles_optimizer:
         optimizer.step = torch.compile(optimizer.step)
     step: Callable[[], Any]

@@ -85,7 +85,7 @@ def test_a_failed_compilation_is_recorded_and_old_records_go(tmp_path, monkeypat
     with pytest.raises(KeyError) as caught:
         Compiled("step")(*inputs())
     _, files = record_of(caught.value)
-    assert files["latest_graph.ir"].startswith("# After narrow_contractions") and line("log") in files["graph.ir"]
+    assert files["latest_graph.ir"].startswith("# After simplify") and line("log") in files["graph.ir"]
     assert "in merge_sums" in files["error.txt"] and len(list((tmp_path / "failures").iterdir())) == 16
 
 

@@ -1,61 +1,117 @@
-"""Slice pushdown: moves a slice ahead of a contraction or a mask, so that only the part in use is computed."""
+"""Slice pushdown: computes only the parts of a tensor that are read, such as the low frequencies of a spectrum."""
 
 import functools
+from collections import defaultdict
+from collections.abc import Collection
 
 from graphkiln.ir import Graph, Kind, Node, ops
+from graphkiln.ir.graph import located
 from graphkiln.ir.ops.reductions import CONTRACT
-from graphkiln.ir.ops.views import BROADCAST, REMAP, RESHAPE, axis_symbol, with_axis
-from graphkiln.ir.symbolic import Shape, Size, of_atom, symbols_of
+from graphkiln.ir.ops.views import BROADCAST, REMAP, RESHAPE, TRANSPOSE
+from graphkiln.ir.symbolic import Size, hint_of, maximum, minimum, product
+from graphkiln.passes.boxes import Box, Span, computed, reads, shape_of, sliced, whole, widened
+from graphkiln.passes.simplify import simplify
 
-
-def _slice_starts(node: Node) -> Shape | None:
-    """None unless the node is a block of its operand."""
-    if node.op is not REMAP or node.rank != node.inputs[0].rank:
-        return None
-    axes = [axis_symbol(axis) for axis in range(node.rank)]
-    starts = tuple(
-        index - of_atom(axis) * (size != 1)
-        for index, axis, size in zip(node.attrs["index"], axes, node.shape, strict=True)
-    )
-    return starts if all(symbols_of(start).isdisjoint(axes) for start in starts) else None
+_REARRANGING = BROADCAST, RESHAPE, TRANSPOSE  # Each reader gets a view of its own box.
+_MOST_BOXES = 8  # of one node, which keeps the pass linear
+_LARGEST_SHARE = 0.75  # Saving less does not pay for sizes that fit no tile.
+_LARGEST_SPLIT_SHARE = 0.5  # of their hull, for boxes that each take a kernel
 
 
 def narrow_mask(mask: Node, axis: int, start: Size, count: Size) -> Node:
     """As `ops.narrow`. A slice of matrices that are computed element by element is made from slices of the operands."""
 
     @functools.cache
-    def block(node: Node, starts: Shape, shape: Shape) -> Node:
-        if node.op is BROADCAST:
-            repeats = [size == 1 for size in node.inputs[0].shape]
-            inner_starts = tuple(0 if repeat else first for repeat, first in zip(repeats, starts, strict=True))
-            inner_shape = tuple(1 if repeat else size for repeat, size in zip(repeats, shape, strict=True))
-            return ops.broadcast(block(node.inputs[0], inner_starts, inner_shape), shape)
-        if node.op is RESHAPE and node.shape[-(rank := node.inputs[0].rank) :] == node.inputs[0].shape:
-            return ops.reshape(block(node.inputs[0], starts[-rank:], shape[-rank:]), shape)
-        if node.op.kind is Kind.MAP and 1 not in node.shape[-2:] and any(operand.rank for operand in node.inputs):
-            return node.op(*(block(x, starts, shape) if x.rank else x for x in node.inputs), **node.attrs)
-        return ops.remap(node, shape, lambda *at: [first + index for first, index in zip(starts, at, strict=True)])
+    def block(node: Node, box: Box) -> Node:
+        is_matrix_map = node.op.kind is Kind.MAP and 1 not in node.shape[-2:] and node.rank
+        if (is_matrix_map or node.op in (BROADCAST, RESHAPE)) and widened(node, box) == box != whole(node):
+            return computed(node, box, block)
+        return sliced(node, whole(node), box)
 
-    narrowed = ops.narrow(mask, axis, start, count)
-    if (outer := _slice_starts(mask)) is None:
-        return narrowed
-    return block(mask.inputs[0], with_axis(outer, axis, outer[axis] + start), narrowed.shape)
+    if mask.op is not REMAP or mask.rank != mask.inputs[0].rank:
+        return ops.narrow(mask, axis, start, count)
+    return computed(mask, tuple(Span(start, count) if n == axis else span for n, span in enumerate(whole(mask))), block)
 
 
-def narrow_contractions(graph: Graph) -> Graph:
-    outputs = set(graph.outputs)
-    narrowed = functools.cache(ops.narrow)  # Contractions that shared an operand still do.
+def _volume(box: Box) -> int:
+    return hint_of(product(shape_of(box)))
 
-    def narrow(node: Node, inputs: list[Node]) -> Node | None:
-        if node.op is not REMAP or (whole := node.inputs[0]).op is not CONTRACT:
-            return None
-        if whole in outputs or len(graph.users[whole]) > 1 or (starts := _slice_starts(node)) is None:
-            return None
-        operands = list(inputs[0].inputs)
-        for letter, start, count in zip(whole.attrs["result"], starts, node.shape, strict=True):
-            for position, side in enumerate(("left", "right")):
-                if letter in whole.attrs[side]:
-                    operands[position] = narrowed(operands[position], whole.attrs[side].index(letter), start, count)
-        return CONTRACT(*operands, **whole.attrs)
 
-    return graph.rewritten(narrow)
+def _hull(node: Node, boxes: Collection[Box]) -> Box:
+    """Spans that are symbolic are never compared, since a size may be known only after another's box is computed."""
+
+    def around(everything: Span, *spans: Span) -> Span:
+        if len(set(spans)) == 1 or not all(span.is_static for span in spans):
+            return spans[0] if len(set(spans)) == 1 else everything
+        start = functools.reduce(minimum, (span.start for span in spans))
+        return Span(start, functools.reduce(maximum, (span.end for span in spans)) - start)
+
+    return tuple(map(around, whole(node), *boxes))
+
+
+def _holds(node: Node, outer: Box, inner: Box) -> bool:
+    return _hull(node, (outer, inner)) == outer
+
+
+def _cover(graph: Graph, node: Node, wanted: Collection[Box]) -> list[Box]:
+    """The boxes to compute, of which one holds each that is wanted."""
+    boxes = list(dict.fromkeys(widened(node, box) for box in wanted))
+    if node.op.source_index and len(boxes) <= _MOST_BOXES:
+        return boxes
+    hull = _hull(node, boxes)
+    if len(boxes) <= _MOST_BOXES:
+        boxes = [box for box in boxes if not any(box != other and _holds(node, other, box) for other in boxes)]
+    share = 1 if node.op.kind is Kind.VIEW else _LARGEST_SPLIT_SHARE
+    if len(boxes) > _MOST_BOXES or sum(map(_volume, boxes)) > share * _volume(hull):
+        boxes = [hull]
+    # A product whose crop is its own can fuse with what follows.
+    is_cropped_product = node.op is CONTRACT and all(user.op is not RESHAPE for user in graph.users[node])
+    is_small = max(map(_volume, boxes)) <= _LARGEST_SHARE * _volume(whole(node))
+    return boxes if is_small or is_cropped_product or node.op.source_index else [whole(node)]
+
+
+def _partial_nodes(graph: Graph) -> dict[Node, list[Box]]:
+    """The boxes of each node that is not needed whole. It has none if nothing reads it."""
+    needed = {*graph.parameters, *graph.outputs, *graph.effects}
+    wanted: dict[Node, list[Box]] = defaultdict(list)
+    partial = {}
+    for node in reversed(graph.nodes):
+        if node not in needed:
+            boxes = _cover(graph, node, wanted[node]) if wanted[node] else []
+            if not boxes or whole(node) not in boxes:
+                partial[node] = boxes
+        if node not in partial and node.op is not REMAP:
+            needed.update(node.inputs)
+            continue
+        for box in partial[node] if node in partial else [whole(node)]:
+            for operand, part in zip(node.inputs, reads(node, box), strict=True):
+                if part is not None:
+                    wanted[operand].append(part)
+    return partial
+
+
+def push_down_slices(graph: Graph) -> Graph:
+    partial = _partial_nodes(graph)
+    if all(node.op.source_index for node in partial):
+        return graph
+    new = {node: node for node in graph.parameters}
+    parts: dict[Node, dict[Box, Node]] = {}
+
+    @functools.cache
+    def block(node: Node, box: Box) -> Node:
+        if node in parts:
+            held = box if box in parts[node] else next(held for held in parts[node] if _holds(node, held, box))
+            return sliced(parts[node][held], held, box)
+        if node in new and (box == whole(node) or node.op not in _REARRANGING):
+            return sliced(new[node], whole(node), box)
+        return sliced(computed(node, held := widened(node, box), block), held, box)
+
+    for node in graph.nodes:
+        with located(node.source):
+            if node in partial and node.op not in _REARRANGING:
+                parts[node] = {box: computed(node, box, block) for box in partial[node]}
+            elif node not in new and all(operand in new for operand in node.inputs):
+                new[node] = node.with_inputs([new[operand] for operand in node.inputs])
+            elif node not in new and node not in partial:
+                new[node] = computed(node, whole(node), block)
+    return simplify(graph.with_results(new))

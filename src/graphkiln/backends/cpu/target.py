@@ -36,7 +36,7 @@ from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
-from graphkiln.passes.slices import narrow_contractions
+from graphkiln.passes.slices import push_down_slices
 from graphkiln.passes.softmax_gradient import share_softmax_with_gradient
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
@@ -84,9 +84,9 @@ class CpuTarget(Target):
             widen_half_precision,
             simplify,
             keep_operands_narrow,
+            push_down_slices,
             choose_layouts,
             simplify,
-            narrow_contractions,
             merge_sums,
             chunk_huge_intermediates,
             pack_operands,

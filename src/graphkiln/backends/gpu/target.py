@@ -43,7 +43,7 @@ from graphkiln.passes.layout import choose_layouts
 from graphkiln.passes.precision import widen_half_precision
 from graphkiln.passes.reductions import shape_reductions
 from graphkiln.passes.simplify import simplify
-from graphkiln.passes.slices import narrow_contractions
+from graphkiln.passes.slices import push_down_slices
 from graphkiln.passes.softmax_gradient import share_softmax_with_gradient
 from graphkiln.runtime.plan import Code, Plan
 from graphkiln.runtime.program import Program
@@ -82,9 +82,9 @@ class GpuTarget(Target):
             commit_effects,
             widen_half_precision,
             simplify,
+            push_down_slices,
             choose_layouts,
             simplify,
-            narrow_contractions,
             merge_sums,
             pad_products,
             simplify,
