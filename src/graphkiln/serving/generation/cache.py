@@ -1,13 +1,18 @@
 """The KV cache and recurrent state of one batch of sequences, and what runs on them."""
 
+import bisect
+import itertools
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from graphkiln.compiler.shared_weights import Memory
 from graphkiln.frontends.errors import InputError, ModelError
 from graphkiln.frontends.step_layout import StepInputs
+from graphkiln.ir import DType
 from graphkiln.ir.interpreter import Array
 from graphkiln.serving.generation.graphs import LENGTH, LoopInputs, decoder_inputs
 from graphkiln.serving.generation.programs import Programs
@@ -16,6 +21,20 @@ from graphkiln.serving.generation.steps import Step
 
 _CAPACITY_STEP = 64  # The cache holds its tokens, rounded up to this.
 _LONGEST_PIECE = 512  # of a prompt, which bounds its activations
+_SLAB_BYTES = 16 << 20
+_ALIGNMENT = 64  # elements
+
+
+def _zeros_in_slabs(memory: Memory, types: Sequence[tuple[Sequence[int], DType]]) -> Iterator[Any]:
+    """Neighbours share an allocation that is large enough for huge pages, which fault in far sooner."""
+    for dtype, run in itertools.groupby(types, key=lambda each: each[1]):
+        shapes = [shape for shape, _ in run]
+        while shapes:
+            ends = list(itertools.accumulate(count + -count % _ALIGNMENT for count in map(math.prod, shapes)))
+            ends = ends[: bisect.bisect(ends, _SLAB_BYTES // dtype.itemsize) + 1]
+            slab = memory.zeros(ends[-1:], dtype)
+            for start in (0, *ends[:-1]):
+                yield slab[start : start + math.prod(shape := shapes.pop(0))].reshape(shape)
 
 
 class Cache:
@@ -84,20 +103,20 @@ class Cache:
         return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self._layout.max_length)
 
     def _inputs(self, ids: Array, mask: Array, states: list[Any]) -> StepInputs[Array]:
-        """It makes the states end at the mask's length, one at a time, so that no second cache exists."""
+        """It makes the states end at the mask's length, a few at a time, so that no second cache exists."""
         position, end = self.get_seq_length(), mask.shape[1]
+        moves, types = [], []
         for number, axis in enumerate(self._layout.length_axes):
             start = self._layout.first_kept(number, position) // _CAPACITY_STEP * _CAPACITY_STEP
-            old, old_start = states[number], self._starts[number]
-            if axis and (old_start, old.shape[axis]) != (start, end - start):
-                shape = *old.shape[:axis], end - start, *old.shape[axis + 1 :]
-                new, before = (
-                    self._memory.zeros(shape, self.programs.first_inputs.states[number].dtype),
-                    [slice(None)] * axis,
-                )
-                kept = old[(*before, slice(start - old_start, end - old_start))]
-                new[(*before, slice(kept.shape[axis]))] = kept
-                states[number], self._starts[number] = new, start
+            if axis and (self._starts[number], states[number].shape[axis]) != (start, end - start):
+                moves.append((number, axis, start))
+                shape = *states[number].shape[:axis], end - start, *states[number].shape[axis + 1 :]
+                types.append((shape, self.programs.first_inputs.states[number].dtype))
+        for (number, axis, start), new in zip(moves, _zeros_in_slabs(self._memory, types), strict=True):
+            before, old_start = [slice(None)] * axis, self._starts[number]
+            kept = states[number][(*before, slice(start - old_start, end - old_start))]
+            new[(*before, slice(kept.shape[axis]))] = kept
+            states[number], self._starts[number] = new, start
         return StepInputs(ids, self._position, np.ascontiguousarray(mask), states, self._source, self._encoded)
 
     def _sizes(self, step: Step, inputs: StepInputs[Array]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import itertools
 
 from graphkiln.backends.cpu.contraction.dot import STEPS_PER_PREFETCH
+from graphkiln.backends.cpu.contraction.microkernels import Engine
 from graphkiln.backends.cpu.contraction.operands import Operand, Place
 from graphkiln.backends.cpu.contraction.panels import PANELS_PACKED_TOGETHER, Matrix, Span
 from graphkiln.backends.cpu.contraction.plan import GemmPlan, Work
@@ -11,11 +12,13 @@ from graphkiln.ir.symbolic import Size, at_most, ceil_divide, hint_of, maximum, 
 from graphkiln.tile.program import ALIGNMENT, Constant, Index, Value, When
 
 _STREAMED_AHEAD = 32  # rows
+_NEAR_BYTES = 8192
 
 
 class Lookahead:
     def __init__(self, plan: GemmPlan) -> None:
         self._plan = plan
+        self._low = range(0) if plan.microkernel.engine is Engine.AMX else range(3, plan.height * 3 // 2 + 1)  # rows
 
     def prefetches(self, work: Work, following: Work, panel: Span, is_last: Value) -> tuple[Place, list[Size]]:
         """The next rows of the left operand, a share of the next right block, and this panel's epilogue."""
@@ -67,17 +70,25 @@ class Lookahead:
     def later_right(self, work: Work, following: Work, panel: Span, right: Matrix) -> tuple[Matrix, Size]:
         """What the routine fetches of the right operand on its own: a corner, and its last number."""
         if self._plan.prepacked:
-            return self._later_weights(work, following, panel)
+            return self._later_weights(work, following, panel, right)
         return right, self._bytes_ahead(right) if self._plan.is_streamed else 0
 
-    def _later_weights(self, work: Work, following: Work, panel: Span) -> tuple[Matrix, Size]:
-        """Each panel of rows fetches its share of every panel of the next block: where it starts, and its rate."""
+    def _later_weights(self, work: Work, following: Work, panel: Span, right: Matrix) -> tuple[Matrix, Size]:
+        """Each panel of rows fetches its share of every panel of the next block: where it starts, and its rate.
+
+        The first panel of a low block has too little arithmetic to hide that, and fetches just ahead of its own loads.
+        """
         plan = self._plan
         later = plan.right_panels(following.batch, following.columns, following.depth)
         shares = maximum(ceil_divide(work.rows.length - 1, plan.height), 1)
         stored = work.depth.length * plan.panel_width // (1 + plan.microkernel.nibbles)
         skipped = (panel.first - work.rows.first) // plan.height * (stored // shares)
-        return Matrix(later.shifted(skipped), later.stride), ceil_divide(plan.microkernel.step_bytes, shares)
+        (buffer, far), rate = later.shifted(skipped), ceil_divide(plan.microkernel.step_bytes, shares)
+        _, near = right.shifted(_NEAR_BYTES // plan.microkernel.right.itemsize)
+        low, reach = self._low, work.rows.length + self._low.stop * (panel.first - work.rows.first)
+        is_near = minimum(maximum(minimum(reach - low.start + 1, low.stop - reach), 0), 1)
+        corner = buffer, far + is_near * (near - far)
+        return Matrix(corner, later.stride), rate + is_near * (plan.microkernel.step_bytes - rate)
 
     def _bytes_ahead(self, right: Matrix) -> Size:
         """To the next panel, or to later rows of the only one."""
@@ -86,21 +97,23 @@ class Lookahead:
         return _STREAMED_AHEAD * right.stride_bytes if is_narrow else plan.microkernel.step_bytes
 
     def _fetches(self, block_height: int) -> int:
-        """Enough to touch every line. With one panel of rows, the CPU's own prefetcher has to help.
+        """Enough to touch every line. For fewer rows than a low block's, the CPU's own prefetcher has to help.
 
         Nibbles take long enough to unpack that all of their lines can be fetched.
         """
         plan = self._plan
         if plan.is_streamed:
             return 1
-        shares = max(-((1 - block_height) // plan.height), 2 - plan.microkernel.nibbles)
+        is_rounded_up = not isinstance(plan.rows, int) and block_height > plan.height
+        is_low = block_height - (plan.height - 1) * is_rounded_up in self._low
+        shares = 1 if is_low else max(-((1 - block_height) // plan.height), 2 - plan.microkernel.nibbles)
         return -(-STEPS_PER_PREFETCH * plan.microkernel.step_bytes // (ALIGNMENT * shares)) if plan.prepacked else 0
 
     def prefetch_rates(self, height: int) -> list[tuple[int, int, int]]:
         """For panels of this height: a routine's `fetches`, and the range of block heights that it serves."""
         plan = self._plan
         is_open, tallest = not isinstance(plan.rows, int), plan.blocks.rows
-        fewest, most = self._fetches(tallest if is_open else min(tallest, hint_of(plan.rows))), self._fetches(0)
+        fewest, most = self._fetches(tallest if is_open else min(tallest, hint_of(plan.rows))), self._fetches(height)
         if height < plan.height:
             return [(most if is_open else fewest, 0, tallest)]
 
