@@ -23,9 +23,9 @@ Generator(sys.argv[1]).generate([list(range(5, 37))], max_new_tokens=1); print(t
 
 
 def reading_bandwidth() -> float:
-    """The best of several sums of one GiB, for which NumPy asks for huge pages."""
+    """The best of several sums and dot products over one GiB, for which NumPy asks for huge pages."""
     block = torch.from_numpy(np.ones(1 << 28, np.float32))
-    return block.nbytes / min(seconds_of(block.sum) for _ in range(20))
+    return block.nbytes / min(map(seconds_of, [block.sum, partial(torch.dot, *block.chunk(2))] * 10))
 
 
 def rates(generate: Callable[..., Any], ids: Any) -> tuple[float, float]:
@@ -91,11 +91,15 @@ def first_token_seconds(file: Path) -> float:
     return min(float(subprocess.check_output([sys.executable, "-c", FIRST_TOKEN, file])) for _ in range(2))
 
 
-def measure(name: str, precision: str, options: Namespace, bandwidth: float) -> list[str]:
+def measure(name: str, precision: str, options: Namespace) -> list[str]:
     ours, theirs = prepared(name, precision, options.folder, options.llama_cpp)
     model, generator, ids, unknown = model_named(name), graphkiln.Generator(ours), random_ids(), (np.nan, np.nan)
     agreed = agreement(generator, model, ids[:1])
-    (prompt, decoding), (_, batched) = rates(generator.generate, ids[:1]), rates(generator.generate, ids)
+    (prompt, decoding), bandwidth = (
+        rates(generator.generate, ids[:1]),
+        reading_bandwidth(),
+    )  # It varies on a shared host.
+    _, batched = rates(generator.generate, ids)
     peers = (
         llama_cpp_rates(options.llama_cpp, theirs) if options.llama_cpp else unknown,
         ctranslate2_rates(options.folder, CTRANSLATE2_TYPES[precision]) if name == "smollm2" else unknown,
@@ -106,7 +110,7 @@ def measure(name: str, precision: str, options: Namespace, bandwidth: float) -> 
             f"{rate:,.0f} ({', '.join(f'{rate / peer:.2f}x of {peer:,.0f}' for peer in others if peer > 0)})"
             for rate, *others in zip((prompt, decoding), *peers, strict=True)
         ),
-        f"{decoding * bytes_per_token(model, ours) / bandwidth:.0%}",
+        f"{decoding * bytes_per_token(model, ours) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s",
         f"{batched / decoding:.1f}x",
         f"{first_token_seconds(ours):.2f}",
         " / ".join(f"{file.stat().st_size / 1e6:,.0f}" for file in (ours, theirs) if file.exists()),
@@ -114,10 +118,10 @@ def measure(name: str, precision: str, options: Namespace, bandwidth: float) -> 
 
 
 def report(options: Namespace) -> None:
-    print(f"reading: {(bandwidth := reading_bandwidth()) / 1e9:.0f} GB/s. The peers are llama.cpp, then CTranslate2.")
+    print("The peers are llama.cpp, then CTranslate2.")
     print(
         f"model | weights | agreement | prompt | decoding | of the bandwidth | {BATCH} sequences | first token s | MB"
     )
     for name in options.models:
         for precision in options.precisions:
-            print(name, precision, *measure(name, precision, options, bandwidth), sep=" | ", flush=True)
+            print(name, precision, *measure(name, precision, options), sep=" | ", flush=True)
