@@ -49,6 +49,9 @@ MODELS = {
         hf.DeepseekV32Config(**SIZES, **LATENT, index_topk=4, index_n_heads=8, index_head_dim=16)
     ),
     "learned positions": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, n_head=2, bos_token_id=1, eos_token_id=2)),
+    "counted positions": lambda: hf.RoFormerForCausalLM(
+        hf.RoFormerConfig(**SIZES, num_attention_heads=2, is_decoder=True)
+    ),
     "encoder": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**SEQ2SEQ)),
     "relative positions": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(

@@ -79,3 +79,14 @@ def test_a_chain_of_products_rounds_at_each():
     compiled = kilned(count, dynamic=True)
     for length in (4, 3, 6):
         assert compiled(x := torch.ones(length)) == count(x)
+
+
+def test_a_length_that_is_padded_to_whole_blocks_is_exported():
+    class Blocks(torch.nn.Module):
+        def forward(self, x):
+            padded = F.pad(x, (0, -x.shape[1] % 8))
+            return padded.reshape(2, padded.shape[1] // 8, -1).sum(2)
+
+    session = graphkiln.export(Blocks(), (torch.randn(2, 21),), ({1: Dim.AUTO},))
+    for length in (21, 17, 30, 47):
+        assert_close(session(x := torch.randn(2, length)), Blocks()(x))

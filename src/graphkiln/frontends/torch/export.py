@@ -306,7 +306,9 @@ class _Fakes(FakeInputs):
         guards = *(guard.expr for guard in self._exported.guards), *self._limits
         exported = self._conditions(sympy.S(self._exported.replace(guard).xreplace(self._ours)) for guard in guards)
         traced = self._conditions(guard.expr for guard in self.shape_env.guards)
-        limits = [Condition(_slack(guard), "a size comes from a float") for guard in self._translator.limits]
+        limits = [
+            Condition(_slack(guard), "a size comes from a float or a division") for guard in self._translator.limits
+        ]
         return exported + traced + limits
 
     def outcomes(self, comparisons: Iterable[specialization.Comparison]) -> list[Condition]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import cache_utils
 
 from graphkiln.frontends.torch.aten.fallbacks import Unsupported
@@ -162,6 +163,21 @@ class Step(nn.Module):
         return logits
 
 
+class _CountedRanges(TorchFunctionMode):
+    """The cache's length is a tensor, so `arange(length, length + count)` would have a size that data decides."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._count = count
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.arange or [isinstance(x, Tensor) for x in args] != [True, True]:
+            return function(*args, **(kwargs or {}))
+        torch._assert_async(args[1] - args[0] == self._count, "a range of positions is not that of the new tokens")
+        steps = torch.arange(self._count, **(kwargs or {}))
+        return steps + args[0].to(steps.dtype)
+
+
 def _places(mask: Tensor) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
@@ -211,10 +227,9 @@ class CachedStep(Step):
             optional = {"attention_mask": mask, "position_ids": places, "logits_to_keep": 1}
             if not any(map(_has_keys, self._layers)):
                 del optional["attention_mask"]  # Such a model takes it for the new tokens alone.
-            logits, encoded = (
-                self.model(ids, use_cache=True, **{self._name: cache}, **self._accepted(optional)).logits,
-                [],
-            )
+            with _CountedRanges(ids.shape[1]):
+                outputs = self.model(ids, use_cache=True, **{self._name: cache}, **self._accepted(optional))
+            logits, encoded = outputs.logits, []
         following: list[Tensor] = []
         for example, layer in zip(self._layers, layers, strict=True):
             following += layer.stored if _has_keys(example) else []
@@ -226,7 +241,8 @@ class CachedStep(Step):
 
         def logits(tokens: Tensor, encoded: Tensor, own: Any) -> Tensor:
             options = {"decoder_input_ids": tokens, "use_cache": True, self._name: own}
-            return self._logits_after(outputs, encoded, source, **options)
+            with _CountedRanges(tokens.shape[1]):
+                return self._logits_after(outputs, encoded, source, **options)
 
         made: Any = cache_utils.EncoderDecoderCache(cache_utils.DynamicCache(), cache_utils.DynamicCache())
         logits(ids.new_zeros(hidden.shape[0], 1), hidden, made)

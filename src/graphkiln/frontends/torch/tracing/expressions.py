@@ -14,7 +14,7 @@ from graphkiln.frontends.torch.aten.fallbacks import Unsupported
 from graphkiln.ir import DType, Node, ops
 from graphkiln.ir.library import arithmetic
 from graphkiln.ir.scaled_sizes import Scaled, scaled
-from graphkiln.ir.symbolic import Size, at_most, maximum, minimum, product
+from graphkiln.ir.symbolic import Size, at_most, hint_of, maximum, minimum, product
 
 _SIZE_FOLDS: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add, "Mul": operator.mul, "Max": maximum, "Min": minimum,
@@ -44,7 +44,7 @@ class Translator:
         self.sizes: dict[object, Size] = dict(symbols)
         self.items: dict[Any, Node] = {}  # the symbols that stand for numbers read out of tensors
         self._given = set(symbols)  # before any data is read, so that guards can limit them
-        self.limits: list[Guard] = []  # within which the sizes that come from floats are right
+        self.limits: list[Guard] = []  # within which the sizes that come from floats or divisions are right
 
     def size(self, expression: object) -> Size:
         if expression not in self.sizes:
@@ -62,11 +62,16 @@ class Translator:
         parts: list[Size] = [self.size(part) for part in expression.args]
         if name in _SIZE_FOLDS:
             return functools.reduce(_SIZE_FOLDS[name], parts)
-        if name in _SIZE_DIVISIONS and at_most(0, parts[1]):
+        if name in _SIZE_DIVISIONS and (at_most(0, parts[1]) or self._can_require_positive(expression.args[1])):
+            self._require(0, parts[1])
             return _SIZE_DIVISIONS[name](*parts)
         if name in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
             return product([parts[0]] * parts[1])
         raise Unsupported(f"the size {expression} has no symbolic form")
+
+    def _can_require_positive(self, divisor: Any) -> bool:
+        """The number of blocks in a padded length has a form whose sign cannot be proved."""
+        return divisor.free_symbols <= self._given and hint_of(self.size(divisor)) > 0
 
     def _rounded(self, rounding: str, number: Any) -> Size:
         if rounding == "round":  # Doubling is exact, and a tie goes to the even side.

@@ -89,7 +89,9 @@ class _LimitedInputs(FakeInputs):
         if translator.limits:
             signature = signature._replace(guards=(*translator.limits, *signature.guards))
             if signature.sizes_for(self._inputs) is None:
-                raise Unsupported("a size that comes from a float is out of the range of its symbolic form")
+                raise Unsupported(
+                    "a size that comes from a float or a division is out of the range of its symbolic form"
+                )
         return signature
 
 
