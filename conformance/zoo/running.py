@@ -212,7 +212,7 @@ def _generate(model, batches):
             warnings.simplefilter("always")
             generator = graphkiln.Generator(model, max_length=_LONGEST_TEXT)
         found = [generator.generate(**prompt, **settings) for prompt in prompts]
-    except (graphkiln.Unsupported, graphkiln.InputError) as error:
+    except (graphkiln.Unsupported, graphkiln.InputError, graphkiln.ModelError) as error:
         return Verdict(NOT_CAPTURED, summary(error))
     if not all(map(torch.equal, found, expected)):
         uncached = [model.generate(**prompt, **settings, use_cache=False) for prompt in prompts]

@@ -167,7 +167,7 @@ class _CountedRanges(TorchFunctionMode):
     """The cache's length is a tensor, so `arange(length, length + count)` would have a size that data decides."""
 
     def __init__(self, count: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._count = count
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -33,7 +33,9 @@ def _example_source(model: Any, batch: int) -> list[Tensor]:
     if model.main_input_name == "input_ids":
         return [torch.ones(batch, _SOURCE_LENGTH, dtype=torch.int64) for _ in range(2)]
     if not all(hasattr(model.config, name) for name in ("num_mel_bins", "max_source_positions")):
-        raise Unsupported(f"Generator takes tokens or Whisper's features, not {model.main_input_name}")
+        raise Unsupported(
+            f"Generator takes tokens or Whisper's features of fixed length, not other {model.main_input_name}"
+        )
     return [torch.zeros(batch, model.config.num_mel_bins, 2 * model.config.max_source_positions, dtype=model.dtype)]
 
 
