@@ -8,7 +8,7 @@ from benchmarks.engines import CLIPPED, OURS, PEERS, TORCH_PEERS
 
 SMALLEST_COMPARED_BYTES = 100e6  # Below this, the figure is mostly what each engine imports.
 HEADER = (
-    f"{'workload':16}{'engine':18}{'step ms':>10}{'vs best peer':>14}{'of peak':>9}"
+    f"{'workload':20}{'engine':18}{'step ms':>10}{'vs best peer':>14}{'of peak':>9}"
     f"{'cold s':>8}{'warm s':>8}{'memory MB':>11}"
 )
 
@@ -36,7 +36,7 @@ def line(row: Row, rows: Sequence[Row]) -> str:
     cold = "" if row.engine == "eager" else f"{row.cold_seconds:.1f}"
     warm = "" if row.warm_seconds is None else f"{row.warm_seconds:.1f}"
     return (
-        f"{row.workload:16}{row.engine:18}{row.step_seconds * 1e3:10.3f}{compared:>14}"
+        f"{row.workload:20}{row.engine:18}{row.step_seconds * 1e3:10.3f}{compared:>14}"
         f"{row.share_of_peak:9.0%}{cold:>8}{warm:>8}{row.memory_bytes / 1e6:11.0f}"
     )
 
