@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from graphkiln.compat.patches import PatchPoint, patch_point
+from graphkiln.compat.patches import PatchPoint, patch_point, patched
 from graphkiln.compat.probes import probe, require
 
 with probe():
@@ -61,6 +61,19 @@ with probe():
                 patches.enter_context(patch_point(SymNode, name)(functools.partial(_operation, {})))
             patches.enter_context(patch_point(SymNode, "wrap_int")(functools.partial(_constant, {})))
             yield
+
+
+def failed_exports_unprinted() -> AbstractContextManager[None]:
+    """`torch.export` prints its whole graph so far when data decides a size."""
+
+    def trace(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except RuntimeError as error:
+            vars(error).pop("partial_fx_graph", None)
+            raise
+
+    return patched(torch.fx.Tracer, "trace", trace)
 
 
 def comparison_patch_points(name: str) -> list[PatchPoint]:

@@ -173,7 +173,8 @@ class _CountedRanges(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.arange or [isinstance(x, Tensor) for x in args] != [True, True]:
             return function(*args, **(kwargs or {}))
-        torch._assert_async(args[1] - args[0] == self._count, "a range of positions is not that of the new tokens")
+        is_new = args[1] - args[0] == self._count
+        torch.ops.aten._assert_async.msg(is_new, "a range of positions is not that of the new tokens")
         steps = torch.arange(self._count, **(kwargs or {}))
         return steps + args[0].to(steps.dtype)
 

@@ -5,16 +5,16 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import Dim
 
 from graphkiln.compat import pytrees
-from graphkiln.compat.patches import patched
+from graphkiln.compat.symbolic_shapes import failed_exports_unprinted
 from graphkiln.frontends.model import Model
 from graphkiln.frontends.signature import Signature
 from graphkiln.frontends.step_layout import StepLayout
@@ -62,15 +62,6 @@ def _length_limit(config: Any) -> int | None:
 
 def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, Unsupported) else f"it raises {error!r:.300}"
-
-
-def _failing_quietly(trace: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`torch.export` would print all of a failed graph, though another kind of step may serve."""
-    try:
-        return trace(*args, **kwargs)
-    except RuntimeError as error:
-        vars(error).pop("partial_fx_graph", None)
-        raise
 
 
 class LanguageModel:
@@ -161,7 +152,7 @@ class LanguageModel:
 
         source = [free(0 if self.layout.sources == 1 else 1 + (x.ndim == 4)) for x in inputs[-1]]
         sizes = free(int(is_prompt)), None, free(1), list(map(free, self.layout.length_axes)), source
-        with patched(fx.Tracer, "trace", _failing_quietly):
+        with failed_exports_unprinted():  # Another kind of step may serve.
             found = traced_once(self._step, inputs, sizes, self._snapshots)
         if found.states:
             raise Unsupported(f"it changes its {found.interface.inputs[-1].name}")
