@@ -5,7 +5,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from benchmarks.generation.files import SMOL, converted, model_named, prepared
 from benchmarks.timing import median_seconds, seconds_of
 
 PROMPT, NEW, BATCH = 256, 64, 8
+ROUNDS = 7  # The engines take turns, since the bandwidth of a shared host changes from minute to minute.
 CTRANSLATE2_TYPES = {"bfloat16": "float32", "int8": "int8", "int4": "int8"}  # the nearest that it has on a CPU
 FIRST_TOKEN = """import sys, time; from graphkiln import Generator; start = time.perf_counter()
 Generator(sys.argv[1]).generate([list(range(5, 37))], max_new_tokens=1); print(time.perf_counter() - start)"""
@@ -25,7 +26,7 @@ Generator(sys.argv[1]).generate([list(range(5, 37))], max_new_tokens=1); print(t
 def reading_bandwidth() -> float:
     """The best of several sums and dot products over one GiB, for which NumPy asks for huge pages."""
     block = torch.from_numpy(np.ones(1 << 28, np.float32))
-    return block.nbytes / min(map(seconds_of, [block.sum, partial(torch.dot, *block.chunk(2))] * 10))
+    return block.nbytes / min(map(seconds_of, [block.sum, partial(torch.dot, *block.chunk(2))] * 3))
 
 
 def rates(generate: Callable[..., Any], ids: Any) -> tuple[float, float]:
@@ -33,8 +34,7 @@ def rates(generate: Callable[..., Any], ids: Any) -> tuple[float, float]:
 
     def seconds(count: int) -> float:
         run = partial(generate, ids, max_new_tokens=count, min_new_tokens=count, do_sample=False)
-        run()
-        return median_seconds(run, 1)
+        return median_seconds(run, 0.5, fewest=1)
 
     first, whole = seconds(1), seconds(NEW + 1)
     return ids.numel() / first, len(ids) * NEW / (whole - first)
@@ -51,15 +51,14 @@ def llama_cpp_rates(programs: Path, file: Path) -> tuple[float, float]:
     """Each at the better of its two kinds of attention."""
 
     def best(*sizes: object) -> float:
-        options = "-m", file, "-t", torch.get_num_threads(), "-fa", "0,1", "-r", 3, "-o", "json", *sizes
+        options = "-m", file, "-t", torch.get_num_threads(), "-fa", "0,1", "-r", 1, "-o", "json", *sizes
         output = subprocess.run([programs / "llama-bench", *map(str, options)], check=True, capture_output=True).stdout
         return max(run["avg_ts"] for run in json.loads(output))
 
     return best("-p", PROMPT, "-n", 0), best("-p", 0, "-n", NEW, "-d", PROMPT)
 
 
-@cache
-def ctranslate2_rates(folder: Path, kind: str) -> tuple[float, float]:
+def ctranslate2_generator(folder: Path, kind: str) -> Callable[..., None]:
     import ctranslate2
 
     path = converted(SMOL, folder)
@@ -70,7 +69,7 @@ def ctranslate2_rates(folder: Path, kind: str) -> tuple[float, float]:
         lengths = {"max_length": max_new_tokens, "min_length": min_new_tokens}
         engine.generate_batch([[words[n] for n in row] for row in ids], include_prompt_in_result=False, **lengths)
 
-    return rates(generate, random_ids()[:1])
+    return generate
 
 
 def random_ids() -> Any:
@@ -93,21 +92,21 @@ def first_token_seconds(file: Path) -> float:
 
 def measure(name: str, precision: str, options: Namespace) -> list[str]:
     ours, theirs = prepared(name, precision, options.folder, options.llama_cpp)
-    model, generator, ids, unknown = model_named(name), graphkiln.Generator(ours), random_ids(), (np.nan, np.nan)
+    model, generator, ids = model_named(name), graphkiln.Generator(ours), random_ids()
     agreed = agreement(generator, model, ids[:1])
-    (prompt, decoding), bandwidth = (
-        rates(generator.generate, ids[:1]),
-        reading_bandwidth(),
-    )  # It varies on a shared host.
-    _, batched = rates(generator.generate, ids)
-    peers = (
-        llama_cpp_rates(options.llama_cpp, theirs) if options.llama_cpp else unknown,
-        ctranslate2_rates(options.folder, CTRANSLATE2_TYPES[precision]) if name == "smollm2" else unknown,
-    )
+    readings: list[Callable[[], Any]] = [reading_bandwidth]
+    readings += (partial(rates, generator.generate, rows) for rows in (ids, ids[:1]))
+    if options.llama_cpp:
+        readings.append(partial(llama_cpp_rates, options.llama_cpp, theirs))
+    if name == "smollm2":
+        readings.append(partial(rates, ctranslate2_generator(options.folder, CTRANSLATE2_TYPES[precision]), ids[:1]))
+    _, *rounds = ([read() for read in readings] for _ in range(ROUNDS + 1))  # The first one warms up.
+    bandwidths, *engines = zip(*rounds, strict=True)
+    bandwidth, ((_, batched), (prompt, decoding), *peers) = max(bandwidths), np.median(engines, axis=1)
     return [
         f"{agreed:.0%}",
         *(
-            f"{rate:,.0f} ({', '.join(f'{rate / peer:.2f}x of {peer:,.0f}' for peer in others if peer > 0)})"
+            f"{rate:,.0f} ({', '.join(f'{rate / peer:.2f}x of {peer:,.0f}' for peer in others)})"
             for rate, *others in zip((prompt, decoding), *peers, strict=True)
         ),
         f"{decoding * bytes_per_token(model, ours) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s",
