@@ -8,6 +8,7 @@ from torch import fx
 from torch.nn import functional
 
 from graphkiln.compat import dynamo
+from graphkiln.compat.collector import collector_paused
 from graphkiln.compiler.progress import showing
 from graphkiln.frontends.torch.aten.ctc_loss import ctc_loss
 from graphkiln.frontends.torch.capture.custom_functions import apply_whole_if_transformed
@@ -46,7 +47,8 @@ def _method_has(stock: Callable[..., Any], method: Any, tx: Any, name: str) -> A
 
 def _patch_frame(backend_name: str | None) -> None:
     if backend_name in _BACKEND_NAMES:
-        dynamo.enter_until_compiled(showing("tracing the Python code"))
+        for context in (showing("tracing the Python code"), collector_paused(), dynamo.debug_texts_skipped()):
+            dynamo.enter_until_compiled(context)
         writes = RestoredWrites()
         dynamo.patch_until_compiled(dynamo.patch_checkpoint_call, writes.call_checkpoint)
         dynamo.patch_until_compiled(dynamo.patch_attribute_store, writes.store_attr)

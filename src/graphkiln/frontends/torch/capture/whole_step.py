@@ -14,7 +14,6 @@ def whole_step_patches() -> Iterator[None]:
     with (
         lengths_kept_symbolic(),
         arithmetic_remembered(),
-        dynamo.debug_texts_skipped(),
         dynamo.patch_instruction_step(raising_branches.step),
         dynamo.patch_inlining(sequential_scan.inline_call),
     ):
