@@ -56,6 +56,9 @@ PROGRAMS = {
     "checkpoint": "from torch.utils.checkpoint import checkpoint\nK = «2|3»\n"
     "def loss(model, x): return checkpoint(lambda x: model(x).sin() * K, x, use_reentrant=False).mean()",
     "package_attribute": SCALED + "getattr(torch, 'warm_factor', 2)\n«pass|torch.warm_factor = 3»",
+    "aten_op": "def loss(model, x): return torch.ops.aten.«sin|cos»(model(x)).mean()",
+    "missing_op": SCALED + "(3 if hasattr(torch.ops.warm, 'op') else 2)\n"
+    "«pass|torch.library.define('warm::op', '(Tensor x) -> Tensor')»",
     "enum": SCALED + "Mode.A.value\nclass Mode(enum.Enum): A = «2|3»",
     "dataclass": SCALED + "Sizes().k\n@dataclasses.dataclass(frozen=True)\nclass Sizes: k: int = «2|3»",
     "query": SCALED + "(2 if torch.backends.mha.get_fastpath_enabled() else 3)\n"
@@ -132,6 +135,8 @@ STOCK_PROGRAMS = {
     "trainer": _LLAMA + _TRAINER,
     "lightning": _LIGHTNING,
     "bert_activation": _BERT + "SETTINGS['hidden_act'] = «'gelu'|'relu'»",
+    "experts": _LLAMA.replace("transformers.Llama", "transformers.Mixtral")
+    + "SETTINGS.update(num_key_value_heads=2, num_experts_per_tok=«2|3»)",
     "llama_epsilon": _LLAMA + "SETTINGS['rms_norm_eps'] = «1e-6|0.1»",
     "llama_function": _LLAMA + "«pass|modeling_llama.rotate_half = lambda x: x»",
     "llama_method": _LLAMA + "«pass|modeling_llama.LlamaRMSNorm.forward = lambda self, x: x * self.weight»",

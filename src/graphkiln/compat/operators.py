@@ -9,6 +9,16 @@ from graphkiln.compat.probes import TORCH_VERSION, getter, probe
 with probe():
     from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 with probe():
+    from torch._C import _dispatch_get_all_op_names
+    from torch._ops import _OpNamespace as OpNamespace
+
+    def op_names_in(namespace: Any) -> set[str]:
+        """Those that are registered. The namespace's own attributes are only those that have been looked up."""
+        prefix = f"{namespace.name}::"
+        return {op[len(prefix) :].partition(".")[0] for op in _dispatch_get_all_op_names() if op.startswith(prefix)}
+
+
+with probe():
     schema_of = getter(torch.ops.aten.add.Tensor, "_schema")
 with probe():
     overload_name = getter(torch.ops.aten.add.Tensor, "_overloadname")

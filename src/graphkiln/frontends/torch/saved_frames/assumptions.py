@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from graphkiln.compat import operators
 from graphkiln.compat.dynamo_guards import TracedFrame
 from graphkiln.frontends.torch.saved_frames.fingerprints import Fingerprints, NotPortable, is_installed, name_of
 
@@ -42,6 +43,8 @@ class Assumptions(NamedTuple):
 
 def _members(module: types.ModuleType) -> set[str]:
     """Without its submodules, which come with whatever is imported."""
+    if isinstance(module, operators.OpNamespace):
+        return operators.op_names_in(module)
     return {name for name, value in list(vars(module).items()) if not issubclass(type(value), types.ModuleType)}
 
 

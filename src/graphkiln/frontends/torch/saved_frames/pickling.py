@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from graphkiln.compat import operators
 from graphkiln.frontends.torch.saved_frames.assumptions import module_named
 from graphkiln.frontends.torch.saved_frames.fingerprints import PLAIN, NotPortable, name_of
 
@@ -49,6 +50,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return module_named, (value.__name__,)
+        if isinstance(value, operators.OpNamespace):
+            return getattr, (torch.ops, value.name)
         if isinstance(value, types.CodeType):
             return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
