@@ -59,6 +59,7 @@ PROGRAMS = {
     "aten_op": "def loss(model, x): return torch.ops.aten.«sin|cos»(model(x)).mean()",
     "missing_op": SCALED + "(3 if hasattr(torch.ops.warm, 'op') else 2)\n"
     "«pass|torch.library.define('warm::op', '(Tensor x) -> Tensor')»",
+    "ufunc": "import numpy as np\n" + SCALED + "torch.from_numpy(f(np.ones(1))).sum().float()\nf = np.«sin|cos»",
     "enum": SCALED + "Mode.A.value\nclass Mode(enum.Enum): A = «2|3»",
     "dataclass": SCALED + "Sizes().k\n@dataclasses.dataclass(frozen=True)\nclass Sizes: k: int = «2|3»",
     "query": SCALED + "(2 if torch.backends.mha.get_fastpath_enabled() else 3)\n"

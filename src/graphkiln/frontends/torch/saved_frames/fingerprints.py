@@ -134,6 +134,8 @@ class Fingerprints:
         if issubclass(kind, _WRAPPER_TYPES):
             names = next(_WRAPPERS[base] for base in kind.__mro__ if base in _WRAPPERS)
             return describe(kind), [describe(getattr(value, name)) for name in names]
+        if kind is np.ufunc and vars(np).get(value.__name__) is value:
+            return repr(value)
         if issubclass(kind, np.generic | np.dtype | OperatorBase | OpOverloadPacket) or kind.__module__ == "typing":
             return name_of(kind), str(value)
         return self._once(value, self._instance, True) if is_exact else name_of(value)
