@@ -1,4 +1,5 @@
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -182,3 +183,14 @@ def test_a_custom_autograd_function_keeps_its_backward():
             return grad * 3
 
     assert_matches_eager(lambda x: Rounded.apply(x * 2), lambda: (randn(17),), "compiled", backward=True)
+
+
+def test_the_garbage_collector_runs_again_after_a_trace_that_fails_or_succeeds():
+    def branch(x):
+        return x.sin() if x.sum() > 0 else x
+
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+        torch.compile(branch, backend="graphkiln", fullgraph=True)(torch.ones(3))
+    assert gc.isenabled()
+    torch.testing.assert_close(torch.compile(branch, backend="graphkiln")(torch.ones(3)), torch.ones(3).sin())
+    assert gc.isenabled()
